@@ -109,6 +109,20 @@ def test_invert_splits_a_flattened_axis_and_refuses_a_carry():
     assert invert(stored, affine([(part.index, 1)], 9)) is None
 
 
+@pytest.mark.parametrize("numbers", [(0, 1), (1, 0)])
+def test_invert_does_not_trust_a_size_whose_example_is_one(numbers):
+    """Both strides then have the same example, and the rows could pass for the less significant digit."""
+    width = Symbol("width", 1, 1).size
+    rows, columns, row, column = Axis(numbers[0], 3), Axis(numbers[1], width), Axis(2, 3), Axis(3, width)
+    assert invert(row_major([rows, columns]), row_major([row, column])) == {
+        rows: row.index,
+        columns: column.index,
+    }
+    assert invert(row_major([rows, columns]), Axis(4, A).index) is None
+    unrelated = Symbol("pitch", 1, 1).size
+    assert invert(affine([(rows.index, unrelated), (columns.index, 1)]), Axis(4, A).index) is None
+
+
 @seeded
 @given(stores_and_loads(sliced=False))
 def test_unify_makes_both_kernels_visit_each_element_once_and_together(pair):

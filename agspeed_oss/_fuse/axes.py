@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .._ir.index import ZERO, Axis, Index, affine, row_major
+from .._ir.index import ZERO, Axis, Index, affine, in_order, row_major
 from .._ir.sizes import Size, divide, exact_quotient, hint, provably_at_most
 
 Substitution = dict[Axis, Index]
@@ -48,7 +48,8 @@ def invert(stored: Index, loaded: Index) -> Substitution | Split | None:
     The answer gives each producer axis as an index of the consumer's. It is a `Split` if the consumer
     must be refined first, and None if there is no affine answer.
     """
-    digits = sorted(((axis, stored.stride(axis)) for axis in stored.axes), key=lambda digit: -hint(digit[1]))
+    if (digits := _digits(stored)) is None:
+        return None
     parts: dict[Axis, list[tuple[Index, Size]]] = {digit: [] for digit, _ in digits}
     for atom, stride in loaded.terms:
         steps = ((digit, exact_quotient(stride, unit)) for digit, unit in digits)
@@ -68,6 +69,17 @@ def invert(stored: Index, loaded: Index) -> Substitution | Split | None:
         if not in_range and digit is not digits[0][0]:
             return None
     return solution if offset == 0 else None
+
+
+def _digits(index: Index) -> list[tuple[Axis, Size]] | None:
+    """Axes and strides, most significant first. Hints propose the order, but they tie where a size's is 1."""
+    digits = sorted(
+        ((axis, index.stride(axis)) for axis in in_order(index.axes)),
+        key=lambda digit: (-hint(digit[1]), -hint(digit[0].extent)),
+    )
+    pairs = itertools.pairwise(digits)
+    is_proven = all(provably_at_most(axis.extent * unit, above) for (_, above), (axis, unit) in pairs)
+    return digits if is_proven else None
 
 
 @dataclass(frozen=True)
