@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -11,7 +12,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from . import _log, _torch
-from ._capture import Entry, Session, compile_graph, watch_for_bypass
+from ._capture import Entry, Session, compile_graph
 from ._options import Options
 from ._record import Record
 from ._report import Report, outcome
@@ -41,7 +42,7 @@ def optimize(
         memory_budget: The share of the activations to keep for backward. The rest are recomputed.
     """
     target, options = _trained_part(model), Options.read(backend, strict, memory_budget)
-    if target in _sessions and _sessions[target].options == options and not _sessions[target].is_over:
+    if target in _sessions and _sessions[target].options == options:
         return model
     target = _trained_part(restore(model))
     name = type(target).__name__ if isinstance(target, nn.Module) else getattr(target, "__name__", "function")
@@ -52,7 +53,7 @@ def optimize(
         for method in _TRAINING_METHODS:
             if callable(plain := getattr(target, method, None)) and not isinstance(plain, nn.Module):
                 setattr(target, method, Entry(plain, session, target))
-        watch_for_bypass(target, session)
+        session.bypass.start(target, functools.partial(session.fall_back, "training"))
     _sessions[target] = session
     _log.announce(
         f"{name} is left as it is, because AGSPEED_DISABLE is set"
@@ -103,10 +104,10 @@ def torch_compile_backend(
     module: GraphModule, inputs: list[Any], *, options: dict[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="agspeed")`. Its `options` are `optimize`'s arguments."""
-    arguments = {"backend": "auto", "strict": False, "memory_budget": 1.0}
+    arguments = inspect.signature(Options.read).parameters
     if mode or (options or {}).keys() - arguments.keys():
         raise ValueError(f'backend="agspeed" has no mode, and its options are {", ".join(arguments)}')
-    session = _shared_session(Options.read(**arguments | (options or {})))  # type: ignore[arg-type]
+    session = _shared_session(Options.read(**options or {}))
     if session.options.disabled:
         return module.forward
     graph = compile_graph(session, module, inputs)

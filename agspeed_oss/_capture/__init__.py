@@ -11,10 +11,9 @@ first_run  a kernel's launch, compared with `reference`
 anomaly    the source line of a NaN in backward
 """
 
-from .bypass import watch_for_bypass
 from .entry import Entry
 from .first_run import fault_in
 from .graph import compile_graph
 from .session import Session
 
-__all__ = ["Entry", "Session", "compile_graph", "fault_in", "watch_for_bypass"]
+__all__ = ["Entry", "Session", "compile_graph", "fault_in"]

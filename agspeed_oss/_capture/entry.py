@@ -33,7 +33,7 @@ class Entry:
         self.__name__, self.__doc__ = getattr(plain, "__name__", "forward"), plain.__doc__
         self._router = Router(session.options, model)
         self._captured: dict[bool, Callable[..., Any]] = {}
-        self._note_while_tracing = _torch.run_while_tracing(session.note_reached)
+        self._note_while_tracing = _torch.run_while_tracing(session.bypass.note_reached)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # an enclosing model is being captured, and takes us along
@@ -44,7 +44,7 @@ class Entry:
             session.is_over or session.all_are_paused
         ):  # after `restore`, a framework's wrapper may still call us
             return self.plain(*args, **kwargs)
-        session.note_reached()
+        session.bypass.note_reached()
         # If one autocast block holds the whole training loop, its cached casts predate the last update.
         torch.clear_autocast_cache()
         if self._router.stays_eager(args, kwargs, is_verified=session.observer is not None):

@@ -8,9 +8,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-import torch
-from torch.utils.hooks import RemovableHandle
-
 from .. import _log
 from .._cache import Cache
 from .._errors import CompileError, FallbackWarning
@@ -18,6 +15,7 @@ from .._options import Options
 from .._record import Record
 from .._runtime import Linker, Observer
 from .._tune import Tuner
+from .bypass import BypassWatch
 
 # Held while building and tuning: the IR's tables are not thread-safe, and timings need the cores.
 COMPILING = threading.RLock()
@@ -35,8 +33,7 @@ class Session:
         self.recompile_cause: str | None = None  # of the frame that is being traced
         self.observer: Observer | None = None
         self.is_over = False
-        self.is_awaiting_training = True
-        self.bypass_hooks: list[RemovableHandle] = []
+        self.bypass = BypassWatch()
         self._on_tuned = on_tuned
         self._warned: set[str] = set()
 
@@ -52,10 +49,6 @@ class Session:
     def linker(self) -> Linker:
         return Linker(self.options.backend, self.cache, self.tuner)
 
-    def note_reached(self) -> None:
-        if self.bypass_hooks and torch.is_grad_enabled():
-            self._stop_awaiting_training()
-
     def announce_if_tuned(self) -> None:
         if self._on_tuned and self.record.tuning_done:
             announce, self._on_tuned = self._on_tuned, None
@@ -63,12 +56,7 @@ class Session:
 
     def end(self) -> None:
         self.is_over = True
-        self._stop_awaiting_training()
-
-    def _stop_awaiting_training(self) -> None:
-        self.is_awaiting_training = False
-        while self.bypass_hooks:
-            self.bypass_hooks.pop().remove()
+        self.bypass.stop()
 
     @classmethod
     @contextlib.contextmanager
