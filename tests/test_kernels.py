@@ -337,3 +337,12 @@ def test_a_dropout_mask_depends_only_on_seed_and_position(backend):
     torch.manual_seed(1)
     for output, seed in zip(outputs, _ops.seeds(2, x.device), strict=True):
         assert torch.equal(output != 0, _ops.seeded_mask(x, seed, 0.25))
+
+
+def test_a_derived_size_of_one_is_broadcast():
+    def forward(x):
+        pairs = x.unflatten(1, (-1, 2))
+        return pairs * pairs.mean(1)
+
+    with torch._dynamo.config.patch(assume_static_by_default=False):
+        check_calls(forward, [(torch.randn(rows, 2, 5),) for rows in (3, 4)], fallbacks=None)

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from .. import _torch
 from .._errors import CompileError
 from .._ir.program import Buffer, Origin, Program, Variable, View, leaves, mapped
-from .._ir.sizes import Polynomial, Size
+from .._ir.sizes import Polynomial, Size, hint
 from . import library
 from .constants import Constants
 from .layout import DTYPES, Sizes, Traced, has_strides
@@ -182,6 +182,10 @@ class _Lowering:
         tensors = site.results + [traced for _, traced in site.operands]
         if any(0 in tensor.sizes for tensor in tensors) and site.node.target is not aten.cat.default:
             raise Declined("a tensor is empty")
+        sizes = (size for _, traced in site.operands for size in traced.sizes)
+        if any(isinstance(size, Polynomial) and hint(size) <= 1 for size in sizes):
+            # A guard may hold it there without making it a constant, and then the op may broadcast it.
+            raise Declined("a size that may vary was 0 or 1 when it was traced")
         if len({tensor.device for tensor in tensors}) > 1:
             raise Declined("its tensors are on different devices")
 
