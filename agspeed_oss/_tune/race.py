@@ -24,6 +24,8 @@ LEAST_SECONDS = 0.1  # quick graphs repeat for this long, since their times are 
 LONG_SECONDS = 0.02  # a graph that takes longer holds enough memory for a race to raise the process's peak
 DECISIVE_FACTORS = (1.25, 1.1, 1.0)  # by round
 
+Run = Callable[[], float]
+
 
 class _OutOfTime(Exception):
     pass
@@ -50,6 +52,12 @@ def race(
         finally:
             torch.clear_autocast_cache()
 
+    def run_ours() -> float:
+        return run(compiled, _unobserved()) + ENTRY_SECONDS
+
+    def run_eager() -> float:
+        return run(eager, _unobserved())
+
     zeros = functools.cache(_zeros)
 
     def lower_bound(limit: float) -> float:
@@ -64,30 +72,47 @@ def race(
         # A GPU's backward would run on another thread, and wait there for the locks that this one holds.
         torch.autograd.set_multithreading_enabled(False),
     ):
-        run(compiled, _unobserved())  # builds and tunes its kernels
-        ours, theirs = run(compiled, _unobserved()) + ENTRY_SECONDS, math.inf
+        run_ours()  # builds and tunes its kernels
+        ours = run_ours()
         if device.type == "cpu" and ours > LONG_SECONDS:
-            release_spare_memory()
-            patience = 3 * RACE_GIVES_UP_AT * ours  # the first run sets up libraries and faults its memory in
-            if lower_bound(patience) >= patience:
-                return {"compiled": ours, "eager": RACE_GIVES_UP_AT * ours}
-            bound = math.inf
-            for decisive in DECISIVE_FACTORS:
-                bound = min(bound, lower_bound(RACE_GIVES_UP_AT * ours))
-                if bound > decisive * ours:
-                    return {"compiled": ours, "eager": bound}
-                ours = min(ours, run(compiled, _unobserved()) + ENTRY_SECONDS)
+            ours, theirs = _long_race(ours, run_ours, run_eager, lower_bound)
         else:
-            run(eager, _unobserved())
-
-        began = time.perf_counter()
-        for round_number in range(1000):
-            theirs = min(theirs, run(eager, _unobserved()))
-            decisive = DECISIVE_FACTORS[round_number] if round_number < len(DECISIVE_FACTORS) else 0
-            if time.perf_counter() - began > LEAST_SECONDS and theirs > decisive * ours:
-                break
-            ours = min(ours, run(compiled, _unobserved()) + ENTRY_SECONDS)
+            ours, theirs = _short_race(ours, run_ours, run_eager)
     return {"compiled": ours, "eager": theirs}
+
+
+def _short_race(ours: float, run_ours: Run, run_eager: Run) -> tuple[float, float]:
+    run_eager()
+    theirs, began = math.inf, time.perf_counter()
+    for round_number in range(1000):
+        theirs = min(theirs, run_eager())
+        decisive = DECISIVE_FACTORS[round_number] if round_number < len(DECISIVE_FACTORS) else 0
+        if time.perf_counter() - began > LEAST_SECONDS and theirs > decisive * ours:
+            break
+        ours = min(ours, run_ours())
+    return ours, theirs
+
+
+def _long_race(
+    ours: float, run_ours: Run, run_eager: Run, lower_bound: Callable[[float], float]
+) -> tuple[float, float]:
+    """The two sides never hold their memory at once, or the race would set the process's peak."""
+
+    def alone(run: Run) -> float:
+        release_spare_memory()
+        return min(run(), run())  # the first faults its memory in
+
+    release_spare_memory()
+    hopeless = RACE_GIVES_UP_AT * ours
+    if lower_bound(3 * hopeless) >= 3 * hopeless:  # the first run also sets up libraries
+        return ours, hopeless
+    if (theirs := lower_bound(hopeless)) > DECISIVE_FACTORS[0] * ours:
+        return ours, theirs
+    ours = min(ours, alone(run_ours))
+    if theirs > DECISIVE_FACTORS[1] * ours:
+        return ours, theirs
+    theirs = min(theirs, alone(lambda: lower_bound(hopeless)))
+    return ours, theirs if theirs > ours else alone(run_eager)
 
 
 def _scratch(value: Any, copy: bool) -> tuple[Any, Any]:
