@@ -28,6 +28,8 @@ FUNCTIONAL = """
     batch_norm binary_cross_entropy binary_cross_entropy_with_logits celu cross_entropy elu gelu glu
     group_norm hardsigmoid hardswish hardtanh huber_loss instance_norm layer_norm leaky_relu logsigmoid mish
     mse_loss nll_loss normalize prelu relu relu6 rms_norm silu smooth_l1_loss softplus threshold
+    interpolate.bicubic interpolate.bilinear interpolate.linear interpolate.nearest interpolate.nearest-exact
+    interpolate.trilinear
 """
 NAMES = [*OPS.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())]
 QUICK_NAMES = ["constant_pad_nd", "pow", "slice_scatter", "var_mean", "nn.functional.nll_loss"]

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ import torch.nn.functional as F
 from harness import Net, check, check_calls, launches, library_calls, run
 from torch import nn
 
-from agspeed_oss import _ops, optimize, report
-from agspeed_oss._passes import loss_head
+from agspeed_oss import _backends, _ops, optimize, report
+from agspeed_oss._ir.index import points
+from agspeed_oss._passes import loss_head, unbuilt_logits
+from agspeed_oss._routines import loss_head as loss_routine
 from benchmarks import tiny_workloads
 
 AUTOCAST = partial(torch.autocast, "cpu", torch.bfloat16)
@@ -60,6 +63,42 @@ def test_a_u_net_stays_in_kernels(context):
     }
 
 
+RESAMPLINGS = [
+    {"scale_factor": 3},
+    {"size": 7, "mode": "nearest-exact"},
+    {"scale_factor": (1.7, 0.6), "mode": "bilinear"},
+    {"scale_factor": 1.7, "mode": "bilinear", "recompute_scale_factor": True},
+    {"size": (4, 13), "mode": "bilinear", "align_corners": True},
+    {"scale_factor": 2, "mode": "bicubic"},
+]
+
+
+@PRECISIONS
+def test_interpolation_is_one_call_in_either_layout(context):
+    def forward(net, x):
+        images = [F.interpolate(image, **how) for image in (x, net.conv(x)) for how in RESAMPLINGS]
+        volume = F.interpolate(net.conv(x)[..., None], scale_factor=2, mode="trilinear")
+        return [each.view(2, -1) for each in (*images, volume, F.interpolate(x[..., 0], 5, mode="linear"))]
+
+    calls = [(torch.randn(2, 3, rows, 9),) for rows in (6, 8, 11)]
+    found = check_calls(Net(forward, conv=nn.Conv2d(3, 10, 1)), calls, context=context)
+    assert library_calls(found) == {
+        "convolution",
+        "convolution_backward",
+        "agspeed_graph.resample",
+        "agspeed_graph.resample_backward",
+    }
+
+
+@PRECISIONS
+def test_group_norm_in_channels_last_reduces_along_the_channels(context):
+    model = nn.Sequential(nn.Conv2d(3, 32, 1), nn.GroupNorm(8, 32), nn.SiLU(), nn.Conv2d(32, 2, 1))
+    with mock.patch.object(_backends, "build", wraps=_backends.build) as build:
+        check(model, torch.randn(2, 3, 12, 11) + 30, context=context)
+    plans = [plan for call in build.call_args_list for plan in call.args[1].values()]
+    assert {plan.lane.extent for plan in plans if points(plan.kernel.axes) == 2 * 32 * 12 * 11} == {32}
+
+
 def test_max_pooling_has_eagers_layout():
     check(lambda x: F.max_pool2d(x.permute(0, 3, 2, 1), 2).view(2, -1), torch.randn(2, 6, 8, 3))
 
@@ -70,6 +109,13 @@ def test_a_convolution_whose_weight_changes_size_stays_with_aten():
         for groups, taps in [(16, 100), (15, 120), (14, 1200)]
     ]
     check_calls(lambda x, weight: F.conv1d(x, weight, groups=x.shape[1]), calls)
+
+
+@pytest.mark.parametrize(("stride", "offered"), [(1, 2), (2, 0)])
+def test_winograd_competes_for_plain_3x3_convolutions(stride, offered):
+    found = check(nn.Conv2d(16, 24, 3, stride, padding=1), torch.randn(4, 16, 24, 23))
+    times = [dict(zip(c["candidates"], c["times"], strict=True)) for c in found["tuning"]["choices"]]
+    assert sum(each.get("winograd") is not None for each in times) == offered
 
 
 def test_many_pieces_are_joined():
@@ -114,6 +160,65 @@ def test_the_loss_head_is_chunked(context, returns_logits, monkeypatch):
     calls = [(torch.randn(3, rows, 16), torch.randint(20, (3, rows)) * 7) for rows in (9, 11, 12)]
     found = check_calls(Net(forward, head=nn.Linear(16, 1001)), calls, context=context)
     assert {call["op"]: call["calls"] for call in found["library_calls"]}["aten.mm"] >= 2 * 2 * 6
+
+
+@pytest.fixture
+def small_heads_are_joined(monkeypatch):
+    monkeypatch.setattr(unbuilt_logits, "WORTH_JOINING_FROM", 0)
+    monkeypatch.setattr(loss_routine, "FEWEST_ROWS", 4)
+    monkeypatch.setattr(loss_routine, "BLOCK_ELEMENTS", 16 * 300)
+
+
+def next_token_loss(net, x, labels, **how):
+    logits = net.head(x.tanh())[:, :-1].float()
+    return F.cross_entropy(
+        logits.reshape(-1, logits.size(-1)), labels[:, 1:].flatten(), ignore_index=7, **how
+    )
+
+
+@pytest.mark.usefixtures("small_heads_are_joined")
+@pytest.mark.parametrize(
+    ("context", "classes", "reduction", "frozen"),
+    [
+        (torch.enable_grad, 1001, "mean", False),
+        (AUTOCAST, 1001, "sum", False),
+        (torch.enable_grad, 40, "mean", True),
+    ],
+    ids=["fp32", "bf16", "small and frozen"],
+)
+def test_logits_that_only_the_loss_reads_are_never_built(context, classes, reduction, frozen):
+    head = nn.Linear(16, classes, bias=not frozen).requires_grad_(not frozen)
+    calls = [(torch.randn(3, rows, 16), torch.randint(4, (3, rows)) * 7) for rows in (29, 31)]
+    calls.append((calls[1][0], torch.full((3, 31), 7)))
+    model = Net(partial(next_token_loss, reduction=reduction), head=head)
+    assert library_calls(check_calls(model, calls, context=context)) == {"agspeed_graph.loss_head"}
+
+
+@pytest.mark.usefixtures("small_heads_are_joined")
+def test_a_joined_head_checks_its_labels():
+    model = optimize(Net(next_token_loss, head=nn.Linear(16, 1001)), backend="cpp", strict=True)
+    with pytest.raises(IndexError, match="Target 1001 is out of bounds"):
+        model(torch.randn(3, 9, 16), torch.full((3, 9), 1001))
+
+
+@pytest.mark.usefixtures("small_heads_are_joined")
+def test_heads_that_only_look_alike_are_left_alone():
+    def forward(net, x, labels):
+        written, returned = x * 1, net.head(x + 1)
+        stale = F.linear(written, net.head.weight.detach())
+        written += 1
+        return (
+            F.cross_entropy(stale, labels),
+            F.cross_entropy(returned, labels),
+            returned,
+            F.cross_entropy(net.head(x + 2)[:, :5], labels),
+            F.cross_entropy(net.head(x + 3).view(-1, 6), labels.repeat(2)),
+            F.cross_entropy(net.head(x + 4), labels, label_smoothing=0.1),
+            F.cross_entropy(net.head(x + 5), labels, reduction="none"),
+        )
+
+    found = check(Net(forward, head=nn.Linear(16, 12)), torch.randn(9, 16), torch.randint(5, (9,)))
+    assert library_calls(found) == {"mm", "addmm"}
 
 
 def test_a_loss_saves_no_tensor_as_large_as_the_logits_but_those():

@@ -83,7 +83,9 @@ def test_products_that_are_cut_into_blocks(build, sizes):
         check_product(build, (), *sizes, transposed, biased=True)
 
 
-def check_convolution(build, batch, sizes, taps, stride, padding, dilation, groups, channels, transposed):
+def check_convolution(
+    build, batch, sizes, taps, stride, padding, dilation, groups, channels, transposed, method="product"
+):
     dtype, library = build
     inputs, outputs = channels
     shape = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
@@ -93,7 +95,7 @@ def check_convolution(build, batch, sizes, taps, stride, padding, dilation, grou
     )
     extra = [step - 1 if transposed else 0 for step in stride]
     geometry = stride, padding, dilation, transposed, extra, groups
-    routines = library("depthwise" if convolution.is_depthwise(weight.shape, groups) else "product")
+    routines = library("depthwise" if convolution.is_depthwise(weight.shape, groups) else method)
 
     exact = aten.convolution(image.double(), weight.double(), bias.double(), *geometry)
     assert_rounded(convolution.convolution(routines, image, weight, bias, *geometry), exact)
@@ -126,6 +128,33 @@ def test_convolutions(build, data, rank, depthwise, transposed):
 @pytest.mark.parametrize(("groups", "channels"), [(1, (201, 70)), (40, (1, 1))], ids=["dense", "depthwise"])
 def test_convolutions_that_are_cut_into_blocks(build, groups, channels):
     check_convolution(build, 3, [29, 31], [3, 3], [1, 1], [1, 1], [1, 1], groups, channels, False)
+
+
+@EXAMPLES
+@given(st.data(), st.sampled_from([[], [1], [2], [3]]), st.booleans())
+def test_winograd(build, data, slices, transposed):
+    taps, ones = [*slices, 3, 3], [1] * (len(slices) + 2)
+    sizes, padding = ([data.draw(st.integers(0, most)) for _ in taps] for most in (8, 3))
+    sizes = [
+        size + max(1, 2 * pad if transposed else 3 - 2 * pad)
+        for size, pad in zip(sizes, padding, strict=True)
+    ]
+    channels = data.draw(st.tuples(*[st.sampled_from([8, 19, 64, 101])] * 2))
+    check_convolution(build, 2, sizes, taps, ones, padding, ones, 1, channels, transposed, "winograd")
+
+
+@pytest.mark.parametrize(("sizes", "channels"), [([61, 47], (9, 20)), ([9, 14], (270, 330))], ids=str)
+def test_winograd_that_is_cut_into_blocks(build, sizes, channels):
+    check_convolution(build, 3, sizes, [3, 3], [1, 1], [1, 1], [1, 1], 1, channels, False, "winograd")
+
+
+def test_winograd_spreads_a_nan_no_further_than_the_filter_reaches(build):
+    dtype, library = build
+    image, weight = torch.randn(1, 8, 12, 12).to(dtype), torch.randn(8, 8, 3, 3).to(dtype)
+    image[0, 2, 3, 4] = image[0, 5, 8, 9] = math.nan
+    rest = None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+    found = convolution.convolution(library("winograd"), image, weight, *rest)
+    assert torch.equal(found.isnan(), aten.convolution(image.double(), weight.double(), *rest).isnan())
 
 
 def exact_attention(query, key, value, mask, seed, probability, causal, scale):

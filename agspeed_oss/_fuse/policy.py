@@ -9,7 +9,7 @@ from .._ir.kernel import footprint
 from .._ir.program import Call, Launch, Program, Step, Variable, variables_in
 from .._ir.sizes import hint
 from .._ir.values import cost
-from .._schedule import Refusal
+from .._schedule import Refusal, schedule
 from .combine import inline, keep_only, merge
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 RECOMPUTE_BUDGET = 10  # extra instructions per element that are cheaper than a trip through memory
 LAUNCH_BOUND_BYTES = 4 << 20  # below this, one launch fewer is gain enough
 LEAST_SAVING = 0.02
+SHORT_LANE = 32  # a loop of fewer elements leaves much of its vectors idle
+BROADCAST_FROM = 16  # times as many points in the consumer
 MERGE_REACH = 48  # how many steps back to look for a partner; farther ones would stretch lifetimes
 
 
@@ -59,7 +61,7 @@ class _Fuser:
             if (stored_anyway and producer.reads) or not _worth_recomputing(producer, [*consumers.values()]):
                 continue
             for position, consumer in consumers.items():
-                if fused := self._accepted(inline(producer, consumer), consumer):
+                if fused := self._accepted(_gainful_inline(producer, consumer), consumer):
                     steps[position] = fused
         return steps
 
@@ -112,6 +114,21 @@ class _Fuser:
             return None
         self.fusions_left -= 1
         return outcome
+
+
+def _gainful_inline(producer: Launch, consumer: Launch) -> Launch | Refusal:
+    """A small producer is not worth splitting the axis that its consumer's vectors lie along."""
+    fused = inline(producer, consumer)
+    produced, consumed = (hint(points(launch.kernel.axes)) for launch in (producer, consumer))
+    if isinstance(fused, Refusal) or consumed < BROADCAST_FROM * produced:
+        return fused
+    keeps_vectors = _lane_length(fused) >= min(_lane_length(consumer), SHORT_LANE)
+    return fused if keeps_vectors else Refusal("it would shorten the vectors")
+
+
+def _lane_length(launch: Launch) -> int:
+    plan = schedule(launch.kernel)
+    return 0 if isinstance(plan, Refusal) or plan.lane is None else hint(plan.lane.extent)
 
 
 def _gainful_merge(first: Launch, second: Launch) -> Launch | Refusal:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import _ops
 from .._ir.dtypes import DType
 from .._ir.program import Buffer, Call, Variable, View, leaves, mapped
 from .._memory import allocator
@@ -18,7 +19,8 @@ aten = torch.ops.aten
 
 # The ops that belong in a library. A call to any other is reported as a fallback.
 _BY_DESIGN = re.compile(
-    r"(aten|agspeed_graph)\.(\w*(mm|mv)|dot|\w*(convolution|attention|pool|embedding|index|gather|scatter)\w*)"
+    r"(aten|agspeed_graph)\.(\w*(mm|mv)|dot|loss_head|"
+    r"\w*(convolution|attention|pool|resample|embedding|index|gather|scatter)\w*)"
 )
 
 
@@ -134,11 +136,13 @@ def convolution_backward(site: Site, grad: View, image: View, weight: View, *res
     aten.avg_pool2d_backward,
     aten._adaptive_avg_pool2d,
     aten._adaptive_avg_pool2d_backward,
+    _ops.resample,
+    _ops.resample_backward,
 )
-def pooling(site: Site, *args: Any) -> Any:
+def resizing(site: Site, *args: Any) -> Any:
     """Stay in channels-last if an operand already is."""
     images = [arg for arg in args if isinstance(arg, View)]
-    if not any(len(image.sizes) == 4 and has_strides(image, channels_last(image.sizes)) for image in images):
+    if not any(len(image.sizes) > 3 and has_strides(image, channels_last(image.sizes)) for image in images):
         raise Declined("it keeps eager's layout")
     arguments = [_to_channels_last(site, arg) if isinstance(arg, View) else arg for arg in args]
     return call(site, arguments, {}, layout=mapped(_laid_out, site.traced))

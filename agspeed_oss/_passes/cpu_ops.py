@@ -151,13 +151,41 @@ def instance_norm(
 
 
 def interpolate(
-    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *rest: Any, **more: Any
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Tensor:
-    """Enlarging by a power of two repeats pixels. With other factors, torch's rounding decides which."""
     rank = input.dim() - 2
-    factors = list(scale_factor) if isinstance(scale_factor, Sequence) else [scale_factor] * rank
-    if mode != "nearest" or not input.is_floating_point() or not all(f in (1, 2, 4, 8) for f in factors):
-        return F.interpolate(input, size, scale_factor, mode, *rest, **more)
+    sizes, factors = (
+        list(each) if isinstance(each, Sequence) else [each] * rank for each in (size, scale_factor)
+    )
+    is_covered = (
+        (mode, rank) in _ops.RESAMPLERS
+        and input.is_floating_point()
+        and input.numel()
+        and not antialias
+        and not any(isinstance(each, Tensor | torch.SymFloat) for each in (*sizes, *factors))
+    )
+    if not is_covered:
+        return F.interpolate(
+            input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+        )
+    if mode == "nearest" and all(factor in (1, 2, 4, 8) for factor in factors):
+        return _with_pixels_repeated(input, factors)  # with other factors, torch's rounding decides which
+    if size is None:
+        sizes = [
+            extent * int(factor) if factor % 1 == 0 else torch.sym_int(extent * factor)
+            for extent, factor in zip(input.shape[2:], factors, strict=True)
+        ]
+    scales = [*map(float, factors)] if size is None and not recompute_scale_factor else None
+    return _ops.resample(input, sizes, mode, bool(align_corners), scales)
+
+
+def _with_pixels_repeated(input: Tensor, factors: Sequence[float]) -> Tensor:
     pixels = input.movedim(1, -1)
     repeated, enlarged = [input.shape[0]], [input.shape[0]]
     for dim, (extent, factor) in enumerate(zip(input.shape[2:], factors, strict=True)):

@@ -207,14 +207,69 @@ def group_norm(
 ) -> Any:
     if x.numel() == 0:
         return NotImplemented
-    grouped = _widened(x).reshape(batch, groups, channels // groups, pixels)
-    variance, mean = torch.var_mean(grouped, [2, 3], correction=0, keepdim=True)
-    rstd = (variance + eps).rsqrt()
-    output = _affine(((grouped - mean) * rstd).reshape(x.shape), weight, bias).to(x.dtype)
+    wide = _widened(x)
+    if _is_image(x):
+        variances, means = (
+            each.view(batch, groups, -1) for each in torch.var_mean(wide, _pixels(x), correction=0)
+        )
+        between, mean = torch.var_mean(means, 2, correction=0, keepdim=True)
+        rstd = (variances.mean(2, keepdim=True) + between + eps).rsqrt()
+        scale = _affine(_for_each_channel(rstd, x), weight, None)
+        output = _affine((wide - _for_each_channel(mean, x)) * scale, None, bias).to(x.dtype)
+    else:
+        grouped = wide.reshape(batch, groups, channels // groups, pixels)
+        variance, mean = torch.var_mean(grouped, [2, 3], correction=0, keepdim=True)
+        rstd = (variance + eps).rsqrt()
+        output = _affine(((grouped - mean) * rstd).reshape(x.shape), weight, bias).to(x.dtype)
     output = output.contiguous(
         memory_format=_torch.memory_format_of(x) if x.is_cpu else torch.contiguous_format
     )
     return output, mean.view(batch, groups), rstd.view(batch, groups)
+
+
+@_decomposes(aten.native_group_norm_backward.default)
+def group_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    batch: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    wanted: Sequence[bool],
+) -> Any:
+    if x.numel() == 0 or not _is_image(x):
+        return NotImplemented
+
+    def mean_of_group(sums: Tensor) -> Tensor:
+        weighted = _affine(sums, weight, None).view(batch, groups, -1)
+        return _for_each_channel(weighted.mean(2) / pixels, x)
+
+    wide, rstd = _widened(grad), _for_each_channel(_widened(rstd), x)
+    centred = _widened(x) - _for_each_channel(_widened(mean), x)
+    total, moment = (each.sum(_pixels(x), keepdim=True) for each in (wide, wide * centred))
+    shift, slope = mean_of_group(total) * rstd, mean_of_group(moment) * (rstd * rstd * rstd)
+    for_input = (wide * _affine(rstd, weight, None) - shift - centred * slope).to(x.dtype)
+    dtype = x.dtype if weight is None else weight.dtype
+    gradients = for_input, *(each.sum(0).view(channels).to(dtype) for each in (moment * rstd, total))
+    return tuple(gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
+
+
+def _is_image(x: Tensor) -> bool:
+    """It may end up in channels-last, where a group fills no vector. So channels are reduced first."""
+    return x.dim() > 3
+
+
+def _pixels(x: Tensor) -> list[int]:
+    return list(range(2, x.dim()))
+
+
+def _for_each_channel(by_group: Tensor, x: Tensor) -> Tensor:
+    batch, groups = by_group.shape[:2]
+    repeated = by_group.reshape(batch, groups, 1).expand(batch, groups, x.shape[1] // groups)
+    return repeated.reshape(*x.shape[:2], *[1] * (x.dim() - 2))
 
 
 @_decomposes(aten._fused_rms_norm.default)

@@ -7,7 +7,9 @@ offers        which candidates suit a call
 native        compiles and calls the C++
 product       matrix products; `product.cpp` runs them, on `tiles.h` and `matrix.h`
 convolution   convolutions as products on a patch matrix, or through `depthwise.cpp`
+winograd      3x3 convolutions with fewer multiplications, in `winograd.cpp`
 attention     `attention.cpp`, forward and backward
+loss_head     a linear layer and its cross-entropy, in chunks of rows
 borrowed      torch's own routines, called in ways that eager does not call them
 """
 

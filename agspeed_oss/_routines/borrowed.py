@@ -28,13 +28,13 @@ def in_fp32(
 
     def widen(value: Any) -> Any:
         is_narrow = isinstance(value, Tensor) and value.dtype is dtype
-        return _converted(value, torch.float32) if is_narrow else value
+        return converted(value, torch.float32) if is_narrow else value
 
     results = routine(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
     if isinstance(results, Tensor):
-        return _converted(results, dtype)
+        return converted(results, dtype)
     return [
-        _converted(result, dtype) if wanted and result is not None else result
+        converted(result, dtype) if wanted and result is not None else result
         for result, wanted in zip(results, narrow, strict=True)
     ]
 
@@ -43,8 +43,8 @@ def _like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return empty(tensor.shape, dtype, torch.empty_like(tensor, device="meta").stride())
 
 
-def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return _like(tensor, dtype).copy_(tensor)
+def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else _like(tensor, dtype).copy_(tensor)
 
 
 def embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, _by_frequency: bool) -> Tensor:

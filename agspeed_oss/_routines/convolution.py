@@ -4,6 +4,8 @@ One idea serves all three passes: each pixel of one image sums a patch of anothe
 from the input. For the input's gradient they come from the result's gradient, once for each phase of the
 stride, so that no zeros are multiplied. The weight's gradient uses forward's patch matrix, transposed.
 A transposed convolution is the same passes with the two images swapped.
+
+The library decides how the passes are computed: as products, by Winograd's method, or depthwise.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +25,7 @@ from .._lower.layout import channels_last
 from .._memory import empty
 from .native import Library, Matrix, integers
 from .product import Product
+from .winograd import Winograd
 
 Sizes = tuple[int, ...]
 
@@ -175,9 +178,12 @@ def _patches(image: Sizes, walks: Sequence[_Walk], run: int) -> Matrix:
 
 
 @lru_cache(maxsize=4096)
-def _passes(geometry: _Geometry, widens: bool, for_weight: bool = False) -> list[Product | Depthwise]:
+def _passes(method: str, geometry: _Geometry, widens: bool, for_weight: bool = False) -> list[Any]:
     walks = geometry.widening() if widens else [geometry.narrowing()]
-    return [geometry.problem(each, widens, for_weight) for each in walks]
+    passes: list[Any] = [geometry.problem(each, widens, for_weight) for each in walks]
+    if method == "winograd":
+        return [*map(Winograd.for_weight if for_weight else Winograd.for_image, passes)]
+    return passes
 
 
 def _geometry(
@@ -211,8 +217,8 @@ def _apply(
     library: Library, geometry: _Geometry, widens: bool, image: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     out = _new(geometry.wide if widens else geometry.narrow, image)
-    for problem in _passes(geometry, widens):
-        library.call("depthwise" if geometry.is_depthwise else "product", problem, image, weight, bias, out)
+    for problem in _passes(library.name, geometry, widens):
+        library.call(library.name, problem, image, weight, bias, out)
     return out
 
 
@@ -264,11 +270,11 @@ def convolution_backward(
     if wanted[1]:
         for_weight = _new(weight.shape, weight)
         geometry = _geometry(wide.shape, narrow.shape, for_weight, groups, stride, padding, dilation)
-        (problem,) = _passes(geometry, False, True)
-        if geometry.is_depthwise:
-            library.call("depthwise_gradient", problem, wide, narrow, for_weight)
-        else:
+        (problem,) = _passes(library.name, geometry, False, True)
+        if library.name == "product":
             library.call("product", problem, narrow, wide, None, for_weight)
+        else:
+            library.call(f"{library.name}_gradient", problem, wide, narrow, for_weight)
     if wanted[0]:
         geometry = _geometry(wide.shape, narrow.shape, weight, groups, stride, padding, dilation)
         for_image = _apply(library, geometry, not transposed, grad, _readable(weight, groups), None)

@@ -21,8 +21,10 @@ _ELEMENTS = {torch.float32: "Number<f32>", torch.bfloat16: "BFloat16", torch.flo
 _HEADERS = {
     "product": ("matrix.h", "tiles.h"),
     "attention": ("matrix.h", "tiles.h"),
+    "winograd": ("matrix.h", "tiles.h"),
     "depthwise": ("matrix.h",),
 }
+_FLAGS = {"winograd": ["-DAG_FP32_WORDS"]}
 MOST_TAPS = 512  # as in matrix.h
 
 
@@ -60,8 +62,10 @@ class Library:
     def __init__(self, name: str, dtype: torch.dtype, cache: Cache) -> None:
         texts = [Path(__file__).with_name(file).read_text() for file in (*_HEADERS[name], f"{name}.cpp")]
         source = "\n".join([f"namespace ag {{ using Element = {_ELEMENTS[dtype]}; }}", *texts])
+        self.name = name
+        flags = ["-fno-strict-aliasing", *_FLAGS.get(name, [])]
         builder = ThreadPoolExecutor(1)
-        self.built: Future[ctypes.CDLL] = builder.submit(cpp.load, source, cache, ["-fno-strict-aliasing"])
+        self.built: Future[ctypes.CDLL] = builder.submit(cpp.load, source, cache, flags)
         builder.shutdown(wait=False)
 
     def call(self, function: str, problem: ctypes.Structure, *tensors: Tensor | None) -> None:

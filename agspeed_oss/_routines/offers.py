@@ -14,7 +14,8 @@ from .._ir.dtypes import DType
 from .._ir.program import Buffer, Call, View, leaves
 from .._ir.sizes import hint, product
 from .._lower.layout import TORCH_DTYPES
-from . import attention, borrowed, convolution
+from . import attention, borrowed, convolution, winograd
+from .loss_head import loss_head
 from .native import MOST_TAPS, Library
 from .product import lies_in_lines, multiply
 
@@ -37,9 +38,13 @@ class Routines:
         if call.target not in _OFFERS or not _are_worth_tuning(tensors):
             return {}
         offer, dtype = _OFFERS[call.target](call), TORCH_DTYPES[tensors[0].dtype]
-        found = _in_each_precision(offer.borrowed, call, dtype) if offer.multiply_adds else offer.borrowed
+        found = offer.borrowed
+        if offer.multiply_adds and offer.may_widen:
+            found = _in_each_precision(found, call.results, dtype)
         if offer.ours and offer.multiply_adds >= WORTH_COMPILING_FROM:
             found["ours"] = partial(offer.ours, self.library(offer.source, dtype))
+            if offer.other_source:
+                found[offer.other_source] = partial(offer.ours, self.library(offer.other_source, dtype))
         return found
 
     def library(self, source: str, dtype: torch.dtype) -> Library:
@@ -60,6 +65,8 @@ class _Offer(NamedTuple):
     multiply_adds: int = 0
     ours: Callable[..., Any] | None = None  # takes the library, then the call's arguments
     source: str = "product"
+    other_source: str | None = None  # a second library that `ours` can take
+    may_widen: bool = True
 
 
 def _are_worth_tuning(tensors: list[View]) -> bool:
@@ -74,11 +81,11 @@ def _elements(view: View) -> int:
     return hint(product(view.sizes))
 
 
-def _in_each_precision(direct: Candidates, call: Call, dtype: torch.dtype) -> Candidates:
+def _in_each_precision(direct: Candidates, results: Any, dtype: torch.dtype) -> Candidates:
     """Without 16-bit hardware, torch's 16-bit routines are many times slower than its fp32 ones."""
     if dtype is torch.float32 or _torch.cpu_computes_natively(dtype):
         return direct
-    narrow = [isinstance(r, Buffer) and TORCH_DTYPES[r.dtype] is dtype for r in leaves(call.results)]
+    narrow = [isinstance(r, Buffer) and TORCH_DTYPES[r.dtype] is dtype for r in leaves(results)]
     return {f"{name} in fp32": partial(borrowed.in_fp32, f, dtype, narrow) for name, f in direct.items()}
 
 
@@ -107,10 +114,10 @@ def _addmm(call: Call) -> _Offer:
 def _convolution(call: Call) -> _Offer:
     ours: Callable[..., Any]
     if call.target is aten.convolution.default:
-        (image, weight, *_, transposed, _, groups), other = call.args, call.results.whole
+        (image, weight, _, stride, _, dilation, transposed, _, groups), other = call.args, call.results.whole
         ours, suits = convolution.convolution, True
     else:
-        other, image, weight, *_, transposed, _, groups, wanted = call.args
+        other, image, weight, _, stride, _, dilation, transposed, _, groups, wanted = call.args
         ours, suits = convolution.convolution_backward, not wanted[2]
     # What is chosen now also serves later sizes, so the limits must hold for all of them.
     if not (suits and all(isinstance(size, int) for size in (groups, *weight.sizes))):
@@ -118,7 +125,10 @@ def _convolution(call: Call) -> _Offer:
     suits = hint(product(weight.sizes[2:])) <= MOST_TAPS and len(image.sizes) == len(weight.sizes) <= 5
     work = _elements(image if transposed else other) * hint(product(weight.sizes[1:]))
     source = "depthwise" if convolution.is_depthwise(weight.sizes, groups) else "product"
-    return _Offer({"aten": call.target}, work, ours if suits else None, source)
+    saves_products = winograd.suits([*map(hint, image.sizes)], weight.sizes, [*stride, *dilation, groups])
+    return _Offer(
+        {"aten": call.target}, work, ours if suits else None, source, "winograd" if saves_products else None
+    )
 
 
 def _attention(ours: Callable[..., Any], query_position: int, call: Call) -> _Offer:
@@ -129,6 +139,16 @@ def _attention(ours: Callable[..., Any], query_position: int, call: Call) -> _Of
     return _Offer(
         {"aten": call.target}, _elements(query) * hint(key.sizes[2]), ours if suits else None, "attention"
     )
+
+
+def _loss_head(call: Call) -> _Offer:
+    def ours(library: Library, *args: Any) -> Any:
+        return loss_head(partial(multiply, library), *args)
+
+    hidden, weight = call.args[:2]
+    products = _in_each_precision({"blas": borrowed.blas}, None, TORCH_DTYPES[hidden.dtype])
+    found: Candidates = {name: partial(loss_head, routine) for name, routine in products.items()}
+    return _Offer(found, _elements(hidden) * hint(weight.sizes[0]), ours, may_widen=False)
 
 
 def _embedding_backward(call: Call) -> _Offer:
@@ -155,5 +175,6 @@ _OFFERS: dict[Any, Callable[[Call], _Offer]] = {
     ),
     _ops.attention: partial(_attention, attention.attention, 0),
     _ops.attention_backward: partial(_attention, attention.attention_backward, 1),
+    _ops.loss_head: _loss_head,
     aten.embedding_dense_backward.default: _embedding_backward,
 }

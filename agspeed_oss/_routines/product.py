@@ -45,11 +45,11 @@ class Product(ctypes.Structure):
         return Product(*operands, *across, *sizes, *cut, sizes[2], workers)
 
 
-def _share(total: int, parts: int, unit: int) -> int:
+def share_of(total: int, parts: int, unit: int) -> int:
     return max(-(-total // (parts * unit)), 1) * unit
 
 
-def _parts(total: int, size: int) -> int:
+def parts_of(total: int, size: int) -> int:
     return max(-(-total // size), 1)
 
 
@@ -61,19 +61,19 @@ def _cut(
     def candidate(
         row_parts: int, column_parts: int, depth_parts: int
     ) -> tuple[float, tuple[int, int, int, int]]:
-        width = _share(columns, column_parts * _parts(columns, MOST_COLUMNS), COLUMN_UNIT)
-        deep = _share(depth, depth_parts, 32)
+        width = share_of(columns, column_parts * parts_of(columns, MOST_COLUMNS), COLUMN_UNIT)
+        deep = share_of(depth, depth_parts, 32)
         deepest = min(PACKED_WORDS // width, STRIP_WORDS[left_across]) * 4 // element_bytes
-        block = _share(deep, _parts(deep, deepest), 32)
-        height = _share(rows, row_parts * (_parts(rows, MOST_ROWS) if block < depth else 1), ROW_UNIT)
-        shared = _parts(depth, deep)
-        tasks = batches * _parts(rows, height) * _parts(columns, width) * shared
+        block = share_of(deep, parts_of(deep, deepest), 32)
+        height = share_of(rows, row_parts * (parts_of(rows, MOST_ROWS) if block < depth else 1), ROW_UNIT)
+        shared = parts_of(depth, deep)
+        tasks = batches * parts_of(rows, height) * parts_of(columns, width) * shared
         width = min(width, columns)
         # With all of the depth in one block, a worker packs its columns once for all of its rows.
-        reuses = max(_parts(rows, height) / workers, 1) if block >= depth else 1
+        reuses = max(parts_of(rows, height) / workers, 1) if block >= depth else 1
         each = deep * (height * width + PACKING_COST * (height + width / reuses)) + TASK_COST
         each += PARTIAL_COST * height * width * (shared > 1)
-        return each * (_parts(tasks, workers) + STRAGGLING), (height, width, deep, block)
+        return each * (parts_of(tasks, workers) + STRAGGLING), (height, width, deep, block)
 
     counts = sorted({1, 2, workers, 2 * workers, 4 * workers, 8 * workers})
     return min(itertools.starmap(candidate, itertools.product(counts, counts[:3], counts)))[1]

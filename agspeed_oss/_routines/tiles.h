@@ -10,7 +10,7 @@ constexpr bool same = false;
 template <class A>
 constexpr bool same<A, A> = true;
 
-#if defined(__AVX512BF16__) && !defined(AG_LANES)
+#if defined(__AVX512BF16__) && !defined(AG_LANES) && !defined(AG_FP32_WORDS)
 constexpr int PER_WORD = same<Element, BFloat16> ? 2 : 1;
 #else
 constexpr int PER_WORD = 1;
@@ -66,6 +66,10 @@ struct Panels {
   static i64 size(i64 depth, i64 columns) { return depth * round_up(columns, W) + W; }
   u32* at(i64 first_column) const { return words + first_column * depth; }
   i64 pitch(i64 first_column) const { return least(width, round_up(columns - first_column, W)); }
+  i64 offset(i64 step, i64 column) const {
+    const i64 first = column / width * width;
+    return first * depth + step * pitch(first) + column - first;
+  }
   Strip strip(i64 row) const { return {at(row / BAND * BAND) + row % BAND, 1, pitch(row / BAND * BAND)}; }
 };
 
@@ -169,7 +173,8 @@ __attribute__((noinline)) static void tile(const Strip left, const u32* right, i
   f32x sums[ROWS][V];
   AG_EACH_SUM sums[r][v] = f32x{};
   const u32* row = left.words;
-  for (i64 step = 0; step < depth; ++step, row += left.depth_step, right += right_pitch) {
+  _Pragma("GCC unroll 2") for (i64 step = 0; step < depth;
+                               ++step, row += left.depth_step, right += right_pitch) {
     AG_EACH_SUM {
       u32 word;  // a pair may start at an odd element
       __builtin_memcpy(&word, row + r * left.row_step, sizeof word);

@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, cast
 
+import torch
+
 from .._errors import CompileError
 from .._ir.program import Buffer, Call, Launch, Program, Step, Variable, View, leaves, variables_in
 from .._ir.sizes import Polynomial, Size, Symbol, hint, product, symbols_of
@@ -47,7 +49,7 @@ class _Writer:
     def __init__(self, program: Program, slots: Mapping[Step, Slot]) -> None:
         self.program = program
         self.slots = slots
-        self.namespace: dict[str, Any] = {"conform": conform, "math": math}
+        self.namespace: dict[str, Any] = {"conform": conform, "math": math, "torch": torch}  # sizes use both
         self.lines: list[str] = []
         self._names: dict[Variable, str] = {}
         self._objects: dict[int, str] = {}
