@@ -79,7 +79,7 @@ def test_no_memory_while_tuning(call):
 
 
 def in_a_process(code):
-    prologue = "import os, signal; from test_faults import *"
+    prologue = "import os, signal; from agspeed_oss import _toolchain; from test_faults import *"
     return subprocess.Popen([sys.executable, "-c", f"{prologue}; {code}"], cwd=Path(__file__).parent)
 
 
@@ -88,7 +88,7 @@ def in_a_process(code):
     "victim", ["Slot._timed", pytest.param("_toolchain.compile_library", marks=pytest.mark.slow)]
 )
 def test_the_run_after_a_kill_is_sound(victim):
-    killed = in_a_process(f"{victim} = lambda *_: os.kill(os.getpid(), signal.SIGKILL); assert_sound()")
+    killed = in_a_process(f"{victim} = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL); assert_sound()")
     assert killed.wait() == -signal.SIGKILL
     assert_sound()
 

@@ -173,7 +173,7 @@ def exact_attention(query, key, value, mask, seed, probability, causal, scale):
     st.sampled_from([(1, 1), (2, 2), (4, 2)]),
     st.tuples(st.integers(1, 210), st.integers(1, 140)),
     st.tuples(*[st.sampled_from([1, 7, 32, 80])] * 2),
-    st.sampled_from([None, "keys", "scores"]),
+    st.sampled_from([None, "keys", "scores", "padding"]),
     st.sampled_from([0.0, 0.3]),
     st.booleans(),
     st.sampled_from([None, 0.1]),
@@ -186,7 +186,11 @@ def test_attention(build, heads, lengths, widths, masked, probability, causal, s
         (heads[1], lengths[1], widths[1]),
     ]
     inputs = [among_nans(2, *shape, dtype=dtype) for shape in shapes]
-    mask = masked and among_nans(*((2, 1, 1, lengths[1]) if masked == "keys" else lengths), dtype=dtype)
+    mask_shapes = {"keys": (2, 1, 1, lengths[1]), "scores": lengths, "padding": (2, heads[0], *lengths)}
+    mask = masked and among_nans(*mask_shapes[masked], dtype=dtype)
+    if masked == "padding":  # each head and each query ends elsewhere
+        ends = torch.rand(2, heads[0], 1, 1) * torch.rand(lengths[0], 1) * lengths[1]
+        mask[torch.arange(lengths[1]) >= ends] = -math.inf
     if masked:
         mask[mask < -0.5] = mask[0] = -math.inf  # some rows see nothing
     seed = torch.tensor(0x1234_5678_9ABC_DEF0) if probability else None

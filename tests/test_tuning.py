@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import sys
 from unittest import mock
 
 import pytest
@@ -66,6 +67,27 @@ def test_strict_hears_of_a_failure_to_compile_inside_a_race(monkeypatch):
     monkeypatch.setattr(graph, "race", mock.Mock(side_effect=graph.CompileError("a wrong kernel")))
     with pytest.raises(RuntimeError, match="a wrong kernel"):
         run(optimize(block(), strict=True), [torch.randn(8, 37)])
+
+
+@pytest.mark.parametrize(
+    ("bound", "eager", "verdict", "runs"),
+    [
+        (9, 9, 3, "b"),
+        (2, 9, 2, "bb"),
+        (1.2, 9, 1.2, "bb-oo"),
+        (1.05, 9, 1.05, "bb-oo-bb"),
+        (0.5, 0.8, 0.8, "bb-oo-bb-ee"),
+    ],
+)
+def test_a_long_race_frees_one_sides_memory_before_the_other_runs(bound, eager, verdict, runs, monkeypatch):
+    race, seen = sys.modules[graph.race.__module__], []
+    monkeypatch.setattr(race, "release_spare_memory", lambda: seen.append("-"))
+    monkeypatch.setattr(race, "RACE_GIVES_UP_AT", 3)
+    sides = (
+        (lambda *_, n=name, s=seconds: seen.append(n) or s)
+        for name, seconds in zip("oeb", (1, eager, bound), strict=True)
+    )
+    assert race._long_race(1, *sides) == (1, verdict) and "".join(seen) == f"-{runs}"
 
 
 def test_tuning_draws_no_random_numbers():

@@ -18,10 +18,11 @@ struct Attention {
   Heads query, key, value, mask, out;  // in backward, `out` is the result's gradient
   Heads extra[3];                      // the logarithms of the sums; or the three gradients
   i64 batches, heads, key_heads, queries, keys, width, value_width;
+  i64 unmasked;  // the mask hides all later keys, as it does with padding
   i64 causal, drop_threshold, task_queries, workers;
   f64 scale, kept_scale;
 
-  i64 visible(i64 query_end) const { return causal ? least(keys, query_end) : keys; }
+  i64 visible(i64 query_end) const { return causal ? least(unmasked, query_end) : unmasked; }
   i64 pitch() const { return round_up(keys, 2 * W) + 2 * W; }
 };
 
@@ -119,6 +120,20 @@ struct Inputs {
   const Stored* mask_row(const Attention& p, i64 batch, i64 head, i64 row) const {
     return mask ? p.mask.at(mask, batch, head, row) : nullptr;
   }
+
+  // The problem for some heads and queries, without the last keys that none of them may see.
+  Attention trimmed(Attention p, i64 batch, i64 head, i64 heads, i64 query, i64 queries) const {
+    if (!mask) return p;
+    p.unmasked = 1;
+    for (i64 h = 0; h < (p.mask.head_stride ? heads : 1); ++h)
+      for (i64 q = 0; q < (p.mask.row_stride ? queries : 1); ++q) {
+        const Stored* row = mask_row(p, batch, head + h, query + q);
+        i64 end = p.keys;
+        while (end > p.unmasked && load_one<Element>(row + end - 1)[0] == -INFINITE) --end;
+        p.unmasked = end;
+      }
+    return p;
+  }
 };
 
 struct Forward : Pass {
@@ -191,11 +206,11 @@ struct Backward : Pass {
 
   void run(const Inputs& in, const Stored* grad, i64 batch, i64 key_head, Stored* const (&out)[3]) const {
     const i64 pitch = p.pitch(), group = p.heads / p.key_heads;
-    const Matrix key_matrix = p.key.matrix(p.keys, p.width);
+    const Matrix key_matrix = p.key.matrix(p.unmasked, p.width);
     const Stored* key = p.key.at(in.key, batch, key_head);
     const Panels keys = as_columns(key_matrix, key, keys_as_columns),
                  deep_keys = as_depth(key_matrix, key, keys_as_depth);
-    const Panels values = as_columns(p.value.matrix(p.keys, p.value_width),
+    const Panels values = as_columns(p.value.matrix(p.unmasked, p.value_width),
                                      p.value.at(in.value, batch, key_head), values_as_columns);
     __builtin_memset(key_sums, 0, sums_size() * sizeof(f32));
     __builtin_memset(value_sums, 0, sums_size() * sizeof(f32));
@@ -299,12 +314,13 @@ extern "C" void attention(const Attention& p, char* memory, const Stored* query,
                           const Stored* value, const Stored* mask, const i64* seed, Stored* out,
                           f32* logarithms) {
   const i64 parts = pieces(p.queries, p.task_queries), bytes = bytes_for<Forward>(p);
+  const Inputs in{query, key, value, mask, seed};
   share_out(p.batches * p.heads * parts, p.workers, [&](i64 task, i64 worker) {
     Scratch scratch{memory + worker * bytes};
-    const i64 begin = task % parts * p.task_queries, head = task / parts;
-    Forward(p, scratch)
-        .run({query, key, value, mask, seed}, head / p.heads, head % p.heads, begin,
-             least(begin + p.task_queries, p.queries), out, logarithms);
+    const i64 begin = task % parts * p.task_queries, end = least(begin + p.task_queries, p.queries);
+    const i64 batch = task / parts / p.heads, head = task / parts % p.heads;
+    const Attention trimmed = in.trimmed(p, batch, head, 1, begin, end - begin);
+    Forward(trimmed, scratch).run(in, batch, head, begin, end, out, logarithms);
   });
 }
 
@@ -314,12 +330,13 @@ extern "C" void attention_backward(const Attention& p, char* memory, const Store
                                    const Stored* value, const Stored* mask, const i64* seed,
                                    const Stored* grad, Stored* for_query, Stored* for_key,
                                    Stored* for_value) {
-  const i64 bytes = bytes_for<Backward>(p);
+  const i64 bytes = bytes_for<Backward>(p), group = p.heads / p.key_heads;
+  const Inputs in{query, key, value, mask, seed};
   share_out(p.batches * p.key_heads, p.workers, [&](i64 task, i64 worker) {
     Scratch scratch{memory + worker * bytes};
-    Backward(p, scratch)
-        .run({query, key, value, mask, seed}, grad, task / p.key_heads, task % p.key_heads,
-             {for_query, for_key, for_value});
+    const i64 batch = task / p.key_heads, key_head = task % p.key_heads;
+    const Attention trimmed = in.trimmed(p, batch, key_head * group, group, 0, p.queries);
+    Backward(trimmed, scratch).run(in, grad, batch, key_head, {for_query, for_key, for_value});
   });
 }
 

@@ -23,7 +23,7 @@ class Attention(ctypes.Structure):
         *((name, _Heads) for name in ("query", "key", "value", "mask", "out")),
         ("extra", _Heads * 3),
         *integers("batches", "heads", "key_heads", "queries", "keys", "width", "value_width"),
-        *integers("causal", "drop_threshold", "task_queries", "workers"),
+        *integers("unmasked", "causal", "drop_threshold", "task_queries", "workers"),
         *((name, ctypes.c_double) for name in ("scale", "kept_scale")),
     )
 
@@ -52,7 +52,7 @@ def _run(
         *strides[:5],
         tuple(strides[5:]),
         *(batches, heads, key.shape[1], queries, keys, width, value.shape[3]),
-        *(causal, _ops.drop_threshold(probability), task_queries, workers),
+        *(keys, causal, _ops.drop_threshold(probability), task_queries, workers),
         *(width**-0.5 if scale is None else scale, 1 / (1 - probability)),
     )
     library.call(function, problem, query, key, value, mask, seed, *others)

@@ -18,7 +18,8 @@ struct Product {
   i64 sums_size() const { return round_up(task_rows, ROWS) * sums_pitch(); }
 };
 
-constexpr i64 PACKED_ROWS = 4 * BAND;  // at a time, of a left operand that lies across
+constexpr i64 PACKED_ROWS = 4 * BAND;      // at a time, of a left operand that lies across
+constexpr i64 COMPACTED_FROM = 4 * PANEL;  // columns, which repay the copy of a strip
 
 // Which block of the right operand a worker has packed. Its next task often needs the same one.
 struct Packed {
@@ -28,7 +29,7 @@ struct Packed {
 
 struct Workspace {
   Packed* packed;
-  u32 *left, *right;
+  u32 *left, *strip, *right;
   f32* sums;
   Stored* spare;
 
@@ -36,6 +37,7 @@ struct Workspace {
       : packed(scratch.take<Packed>(1)),
         left(scratch.take<u32>(p.left_across ? Panels::size(words(p.block_depth), PACKED_ROWS)
                                              : strip_size(p.block_depth))),
+        strip(scratch.take<u32>(p.left_across ? strip_size(p.block_depth) : 0)),
         right(scratch.take<u32>(Panels::size(words(p.block_depth), p.task_columns))),
         sums(scratch.take<f32>(p.depth > p.block_depth ? p.sums_size() : ROWS * p.sums_pitch())),
         spare(scratch.take<Stored>(2 * (most(most(p.block_depth, p.task_columns), PACKED_ROWS) + 2 * W))) {}
@@ -110,8 +112,9 @@ static void compute(const Product& p, const Region& region, Operands data, i64 b
         bands = pack_across(Reader(p.left, data.left, start, region.row + row, count), depth, BAND,
                             space.left, space.spare);
       }
-      const Strip left = p.left_across ? bands.strip(row % PACKED_ROWS)
-                                       : next_strip(lines, p.left, rows, space.left, space.spare);
+      Strip left = p.left_across ? bands.strip(row % PACKED_ROWS)
+                                 : next_strip(lines, p.left, rows, space.left, space.spare);
+      if (p.left_across && region.columns >= COMPACTED_FROM) left = compacted(left, right.depth, space.strip);
       f32* sums = (partial ? partial : space.sums) + (in_one_block ? 0 : row * pitch);
       Stored* to[ROWS];
       for (int r = 0; finishes && r < rows; ++r, out.advance()) to[r] = data.out + out.offset;

@@ -164,6 +164,14 @@ __attribute__((noinline)) static Strip next_strip(Reader& reader, const Matrix& 
   return {to, pitch, 1};
 }
 
+// A strip of a band spreads over a cache line for each step, and crowds the panels out of L1. This one does
+// not.
+AG_INLINE Strip compacted(Strip strip, i64 depth, u32* to) {
+  for (i64 step = 0; step < depth; ++step)
+    __builtin_memcpy(to + step * ROWS, strip.words + step * strip.depth_step, ROWS * sizeof(u32));
+  return {to, 1, ROWS};
+}
+
 #define AG_EACH_SUM \
   _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; ++r) _Pragma("GCC unroll 4") for (int v = 0; v < V; ++v)
 
