@@ -7,7 +7,7 @@ import random
 from functools import cache
 
 import torch
-from harness import check
+from harness import SLACK, check
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 OPS = """
@@ -34,6 +34,7 @@ FUNCTIONAL = """
 NAMES = [*OPS.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())]
 QUICK_NAMES = ["constant_pad_nd", "pow", "slice_scatter", "var_mean", "nn.functional.nll_loss"]
 SAMPLES_PER_GRAPH = 8
+SLACKS = {"nn.functional.nll_loss": 32}  # its samples have both signs, so a loss is small beside its terms
 DECLINED = {"a tensor is empty", "its step does not divide the dimension"}  # the only excuses for a fallback
 
 
@@ -82,5 +83,5 @@ def test_samples(name, backend, exhaustive):
     random.Random(0).shuffle(samples)
     for start in range(0, len(samples) if exhaustive else 1, SAMPLES_PER_GRAPH):
         function, tensors = in_one_graph(info.op, samples[start : start + SAMPLES_PER_GRAPH])
-        report = check(function, *tensors, backend=backend, fallbacks=None)
+        report = check(function, *tensors, backend=backend, fallbacks=None, slack=SLACKS.get(name, SLACK))
         assert {fallback["reason"] for fallback in report["fallbacks"]} <= DECLINED, report["fallbacks"]

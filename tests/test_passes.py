@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from harness import Net, check, check_calls, launches, library_calls, run
 from torch import nn
+from torch.autograd import forward_ad
 
 from agspeed_oss import _backends, _ops, optimize, report
 from agspeed_oss._ir.index import points
 from agspeed_oss._passes import loss_head, unbuilt_logits
 from agspeed_oss._routines import loss_head as loss_routine
+from agspeed_oss._tune import tuner
 from benchmarks import tiny_workloads
 
 AUTOCAST = partial(torch.autocast, "cpu", torch.bfloat16)
@@ -97,6 +99,35 @@ def test_group_norm_in_channels_last_reduces_along_the_channels(context):
         check(model, torch.randn(2, 3, 12, 11) + 30, context=context)
     plans = [plan for call in build.call_args_list for plan in call.args[1].values()]
     assert {plan.lane.extent for plan in plans if points(plan.kernel.axes) == 2 * 32 * 12 * 11} == {32}
+
+
+def test_nearest_pixels_are_eagers_where_the_layout_would_change_them():
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Upsample(scale_factor=1.01))
+    x = torch.randn(2, 3, 80, 80)
+    ours = run(optimize(copy.deepcopy(model), backend="cpp", strict=True), [x])
+    torch.testing.assert_close(ours, run(model, [x]), rtol=1e-3, atol=1e-3)
+
+
+def test_forward_mode_gets_no_op_of_ours():
+    def forward(_, x):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, x.cos())
+            halves = F.interpolate(dual, size=4, mode="bilinear") + F.max_pool2d(dual, 2)
+            return forward_ad.unpack_dual(halves).tangent
+
+    x = torch.randn(2, 3, 8, 8, requires_grad=True)
+    torch.testing.assert_close(optimize(Net(forward), backend="cpp")(x), forward(None, x))
+
+
+def test_a_view_that_aten_takes_gets_the_strides_that_were_traced():
+    def forward(net, x):
+        return net.conv(x[: x.shape[0] // 2]).flatten(1).sin()
+
+    with mock.patch.object(
+        tuner, "_winner", lambda times: [*times][-1]
+    ):  # our routine, which is channels-last
+        calls = [(torch.randn(size, 1, 10_000),) for size in (6, 2)]
+        check_calls(Net(forward, conv=nn.Conv1d(1, 64, 10, 5)), calls, fallbacks=None)
 
 
 def test_max_pooling_has_eagers_layout():
@@ -212,6 +243,8 @@ def test_heads_that_only_look_alike_are_left_alone():
             F.cross_entropy(returned, labels),
             returned,
             F.cross_entropy(net.head(x + 2)[:, :5], labels),
+            F.cross_entropy(net.head(x - 1)[:, :12, ...], labels),
+            F.cross_entropy(F.linear(x, net.head.weight, x[0, :1]), labels),
             F.cross_entropy(net.head(x + 3).view(-1, 6), labels.repeat(2)),
             F.cross_entropy(net.head(x + 4), labels, label_smoothing=0.1),
             F.cross_entropy(net.head(x + 5), labels, reduction="none"),

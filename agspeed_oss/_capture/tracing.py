@@ -24,6 +24,7 @@ from .._passes.decompositions import decompositions
 from .._passes.gradient_rules import swap_in_gradient_rules
 from .._passes.loss_head import chunk_loss_heads
 from .._passes.recomputation import prepare_for_budget
+from .._passes.transforms import opens_transform
 from .._passes.unbuilt_logits import join_loss_heads
 from .programs import Programs
 from .stored_graphs import StoredGraph
@@ -58,8 +59,9 @@ def trace(
 
     module, wrappers = _copy_of(module), list[Any]()
     rules = swap_in_gradient_rules(module)
-    swap_in_cpu_ops(module)
-    join_loss_heads(module)
+    if not any(opens_transform(part.graph) for part in graphs_in(module)):
+        swap_in_cpu_ops(module)
+        join_loss_heads(module)
     with _torch.keeping_wrappers(wrappers) if key else contextlib.nullcontext():
         function = _torch.trace_with_autograd(
             module,

@@ -136,8 +136,6 @@ def convolution_backward(site: Site, grad: View, image: View, weight: View, *res
     aten.avg_pool2d_backward,
     aten._adaptive_avg_pool2d,
     aten._adaptive_avg_pool2d_backward,
-    _ops.resample,
-    _ops.resample_backward,
 )
 def resizing(site: Site, *args: Any) -> Any:
     """Stay in channels-last if an operand already is."""
@@ -146,3 +144,10 @@ def resizing(site: Site, *args: Any) -> Any:
         raise Declined("it keeps eager's layout")
     arguments = [_to_channels_last(site, arg) if isinstance(arg, View) else arg for arg in args]
     return call(site, arguments, {}, layout=mapped(_laid_out, site.traced))
+
+
+@lowers(_ops.resample, _ops.resample_backward)
+def resample(site: Site, image: View, pixels: Any, mode: str, aligned: bool, scales: Any) -> Any:
+    if mode == "nearest" and any(scale % 1 for scale in scales or ()):
+        raise Declined("ATen picks other pixels in each layout")
+    return resizing(site, image, pixels, mode, aligned, scales)

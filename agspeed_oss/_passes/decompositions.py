@@ -28,6 +28,7 @@ _FROM_TORCH = """
 
 _OURS: dict[Any, Callable[..., Any]] = {}
 _NONE, _MEAN = 0, 1  # ATen's codes for how a loss is reduced
+SHORT_GROUP = 32  # channels
 
 
 @cache
@@ -208,7 +209,7 @@ def group_norm(
     if x.numel() == 0:
         return NotImplemented
     wide = _widened(x)
-    if _is_image(x):
+    if _has_short_groups(x, groups):
         variances, means = (
             each.view(batch, groups, -1) for each in torch.var_mean(wide, _pixels(x), correction=0)
         )
@@ -240,7 +241,7 @@ def group_norm_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> Any:
-    if x.numel() == 0 or not _is_image(x):
+    if x.numel() == 0 or not _has_short_groups(x, groups):
         return NotImplemented
 
     def mean_of_group(sums: Tensor) -> Tensor:
@@ -257,9 +258,9 @@ def group_norm_backward(
     return tuple(gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
 
 
-def _is_image(x: Tensor) -> bool:
-    """It may end up in channels-last, where a group fills no vector. So channels are reduced first."""
-    return x.dim() > 3
+def _has_short_groups(x: Tensor, groups: int) -> bool:
+    """In channels-last, where an image may end up, they fill no vector. So channels are reduced first."""
+    return x.dim() > 3 and 1 < x.shape[1] // groups < SHORT_GROUP
 
 
 def _pixels(x: Tensor) -> list[int]:

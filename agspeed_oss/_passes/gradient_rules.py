@@ -18,18 +18,17 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .. import _torch
+from .transforms import opens_transform
 
 aten = torch.ops.aten
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# Calls into these modules open a torch.func transform or forward-mode AD. C++ rules support neither.
-_TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
 
 
 def swap_in_gradient_rules(graph_module: fx.GraphModule) -> list[str]:
     """Rewrites `graph_module` in place, and returns the name of the rule at each site that changed."""
     graph = graph_module.graph
-    if any(_opens_transform(node) for node in graph.nodes):
+    if opens_transform(graph):
         return []
     aliases = _Aliases(graph)
     swapped: dict[fx.Node, str] = {}
@@ -164,11 +163,6 @@ def _example(node: fx.Node) -> Any:
 
 def _is_plain(value: Any) -> bool:
     return _torch.is_plain_example(value) and value.dtype in _DTYPES
-
-
-def _opens_transform(node: fx.Node) -> bool:
-    module = getattr(node.target, "__module__", None) or ""
-    return node.op == "call_function" and module.startswith(_TRANSFORM_MODULES)
 
 
 def _may_write_between(first: fx.Node, last: fx.Node, holders: list[fx.Node]) -> bool:

@@ -97,11 +97,11 @@ def _path_to(scores: fx.Node) -> list[fx.Node]:
     if linear.target is not F.linear or len(linear.args) < 2:
         return []
     operands, logits = [*map(_example, linear.all_input_nodes)], _example(linear)
+    weight, bias, *_ = *map(_example, linear.args[1:]), None
     is_covered = (
         all(_torch.is_plain_example(each) and each.is_cpu for each in (*operands, *map(_example, path)))
-        and all(
-            _example(node).dim() == rank for node, rank in zip(linear.args[1:], (2, 1), strict=False) if node
-        )
+        and weight.dim() == 2
+        and (bias is None or bias.shape == weight.shape[:1])
         and logits.dtype in (torch.float32, torch.bfloat16)  # fp16 gradients need the scale of the loss first
         and type(logits.shape[-1]) is int
         and all(len(node.users) == 1 and _keeps_classes(_example(node), logits) for node in path)
@@ -118,11 +118,13 @@ def _keeps_classes(later: Tensor, logits: Tensor) -> bool:
 
 def _takes_whole_rows(source: Any, index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
+    slices = [part for part in parts if part is not ...]
     if not isinstance(_example(source), Tensor) or not all(
         isinstance(part, slice) or part is ... for part in parts
     ):
         return False
-    return parts[-1] in (..., slice(None)) or (... not in parts and len(parts) < _example(source).dim())
+    ends_at_classes = ... in parts[:-1] or len(slices) == _example(source).dim()
+    return not (slices and ends_at_classes and slices[-1] != slice(None))
 
 
 def _only_labels_are_touched(path: list[fx.Node], loss: fx.Node) -> bool:

@@ -23,6 +23,11 @@ from .._tune import Slot
 
 Function = Callable[[list[Any]], list[Any]]
 
+_READ_STRIDES = (
+    torch.ops.aten._unsafe_view.default,
+    torch.ops.aten.as_strided_scatter.default,
+)  # as views do
+
 
 def to_function(program: Program, slots: Mapping[Step, Slot]) -> tuple[Function, str]:
     """A function that empties its list of inputs, so that each can be freed after its last use."""
@@ -95,6 +100,10 @@ class _Writer:
         self.lines.append(f"{callee}({', '.join(arguments)})")
 
     def _call(self, call: Call, callee: str) -> None:
+        if getattr(call.target, "is_view", False) or call.target in _READ_STRIDES:
+            for view in leaves(call.args):
+                if isinstance(view, View):
+                    self._check(view.buffer)
         arguments = [*map(self._nested, call.args)]
         arguments += [
             f"**{{{self._object(key, 'key')}: {self._nested(value)}}}" for key, value in call.kwargs.items()
