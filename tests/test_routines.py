@@ -37,7 +37,8 @@ def build(request):
     _native.load(cache)
     flags = _toolchain.native_flags() + [f"-DAG_LANES={lanes}"] * bool(lanes)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CXX", compiler)
+        if compiler != "c++":  # else $CXX stands, which is how the sanitizer gets in
+            patch.setenv("CXX", compiler)
         patch.setattr(_toolchain, "native_flags", lambda: flags)
         yield dtype, functools.cache(lambda source: Library(source, dtype, cache))
 
@@ -136,7 +137,7 @@ def test_winograd(build, data, slices, transposed):
     taps, ones = [*slices, 3, 3], [1] * (len(slices) + 2)
     sizes, padding = ([data.draw(st.integers(0, most)) for _ in taps] for most in (8, 3))
     sizes = [
-        size + max(1, 2 * pad if transposed else 3 - 2 * pad)
+        size + max(1, 2 * pad + 1 if transposed else 3 - 2 * pad)
         for size, pad in zip(sizes, padding, strict=True)
     ]
     channels = data.draw(st.tuples(*[st.sampled_from([8, 19, 64, 101])] * 2))
