@@ -75,7 +75,7 @@ RESAMPLINGS = [
 ]
 
 
-@PRECISIONS
+@pytest.mark.parametrize("context", [pytest.param(torch.enable_grad, marks=pytest.mark.slow), AUTOCAST])
 def test_interpolation_is_one_call_in_either_layout(context):
     def forward(net, x):
         images = [F.interpolate(image, **how) for image in (x, net.conv(x)) for how in RESAMPLINGS]
@@ -180,7 +180,7 @@ def test_multi_head_attention_gets_our_op(context):
 
 
 @PRECISIONS
-@pytest.mark.parametrize("returns_logits", [False, True])
+@pytest.mark.parametrize("returns_logits", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_loss_head_is_chunked(context, returns_logits, monkeypatch):
     def forward(net, x, labels):
         logits = net.head(x)

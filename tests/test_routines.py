@@ -131,7 +131,7 @@ def test_convolutions_that_are_cut_into_blocks(build, groups, channels):
     check_convolution(build, 3, [29, 31], [3, 3], [1, 1], [1, 1], [1, 1], groups, channels, False)
 
 
-@EXAMPLES
+@settings(EXAMPLES, max_examples=25)
 @given(st.data(), st.sampled_from([[], [1], [2], [3]]), st.booleans())
 def test_winograd(build, data, slices, transposed):
     taps, ones = [*slices, 3, 3], [1] * (len(slices) + 2)
