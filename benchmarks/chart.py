@@ -20,6 +20,10 @@ _STYLES = {
     "agspeed": ("agspeed_oss", "#0072b2"),
     "agspeed_warm": ("agspeed_oss, warm cache", "#8fc1e0"),
     "no_routines": ("agspeed_oss, routine choice off", "#009e73"),
+    "no_layout": ("agspeed_oss, layout choice off", "#8fd4c1"),
+    "no_pool": ("agspeed_oss, buffer pool off", "#cc79a7"),
+    "no_fusion": ("agspeed_oss, fusion off", "#e8c4d8"),
+    "no_rewrites": ("agspeed_oss, rewrites off", "#3b3b3b"),
 }
 
 # Title, number format, and the figure to draw.
