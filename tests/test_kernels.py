@@ -113,7 +113,14 @@ ROWS = [
     Row("BatchNorm", nn.Sequential(nn.BatchNorm2d(5), nn.ReLU()), [(3, 5, 7, 5)], (2, 1), "outer"),
     Row("BatchNorm, channels last", nn.BatchNorm2d(19), [image(3, 19, 7, 5)], (6, 3), "column"),
     Row("GroupNorm", nn.GroupNorm(3, 6), [(3, 6, 35)], (1, 2), "outer"),
-    Row("GroupNorm, channels last", nn.GroupNorm(3, 6), [image(3, 6, 7, 5)], (6, 4), "column"),
+    Row(
+        "GroupNorm, channels last",
+        # Versions of torch trace the output in different layouts, and its gradient follows.
+        Net(lambda net, x: net.norm(x).contiguous(memory_format=CHANNELS_LAST), norm=nn.GroupNorm(3, 6)),
+        [image(3, 6, 7, 5)],
+        (6, 5),
+        "column",
+    ),
     Row("InstanceNorm", nn.InstanceNorm2d(5, affine=True), [(3, 5, 7, 5)], (1, 2), "row"),
     Row(
         "running statistics, in evaluation",
