@@ -8,7 +8,8 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --progress-bar off
 INSTALLED := $(VENV)/.agspeed-installed
 
-.PHONY: test test-slow test-versions samples fuzz asan demo bench convergence lint install gpu-build gpu-counts gpu-check
+.PHONY: test test-slow test-versions samples fuzz asan demo bench convergence lint install gpu-build gpu-counts
+.PHONY: gpu-kernels gpu-transformer gpu-convnet gpu-check
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
@@ -66,17 +67,20 @@ gpu-build: install
 gpu-counts: install
 	$(BIN)/python -m benchmarks.counts $(ARGS)
 
-# This one installs nothing, so it needs no network: $(PYTHON) must have the packages. DEVICE=cpu rehearses it.
+# These install nothing, so they need no network: $(PYTHON) must have the packages. DEVICE=cpu rehearses them.
 DEVICE ?= cuda
-GPU_TESTS := tests/test_gpu*.py tests/test_triton_*.py tests/test_first_run.py
-GPU_SIZE_cuda := --scale 16
-GPU_SIZE_cpu := --workloads benchmarks/tiny_workloads.py
+OUT ?= build/gpu
+GPU_MINUTES ?= 8
+GPU_RUN = $(PYTHON) -m benchmarks.gpu --device $(DEVICE) --out '$(OUT)' --minutes $(GPU_MINUTES)
 
+gpu-kernels gpu-transformer gpu-convnet: gpu-%:
+	$(GPU_RUN) $* $(ARGS)
+
+# All three, whichever fail. The workloads that ARGS chooses take the place of the two models.
 gpu-check:
-	$(PYTHON) -c 'import torch; torch.empty(1, device="$(DEVICE)")'
-	$(PYTHON) -m pytest $(GPU_TESTS); tests=$$?; \
-	$(PYTHON) -m benchmarks $(or $(ARGS),llama efficientnet_b0 --precision bf16) \
-		--device $(DEVICE) $(GPU_SIZE_$(DEVICE)) --json build/gpu-check.json && exit $$tests
+	status=0; $(GPU_RUN) kernels || status=1; \
+	for part in $(if $(ARGS),workloads,transformer convnet); do $(GPU_RUN) $$part $(ARGS) || status=1; done; \
+	exit $$status
 
 install: $(INSTALLED)
 
@@ -84,7 +88,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # torch goes in first and the build is not isolated, so the extension is built against the torch that runs it.
+# The tests need Triton, which a CPU-only torch does not bring.
 $(INSTALLED): pyproject.toml setup.py $(wildcard csrc/*) | $(BIN)/python
 	$(PIP_INSTALL) $(TORCH) 'setuptools>=77'
 	$(PIP_INSTALL) --no-build-isolation --editable '.[bench,examples,dev]'
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP_INSTALL) 'triton; sys_platform == "linux"'
 	touch $@

@@ -14,6 +14,7 @@ from torch import nn
 
 from . import _native, _toolchain
 from ._api import optimize, report, verify
+from ._backends.triton import install_command
 from ._cache import Cache, default_directory
 from ._options import Options
 
@@ -23,19 +24,18 @@ OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 def examine() -> bool:
     """Prints a line for each check, and says whether all passed."""
     compiler = "install g++ or clang++ with C++20, or set CXX to one"
+    triton = f"run {install_command()}"
     checks: list[tuple[str, Callable[[], str], str]] = [
         ("versions", _versions, "pip install 'torch>=2.11,<2.17'"),
         ("settings", _settings, "correct or unset the variable"),
-        ("devices", _devices, "pip install triton"),
+        ("devices", _devices, triton),
         ("cache", _cache, "set AGSPEED_CACHE_DIR to a private directory with free space"),
         ("compiler", _toolchain.identity, compiler),
         ("gradient library", _gradient_library, compiler),
         ("CPU kernel", partial(_kernel, "cpp", "cpu"), "mend the problems above, or run `cache clear`"),
     ]
     if torch.cuda.is_available():
-        checks.append(
-            ("GPU kernel", partial(_kernel, "triton", "cuda"), "install the Triton that torch asks for")
-        )
+        checks.append(("GPU kernel", partial(_kernel, "triton", "cuda"), triton))
     passed = True
     for name, check, remedy in checks:
         try:

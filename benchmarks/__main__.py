@@ -10,7 +10,8 @@ Two arms show a warm start: `agspeed_warm` takes `agspeed`'s cache, and `inducto
   error  the distance of the timed model's gradients from fp32, in units of eager's own noise
   floor  the step's matrix FLOPs at the best matmul rate seen here
 
-An arm with a large error, or with tuning unfinished after the warm-up, is void.
+An arm with a large error, or with tuning unfinished after the warm-up, is void. With a named
+--backend there is no race for eager to win, and our arm fails unless that back end's kernels ran.
 The exit status is 1 if an arm is void or fails, and 2 for bad input.
 """
 
@@ -46,17 +47,18 @@ def _run(args: argparse.Namespace) -> Results:
         raise BenchmarkError("--device cuda: torch sees no GPU")
     chosen = workload_file.select(args.workloads, args.names)
     arms = tuple(dict.fromkeys(["eager", *args.arms]))
-    settings = Settings(args.workloads, arms, args.device, args.scale, args.warmup, args.steps)
+    settings = Settings(
+        args.workloads, arms, args.device, args.scale, args.warmup, args.steps, args.backend, args.one_by_one
+    )
     found = Results(machine.describe(args.device), asdict(settings) | {"workloads": args.workloads.name}, [])
     for name in chosen:
         for precision in args.precision:
-            print(f"{name} {precision}: ", end="", file=sys.stderr, flush=True)
-            try:
-                found.rows.append(row := measure(name, precision, settings))
-                print(", ".join(f"{a} {m.ms:.1f} ms" for a, m in row.arms.items()), end="", file=sys.stderr)
-            finally:
-                print(file=sys.stderr)
-            results.save(found, args.json)  # after each row, so that an interrupted run keeps its work
+            print(f"{name} {precision}:", file=sys.stderr)
+            earlier = found.rows
+            for row in measure(name, precision, settings):
+                found.rows = [*earlier, row]
+                results.save(found, args.json)  # now, so that an interrupted run keeps its work
+                print(" ", ", ".join(f"{a} {m.ms:.1f} ms" for a, m in row.arms.items()), file=sys.stderr)
     print(f"Wrote {args.json}", file=sys.stderr)
     return found
 
@@ -94,6 +96,8 @@ def _parser() -> argparse.ArgumentParser:
         help=f"of {', '.join(ARMS)}; eager always runs (default: inductor agspeed)",
     )
     add("--device", default="cpu", choices=["cpu", "cuda"])
+    add("--backend", default="auto", choices=["auto", "cpp", "triton"], help="of our arms (default: auto)")
+    add("--one-by-one", action="store_true", help="finish and save each arm before the next begins")
     add("--scale", type=positive, default=1, help="multiplies the batch size; 16 fills an H100")
     add("--warmup", type=positive, default=12, help="untimed steps; tuning ends within the default 12")
     add("--steps", type=positive, default=11, help="timed steps (default: 11)")

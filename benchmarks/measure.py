@@ -17,11 +17,22 @@ from benchmarks.settings import WARM_AFTER, Settings
 from benchmarks.trainer import Trainer
 
 
-def measure(name: str, precision: str, settings: Settings) -> Row:
-    failed: dict[str, str] = {}
+def measure(name: str, precision: str, settings: Settings) -> Iterator[Row]:
+    """The row so far, each time that it grows. Arms that are still to come count as failed."""
+    groups = [(arm,) for arm in settings.arms] if settings.one_by_one else [settings.arms]
+    row = Row(name, precision, 0, {}, dict.fromkeys(settings.arms, "the run ended before it did"))
+    with tempfile.TemporaryDirectory() as folder:
+        for group in groups:
+            yield (row := _extended(row, group, settings, Path(folder)))
+
+
+def _extended(row: Row, group: tuple[str, ...], settings: Settings, folder: Path) -> Row:
+    """The row with these arms measured side by side."""
+    name, precision, floor_ms, measured = row.workload, row.precision, row.floor_ms, dict(row.arms)
+    failed = {arm: reason for arm, reason in row.failed.items() if arm not in group}
 
     def working() -> list[str]:
-        return [arm for arm in settings.arms if arm not in failed]
+        return [arm for arm in group if arm not in failed]
 
     @contextmanager
     def dropping_on_failure(arm: str) -> Iterator[None]:
@@ -32,10 +43,10 @@ def measure(name: str, precision: str, settings: Settings) -> Row:
                 raise BenchmarkError(f"workload {name} fails in eager {precision}: {error}") from None
             failed[arm] = str(error)
 
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as processes:
+    with ExitStack() as processes:
         arms, warm_up, tuned = {}, {}, {}
         for arm in working():
-            cache = Path(folder, WARM_AFTER[arm] if WARM_AFTER.get(arm) in arms else arm)
+            cache = folder / (WARM_AFTER[arm] if WARM_AFTER.get(arm) in [*measured, *arms] else arm)
             arms[arm] = processes.enter_context(closing(Arm(arm, name, precision, settings, cache)))
             with dropping_on_failure(arm):
                 warm_up[arm] = arms[arm].call(Trainer.warm_up, settings.warmup)
@@ -48,13 +59,14 @@ def measure(name: str, precision: str, settings: Settings) -> Row:
                 with dropping_on_failure(arm):
                     times[arm].append(arms[arm].call(Trainer.step, index))
 
-        measured, reference = {}, Path(folder, "reference.pt")
+        reference = folder / "reference.pt"
         for arm in working():
             with dropping_on_failure(arm):
                 peak_mb = arms[arm].call(Trainer.peak_mb)  # before the check adds to it
                 if arm == "eager":
                     arms[arm].call(Trainer.save_reference, reference)
                 error = arms[arm].call(Trainer.gradient_error, reference)
+                arms[arm].call(Trainer.require_kernels)
                 median = statistics.median(times[arm])
                 q1, q3 = numpy.quantile(times[arm], [0.25, 0.75]).tolist()
                 measured[arm] = Measurement(
@@ -68,6 +80,7 @@ def measure(name: str, precision: str, settings: Settings) -> Row:
                     tuned=tuned[arm],
                     valid=tuned[arm] and error <= LARGEST_ERROR,
                 )
-        with dropping_on_failure("eager"):
-            floor_ms = arms["eager"].call(Trainer.floor_seconds) * 1e3
+        if "eager" in group:
+            with dropping_on_failure("eager"):
+                floor_ms = arms["eager"].call(Trainer.floor_seconds) * 1e3
     return Row(name, precision, floor_ms, measured, failed)

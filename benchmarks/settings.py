@@ -28,3 +28,5 @@ class Settings:
     scale: int
     warmup: int
     steps: int
+    backend: str  # of our arms
+    one_by_one: bool  # each arm ends before the next begins

@@ -25,6 +25,7 @@ _EAGER_RUNS = 3
 class Trainer:
     def __init__(self, arm: str, name: str, precision: str, settings: Settings) -> None:
         self._arm, self._device, self._bf16 = arm, settings.device, precision == "bf16"
+        self._backend = "cpp" if arm in LEVERS else settings.backend  # or a lever's loser would run eagerly
         if self._bf16 and self._device == "cpu" and not _is_ours(arm):
             widening.widen_products()
         random.seed(0)
@@ -36,7 +37,7 @@ class Trainer:
         trainable = [p for p in self._model.parameters() if p.requires_grad]
         self._optimizer = torch.optim.AdamW(trainable, 1e-4, fused=True)
         start = time.perf_counter()
-        self._wrapped = _wrap(self._model, arm)
+        self._wrapped = _wrap(self._model, arm, self._backend)
         self._wrapping_seconds = time.perf_counter() - start
 
     def warm_up(self, steps: int) -> float:
@@ -53,11 +54,22 @@ class Trainer:
         return time.perf_counter() - start
 
     def tuned(self) -> bool:
-        if not _is_ours(self._arm):
-            return True
+        return not _is_ours(self._arm) or self._report()["tuning"]["done"]
+
+    def require_kernels(self) -> None:
+        """A time that is credited to a named back end must not be eager's."""
+        if not _is_ours(self._arm) or self._backend == "auto":
+            return
+        report = self._report()
+        if eager := [graph["name"] for graph in report["graphs"] if not graph["compiled"]]:
+            raise BenchmarkError(f"{', '.join(eager)} ran eagerly")
+        if not any(kernel["backend"] == self._backend for kernel in report["kernels"]):
+            raise BenchmarkError(f"no {self._backend} kernel ran")
+
+    def _report(self) -> dict[str, Any]:
         import agspeed_oss
 
-        return agspeed_oss.report(self._model).to_dict()["tuning"]["done"]
+        return agspeed_oss.report(self._model).to_dict()
 
     def peak_mb(self) -> float:
         if self._device == "cuda":
@@ -103,7 +115,7 @@ def _is_ours(arm: str) -> bool:
     return arm.startswith("agspeed") or arm in LEVERS
 
 
-def _wrap(model: nn.Module, arm: str) -> Callable:
+def _wrap(model: nn.Module, arm: str, backend: str) -> Callable:
     if arm.startswith("inductor"):
         return torch.compile(model, mode="reduce-overhead" if arm == "inductor_graphs" else None)
     if _is_ours(arm):
@@ -111,6 +123,5 @@ def _wrap(model: nn.Module, arm: str) -> Callable:
 
         if arm in LEVERS:
             switch_off(arm)
-            return agspeed_oss.optimize(model, backend="cpp", strict=True)  # or a loser would run eagerly
-        return agspeed_oss.optimize(model, strict=True)
+        return agspeed_oss.optimize(model, backend=backend, strict=True)
     return model

@@ -1,15 +1,22 @@
+import fcntl
+import io
 import json
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from harness import device_for
 
-from benchmarks import gradients, workload_file
+from benchmarks import gpu, gradients, workload_file
 from benchmarks.__main__ import main
+from benchmarks.arm import Arm
 from benchmarks.errors import BenchmarkError
+from benchmarks.settings import Settings
+from benchmarks.trainer import Trainer
 
 TINY = """
 import torch
@@ -42,6 +49,67 @@ def test_a_users_workload_gives_a_table_json_and_a_chart(tmp_path):
     assert list(row["arms"]) == ["eager", "agspeed"]
     assert row["arms"]["agspeed"]["error"] < 0.1
     assert saved.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_one_by_one_an_interrupted_run_keeps_the_arms_that_ended(tmp_path, monkeypatch, capsys):
+    def eager_only(arm, *rest):
+        if arm != "eager":
+            raise KeyboardInterrupt
+        return Arm(arm, *rest)
+
+    workloads, saved = tmp_path / "mine.py", tmp_path / "results.json"
+    workloads.write_text(TINY)
+    monkeypatch.setattr("benchmarks.measure.Arm", eager_only)
+    with pytest.raises(KeyboardInterrupt):
+        main([f"--workloads={workloads}", f"--json={saved}", "--one-by-one", "--precision=fp32"])
+
+    [row] = json.loads(saved.read_text())["rows"]
+    assert row["arms"]["eager"]["valid"] and row["floor_ms"] > 0
+    assert main(["--show", str(saved)]) == 1
+    assert "agspeed FAILED: the run ended before it did" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_a_named_back_end_counts_only_if_its_kernels_ran(tmp_path, has_kernels):
+    workloads = tmp_path / "mine.py"
+    only_a_product = re.sub(r"nn.Sequential\(.*\), batch", "nn.Linear(16, 4, bias=False), batch", TINY)
+    workloads.write_text(TINY if has_kernels else only_a_product)
+    settings = Settings(workloads, ("eager", "agspeed"), device_for("triton"), 1, 1, 1, "triton", False)
+    trainer = Trainer("agspeed", "tiny", "fp32", settings)
+    trainer.warm_up(1)
+    with nullcontext() if has_kernels else pytest.raises(BenchmarkError, match="no triton kernel ran"):
+        trainer.require_kernels()
+    assert trainer.tuned()
+
+
+def test_a_gpu_command_stops_at_its_first_failure():
+    log = io.StringIO()
+    commands = [["-c", "print(6 * 7)"], ["-c", "exit(3)"], ["-c", "print(7 * 7)"]]
+    assert gpu.run_all(commands, {}, log, 600) == 3
+    assert "\n42\n" in log.getvalue() and "7 * 7" not in log.getvalue()
+
+
+def test_at_the_limit_a_gpu_command_keeps_its_output_and_leaves_no_process(tmp_path, monkeypatch):
+    stubborn = f"""
+import fcntl, os, signal, time
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+fcntl.flock(held := open({str(tmp_path / "lock")!r}, "w"), fcntl.LOCK_EX)
+print(6 * 7)
+os.fork()
+time.sleep(600)
+"""
+    monkeypatch.setattr(gpu, "GRACE_SECONDS", 0)
+    log = io.StringIO()
+    assert gpu.run_all([["-c", stubborn]], {}, log, 3) == gpu.TIMED_OUT
+    assert "\n42\n" in log.getvalue() and log.getvalue().endswith("stopped at the time limit\n")
+    with (tmp_path / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # free once the child and its child are gone
+
+
+def test_the_gpu_commands_name_tests_and_models_that_exist():
+    assert all((gpu.ROOT / "tests" / f"{name}.py").exists() for name in gpu.TESTS)
+    for file, name in gpu.MODELS.values():
+        assert name in workload_file.load(gpu.ROOT / "benchmarks" / f"{file}.py")
 
 
 def test_saved_rows_are_shown_and_a_void_arm_gets_no_mean(tmp_path, capsys):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import as_module, check_calls, device_for
+from harness import as_module, check_calls, device_for, kernel_names
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -35,6 +35,7 @@ def tuned(dropout):
     batch = torch.randn(40, 16, device=DEVICE), torch.randint(5, (40,), device=DEVICE)
     model(*batch).backward()
     model.zero_grad()
+    assert kernel_names(model)
     return model, eager, batch
 
 
@@ -88,6 +89,20 @@ def test_a_tuned_step_can_be_captured_in_a_cuda_graph():
     eager(x, labels).backward()
     for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5)
+
+
+@needs_gpu
+def test_each_replay_of_a_cuda_graph_draws_new_dropout_masks():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        model, _, batch = tuned(dropout=0.5)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        loss = model(*batch)
+    losses = set()
+    for _ in range(3):
+        graph.replay()
+        losses.add(loss.item())
+    assert len(losses) == 3
 
 
 @needs_gpu

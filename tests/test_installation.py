@@ -1,6 +1,8 @@
 """Installed from a wheel, an sdist or a git URL, the package trains a model outside the checkout."""
 
+import importlib.metadata
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -9,6 +11,10 @@ import venv
 from pathlib import Path
 
 import pytest
+import torch
+
+from agspeed_oss import _backends
+from agspeed_oss._errors import CompileError
 
 ROOT = Path(__file__).parents[1]
 TRAINING = """
@@ -32,6 +38,31 @@ def test_importing_compiles_nothing_and_leaves_dynamo_and_triton_alone(tmp_path)
     variables = {"CXX": "false", "AGSPEED_CACHE_DIR": str(tmp_path / "cache")}
     subprocess.run([sys.executable, "-c", code], env=os.environ | variables, cwd=ROOT, check=True)
     assert not any(tmp_path.iterdir())
+
+
+def test_no_triton_is_required_beside_the_one_that_torch_brings():
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    assert [name for group in groups for name in group if "triton" in name] == []
+
+
+@pytest.mark.parametrize(
+    ("required", "hip", "remedy"),
+    [
+        (['triton==3.6.0; platform_system == "Linux"'], None, "`pip install 'triton==3.6.0'`"),
+        (["triton==3.9.0+git1a2b"], None, "'triton==3.9.0+git1a2b'` with the index that torch came from"),
+        (["triton-rocm==3.6.0"], "7.1", "'triton-rocm==3.6.0'` with the index that torch came from"),
+        ([], "7.1", "'triton-rocm'` with the index that torch came from"),
+        ([], None, "`pip install 'triton'`"),
+    ],
+    ids=["cuda", "nightly", "rocm", "rocm from source", "cpu"],
+)
+def test_without_triton_the_error_names_the_one_that_suits_torch(required, hip, remedy, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(importlib.metadata, "requires", lambda _: ["filelock", *required])
+    with pytest.raises(CompileError, match=re.escape(remedy) + "$"):
+        _backends.build("triton", {}, None, [])
 
 
 @pytest.mark.slow
