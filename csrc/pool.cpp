@@ -1,8 +1,9 @@
 // The process's pool of CPU buffers.
 //
 // malloc returns a large block to the system when it is freed, so every training step faults the same pages
-// in again, which can cost more than the kernel that fills them. The pool keeps them. It serves only tensors
-// made by `pooled_empty`: torch's default allocator and malloc's settings are left alone.
+// in again, which can cost more than the kernel that fills them. The pool keeps them until they have lain
+// idle for many steps. It serves only tensors made by `pooled_empty`: torch's default allocator and malloc's
+// settings are left alone.
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
@@ -44,6 +45,9 @@ class Pool final : public c10::Allocator {
     const std::lock_guard lock(mutex_);
     small_.trim();
     large_.trim();
+    last_return_ = {};
+    patience_ = kFirstPatience;
+    most_blocks_ = kFewestBlocks;
   }
 
   c10::Dict<std::string, int64_t> stats() {
@@ -63,6 +67,41 @@ class Pool final : public c10::Allocator {
 
  private:
   static constexpr size_t kMaxSmallBytes = 256 << 10;
+  static constexpr Arena::Time kFirstPatience = 64;  // Allocations for each block.
+  static constexpr size_t kFewestBlocks = 4;
+  static constexpr size_t kSweepsPerWait = 4;
+  static constexpr size_t kWaitsUntilForgotten = 16;
+
+  struct Return {
+    Arena::Time time = 0;
+    size_t bytes = 0;
+    size_t bytes_kept = 0;
+  };
+
+  // The pool cannot see steps. Its clock counts allocations, of which a training step makes a few for each
+  // block that it holds at its peak. If that guess is short, what we give back is soon taken again, and we
+  // wait twice as long from then on. So no steady workload keeps faulting.
+  void give_back_idle_memory() {
+    most_blocks_ = std::max(most_blocks_, large_.used_blocks());
+    const Arena::Time wait = patience_ * most_blocks_;
+    if (++now_ - last_sweep_ < wait / kSweepsPerWait || now_ < wait) {
+      return;
+    }
+    last_sweep_ = now_;
+    most_blocks_ = kFewestBlocks;
+    const size_t before = warm_bytes();
+    const bool is_recent = last_return_.bytes && now_ - last_return_.time < kWaitsUntilForgotten * wait;
+    if (is_recent && before > last_return_.bytes_kept + last_return_.bytes / 2) {
+      patience_ *= 2;
+      last_return_ = {};
+      return;
+    }
+    small_.trim_unused_since(now_ - wait);
+    large_.trim_unused_since(now_ - wait);
+    if (const size_t after = warm_bytes(); after < before) {
+      last_return_ = {now_, before - after, after};
+    }
+  }
 
   template <Arena Pool::*arena>
   c10::DataPtr allocate_from(size_t bytes) {
@@ -71,6 +110,7 @@ class Pool final : public c10::Allocator {
     void* data = (this->*arena).allocate(bytes);
     TORCH_CHECK_WITH(OutOfMemoryError, data, "out of memory: could not allocate ", bytes, " bytes on the CPU");
     peak_used_bytes_ = std::max(peak_used_bytes_, used_bytes());
+    give_back_idle_memory();
     unlock_and_report(lock, data, used_before);
     return {data, data, &release_to<arena>, at::kCPU};
   }
@@ -80,7 +120,7 @@ class Pool final : public c10::Allocator {
     Pool& pool = instance();
     std::unique_lock lock(pool.mutex_);
     const int64_t used_before = pool.used_bytes();
-    (pool.*arena).release(data);
+    (pool.*arena).release(data, pool.now_);
     pool.unlock_and_report(lock, data, used_before);
   }
 
@@ -101,6 +141,10 @@ class Pool final : public c10::Allocator {
     return small_.mapped_bytes() + large_.mapped_bytes();
   }
 
+  size_t warm_bytes() const {
+    return small_.warm_bytes() + large_.warm_bytes();
+  }
+
   std::mutex mutex_;
   // Small tensors are the ones that scripts keep (a list of losses, say). Among the activations, each would
   // split a large free block in two for good.
@@ -108,6 +152,11 @@ class Pool final : public c10::Allocator {
   // One large segment, because free blocks cannot merge across two. It is address space, not memory.
   Arena large_{size_t{4} << 30};
   int64_t peak_used_bytes_ = 0;
+  Arena::Time now_ = 0;
+  Arena::Time last_sweep_ = 0;
+  Arena::Time patience_ = kFirstPatience;
+  size_t most_blocks_ = kFewestBlocks;  // In use at once, since the last sweep.
+  Return last_return_;
 };
 
 at::Tensor pooled_empty(at::IntArrayRef size, at::IntArrayRef stride, at::ScalarType dtype) {

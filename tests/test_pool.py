@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 import random
 import resource
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -155,6 +156,54 @@ def test_trim_gives_back_free_pages_and_spares_the_rest():
     ops.pool_trim()
     assert resident_bytes() < before - 48 * MB
     assert (left == 7).all() and (right == 7).all()
+
+
+def step(*sizes):
+    """Returns the page faults that it took."""
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    for block in [pooled_bytes(size).numpy() for size in sizes]:
+        block[::4096] = 1
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+
+@linux_only
+@pytest.mark.parametrize("usual", [MB // 8, MB])
+def test_what_one_huge_step_took_is_given_back(usual):
+    ops.pool_trim()
+    kept = pooled_bytes(MB + 1).fill_(7)
+    before = resident_bytes()
+    step(*[64 * MB] * 4)
+    assert resident_bytes() > before + 200 * MB
+    for _ in range(150):
+        step(*[usual] * 4)
+    assert resident_bytes() < before + 32 * MB and (kept == 7).all()
+
+
+@linux_only
+@pytest.mark.parametrize(("period", "cycles_to_learn"), [(2, 1), (30, 1), (400, 5)])
+def test_steps_that_alternate_in_size_take_no_page_faults(period, cycles_to_learn):
+    def cycle():
+        for _ in range(period - 1):
+            step(*[MB] * 4)
+        return step(*[32 * MB] * 4)
+
+    ops.pool_trim()
+    faults = [cycle() for _ in range(cycles_to_learn + 600 // period + 3)]
+    assert max(faults[cycles_to_learn:]) < 10 < faults[0]
+
+
+@linux_only
+def test_the_pool_leaves_room_under_a_limit_on_address_space():
+    script = """
+import resource, torch
+from agspeed_oss import _cache, _native
+_native.load(_cache.Cache.open(None))
+limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (5 << 30)
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+pooled = [torch.ops.agspeed.pooled_empty([size << 20], [1], torch.uint8) for size in (1, 300)]
+torch.empty(4 << 30, dtype=torch.uint8)
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1]).returncode == 0
 
 
 def test_threads_never_share_a_block():
