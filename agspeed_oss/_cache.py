@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -23,7 +24,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from filelock import FileLock
+from ._locks import held_if_possible
 
 FORMAT_VERSION = 1
 SIZE_LIMIT = 1 << 30
@@ -35,12 +36,23 @@ _MIN_FREE_BYTES = 16 << 20
 # An entry this fresh may be between `artifact` and `dlopen` in another process, or still being built.
 _GRACE_SECONDS = 600
 _BLOCK_BYTES = 4096
-_LONGEST_WAIT_SECONDS = 120  # for a turn; its holder may be stopped in a debugger
 
 
 def digest(*parts: object) -> str:
     """A hex hash of the parts' `str`, the same in every process."""
     return _checksum(json.dumps([str(part) for part in parts]).encode())
+
+
+@functools.cache
+def code_version() -> str:
+    """A hash of our Python and C++, for the keys of whatever that code measured or derived."""
+    package = Path(__file__).resolve().parent
+    # A wheel carries csrc inside the package; a checkout has it alongside.
+    roots = [package] if (package / "_native" / "csrc").is_dir() else [package, package.with_name("csrc")]
+    sources = sorted(
+        path for root in roots for kind in ("py", "cpp", "h") for path in root.rglob(f"*.{kind}")
+    )
+    return digest(*(_checksum(path.read_bytes()) for path in sources if path.is_file()))
 
 
 def default_directory() -> Path:
@@ -109,13 +121,12 @@ class Cache:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Holds off this host's other processes that ask for a turn. One that waits too long goes on."""
+        """Holds off this host's other processes that ask for a turn. A suspended one is not waited for."""
         with contextlib.ExitStack() as stack:
             if not getattr(self._turns, "is_held", False):
-                with contextlib.suppress(OSError):  # which a timeout is too
+                with contextlib.suppress(OSError):
                     self._make_directories()
-                    lock = FileLock(self._path(platform.node(), ".turn"), _LONGEST_WAIT_SECONDS, mode=0o600)
-                    stack.enter_context(lock)
+                    stack.enter_context(held_if_possible(self._path(platform.node(), ".turn")))
                 stack.callback(setattr, self._turns, "is_held", False)
                 self._turns.is_held = True
             yield
@@ -160,7 +171,7 @@ class Cache:
         seal = path.with_name(path.name + ".sum")
         if not _is_intact(path, seal):
             self._make_directories()
-            with FileLock(path.with_name(path.name + ".lock"), mode=0o600):
+            with held_if_possible(path.with_name(path.name + ".lock")):
                 if not _is_intact(path, seal):
                     with self._staged(seal) as staged_seal, self._staged(path) as staged:
                         build(staged)

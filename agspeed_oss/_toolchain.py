@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import platform
@@ -11,6 +12,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from agspeed_oss import _workers
 from agspeed_oss._errors import CompileError
 
 _USUAL_COMPILERS = ("c++", "g++", "clang++")
@@ -89,23 +91,35 @@ def _identify(command: tuple[str, ...]) -> str:
 
 def _run(command: Sequence[str]) -> str:
     try:
-        result = subprocess.run(
+        process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
-            timeout=_TIMEOUT_SECONDS,
-            check=False,
         )
-    except subprocess.TimeoutExpired:
-        raise CompileError(f"the C++ compiler {command[0]} did not finish in {_TIMEOUT_SECONDS} s") from None
     except OSError as error:
         raise CompileError(f"the C++ compiler {command[0]} could not be run: {error}") from error
-    if result.returncode != 0:
+    with process:
+        try:
+            output = _output_of(process)
+        finally:
+            process.kill()
+    if output is None:
+        raise CompileError(f"the C++ compiler {command[0]} did not finish in {_TIMEOUT_SECONDS} s")
+    if status := process.returncode:
         # The first errors are the cause; the rest follow from them.
-        diagnostics = result.stdout[:_MAX_DIAGNOSTIC_CHARS].rstrip()
+        diagnostics = output[:_MAX_DIAGNOSTIC_CHARS].rstrip()
         raise CompileError(
-            f"the C++ compiler failed with status {result.returncode}\n$ {shlex.join(command)}\n{diagnostics}"
+            f"the C++ compiler failed with status {status}\n$ {shlex.join(command)}\n{diagnostics}"
         )
-    return result.stdout
+    return output
+
+
+def _output_of(process: subprocess.Popen[str]) -> str | None:
+    """None if it takes too long. Polls are counted, so that time spent suspended is not."""
+    for _ in range(round(_TIMEOUT_SECONDS / _workers.POLL_SECONDS)):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=_workers.POLL_SECONDS)[0]
+        _workers.give_up_at_exit()
+    return None

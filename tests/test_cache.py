@@ -4,6 +4,7 @@ import ctypes
 import errno
 import multiprocessing
 import os
+import shutil
 import signal
 import stat
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from agspeed_oss import _cache, _native, _toolchain
+from agspeed_oss import _cache, _locks, _native, _toolchain
 from agspeed_oss._cache import Cache, digest
 from agspeed_oss._errors import CompileError
 
@@ -114,6 +115,72 @@ def test_processes_and_threads_share_one_build(cache, tmp_path):
         process.join()
     assert [process.exitcode for process in processes] == [0] * 8
     assert len(list(tmp_path.glob("built-*"))) == 1
+
+
+@pytest.fixture
+def quick_pulse(monkeypatch):
+    monkeypatch.setattr(_locks, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(_locks, "SILENCE_SECONDS", 1)
+    monkeypatch.setattr(_locks, "LONGEST_WAIT_SECONDS", 1e9)
+
+
+@pytest.mark.usefixtures("quick_pulse")
+def test_a_suspended_holder_is_passed_and_can_resume(cache, monkeypatch):
+    def suspend(path):
+        os.kill(os.getpid(), signal.SIGSTOP)
+        path.write_bytes(b"code")
+
+    def job():
+        with cache.turn():
+            cache.artifact("key", ".so", suspend)
+
+    (process := fork.Process(target=job)).start()
+    try:
+        os.waitpid(process.pid, os.WUNTRACED)
+        with cache.turn():
+            assert cache.artifact("key", ".so", writer(b"code")).read_bytes() == b"code"
+        monkeypatch.setattr(_locks, "SILENCE_SECONDS", 1e9)
+        with cache.turn():  # It is not waited for again.
+            pass
+    finally:
+        os.kill(process.pid, signal.SIGCONT)
+    process.join()
+    assert process.exitcode == 0 and cache.artifact("key", ".so", must_not_build).read_bytes() == b"code"
+
+
+@pytest.mark.usefixtures("quick_pulse")
+def test_a_slow_holder_is_waited_for(cache):
+    began = fork.Event()
+
+    def slowly(path):
+        began.set()
+        time.sleep(2 * _locks.SILENCE_SECONDS)
+        path.write_bytes(b"code")
+
+    (process := fork.Process(target=cache.artifact, args=("key", ".so", slowly))).start()
+    began.wait()
+    assert cache.artifact("key", ".so", must_not_build).read_bytes() == b"code"
+    process.join()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "agspeed_oss/_schedule.py",
+        "agspeed_oss/_routines/product.cpp",
+        "agspeed_oss/_routines/tiles.h",
+        "csrc/arena.h",
+    ],
+)
+def test_the_code_version_follows_every_kind_of_source(source, tmp_path, monkeypatch):
+    for folder in "agspeed_oss", "csrc":
+        ignored = shutil.ignore_patterns("*.so", "__pycache__")
+        shutil.copytree(Path(__file__).parents[1] / folder, tmp_path / folder, ignore=ignored)
+    version, uncached = _cache.code_version(), _cache.code_version.__wrapped__
+    monkeypatch.setattr(_cache, "__file__", str(tmp_path / "agspeed_oss" / "_cache.py"))
+    assert uncached() == version
+    (tmp_path / source).write_text((tmp_path / source).read_text() + "\n")
+    assert uncached() != version
 
 
 def test_a_record_reads_back_unless_damaged(cache):

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import platform
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from agspeed_oss import _toolchain
+from agspeed_oss import _toolchain, _workers
 from agspeed_oss._cache import digest
 from agspeed_oss._errors import CompileError
 
@@ -39,7 +38,10 @@ def build_library(output: Path) -> None:
     """Compiles the sources, side by side, and links them into `output`."""
     sources = [path for path in _source_files() if path.suffix == ".cpp"]
     flags = [*_COMPILE_FLAGS, "-isystem", str(_TORCH / "include")]
-    with tempfile.TemporaryDirectory(dir=output.parent) as scratch, ThreadPoolExecutor() as threads:
+    with (
+        tempfile.TemporaryDirectory(dir=output.parent, ignore_cleanup_errors=True) as scratch,
+        _workers.pool() as threads,
+    ):
 
         def compile_source(source: Path) -> Path:
             object_file = Path(scratch, f"{source.stem}.o")

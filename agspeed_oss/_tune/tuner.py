@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from .. import _toolchain
-from .._cache import Cache, digest
+from .._cache import Cache, code_version, digest
 from .._record import Choice
 from .clock import Clock, device_time
 
@@ -35,7 +35,7 @@ class Tuner:
         """The earlier choice for this key, or a new one from `measure`. The default candidate is first."""
         if torch.are_deterministic_algorithms_enabled():
             return Choice(name, dict.fromkeys(candidates), next(iter(candidates)))
-        key = digest(key, list(candidates), _machine(device), torch.get_num_threads())
+        key = digest(key, list(candidates), _machine(device), torch.get_num_threads(), code_version())
         if key not in self._made:
             times = self._recall(key, candidates) or self._measure_alone(key, candidates, measure, device)
             self._made[key] = Choice(name, times, _winner(times))
@@ -50,7 +50,9 @@ class Tuner:
             torch.cuda.synchronize(device)
         with self._cache.turn():
             if (times := self._recall(key, candidates)) is None:
-                times = measure()
+                measured = measure()
+                # If we were suspended meanwhile, another process may have chosen, and used its choice.
+                times = self._recall(key, candidates) or measured
                 self._cache.store(key, times)
         return times
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ... import _ops, _ranks, _toolchain, _torch
+from ... import _ops, _ranks, _toolchain, _torch, _workers
 from ..._cache import Cache, digest
 from ..._ir.index import points
 from ..._ir.plan import Plan
@@ -49,7 +48,7 @@ def build(plans: Mapping[str, Plan], cache: Cache) -> list[BuiltKernel]:
     shared = families({name: render(name, plan) for name, plan in plans.items()})
     count = -(-len(shared) // FUNCTIONS_PER_LIBRARY)
     groups = [shared[start::count] for start in range(count)]
-    with ThreadPoolExecutor(_ranks.own_cores()) as pool:
+    with _workers.pool(_ranks.own_cores()) as pool:
         libraries = list(pool.map(lambda group: load("\n".join(f.source for f in group), cache), groups))
 
     built = {}

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 
 import torch
 import triton
 from triton.runtime import driver
 
-from ... import _torch
+from ... import _torch, _workers
 from ..._cache import Cache
 from ..._errors import CompileError
 from ..._ir.plan import Plan
@@ -36,7 +36,7 @@ def _compiled(kernels: list[TritonKernel], devices: list[int]) -> list[dict[str,
     """Every candidate is compiled now, side by side, so that the tuner never times a compiler."""
     with torch.cuda.device(devices[0]):
         target = driver.active.get_current_target()
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with _workers.pool(torch.get_num_threads()) as pool:
         jobs = [
             {
                 config: pool.submit(kernel.compile, config, kernel.assumptions(kernel.example_sizes), target)
@@ -44,6 +44,7 @@ def _compiled(kernels: list[TritonKernel], devices: list[int]) -> list[dict[str,
             }
             for kernel in kernels
         ]
+        wait([compilation for compilations in jobs for compilation in compilations.values()])
 
     found = []
     for kernel, compilations in zip(kernels, jobs, strict=True):
