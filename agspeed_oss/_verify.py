@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
-from . import _torch
+from . import _native, _torch
 from ._capture import Session, fault_in
-from ._errors import MismatchError
+from ._errors import CompileError, MismatchError
 from ._ir.program import Launch, source_lines
 from ._runtime import Visit
 
@@ -28,6 +29,9 @@ def compare_with_eager(
     model: Callable[..., Any], session: Session, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, float]:
     trial, faults = _Trial(model, args, kwargs), dict[str, str]()
+    if not session.options.disabled:
+        with contextlib.suppress(CompileError):  # the optimized run will report it
+            _native.load(session.cache)  # for `private_draws`
 
     def check_kernel(visit: Visit) -> Any:
         if not isinstance(visit.step, Launch):
@@ -79,9 +83,12 @@ class _Trial:
 
     def first_run(self) -> Results:
         """It also finds the modules that a function calls, in time to preserve them."""
+        verifier = threading.get_ident()
         with contextlib.ExitStack() as stack:
 
             def adopt(module: Any, *_: Any) -> None:
+                if torch.compiler.is_dynamo_compiling() or threading.get_ident() != verifier:
+                    return  # as a hook, it sees every thread's modules
                 if isinstance(module, nn.Module) and not any(module in m.modules() for m in self.modules):
                     prefix = f"{type(module).__name__} {len(self.modules)}" * bool(self.modules)
                     self._names = {p: name for name, p in module.named_parameters(prefix)} | self._names
@@ -100,7 +107,7 @@ class _Trial:
         inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
         gpus = list({tensor.device for tensor in (*self._names, *inputs) if tensor.is_cuda})
         gpus = gpus or [torch.device("cuda")] * torch.cuda.is_initialized()  # a function's, not yet found
-        with torch.random.fork_rng(gpus), _preserved(self.modules, self._names), torch.enable_grad():
+        with _native.private_draws(gpus), _preserved(self.modules, self._names), torch.enable_grad():
             if blur:
                 self._blur([*self._names, *inputs])
             before = _generator_states(gpus)

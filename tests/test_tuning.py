@@ -90,11 +90,40 @@ def test_a_long_race_frees_one_sides_memory_before_the_other_runs(bound, eager, 
     assert race._long_race(1, *sides) == (1, verdict) and "".join(seen) == f"-{runs}"
 
 
+def test_a_raced_run_gives_the_bits_of_a_warm_one_and_leaves_the_same_generator(monkeypatch):
+    def won(*arguments):
+        race.race(*arguments)
+        return {"compiled": 1.0, "eager": 2.0}
+
+    def first_step():
+        torch.manual_seed(0)
+        layers = nn.Sequential(block(), nn.Dropout(0.5), nn.Dropout1d(0.2))
+        noisy = Net(lambda net, x: net.layers(x + torch.randn_like(x)), layers=layers)
+        found = run(optimize(noisy, strict=True), [torch.randn(8, 37)])
+        assert kernel_names(noisy)
+        return found, torch.get_rng_state()
+
+    monkeypatch.setattr(graph, "race", raced := mock.Mock(side_effect=won))
+    torch.testing.assert_close(first_step(), first_step(), rtol=0, atol=0)
+    assert raced.call_count == 1
+
+
 def test_tuning_draws_no_random_numbers():
     model, x = block(width=512), torch.randn(64, 37)
     state = torch.get_rng_state()
     run(optimize(model, strict=True), [x])
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_stored_choice_is_dropped_when_our_code_changes(tmp_path, monkeypatch):
+    def winner(**times):
+        return (
+            Tuner(Cache.open(tmp_path), []).choose("", "key", torch.device("cpu"), times, times.copy).winner
+        )
+
+    assert winner(a=2.0, b=1.0) == winner(a=1.0, b=2.0) == "b"
+    monkeypatch.setattr("agspeed_oss._tune.tuner.code_version", lambda: "another")
+    assert winner(a=1.0, b=2.0) == "a"
 
 
 def test_deterministic_mode_times_nothing():

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
+
+import torch
 
 from .. import _log
 from .._cache import Cache
@@ -14,15 +17,48 @@ from .._errors import CompileError, FallbackWarning
 from .._options import Options
 from .._record import Record
 from .._runtime import Linker, Observer
+from .._torch import engine, generators
 from .._tune import Tuner
 from .bypass import BypassWatch
 
 # Held while building and tuning: the IR's tables are not thread-safe, and timings need the cores.
 COMPILING = threading.RLock()
+# A fork waits for it. The child could never release another thread's locks, nor undo its patches to torch.
+os.register_at_fork(
+    before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
+)
+
+
+class _Pause(threading.local):
+    """As a class attribute, it reads as a flag that each thread has for itself."""
+
+    is_on = False
+
+    def __get__(self, *_: object) -> bool:
+        return self.is_on
+
+
+class _Watch(threading.local):
+    observer: Observer | None = None
+
+
+_pause = _Pause()
+
+
+@contextlib.contextmanager
+def _set_for_this_thread(state: threading.local, name: str, value: object) -> Iterator[None]:
+    """Backward stays on this thread too. A GPU's would run on one that serves all, checkpoints included."""
+    earlier = getattr(state, name)
+    try:
+        setattr(state, name, value)
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        setattr(state, name, earlier)
 
 
 class Session:
-    all_are_paused = False
+    all_are_paused = _pause
 
     def __init__(self, options: Options, record: Record, on_tuned: Callable[[], None] | None = None) -> None:
         self.options = options
@@ -31,11 +67,16 @@ class Session:
         self.random_verdicts: dict[int | None, str] = {}  # by frame: see `Graph._race`
         self.suspected: dict[str, str] = {}
         self.recompile_cause: str | None = None  # of the frame that is being traced
-        self.observer: Observer | None = None
         self.is_over = False
         self.bypass = BypassWatch()
         self._on_tuned = on_tuned
         self._warned: set[str] = set()
+        self._watch = _Watch()
+
+    @property
+    def observer(self) -> Observer | None:
+        """The calling thread's."""
+        return self._watch.observer
 
     @cached_property
     def cache(self) -> Cache:
@@ -58,30 +99,21 @@ class Session:
         self.is_over = True
         self.bypass.stop()
 
-    @classmethod
-    @contextlib.contextmanager
-    def all_eager(cls) -> Iterator[None]:
-        """Every model, since one may call another."""
-        cls.all_are_paused = True
-        try:
-            yield
-        finally:
-            cls.all_are_paused = False
+    @staticmethod
+    def all_eager() -> contextlib.AbstractContextManager[None]:
+        """On this thread, and for every model, since one may call another."""
+        return _set_for_this_thread(_pause, "is_on", True)
 
-    @contextlib.contextmanager
-    def observed_by(self, observer: Observer | None) -> Iterator[None]:
-        earlier, self.observer = self.observer, observer
-        try:
-            yield
-        finally:
-            self.observer = earlier
+    def observed_by(self, observer: Observer | None) -> contextlib.AbstractContextManager[None]:
+        return _set_for_this_thread(self._watch, "observer", observer)
 
     def stage(self, message: str) -> contextlib.AbstractContextManager[None]:
         return _log.stage(f"{self.record.model}: {message}")
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        with COMPILING, self.stage("capturing"):
+        with COMPILING, self.stage("capturing"), generators.never_rewound_by_tracing():
+            engine.keep_forkable()
             self.recompile_cause = None
             yield
 

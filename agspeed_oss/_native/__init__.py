@@ -1,8 +1,9 @@
-"""Loads the C++ extension, which defines `torch.ops.agspeed`: the gradient rules and the buffer pool."""
+"""Loads the C++ extension, which defines `torch.ops.agspeed`: gradient rules, the pool, private draws."""
 
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from pathlib import Path
 
@@ -12,13 +13,15 @@ from agspeed_oss import _toolchain
 from agspeed_oss._cache import Cache, digest
 from agspeed_oss._errors import CompileError
 from agspeed_oss._native.build import build_library, library_name
+from agspeed_oss._native.draws import private_draws
 
-__all__ = ["library_name", "load"]
+__all__ = ["library_name", "load", "private_draws"]
 
 _log = logging.getLogger(__name__)
 _INSTALL_DIRECTORY = Path(__file__).parent
 
 _lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _is_loaded = False
 _failure: str | None = None
 

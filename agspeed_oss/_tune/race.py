@@ -15,6 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from .. import _torch
 from .._memory import release_spare_memory
+from .._native import private_draws
 from .._record import RACE_GIVES_UP_AT
 from .clock import wall_time
 from .tuner import Times
@@ -67,7 +68,7 @@ def race(
             return limit
 
     with (
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        private_draws([device] if device.type == "cuda" else []),
         torch.autograd.set_detect_anomaly(False),
         # A GPU's backward would run on another thread, and wait there for the locks that this one holds.
         torch.autograd.set_multithreading_enabled(False),
