@@ -12,15 +12,13 @@ from torch import nn
 from torch.fx import GraphModule
 
 from . import _log, _torch
-from ._capture import Entry, Session, compile_graph
+from ._capture import Entry, Owner, Session, attach, compile_graph, detach
 from ._options import Options
 from ._record import Record
 from ._report import Report, outcome
 from ._verify import compare_with_eager
 
 Model = TypeVar("Model", bound=Callable[..., Any])
-
-_TRAINING_METHODS = ("forward", "training_step")
 
 # Not on the model, which would then save it; and not on its forward, which frameworks wrap.
 _sessions: WeakKeyDictionary[Callable[..., Any], Session] = WeakKeyDictionary()
@@ -50,9 +48,7 @@ def optimize(
     if not isinstance(target, nn.Module):
         model = target = cast(Model, _optimized_function(target, session))
     elif not options.disabled:
-        for method in _TRAINING_METHODS:
-            if callable(plain := getattr(target, method, None)) and not isinstance(plain, nn.Module):
-                setattr(target, method, Entry(plain, session, target))
+        attach(target, session)
         session.bypass.start(target, functools.partial(session.fall_back, "training"))
     _sessions[target] = session
     _log.announce(
@@ -71,11 +67,7 @@ def restore(model: Model) -> Model:
     if not isinstance(target, nn.Module):
         return cast(Model, vars(target)["__wrapped__"])
     _sessions.pop(target).end()
-    for method in _TRAINING_METHODS:
-        if isinstance(entry := vars(target).get(method), Entry):
-            delattr(target, method)
-            if getattr(target, method, None) != entry.plain:  # the instance had one of its own
-                setattr(target, method, entry.plain)
+    detach(target)
     return model
 
 
@@ -134,7 +126,8 @@ def _new_session(name: str, options: Options) -> Session:
 
 
 def _optimized_function(plain: Callable[..., Any], session: Session) -> Callable[..., Any]:
-    owner = getattr(plain, "__self__", None)
+    model = getattr(plain, "__self__", None)
+    owner = Owner(model) if isinstance(model, nn.Module) else None
     entry = plain if session.options.disabled else Entry(plain, session, owner)
 
     @functools.wraps(plain)

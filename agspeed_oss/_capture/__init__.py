@@ -1,6 +1,7 @@
 """Capture: from a model's forward to graphs, and the life of each graph.
 
 entry      the callable that replaces `model.forward`
+attachment how it sits on the model
 routing    which of its calls are left to eager
 bypass     training that never reaches it
 session    what one model's graphs share, and how failures are reported
@@ -11,9 +12,10 @@ first_run  a kernel's launch, compared with `reference`
 anomaly    the source line of a NaN in backward
 """
 
-from .entry import Entry
+from .attachment import attach, detach
+from .entry import Entry, Owner
 from .first_run import fault_in
 from .graph import compile_graph
 from .session import Session
 
-__all__ = ["Entry", "Session", "compile_graph", "fault_in"]
+__all__ = ["Entry", "Owner", "Session", "attach", "compile_graph", "detach", "fault_in"]

@@ -8,6 +8,7 @@ import inspect
 import itertools
 import time
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,19 +22,57 @@ from .session import Session
 _entry_numbers = itertools.count()
 
 
+class Owner:
+    """The model that some entries belong to. It holds them, so they hold it weakly."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._class = type(model)
+        self.get: Callable[[], Any] = weakref.ref(model)
+        if hasattr(model, "__del__"):  # it would run for the heir too
+            self.get = lambda: model
+
+    def bequeath(self, attributes: dict[str, Any]) -> None:
+        """An entry may outlive its model, as in `optimize(Net()).forward(x)`. It then runs on an heir."""
+        if self.get() is None:
+            heir = object.__new__(self._class)
+            vars(heir).update(attributes)
+            self.get = lambda: heir
+
+
 class Entry:
     """It keeps the signature, which `Trainer` reads, and has no `__func__`, which Accelerate would rebind.
 
     It pickles and deep-copies as the plain method, so a copy of the model is an ordinary model.
     """
 
-    def __init__(self, plain: Callable[..., Any], session: Session, model: torch.nn.Module | None) -> None:
-        self.plain = self.__wrapped__ = plain
+    def __init__(self, target: Callable[..., Any] | str, session: Session, owner: Owner | None) -> None:
+        """`target` is a callable, or the name of a method of the owner's class."""
+        self.method = target if isinstance(target, str) else None
         self.session = session
-        self.__name__, self.__doc__ = getattr(plain, "__name__", "forward"), plain.__doc__
-        self._router = Router(session.options, model)
+        self._target, self._owner = target, owner
+        self.__name__, self.__doc__ = getattr(self.plain, "__name__", "forward"), self.plain.__doc__
+        self._router = Router(session.options)
         self._captured: dict[bool, Callable[..., Any]] = {}
         self._note_while_tracing = _torch.run_while_tracing(session.bypass.note_reached)
+
+    @property
+    def plain(self) -> Callable[..., Any]:
+        if not isinstance(self._target, str):
+            return self._target
+        model = self._model()
+        return getattr(type(model), self._target).__get__(model)
+
+    __wrapped__ = plain
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__code__":  # `torch.export` reads it
+            return self.plain.__code__
+        raise AttributeError(
+            f"an optimized method has no {name}. For TorchScript, call agspeed_oss.restore(model) first"
+        )
+
+    def _model(self) -> Any:
+        return self._owner.get() if self._owner else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # an enclosing model is being captured, and takes us along
@@ -47,20 +86,21 @@ class Entry:
         session.bypass.note_reached()
         # If one autocast block holds the whole training loop, its cached casts predate the last update.
         torch.clear_autocast_cache()
-        if self._router.stays_eager(args, kwargs, is_verified=session.observer is not None):
+        model = self._model()
+        if self._router.stays_eager(model, args, kwargs, is_verified=session.observer is not None):
             return self.plain(*args, **kwargs)
 
         record, start = session.record, time.perf_counter()
         compiled_calls, graphs = session.compiled_calls, len(record.graphs)
         session.suspected.clear()
-        result = self._under_dynamo()(*args, **kwargs)
+        result = self._under_dynamo()(self.plain, *args, **kwargs)
         if len(record.graphs) > graphs:
             record.start_up_seconds += time.perf_counter() - start
         session.confirm_suspicions()
         if not record.graphs and not record.fallbacks:
             session.fall_back(self.__name__, "Dynamo captured no graph; TORCH_LOGS=graph_breaks shows why")
         elif session.compiled_calls == compiled_calls and any(g.eager_because for g in record.graphs):
-            self._router.note_faster_in_eager(args, kwargs)
+            self._router.note_faster_in_eager(model, args, kwargs)
         session.announce_if_tuned()
         return result
 
@@ -69,7 +109,8 @@ class Entry:
         distributed = _torch.under_ddp()
         if distributed not in self._captured:
             backend = functools.partial(compile_graph, self.session)
-            self._captured[distributed] = _torch.capture(_with_own_code(self.plain), backend, self.session)
+            with _torch.imports_uninterrupted():
+                self._captured[distributed] = _torch.capture(_new_caller(), backend, self.session)
         return self._captured[distributed]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -79,11 +120,11 @@ class Entry:
         return self.plain.__reduce__() if inspect.ismethod(self.plain) else (functools.partial, (self.plain,))
 
 
-def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+def _new_caller() -> Callable[..., Any]:
     """Dynamo keeps graphs, recompile counts and seen sizes by code object, and skips torch.nn's."""
 
-    def entry(*args: Any, **kwargs: Any) -> Any:
+    def entry(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     code = entry.__code__.replace(co_name=f"forward_{next(_entry_numbers)}")
-    return types.FunctionType(code, entry.__globals__, closure=entry.__closure__)
+    return types.FunctionType(code, entry.__globals__)

@@ -74,6 +74,7 @@ class Graph:
         self._traced, record.gradient_rules = trace(
             module, inputs, self._programs, session.cache, session.options.memory_budget
         )
+        _torch.accept_batched_gradients(self._programs.inputs)
         self._may_lack_gradients = (
             len(self._programs.gradient_positions) > 1
             and self._backward_is_linear
@@ -85,7 +86,7 @@ class Graph:
         if self._run is None:
             if _torch.fake_mode_is_active():  # DDP's graph splitter asks for example outputs
                 return self._traced(*inputs)
-            with COMPILING, _torch.old_objects_frozen():
+            with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted():
                 self._run = self._run or self._prepare(inputs)
                 return self.call(*inputs)
         self._record.calls += 1

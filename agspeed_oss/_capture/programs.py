@@ -105,7 +105,7 @@ class Programs:
     def _backward(self, absent: tuple[int, ...], inputs: list[Any]) -> Sequence[Any]:
         if absent in self._backwards:
             return self._backwards[absent](inputs, self._session.observer)
-        with COMPILING, _torch.old_objects_frozen():
+        with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted():
             if absent not in self._backwards:  # another thread may have got there first
                 self._backwards[absent] = self._compile_backward(absent)
             with self._session.stage(f"tuning the backward pass of {self._record.name}"):

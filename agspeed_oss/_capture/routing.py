@@ -29,32 +29,36 @@ class Kind:
 
 
 class Router:
-    def __init__(self, options: Options, model: nn.Module | None) -> None:
-        self._model = model
+    def __init__(self, options: Options) -> None:
         self._is_auto = options.backend == "auto"
         self._faster_in_eager: set[Kind] = set()
         self._usual_batch: int | None = None
         self._calls = self._short_batches = 0
         self._spares_short_batches = self._is_auto and options.memory_budget == 1
 
-    def stays_eager(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_verified: bool) -> bool:
-        if _torch.another_tracer_is_active():
+    def stays_eager(
+        self, model: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any], is_verified: bool
+    ) -> bool:
+        tensors = _tensors_in(args, kwargs)
+        if _torch.another_tracer_is_active() or any(t.is_meta or _torch.is_fake(t) for t in tensors):
             return True
         if not torch.is_grad_enabled():
             # Evaluation is too brief to repay compiling, and decoding changes its shapes in every call.
             is_decoding = any(kwargs.get(name) is not None for name in _KEY_VALUE_CACHES)
-            if is_decoding or (self._is_auto and not self._is_training(args)):
+            if is_decoding or (self._is_auto and not _is_training(model, args)):
                 return True
         if not (self._faster_in_eager or self._spares_short_batches):
             return False
-        kind = self._kind(args, kwargs)
+        kind = _kind(model, args, tensors)
         return kind in self._faster_in_eager or (
             self._spares_short_batches and not is_verified and self._is_rare(kind)
         )
 
-    def note_faster_in_eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def note_faster_in_eager(
+        self, model: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         """Such calls skip Dynamo's guards too from now on."""
-        self._faster_in_eager.add(self._kind(args, kwargs))
+        self._faster_in_eager.add(_kind(model, args, _tensors_in(args, kwargs)))
 
     def _is_rare(self, kind: Kind) -> bool:
         """An epoch's short last batch would cost a whole compilation."""
@@ -69,11 +73,16 @@ class Router:
             self._spares_short_batches = False
         return self._spares_short_batches and batch < self._usual_batch
 
-    def _is_training(self, args: tuple[Any, ...]) -> bool:
-        modules = [value for value in (self._model, *args) if isinstance(value, nn.Module)]
-        return not modules or any(module.training for module in modules)
 
-    def _kind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kind:
-        shapes = tuple(leaf.shape for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
-        autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-        return Kind(shapes, self._is_training(args), autocast)
+def _tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+
+
+def _is_training(model: nn.Module | None, args: tuple[Any, ...]) -> bool:
+    modules = [value for value in (model, *args) if isinstance(value, nn.Module)]
+    return not modules or any(module.training for module in modules)
+
+
+def _kind(model: nn.Module | None, args: tuple[Any, ...], tensors: list[torch.Tensor]) -> Kind:
+    autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+    return Kind(tuple(tensor.shape for tensor in tensors), _is_training(model, args), autocast)

@@ -13,6 +13,7 @@ from .autograd import (
     traces_repeatably,
     tracing_settings,
 )
+from .batching import accept_batched_gradients
 from .dynamo import (
     capture,
     frame_being_compiled,
@@ -23,6 +24,7 @@ from .dynamo import (
     summary,
 )
 from .graphs import example_size, example_size_of, module_of, python_source, source_line
+from .imports import imports_uninterrupted
 from .native import cpu_computes_natively, onednn_linear, parallel_for_address
 from .state import (
     another_tracer_is_active,

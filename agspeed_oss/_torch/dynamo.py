@@ -16,6 +16,7 @@ import torch
 from torch.fx import GraphModule
 
 from . import bookkeeping, needless_breaks
+from .imports import imports_uninterrupted
 
 # By default Dynamo misses a hook that is added later, and a parameter that is unfrozen.
 _DYNAMO_SETTINGS = {
@@ -79,6 +80,7 @@ def capture(
         try:
             with (
                 listener.tracing(),
+                imports_uninterrupted(),
                 torch._dynamo.config.patch(_DYNAMO_SETTINGS),
                 needless_breaks.avoided(),
                 bookkeeping.never_inlined(),
@@ -144,6 +146,7 @@ def old_objects_frozen() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.collect()  # of new objects only. Tracing leaves cycles that hold the model.
         gc.unfreeze()
 
 

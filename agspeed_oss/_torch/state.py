@@ -14,6 +14,8 @@ def another_tracer_is_active() -> bool:
     return (
         torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0  # make_fx, fake tensors, a FLOP counter
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
         or torch.compiler.is_exporting()
         or torch.autograd.forward_ad._current_level >= 0
     )
