@@ -66,6 +66,7 @@ class Record:
     choices: list[Choice] = field(default_factory=list)
     start_up_seconds: float = 0.0  # spent in the calls that compiled something
     fallbacks: dict[str, str] = field(default_factory=dict)  # code that could not be compiled, and why
+    eager_layers: set[str] = field(default_factory=set)  # classes of torch.nn that ran between the graphs
     graph_breaks: dict[str, tuple[str, str | None]] = field(default_factory=dict)  # reason and place
 
     @property

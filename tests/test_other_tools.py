@@ -192,7 +192,8 @@ class PressCtrlC:
             signal.raise_signal(signal.SIGINT)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-model = agspeed_oss.optimize(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()), backend="cpp", strict=True)
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
+agspeed_oss.optimize(model, backend="cpp", strict=True)
 sys.meta_path.insert(0, PressCtrlC())
 interrupts = 0
 while model[0].weight.grad is None:

@@ -63,6 +63,10 @@ class _Attributes(dict[str, Any]):
     def items(self) -> Any:
         return self.copy().items()
 
+    def clear(self) -> None:  # whoever saves, clears and refills us has not saved the entries
+        for name in self.copy():
+            del self[name]
+
     def __reduce__(self) -> Any:
         return dict, (), None, None, iter(self.items())
 

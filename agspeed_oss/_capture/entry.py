@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .. import _torch
-from .graph import compile_graph
+from . import graph
 from .routing import Router
 from .session import Session
 
@@ -108,9 +108,15 @@ class Entry:
         """Under DDP, Dynamo splits the graph so that all-reduces overlap backward. That needs a new trace."""
         distributed = _torch.under_ddp()
         if distributed not in self._captured:
-            backend = functools.partial(compile_graph, self.session)
+            backend = functools.partial(graph.compile_graph, self.session)
             with _torch.imports_uninterrupted():
-                self._captured[distributed] = _torch.capture(_new_caller(), backend, self.session)
+                self._captured[distributed] = _torch.capture(
+                    _new_caller(),
+                    backend,
+                    self.session,
+                    graph.MOST_NODES,
+                    self.session.record.eager_layers.add,
+                )
         return self._captured[distributed]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

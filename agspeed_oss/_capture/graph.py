@@ -59,6 +59,7 @@ class Graph:
     ) -> None:
         if (nodes := sum(1 for _ in nodes_in(module))) > MOST_NODES:
             raise CompileError(f"it has {nodes} operations, and the limit is {MOST_NODES}")
+        _torch.pass_floats_as_tensors(module)
         self._session = session
         self._record = record
         self._eager = eager

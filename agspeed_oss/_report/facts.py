@@ -13,6 +13,7 @@ def facts(record: Record) -> dict[str, Any]:
     library_calls = sum((program.library_calls for program in programs), Counter[str]())
     fallbacks = {op: reason for program in programs for op, reason in program.fallbacks.items()}
     fallbacks |= {graph.name: graph.eager_because for graph in record.graphs if graph.eager_because}
+    fallbacks |= dict.fromkeys(sorted(record.eager_layers), "the graph breaks at it, so it runs eagerly")
     seconds = _seconds_by_name(programs)
     return {
         "graphs": [_graph(graph) for graph in record.graphs],

@@ -17,6 +17,8 @@ def outcome(record: Record) -> str:
     eager = sum(graph.eager_because is not None for graph in record.graphs)
     text = f"{kernels} kernels in {len(record.graphs)} graph" + "s" * (len(record.graphs) != 1)
     text += f" ({eager} left to eager)" * bool(eager)
+    if uncaptured := record.eager_layers | record.fallbacks.keys() - {graph.name for graph in record.graphs}:
+        text += f"; not compiled: {', '.join(sorted(uncaptured))}"
     races = [graph.race for graph in record.graphs if graph.race and graph.race.seconds["eager"]]
     if races:
         before = sum(race.seconds["eager"] or 0 for race in races)
@@ -27,8 +29,16 @@ def outcome(record: Record) -> str:
             if before >= RACE_GIVES_UP_AT * after
             else f"about {before / after:.2f}"
         )
-        text += f"; forward and backward take {after * 1e3:.4g} ms, {gain}x eager's speed"
-        if before > after:
+        unraced = len(record.graphs) - len(races)
+        scope = (
+            f"in the {len(races)} raced, "
+            if unraced
+            else "in the graphs, " * bool(uncaptured or record.graph_breaks)
+        )
+        text += f"; {scope}forward and backward take {after * 1e3:.4g} ms, {gain}x eager's speed"
+        if unraced:
+            text += f"; {unraced} not raced, so the step's gain is unknown"
+        elif before > after:
             steps = math.ceil(record.start_up_seconds / (before - after))
             text += f"; the {record.start_up_seconds:.1f} s of start-up pay back in about {steps} steps"
         return text

@@ -14,6 +14,7 @@ from .autograd import (
     tracing_settings,
 )
 from .batching import accept_batched_gradients
+from .changing_floats import pass_floats_as_tensors
 from .dynamo import (
     capture,
     frame_being_compiled,

@@ -10,22 +10,31 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from traceback import FrameSummary
+from types import CodeType
 from typing import Any, Protocol
 
 import torch
 from torch.fx import GraphModule
 
-from . import bookkeeping, needless_breaks
+from . import bookkeeping, eager_layers, needless_breaks
 from .imports import imports_uninterrupted
+from .node_watch import NodeWatch
 
 # By default Dynamo misses a hook that is added later, and a parameter that is unfrozen.
 _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "fail_on_recompile_limit_hit": True,
+    "allow_rnn": True,  # up to the op itself: see `NodeWatch`
 }
 _TRIES_PER_FRAME = 3  # one failure may only mean that one batch was malformed
 _FRUITLESS_TRACES = 2  # of one frame, after which it counts as bookkeeping
+_TRACES_FOR_FLOATS = 4  # of one frame, after which a graph break is better than a graph for each value
+_CANNOT_RESUME = (
+    "Dynamo cannot resume after a graph break in a loop, an nn.Sequential or some `with` blocks; "
+    "report(model) shows the break"
+)
 
 
 class Listener(Protocol):
@@ -39,12 +48,16 @@ def capture(
     function: Callable[..., Any],
     backend: Callable[[GraphModule, list[Any]], Callable[..., Any]],
     listener: Listener,
+    most_nodes: int,
+    note_eager_layer: Callable[[str], None],
 ) -> Callable[..., Any]:
     """The function under Dynamo. A frame that cannot be compiled runs eagerly, and is reported by name."""
     from torch._dynamo import exc, trace_rules, utils
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
     tracing, traces, fruitful = threading.local(), Counter[Any](), {function.__code__}
+    breaks: list[FrameSummary] = []
+    layers_seen: set[CodeType] = set()
 
     def compile_graph(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if _does_work(module):
@@ -67,6 +80,19 @@ def capture(
             apply_to_code=for_good,
         )
 
+    def convert_layer(layer: torch.nn.Module, frame: Any, *args: Any) -> Any:
+        if frame.f_code not in layers_seen:
+            if (converted := convert_frame(frame, *args)).guarded_code is not None:
+                return converted
+            layers_seen.add(frame.f_code)
+            if eager_layers.broke_the_graph(layer, frame, breaks):
+                note_eager_layer(type(layer).__name__)
+            else:
+                listener.suspect(type(layer).__name__, _CANNOT_RESUME)
+        return give_up(
+            FrameAction.SKIP, for_good=False, callees=FrameAction.DEFAULT
+        )  # other models must see it
+
     @functools.wraps(convert_frame)
     def convert_or_report(frame: Any, *args: Any) -> Any:
         code, known_breaks = frame.f_code, len(utils.graph_break_reasons)
@@ -74,9 +100,12 @@ def capture(
             return give_up(FrameAction.SKIP, for_good=False)
         if bookkeeping.is_framework(frame) or (traces[code] >= _FRUITLESS_TRACES and code not in fruitful):
             return give_up(FrameAction.SKIP, for_good=False, callees=FrameAction.DEFAULT)
+        if (layer := eager_layers.layer_run_by(frame)) is not None:
+            return convert_layer(layer, frame, *args)
         if trace_rules.check(code):  # torch's own, which Dynamo will decline at once
             return convert_frame(frame, *args)
         tracing.code = code
+        watch = NodeWatch(most_nodes, breaks_at_floats=max(traces.values(), default=0) >= _TRACES_FOR_FLOATS)
         try:
             with (
                 listener.tracing(),
@@ -84,6 +113,7 @@ def capture(
                 torch._dynamo.config.patch(_DYNAMO_SETTINGS),
                 needless_breaks.avoided(),
                 bookkeeping.never_inlined(),
+                watch.watching(),
                 old_objects_frozen(),
             ):
                 converted = convert_frame(frame, *args)
@@ -95,11 +125,14 @@ def capture(
             listener.suspect(code.co_name, reason)
             return give_up(FrameAction.RUN_ONLY, for_good=True)
         except Exception as error:
-            listener.suspect(code.co_name, f"Dynamo could not trace it: {summary(error)}")
+            listener.suspect(code.co_name, watch.refusal or f"Dynamo could not trace it: {summary(error)}")
             failures[code] += 1
-            return give_up(FrameAction.SKIP, for_good=failures[code] >= _TRIES_PER_FRAME)
+            return give_up(
+                FrameAction.SKIP, for_good=bool(watch.refusal) or failures[code] >= _TRIES_PER_FRAME
+            )
         finally:
             for found in utils.graph_break_reasons[known_breaks:]:
+                breaks.extend(found.user_stack)
                 place = found.user_stack[-1] if found.user_stack else None
                 listener.note_graph_break(
                     found.reason.strip().splitlines()[0], place and f"{place.filename}:{place.lineno}"

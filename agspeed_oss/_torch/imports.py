@@ -1,4 +1,4 @@
-"""torch imports its compiler piece by piece. A piece that was cut short fails ever after, as it registers twice."""
+"""torch imports its compiler piece by piece, and a piece that was cut short fails ever after."""
 
 from __future__ import annotations
 

@@ -1,0 +1,51 @@
+"""Looks at each node as Dynamo makes it, while there is still time to break the graph or to stop."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx import Node
+
+from .._errors import CompileError
+from .changing_floats import would_be_fixed
+
+# Traced, they are unrolled over time. Dynamo's own way out gives up the rest of the frame too.
+_RECURRENT_OPS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+class NodeWatch:
+    def __init__(self, most_nodes: int, breaks_at_floats: bool) -> None:
+        self.refusal: str | None = None  # Dynamo wraps what we raise
+        self._most_nodes = most_nodes
+        self._breaks_at_floats = breaks_at_floats
+        self._nodes = Counter[Any]()  # for each attempt at the frame
+
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        from torch._dynamo.output_graph import SubgraphTracer
+
+        stock = SubgraphTracer.create_node
+
+        def create_node(tracer: Any, *args: Any, **kwargs: Any) -> Node:
+            node = stock(tracer, *args, **kwargs)
+            self._count()
+            if node.target in _RECURRENT_OPS:
+                _break_graph("A recurrent layer runs eagerly")
+            if self._breaks_at_floats and would_be_fixed(node):
+                _break_graph("A float that keeps changing goes to an op that takes no tensor in its place")
+            return node
+
+        return mock.patch.object(SubgraphTracer, "create_node", create_node)
+
+    def _count(self) -> None:
+        self._nodes[attempt := torch._guards.CompileContext.current_trace_id()] += 1
+        if self._nodes[attempt] > self._most_nodes:
+            self.refusal = f"it has too many operations, and the limit is {self._most_nodes}"
+            raise CompileError(self.refusal)
+
+
+def _break_graph(reason: str) -> None:
+    torch._dynamo.exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
