@@ -25,6 +25,7 @@ from agspeed_oss._ir.program import Program, leaves
 from agspeed_oss._lower import Layouts, SymbolTable, lower
 from agspeed_oss._passes import before_partition
 from agspeed_oss._passes.absent_gradients import without_gradients
+from agspeed_oss._passes.cpu_ops import swap_in_cpu_ops
 from agspeed_oss._passes.decompositions import decompositions
 from agspeed_oss._passes.gradient_rules import swap_in_gradient_rules
 from benchmarks.workload_file import Loss, Workload
@@ -76,6 +77,8 @@ class FakeStep:
     def _backend(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         graph = _Graph(self.programs.append)
         swap_in_gradient_rules(module)
+        if self.device != "cpu":
+            swap_in_cpu_ops(module)
         traced = _torch.trace_with_autograd(
             module,
             inputs,

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 from unittest import mock
 
 import torch
@@ -11,6 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import agspeed_oss
 from agspeed_oss import _backends
+from agspeed_oss._passes import unbuilt_logits
+from agspeed_oss._routines import offers
+from agspeed_oss._tune import tuner
 
 SLACK = 4  # our error may be this many times eager's
 
@@ -63,6 +67,36 @@ def run(model, inputs, context=contextlib.nullcontext):
     }
 
 
+def assert_laid_out_as_in_eager(ours, eager):
+    """A caller may `view` an output, and write to an output or a gradient."""
+    dense = [name for name, x in eager.items() if x is not None and x.layout is torch.strided and x.numel()]
+    for name in dense:
+        if name.startswith("output"):
+            assert strides(ours[name]) == strides(eager[name]), f"the strides of {name}"
+    ours_shared, eager_shared = (sharing({name: side[name] for name in dense}) for side in (ours, eager))
+    assert ours_shared <= eager_shared, f"these share memory: {ours_shared - eager_shared}"
+    lost = [pair for pair in eager_shared - ours_shared if all(name.startswith("output") for name in pair)]
+    assert not lost, f"these should share memory: {lost}"
+
+
+def strides(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def sharing(tensors):
+    """The pairs of names that have an element in common."""
+
+    def elements(x):
+        everything = torch.arange(x.untyped_storage().nbytes() // x.itemsize)
+        return everything.as_strided(x.shape, x.stride(), x.storage_offset())
+
+    return {
+        (first, second)
+        for (first, a), (second, b) in itertools.combinations(tensors.items(), 2)
+        if a.untyped_storage() is b.untyped_storage() and torch.isin(elements(a), elements(b)).any()
+    }
+
+
 def assert_as_close_as_eager(ours, eager, exact, slack=SLACK):
     assert ours.keys() == eager.keys()
     for name, want in eager.items():
@@ -95,12 +129,10 @@ def check_calls(function, calls, backend="cpp", context=contextlib.nullcontext, 
     exact, ours = copy.deepcopy(eager).double(), copy.deepcopy(eager)
     agspeed_oss.optimize(ours, backend=backend, strict=True)
     for inputs in tree_map(lambda x: x.to(device) if torch.is_tensor(x) else x, calls):
-        assert_as_close_as_eager(
-            run(ours, inputs, context),
-            run(eager, inputs, context),
-            run(exact, tree_map(lambda x: x.double() if is_float(x) else x, inputs)),
-            slack,
-        )
+        found, expected = run(ours, inputs, context), run(eager, inputs, context)
+        wide = tree_map(lambda x: x.double() if is_float(x) else x, inputs)
+        assert_as_close_as_eager(found, expected, run(exact, wide), slack)
+        assert_laid_out_as_in_eager(found, expected)
     found = agspeed_oss.report(ours).to_dict()
     if fallbacks is not None:
         assert {fallback["op"] for fallback in found["fallbacks"]} == set(fallbacks), found["fallbacks"]
@@ -153,6 +185,17 @@ def _all_at_once(built, kernel):
                 )
 
     return launch
+
+
+@contextlib.contextmanager
+def ours_at_any_size():
+    """Our routines and rewrites run, although ATen would be quicker on samples this small."""
+    with (
+        mock.patch.multiple(offers, WORTH_TUNING_FROM=1, WORTH_COMPILING_FROM=1),
+        mock.patch.object(unbuilt_logits, "WORTH_JOINING_FROM", 0),
+        mock.patch.object(tuner, "_winner", lambda times: [*times][-1]),
+    ):
+        yield
 
 
 def launches(report):

@@ -17,6 +17,7 @@ OPS = {
     "rint": torch.round,
 }
 REDUCTIONS = {"add": torch.sum, "maximum": torch.amax, "minimum": torch.amin}
+UNDEFINED = 77  # for a load outside its window, which nothing may depend on
 
 
 def interpret(kernel, *arguments):
@@ -67,7 +68,9 @@ def interpret(kernel, *arguments):
                 return inside(value.index)
             case Load():
                 addresses = position(value.index) * inside(value.index)
-                return memory(value.parameter, addresses)[addresses].masked_fill(~inside(value.index), 0)
+                return memory(value.parameter, addresses)[addresses].masked_fill(
+                    ~inside(value.index), UNDEFINED
+                )
             case Cast():
                 return operands[0]
             case Reduce():

@@ -1,11 +1,16 @@
 """A GPU's graphs hold other ops than a CPU's. These tests see them on fake CUDA tensors, with no GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
+from harness import Net
 from torch import nn
+from torch._prims.rng_prims import run_and_save_rng_state
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from agspeed_oss import optimize, report
 from agspeed_oss._fuse import fuse
 from agspeed_oss._ir.dtypes import DType
 from agspeed_oss._ir.program import Call, Launch, View, leaves
@@ -30,7 +35,7 @@ def fallbacks(programs):
 def test_forward_graphs_under_cuda_autocast(workload):
     programs = FakeStep.of(workload, 1, "bf16", "cuda").run_compiled()
     assert any(isinstance(step, Launch) for program in programs for step in program.steps)
-    assert fallbacks(programs) == set()
+    assert fallbacks(programs) <= {"aten.max_pool2d_with_indices"}
     assert not any(
         Routines(cache=None).candidates(call) or "cpu" in call.origin.op for call in calls(programs)
     )
@@ -120,3 +125,47 @@ def test_counts_of_a_step_that_can_be_counted_by_hand():
     eager, ours = count(FakeStep.of(lambda *_: (Scale(), batch), 1, "fp32"))
     assert eager == Count(3, 4 * (3000 + 2000 + 1001))
     assert ours == Count(2, 4 * (3000 + 1001))
+
+
+def test_miopens_batch_norm_moves_its_statistics_once():
+    """The op hides its writes, so a race would repeat them. Here it has a body for CPUs."""
+
+    def forward(net, x):
+        norm = net.norm
+        statistics = norm.running_mean, norm.running_var
+        return torch.miopen_batch_norm(x, norm.weight, norm.bias, *statistics, True, 0.1, 1e-5)[0].relu()
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("miopen_batch_norm", aten.native_batch_norm.default, "CPU")
+        model = optimize(Net(forward, norm=nn.BatchNorm2d(3)), strict=True)
+        model(torch.full((4, 3, 5, 5), 5.0))
+    assert model.norm.running_mean.tolist() == [0.5] * 3
+    assert "miopen" not in str(report(model))
+
+
+def test_an_op_that_hides_its_writes_is_refused():
+    module = make_fx(lambda x, mean: torch.batch_norm_update_stats(x, mean, mean + 1, 0.1))
+    with pytest.raises(RuntimeError, match=r"batch_norm_update_stats.* writes to its argument"):
+        lower(module(torch.ones(4, 3), torch.zeros(3)), SymbolTable())
+
+
+def test_a_replayed_draw_uses_the_generator_of_its_own_gpu():
+    graph = torch.fx.Graph()
+    draw = graph.call_function(run_and_save_rng_state, (aten.rand.default, [4]), {"device": "cuda:1"})
+    with FakeTensorMode():
+        draw.meta["val"] = torch.empty(16, dtype=torch.uint8), torch.empty(4, device="cuda:1")
+    graph.output([])
+    (call,) = calls([lower(torch.fx.GraphModule({}, graph), SymbolTable())[0]])
+    with mock.patch.object(torch.cuda, "device") as made_current:
+        call.target(aten.rand.default, [4], device=torch.device("cpu"))
+    made_current.assert_called_once_with(torch.device("cuda", 1))
+
+
+def test_interpolation_on_a_gpu_is_atens():
+    def workload(_scale, device):
+        layers = nn.Conv2d(3, 4, 1), nn.Upsample(scale_factor=1.3), nn.Flatten()
+        return workloads.classifier(nn.Sequential(*layers), (2, 3, 2, 2), 16, device)
+
+    programs = FakeStep.of(workload, 1, "bf16", "cuda").run_compiled()
+    (resampled,) = [call.results for call in calls(programs) if call.origin.op == "agspeed_graph.resample"]
+    assert resampled.dtype is DType.F32  # as under CUDA's autocast

@@ -11,9 +11,10 @@ from harness import Net, check, check_calls, launches, library_calls, run
 from torch import nn
 from torch.autograd import forward_ad
 
-from agspeed_oss import _backends, _ops, optimize, report
+from agspeed_oss import _backends, _ops, _torch, optimize, report
 from agspeed_oss._ir.index import points
 from agspeed_oss._passes import loss_head, unbuilt_logits
+from agspeed_oss._passes.decompositions import decompositions
 from agspeed_oss._routines import loss_head as loss_routine
 from agspeed_oss._tune import tuner
 from benchmarks import tiny_workloads
@@ -48,6 +49,32 @@ def test_max_pooling_breaks_ties_as_eager_does(name, channels_last):
     listed = [[each] * (len(shape) - 2) if isinstance(each, int) else each for each in geometry]
     in_aten = Net(lambda _, x: _ops.max_pool(x, *listed)[0])
     torch.testing.assert_close(run(in_aten, [x]), run(pool, [x]), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("image", "window", "gradient"),
+    [([[9, 0, 0]] + [[0, 0, 0]] * 2, 2, [1] + [0] * 8), ([[0, 1, 2, 3, 4]], (1, 2), [0, 1, 0, 1, 0])],
+    ids=["to one pixel", "with a margin"],
+)
+def test_pixels_in_no_window_get_no_gradient(image, window, gradient):
+    x = torch.tensor([[image]], dtype=torch.float32, requires_grad=True)
+    pool = optimize(lambda x: F.max_pool2d(x, window).sum(), backend="cpp", strict=True)
+    pool(x).backward()
+    assert x.grad.flatten().tolist() == gradient and library_calls(report(pool).to_dict()) == set()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.uint8])
+@pytest.mark.parametrize("resize", [F.interpolate, F.upsample_nearest])
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_nearest_pixels_are_eagers_in_every_type(resize, dtype):
+    model = optimize(lambda x: resize(x + 0, scale_factor=1.3), backend="cpp", strict=True)
+    assert model(torch.tensor([[[[1, 2]]]], dtype=dtype)).flatten().tolist() == [1, 2]
+    assert library_calls(report(model).to_dict()) == {"agspeed_graph.resample"}
+
+
+def test_torch_has_every_decomposition_that_we_ask_for(caplog):
+    assert len(decompositions.__wrapped__()) > 50 and not caplog.records
+    assert _torch.stock_decompositions(["convolution"]) == {} and "no rule for convolution" in caplog.text
 
 
 @PRECISIONS

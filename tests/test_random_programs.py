@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import as_module, device_for, run
+from harness import as_module, assert_laid_out_as_in_eager, device_for, ours_at_any_size, run
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 from interpreter import interpret
@@ -73,6 +73,8 @@ MAPS = (
     "{x}.relu()",
     "F.silu({x})",
     "F.gelu({x})",
+    "F.logsigmoid({x})",
+    "{x}.abs().copysign({y}.detach() + 300)",
     "torch.where({y} > 0.1, {x}, -{x})",
     "{x}.masked_fill({y} < 0.1, 2)",
     "{x} * ({y} > 0.1).to(torch.int8)",
@@ -111,6 +113,27 @@ REDUCTIONS = (
     "F.layer_norm({x}, {y}.shape, {y}, {y}, eps=0.1)",
     "{x} * ({y} > 0.1).sum(-1, keepdim=True)",
 )
+# What we rewrite, or give a routine. {v} is {x} with four dimensions.
+LAYERS = (
+    "F.max_pool2d({v}, {n})",
+    "F.max_pool2d({v}, ({n}, 2), ({k}, {n}), (0, {m}))",
+    "F.max_pool2d({v}, 3, {n}, 1)",
+    "F.max_pool2d({v}[..., :{k}, :3], 2)",
+    "F.max_pool3d({v}.unsqueeze({d} % 3 + 2), ({n}, 1, 2))",
+    "F.interpolate({v}, scale_factor=({n}, 2))",
+    "F.interpolate({v}, scale_factor=(1.3, 0.4 * {k}))",
+    "F.interpolate({v}, size=({n}, {k}), mode='bilinear', align_corners={m} == 1)",
+    "F.instance_norm({v}, eps=0.1)",
+    "F.batch_norm({x}, None, None, training=True, eps=0.1)",
+    "F.group_norm({v}, {n}, eps=0.1)",
+    "F.rms_norm({x}, {x}.shape[{d}:], eps=0.1)",
+    "F.silu({x}) * {y}",
+    "F.conv2d({v}, {v}[:{k}, :, :{n}, :3].cos() / 4, stride={n}, padding={m})",
+    "F.conv_transpose2d({v}, {v}.transpose(0, 1)[:, :{k}, :{n}, :2].sin() / 4, stride={n})",
+    "F.scaled_dot_product_attention({v}, {v}[:, :, :{k}], {v}[:, :, :{k}].cos(), is_causal={m} == 1)",
+    "F.scaled_dot_product_attention({v}, {v}.sin(), {v}, dropout_p=1e-12)",
+    "F.cross_entropy(F.linear({x}.flatten(0, -2), {y}.flatten(0, -2) / 4), zeros({x}))",
+)
 WRITES = (
     "{new} = {x} * 2; {new}[{skip}{i}:] = 3",
     "{new} = {x} * 2; {new}[{skip}:{i}] *= {x}[{skip}:{i}].detach()",
@@ -119,7 +142,17 @@ WRITES = (
     "{new} = {x}.clone(); {new}[{skip}{m}::{k}] = {y}.mean()",
     "{new} = {x}.new_zeros({x}.shape); {new}.view(-1)[{n}:].copy_({x}.flatten()[:-{n}])",
 )
+# A reduction inside the graph makes the gradient before it a constant, or a broadcast.
+ENDINGS = ("", "", "", ".sum()", ".sum(-1)", ".sum(0, keepdim=True)")
 PURE = (VIEWS, VIEWS, VIEWS, MAPS, MAPS, ASSEMBLIES, REDUCTIONS, REDUCTIONS)
+
+
+def zeros(x):
+    """A label for each of its rows."""
+    return torch.zeros_like(x[..., 0], dtype=torch.int64).flatten()
+
+
+NAMES = {"torch": torch, "F": F, "zeros": zeros}
 
 
 @dataclass(frozen=True)
@@ -142,7 +175,7 @@ class Program:
     calls: list[list[int]]  # the sizes of each call
 
     def function(self):
-        exec(self.source, namespace := {"torch": torch, "F": F})
+        exec(self.source, namespace := dict(NAMES))
         return namespace["program"]
 
 
@@ -160,6 +193,7 @@ def draw_statement(random, template, new, tensors):
     return (template if "{new}" in template else "{new} = " + template).format(
         new=new,
         x=x,
+        v=f"{x}.flatten(0, 1)" if rank == 5 else f"{x}[{'None, ' * (4 - tensors[x].dim())}...]",
         y=random.choice(names),
         d=d,
         e=random.randrange(rank),
@@ -175,7 +209,7 @@ def draw_statement(random, template, new, tensors):
 
 def try_statement(statement, new, tensors):
     """Its result, or None if eager refuses it or it is of no use."""
-    scope = {"torch": torch, "F": F, **tensors}
+    scope = NAMES | tensors
     with contextlib.suppress(RuntimeError, IndexError, ValueError):
         exec(statement, scope)
         result = scope[new]
@@ -196,6 +230,12 @@ def draw_program(random, symbolic, kinds):
     scopes = [{x: spec.make(sizes) for x, spec in zip(arguments, inputs, strict=True)} for sizes in calls]
 
     lines, unused = [], []
+    if random.random() < 0.3:  # two inputs then get the same gradient
+        inputs.append(inputs[0])
+        arguments.append("twin")
+        lines.append(random.choice(["x0 = x0 + twin", "x0 = (x0.flatten() + twin.flatten()).view_as(x0)"]))
+        for scope, sizes in zip(scopes, calls, strict=True):
+            scope["x0"] = scope["x0"] + inputs[0].make(sizes)
     for number in range(random.randint(6, 10 if symbolic else 18)):
         new, template = f"t{number}", random.choice(random.choice(kinds))
         for _ in range(8):
@@ -208,7 +248,7 @@ def draw_program(random, symbolic, kinds):
                 lines.append(statement)
                 unused = [name for name in unused if name not in statement or random.random() < 0.1] + [new]
                 break
-    lines.append(f"return x0 * 2, {', '.join(unused)}")
+    lines.append(f"return x0 * 2, {', '.join(name + random.choice(ENDINGS) for name in unused)}")
     return Program("\n    ".join([f"def program({', '.join(arguments)}):", *lines]), inputs, calls)
 
 
@@ -232,9 +272,10 @@ def check_optimized(program, backend):
     with torch._dynamo.config.patch(assume_static_by_default=len(program.calls) == 1):
         for sizes in program.calls:
             inputs = [spec.make(sizes, device_for(backend)) for spec in program.inputs]
-            assert_close(
-                program, run(ours, inputs), run(eager, inputs), run(eager, [x.double() for x in inputs])
-            )
+            with ours_at_any_size():
+                found, expected = run(ours, inputs), run(eager, inputs)
+            assert_close(program, found, expected, run(eager, [x.double() for x in inputs]))
+            assert_laid_out_as_in_eager(found, expected)
 
 
 def check_interpreted(program):
@@ -288,5 +329,9 @@ def test_fusion_keeps_the_meaning(symbolic, count, exhaustive):
 @pytest.mark.parametrize(("symbolic", "count"), [(False, 2), (True, 1)], ids=["static", "symbolic"])
 def test_optimized_programs_match_eager(backend, symbolic, count, exhaustive):
     for_random_programs(
-        partial(check_optimized, backend=backend), count, exhaustive, symbolic, (*PURE, WRITES)
+        partial(check_optimized, backend=backend),
+        count,
+        exhaustive,
+        symbolic,
+        (*PURE, WRITES, LAYERS, LAYERS),
     )

@@ -7,11 +7,14 @@ import shutil
 
 import pytest
 import torch
+from harness import check
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from agspeed_oss import _native, _ops, _toolchain
+from agspeed_oss._backends import cpp
 from agspeed_oss._cache import Cache
+from agspeed_oss._errors import CompileError
 from agspeed_oss._options import Options
 from agspeed_oss._routines import attention, convolution, product
 from agspeed_oss._routines.native import Library
@@ -222,3 +225,17 @@ def test_either_flash_backward_follows_our_forward(build):
     exact = aten._scaled_dot_product_flash_attention_for_cpu(*(x.double() for x in inputs), 0.0, True)
     assert_rounded(found[0], exact[0], roundings=4)
     assert_rounded(found[1], exact[1])
+
+
+def test_a_routine_that_does_not_compile_costs_only_its_speed(monkeypatch, caplog):
+    load = cpp.load
+
+    def load_kernels_only(code, *rest):
+        if "product_scratch" in code:
+            raise CompileError("the compiler was killed")
+        return load(code, *rest)
+
+    monkeypatch.setattr(cpp, "load", load_kernels_only)
+    found = check(torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Tanh()), torch.randn(129, 128))
+    assert found["kernels"] and "our product routine is left out" in caplog.text
+    assert not any("ours" in choice["candidates"] for choice in found["tuning"]["choices"])

@@ -6,6 +6,7 @@ routing    which of its calls are left to eager
 bypass     training that never reaches it
 session    what one model's graphs share, and how failures are reported
 graph      one Dynamo graph: traced, raced against eager, then called
+overlaps   a trace for each way in which its written inputs overlap
 tracing    its forward and backward graphs, traced or restored from `stored_graphs`
 programs   those two, compiled when they first run
 first_run  a kernel's launch, compared with `reference`

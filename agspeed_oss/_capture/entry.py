@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import itertools
 import time
-import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +16,6 @@ from .. import _torch
 from . import graph
 from .routing import Router
 from .session import Session
-
-_entry_numbers = itertools.count()
 
 
 class Owner:
@@ -79,9 +75,8 @@ class Entry:
             self._note_while_tracing()
             return self.plain(*args, **kwargs)
         session = self.session
-        if (
-            session.is_over or session.all_are_paused
-        ):  # after `restore`, a framework's wrapper may still call us
+        # After `restore`, a framework's wrapper may still call us.
+        if session.is_over or session.all_are_paused:
             return self.plain(*args, **kwargs)
         session.bypass.note_reached()
         # If one autocast block holds the whole training loop, its cached casts predate the last update.
@@ -108,15 +103,7 @@ class Entry:
         """Under DDP, Dynamo splits the graph so that all-reduces overlap backward. That needs a new trace."""
         distributed = _torch.under_ddp()
         if distributed not in self._captured:
-            backend = functools.partial(graph.compile_graph, self.session)
-            with _torch.imports_uninterrupted():
-                self._captured[distributed] = _torch.capture(
-                    _new_caller(),
-                    backend,
-                    self.session,
-                    graph.MOST_NODES,
-                    self.session.record.eager_layers.add,
-                )
+            self._captured[distributed] = graph.capture(self.session)
         return self._captured[distributed]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -124,13 +111,3 @@ class Entry:
 
     def __reduce__(self) -> Any:
         return self.plain.__reduce__() if inspect.ismethod(self.plain) else (functools.partial, (self.plain,))
-
-
-def _new_caller() -> Callable[..., Any]:
-    """Dynamo keeps graphs, recompile counts and seen sizes by code object, and skips torch.nn's."""
-
-    def entry(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    code = entry.__code__.replace(co_name=f"forward_{next(_entry_numbers)}")
-    return types.FunctionType(code, entry.__globals__)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .._errors import CompileError
 from .._memory import release_spare_memory
 from .._record import GraphRecord
 from .._tune import race
+from . import overlaps
 from .programs import Programs
 from .session import COMPILING, Session
 from .tracing import graphs_in, nodes_in, trace
@@ -23,6 +25,12 @@ log = logging.getLogger(__name__)
 
 MOST_NODES = 50_000  # a Llama of 126 layers has a quarter of that
 _PURE_NAMESPACES = ("aten", "prims", "agspeed_graph")
+
+
+def capture(session: Session) -> Callable[..., Any]:
+    """A `call(function, *args, **kwargs)` with no memory of earlier ones."""
+    with _torch.imports_uninterrupted():
+        return _torch.capture(partial(compile_graph, session), session, MOST_NODES)
 
 
 def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -34,7 +42,9 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
     eager = module.forward
     try:
         with session.stage(f"deriving the backward pass of {record.name}"):
-            graph: Callable[..., Any] = Graph(session, record, module, inputs, eager).call
+            traced = Graph(session, record, module, inputs, eager)
+        another = partial(_for_another_overlap, session, record.name, eager)
+        graph = overlaps.guarded(traced.call, inputs, traced.written_inputs, another)
     except Exception as error:
         if _torch.is_restart(error):
             raise
@@ -42,6 +52,13 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
         session.suspect(record.name, record.eager_because)
     session.record.graphs.append(record)
     return graph
+
+
+def _for_another_overlap(session: Session, name: str, eager: Callable[..., Any], traces: int) -> Any:
+    if traces < _torch.recompile_limit():
+        return partial(capture(session), eager)
+    session.fall_back(name, "its inputs keep overlapping in new ways, and it reached the recompile limit")
+    return eager
 
 
 def _only_counts(module: GraphModule) -> bool:
@@ -81,6 +98,7 @@ class Graph:
             and self._backward_is_linear
             and self._programs.inputs.are_plain
         )
+        self.written_inputs = self._programs.inputs.mutated
         self._run: Callable[..., Any] | None = None
 
     def call(self, *inputs: Any) -> Any:

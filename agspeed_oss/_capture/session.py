@@ -141,3 +141,6 @@ class Session:
 
     def note_graph_break(self, reason: str, place: str | None) -> None:
         self.record.graph_breaks.setdefault(place or reason, (reason, place))  # Dynamo meets one break often
+
+    def note_eager_layer(self, name: str) -> None:
+        self.record.eager_layers.add(name)

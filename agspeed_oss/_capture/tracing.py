@@ -8,15 +8,14 @@ import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from .. import _native, _torch
-from .._cache import Cache, digest
+from .. import _torch
+from .._cache import Cache, code_version, digest
 from .._ir.program import leaves
 from .._passes import before_partition
 from .._passes.cpu_ops import swap_in_cpu_ops
@@ -135,7 +134,7 @@ def _key(module: GraphModule, inputs: Sequence[Any], memory_budget: float) -> st
         lines,
         memory_budget,
         _torch.tracing_settings(),
-        _our_version(),
+        code_version(),
     )
 
 
@@ -155,12 +154,6 @@ def _writes_to_shared_memory(inputs: Sequence[torch.Tensor], mutated: list[bool]
 def _is_users_op(target: Any) -> bool:
     name = getattr(target, "__module__", None) or ""
     return name.startswith("torch._ops.") and name.rpartition(".")[2] not in ("aten", "prims", "higher_order")
-
-
-@cache
-def _our_version() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return digest(_native.library_name(), *(source.read_text() for source in sources))
 
 
 def _copy_of(module: GraphModule) -> GraphModule:

@@ -27,10 +27,13 @@ class Axis(metaclass=Interned):
 
 @dataclass(frozen=True, eq=False)
 class Window(metaclass=Interned):
-    """A position that counts only while it lies in `range(extent)`. A load outside it gives zero.
+    """A position that counts only while it lies in `range(extent)`. A load outside it touches no memory.
 
     This is how pad and concatenate read their pieces. Since the guard is part of the index, it follows
     the index through every substitution, and range analysis can treat a window like an axis.
+
+    What such a load gives is undefined, since fusion may put any computation in its place. So it is used
+    only under an `Inside`, which `Nest.load_at` adds.
     """
 
     position: Index

@@ -97,6 +97,7 @@ class Program:
     symbols: dict[Symbol, str] = field(default_factory=dict)  # Python expressions over `inputs`, in order
     steps: list[Step] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
+    returns_gradients: bool = False
 
     def __str__(self) -> str:
         names: dict[Variable, str] = {}

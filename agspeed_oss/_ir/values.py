@@ -230,6 +230,11 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     return Apply(dtype, "where", (condition, lift(if_true, dtype), lift(if_false, dtype)))
 
 
+def inside(coordinates: Iterable[Index]) -> Value:
+    """Whether each coordinate lies in its windows. At least one must have some."""
+    return Inside(DType.BOOL, affine((at, 1) for at in coordinates if at.windows))
+
+
 def identity(combine: Combine, dtype: DType) -> Value:
     """What a reduction starts from."""
     largest = math.inf if dtype.is_float else 2 ** (dtype.bits - 1) - 1

@@ -10,8 +10,9 @@ from .._ir.dtypes import DType
 from .._ir.index import Index, Window, affine
 from .._ir.program import View
 from .._ir.sizes import Size, divide, exact_quotient, provably_at_most
-from .._ir.values import Inside, Operand, Position, Value, lift, where
+from .._ir.values import Operand, Position, Value, lift, where
 from . import library
+from .layout import overlaps_itself
 from .nest import Nest
 from .site import Declined, Site, lowers
 
@@ -82,11 +83,7 @@ def _place(nest: Nest, piece: View, starts: Sequence[Size], elsewhere: Value | N
     for at, start, size, whole in zip(nest.coordinates, starts, piece.sizes, nest.sizes, strict=True):
         fills = start == 0 and size == whole
         coordinates.append(at if fills else Window(affine([(at, 1)], -start), size).index)
-    value = nest.load_at(piece, coordinates)
-    windows = affine((at, 1) for at in coordinates if at.windows)
-    if elsewhere is None or not windows.windows:
-        return value
-    return where(Inside(DType.BOOL, windows), value.to(elsewhere.dtype), elsewhere)
+    return nest.load_at(piece, coordinates, outside=elsewhere)
 
 
 def _corner(rank: int, dim: int, start: Size) -> list[Size]:
@@ -146,6 +143,8 @@ def _from_the_front(start: Size, length: Size, whole: Size) -> Size:
 
 def _embed(site: Site, piece: View, base: View | None, dim: int, start: Size | None, step: Size) -> View:
     """Overwrite a slice of the base, which is all zeros if None."""
+    if overlaps_itself(site.traced.sizes, site.traced.strides):
+        raise Declined("ATen keeps the overlap of the base, so one write shows in several places")
     nest = site.nest()
     dim %= len(nest.sizes)
     starts = _corner(len(nest.sizes), dim, _from_the_front(start or 0, piece.sizes[dim], nest.sizes[dim]))

@@ -16,9 +16,9 @@ from .._ir.program import Buffer, Origin, Program, Variable, View, leaves, mappe
 from .._ir.sizes import Polynomial, Size, hint
 from . import library
 from .constants import Constants
-from .layout import DTYPES, Sizes, Traced, has_strides
+from .layout import DTYPES, Sizes, Traced, has_strides, may_overlap
 from .nest import BUSY_ROWS
-from .site import RULES, Declined, Site
+from .site import NO_KERNEL, RULES, Declined, Site
 from .symbols import SymbolTable
 
 aten = torch.ops.aten
@@ -50,6 +50,8 @@ def lower(
             lowering.visit(node, position)
     program = lowering.program
     program.outputs = list(map_arg(outputs, lowering.values.__getitem__))
+    if saved is not None:
+        lowering.keep_gradients_apart(outputs)
     program.symbols = symbols.definitions(lowering.given_sizes)
     views = zip(outputs, program.outputs, strict=True)
     return program, {node.name: view.strides for node, view in views if isinstance(view, View)}
@@ -57,7 +59,7 @@ def lower(
 
 def require_functional(module: GraphModule) -> None:
     for node in module.graph.nodes:
-        if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+        if _torch.writes_to_an_argument(node):
             raise CompileError(f"{node.target} writes to its argument, which we cannot reorder safely")
 
 
@@ -114,6 +116,26 @@ class _Lowering:
         self.values[node] = value
         self.program.steps += site.steps
 
+    def keep_gradients_apart(self, nodes: list[Any]) -> None:
+        """Each may become a `.grad` that is written to, so two are one tensor or share no element."""
+        program, kept = self.program, dict[Buffer, dict[View, View]]()
+        program.returns_gradients = True
+        for number, (node, view) in enumerate(zip(nodes, program.outputs, strict=True)):
+            if isinstance(view, View):
+                others = kept.setdefault(view.buffer, {})
+                if view not in others:
+                    origin = Origin(len(self.values), _op_name(node), _torch.source_line(node))
+                    site = Site(node, origin, self.traced[node], [], program.steps)
+                    overlaps = any(may_overlap(view, other) for other in others)
+                    others[view] = self._copied(site, view) if overlaps else view
+                program.outputs[number] = others[view]
+
+    def _copied(self, site: Site, view: View) -> View:
+        if not self.use_kernels or 0 in view.sizes:
+            return library.clone(site, view)
+        nest = site.nest(view)
+        return nest.store(nest.load(view), view.dtype)
+
     def _describe(self, example: Any) -> Any:
         if isinstance(example, torch.SymInt):
             return self.symbols.size(example)
@@ -156,7 +178,7 @@ class _Lowering:
                 raise Declined("kernels are off")
             self._require_addressable(site)
             if rule is None or schema is None:
-                raise Declined("no kernel is written for this op")
+                raise Declined(NO_KERNEL)
             rest = schema.arguments[len(args) :]
             return rule(
                 site, *args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)

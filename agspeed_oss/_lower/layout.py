@@ -9,7 +9,7 @@ import torch
 
 from .._ir.dtypes import DType
 from .._ir.program import View
-from .._ir.sizes import Size, exact_quotient, hint
+from .._ir.sizes import Size, exact_quotient, hint, provably_at_most
 
 DTYPES = {
     torch.bool: DType.BOOL,
@@ -59,6 +59,26 @@ def channels_last(sizes: Sizes) -> Sizes:
 
 def has_strides(view: View, strides: Sizes) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(view.sizes, view.strides, strides, strict=True))
+
+
+def may_overlap(first: View, second: View) -> bool:
+    """For two views of one buffer."""
+
+    def ends_before(view: View, other: View) -> bool:
+        reach = sum((size - 1) * stride for size, stride in zip(view.sizes, view.strides, strict=True))
+        return provably_at_most(view.offset + reach + 1, other.offset)
+
+    return not (ends_before(first, second) or ends_before(second, first))
+
+
+def overlaps_itself(sizes: Sizes, strides: Sizes) -> bool:
+    """Whether two positions may be one element, as in the windows of `unfold`."""
+    reach = 0
+    for stride, size in sorted(zip(map(hint, strides), map(hint, sizes), strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
 
 
 def reshaped(view: View, sizes: Sizes) -> View | None:

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from .. import _ops
+from .. import _ops, _torch
 from .._ir.dtypes import DType
 from .._ir.program import Buffer, Call, Variable, View, leaves, mapped
 from .._memory import allocator
 from .layout import TORCH_DTYPES, Sizes, Traced, channels_last, dense_strides, has_strides, memory_order
-from .site import Declined, Site, lowers
+from .site import NO_KERNEL, Declined, Site, lowers
 
 aten = torch.ops.aten
 
 # The ops that belong in a library. A call to any other is reported as a fallback.
-_BY_DESIGN = re.compile(
-    r"(aten|agspeed_graph)\.(\w*(mm|mv)|dot|loss_head|"
-    r"\w*(convolution|attention|pool|resample|embedding|index|gather|scatter)\w*)"
-)
+_BY_DESIGN = {
+    *(f"aten.{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")),
+    *(f"aten.{name}" for name in ("convolution", "convolution_backward")),
+    *(f"aten.{name}" for name in ("embedding", "embedding_dense_backward", "index", "index_put")),
+    *(f"aten.{name}" for name in ("index_select", "index_add", "gather", "scatter_add")),
+    *(
+        f"aten._scaled_dot_product_{kind}{direction}"
+        for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+        for direction in ("", "_backward")
+    ),
+    *(f"agspeed_graph.{name}" for name in ("attention", "attention_backward", "loss_head")),
+    *(f"agspeed_graph.{name}" for name in ("resample", "resample_backward")),
+}
 
 
 def call(site: Site, args: Any, kwargs: Any, *, declined: str | None = None, layout: Any = None) -> Any:
@@ -30,8 +38,10 @@ def call(site: Site, args: Any, kwargs: Any, *, declined: str | None = None, lay
     is_known = site.origin.op.startswith(("aten.", "prims.", "agspeed_graph."))
     has_effects = not is_known or torch.Tag.nondeterministic_seeded in target.tags
     makes_tensors = any(isinstance(leaf, Traced | torch.Tensor) for leaf in leaves(site.traced))
-    reason = declined if makes_tensors and not _BY_DESIGN.fullmatch(site.origin.op) else None
+    reason = declined if makes_tensors and site.origin.op not in _BY_DESIGN else None
     results = mapped(_variable, site.traced if layout is None else layout)
+    if _torch.replays_draws(target) and site.results:
+        target = _torch.with_generator_of(site.results[-1].device, target)
     site.steps.append(Call(target, tuple(args), dict(kwargs), results, site.origin, reason, has_effects))
     return mapped(_value, results)
 
@@ -43,6 +53,11 @@ def constant(site: Site, value: Any) -> Any:
 def restride(site: Site, view: View) -> View:
     """Eager's layout, without a kernel: the runtime conforms each result to the strides declared for it."""
     return _produce(site, _same, _variable(site.traced), view)
+
+
+def clone(site: Site, view: View) -> View:
+    copy = Buffer(view.dtype, view.buffer.device, view.sizes, dense_strides(view.sizes))
+    return _produce(site, aten.clone.default, copy, view)
 
 
 def concatenate(site: Site, pieces: list[View], dim: int) -> View:
@@ -141,9 +156,9 @@ def resizing(site: Site, *args: Any) -> Any:
     """Stay in channels-last if an operand already is."""
     images = [arg for arg in args if isinstance(arg, View)]
     if not any(len(image.sizes) > 3 and has_strides(image, channels_last(image.sizes)) for image in images):
-        raise Declined("it keeps eager's layout")
+        raise Declined(NO_KERNEL)
     arguments = [_to_channels_last(site, arg) if isinstance(arg, View) else arg for arg in args]
-    return call(site, arguments, {}, layout=mapped(_laid_out, site.traced))
+    return call(site, arguments, {}, declined=NO_KERNEL, layout=mapped(_laid_out, site.traced))
 
 
 @lowers(_ops.resample, _ops.resample_backward)

@@ -11,7 +11,7 @@ from .._ir.index import ZERO, Axis, Index, affine, points, row_major
 from .._ir.kernel import Kernel, Partial, Store, canonical
 from .._ir.program import Buffer, View
 from .._ir.sizes import Size, hint, product
-from .._ir.values import Combine, Load, Parameter, Reduce, Rewrite, Value
+from .._ir.values import Combine, Load, Operand, Parameter, Reduce, Rewrite, Value, inside, where
 from .layout import Sizes, dense_strides
 
 Emit = Callable[[Kernel, tuple[Buffer, ...]], None]
@@ -58,10 +58,16 @@ class Nest:
         padded = [ZERO] * len(view.sizes) + coordinates  # `copy` takes a source with extra leading ones
         return self.load_at(view, padded[len(coordinates) :])
 
-    def load_at(self, view: View, coordinates: Sequence[Index]) -> Value:
+    def load_at(self, view: View, coordinates: Sequence[Index], outside: Operand | None = 0) -> Value:
+        """The view's element, or `outside` where a coordinate leaves its window. None lets it be anything."""
         dims = zip(coordinates, view.sizes, view.strides, strict=True)
         index = affine(((at, stride) for at, size, stride in dims if size != 1), view.offset)
-        return Load(view.dtype, index, self._parameter(view.buffer)).to(view.dtype.widened)
+        value = Load(view.dtype, index, self._parameter(view.buffer)).to(view.dtype.widened)
+        if outside is None or not any(at.windows for at in coordinates):
+            return value
+        if isinstance(outside, Value):
+            value = value.to(outside.dtype)
+        return where(inside(coordinates), value, outside)
 
     def store(
         self, value: Value, dtype: DType, dims: Collection[int] | None = None, strides: Sizes | None = None

@@ -10,7 +10,7 @@ from .._ir.dtypes import DType
 from .._ir.index import Index, Window, affine
 from .._ir.program import View
 from .._ir.sizes import Size, hint, provably_at_most
-from .._ir.values import Inside, Position, Value, apply, lift, where
+from .._ir.values import Position, Value, apply, inside, lift, where
 from .layout import memory_order, reshaped
 from .site import Site, lowers
 
@@ -32,10 +32,10 @@ def max_pool(site: Site, image: View, window: Sizes, stride: Sizes, padding: Siz
         seen = [
             _guarded(affine([(at, step)], digit - pad), size) for at, step, digit, pad, size in dimensions
         ]
-        value = nest.load_at(image, outer + seen)
+        value = nest.load_at(image, outer + seen, outside=None)
         wins = (value > largest) | apply("ne", value, value) | (winner < 0)
-        if (windows := affine((at, 1) for at in seen if at.windows)).windows:
-            wins = wins & Inside(DType.BOOL, windows)
+        if any(at.windows for at in seen):
+            wins = wins & inside(seen)
         number = sum(digit * radix**place for place, digit in enumerate(tap))
         largest, winner = where(wins, value, largest), where(wins, number, winner)
     return [
@@ -68,7 +68,8 @@ def max_pool_backward(
             for at, pad, shift, step in zip(phase, padding, shifts, stride, strict=True)
         )
         tap: Value = Position(DType.I32, affine((digit, radix**place) for place, digit in enumerate(digits)))
-        total = total + where(apply("eq", nest.load_at(winners, source), tap), nest.load_at(grad, source), 0)
+        won = apply("eq", nest.load_at(winners, source, outside=None), tap)
+        total = total + where(won, nest.load_at(grad, source), 0)
     result = reshaped(nest.store(total, grad.dtype), covered)
     assert result is not None
     return replace(result, sizes=tuple(sizes))

@@ -17,6 +17,7 @@ from .nest import Nest
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
+NO_KERNEL = "no kernel is written for this op"
 
 
 class Declined(Exception):

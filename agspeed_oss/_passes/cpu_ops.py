@@ -33,7 +33,9 @@ def _swap(node: fx.Node) -> bool:
         return False
     examples = [source.meta.get("example_value") for source in node.all_input_nodes]
     tensors: list[Any] = [example for example in examples if example is None or isinstance(example, Tensor)]
-    if not all(_torch.is_plain_example(t) and t.is_cpu and t.dtype is not torch.float64 for t in tensors):
+    if not all(map(_torch.is_plain_example, tensors)):
+        return False
+    if node.target not in _RESIZERS and not all(t.is_cpu and t.dtype is not torch.float64 for t in tensors):
         return False
     node.target = _REPLACEMENTS[node.target]
     return True
@@ -80,9 +82,9 @@ def scaled_dot_product_attention(
     return _ops.attention(query, key, value, mask, seed, dropout_p, bool(is_causal), scale).contiguous()
 
 
-def _with_our_attention(function: Any) -> Callable[..., Any]:
+def _calling_ours(function: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
     """A copy of a function in torch.nn.functional that Dynamo does not look into."""
-    names = {**vars(F), "scaled_dot_product_attention": scaled_dot_product_attention}
+    names = {**vars(F), replacement.__name__: replacement}
     copy = names[function.__name__] = types.FunctionType(
         function.__code__, names, argdefs=function.__defaults__
     )
@@ -90,7 +92,7 @@ def _with_our_attention(function: Any) -> Callable[..., Any]:
     return copy
 
 
-multi_head_attention_forward = _with_our_attention(F.multi_head_attention_forward)
+multi_head_attention_forward = _calling_ours(F.multi_head_attention_forward, scaled_dot_product_attention)
 
 
 def _max_pool(
@@ -165,15 +167,18 @@ def interpolate(
     )
     is_covered = (
         (mode, rank) in _ops.RESAMPLERS
-        and input.is_floating_point()
         and input.numel()
         and not antialias
-        and not any(isinstance(each, Tensor | torch.SymFloat) for each in (*sizes, *factors))
+        and not any(isinstance(each, Tensor) for each in (*sizes, *factors))
+        # There eager takes the gathers too, since ATen's backward adds in any order.
+        and (input.is_cpu or "nearest" in mode or not torch.are_deterministic_algorithms_enabled())
     )
     if not is_covered:
         return F.interpolate(
             input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
         )
+    if input.is_cuda and torch.is_autocast_enabled("cuda") and input.dtype in (torch.float16, torch.bfloat16):
+        input = input.float()
     if mode == "nearest" and all(factor in (1, 2, 4, 8) for factor in factors):
         return _with_pixels_repeated(input, factors)  # with other factors, torch's rounding decides which
     if size is None:
@@ -196,11 +201,22 @@ def _with_pixels_repeated(input: Tensor, factors: Sequence[float]) -> Tensor:
     return pixels.movedim(-1, 1).clone(memory_format=_torch.memory_format_of(input))
 
 
+upsample, upsample_nearest, upsample_bilinear = (
+    _calling_ours(function, interpolate) for function in (F.upsample, F.upsample_nearest, F.upsample_bilinear)
+)
+
+# On every device and in every type, since torch's traced version picks other pixels than ATen.
+_RESIZERS: dict[Any, Callable[..., Any]] = {
+    F.interpolate: interpolate,
+    F.upsample: upsample,
+    F.upsample_nearest: upsample_nearest,
+    F.upsample_bilinear: upsample_bilinear,
+}
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: scaled_dot_product_attention,
     F.multi_head_attention_forward: multi_head_attention_forward,
     F.max_pool2d: max_pool2d,
     F.max_pool3d: max_pool3d,
     F.instance_norm: instance_norm,
-    F.interpolate: interpolate,
+    **_RESIZERS,
 }

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _ops, _torch
+from .eager_layouts import with_eager_layouts
 
 aten = torch.ops.aten
 
@@ -22,7 +23,7 @@ _FROM_TORCH = """
     logsumexp mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss
     huber_loss_backward binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
     linalg_vector_norm native_dropout_backward _fused_rms_norm_backward cudnn_batch_norm_backward
-    miopen_batch_norm_backward cudnn_batch_norm miopen_batch_norm repeat log_sigmoid_forward logit
+    miopen_batch_norm_backward cudnn_batch_norm repeat log_sigmoid_forward logit
     logit_backward
 """
 
@@ -33,7 +34,7 @@ SHORT_GROUP = 32  # channels
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return _torch.stock_decompositions(_FROM_TORCH.split()) | _OURS
+    return with_eager_layouts(_torch.stock_decompositions(_FROM_TORCH.split()) | _OURS)
 
 
 def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from .loss_head import loss_head
 from .native import MOST_TAPS, Library
 from .product import lies_in_lines, multiply
 
+log = logging.getLogger(__name__)
 aten = torch.ops.aten
 
 Candidates = dict[str, Callable[..., Any]]
@@ -52,12 +54,22 @@ class Routines:
             self._libraries[source, dtype] = Library(source, dtype, self._cache)
         return self._libraries[source, dtype]
 
-    def wait(self) -> None:
-        """Until all that was offered is compiled, so that the tuner never times a compiler."""
-        for key, library in list(self._libraries.items()):
-            if library.built.exception():  # Ctrl-C reaches the compiler too, so a later try starts afresh
-                del self._libraries[key]
-            library.built.result()
+    def built(self, candidates: Candidates) -> Candidates:
+        """Waits, so that the tuner never times a compiler. A routine that did not compile is left out."""
+        return {name: routine for name, routine in candidates.items() if self._is_built(routine)}
+
+    def _is_built(self, routine: Callable[..., Any]) -> bool:
+        library = next((a for a in getattr(routine, "args", ()) if isinstance(a, Library)), None)
+        if library is None or not (error := library.built.exception()):
+            return True
+        known = [key for key, each in self._libraries.items() if each is library]
+        for key in known:  # Ctrl-C reaches the compiler too, so a later program starts afresh
+            del self._libraries[key]
+        if not isinstance(error, Exception):
+            raise error
+        if known:
+            log.warning("our %s routine is left out: %s", library.name, _torch.summary(error))
+        return False
 
 
 class _Offer(NamedTuple):

@@ -37,18 +37,18 @@ class Linker:
 
     def link(self, program: Program, record: ProgramRecord, watch: Watch) -> Executable:
         slots: dict[Step, Slot] = {}
-        for step in program.steps:
-            if isinstance(step, Call):
-                _note(step, record)
-                if candidates := self._routines.candidates(step):
-                    name = _signature(step)
-                    slots[step] = Slot(self._tuner, name, name, candidates, handicap=page_fault_seconds)
+        calls = [step for step in program.steps if isinstance(step, Call)]
+        offered = {call: self._routines.candidates(call) for call in calls}  # they compile beside the kernels
         launches = [step for step in program.steps if isinstance(step, Launch)]
         for backend in sorted({self._backend_for(launch) for launch in launches}):
             slots |= self._kernel_slots(
                 backend, [k for k in launches if self._backend_for(k) == backend], record, watch
             )
-        self._routines.wait()
+        for call in calls:
+            _note(call, record)
+            if candidates := self._routines.built(offered[call]):
+                name = _signature(call)
+                slots[call] = Slot(self._tuner, name, name, candidates, handicap=page_fault_seconds)
         executable = Executable(program, slots, record)
         log.debug("%s program:\n%s\n\n%s", record.direction, program, executable.source)
         return executable

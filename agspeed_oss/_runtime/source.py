@@ -77,7 +77,7 @@ class _Writer:
             self._delete(
                 [variable for variable in touched if last_use[variable] is step and variable not in returned]
             )
-        seen: set[View] = set()
+        seen: dict[View, str] = {}
         outputs = ", ".join(self._output(value, seen) for value in program.outputs)
 
         if missing := self._symbols - program.symbols.keys():
@@ -126,14 +126,20 @@ class _Writer:
         dtype = self._object(TORCH_DTYPES[buffer.dtype], "dtype")
         return f"{self._nested(buffer.sizes)}, {self._nested(buffer.strides)}, {dtype}"
 
-    def _output(self, value: Any, seen: set[View]) -> str:
+    def _output(self, value: Any, seen: dict[View, str]) -> str:
         if not isinstance(value, View):
             return self._nested(value)
+        if self.program.returns_gradients:
+            # Autograd keeps a gradient without copying it, unless it sees that the tensor has another owner.
+            if value not in seen:
+                seen[value] = f"gradient{len(seen)}"
+                self.lines.append(f"{seen[value]} = {self._nested(value)}")
+            return seen[value]
         # Autograd would forbid the user to write to an output that only we know to be a view. And it marks
         # outputs by identity, so `y` and `y.detach()` must be two objects.
         needs_own_tensor = value != value.buffer.whole or value in seen
-        seen.add(value)
-        return self._nested(value) + ".detach()" * needs_own_tensor
+        seen[value] = self._nested(value)
+        return seen[value] + ".detach()" * needs_own_tensor
 
     def _view(self, view: View) -> str:
         name = self._name(view.buffer)

@@ -7,11 +7,13 @@ from .autograd import (
     TracedInputs,
     inputs_seen_by,
     keeping_wrappers,
+    replays_draws,
     rewrap,
     stock_decompositions,
     trace_with_autograd,
     traces_repeatably,
     tracing_settings,
+    with_generator_of,
 )
 from .batching import accept_batched_gradients
 from .changing_floats import pass_floats_as_tensors
@@ -21,18 +23,28 @@ from .dynamo import (
     is_compiled_by_torch,
     is_restart,
     old_objects_frozen,
+    recompile_limit,
     run_while_tracing,
     summary,
 )
-from .graphs import example_size, example_size_of, module_of, python_source, source_line
+from .graphs import (
+    example_size,
+    example_size_of,
+    module_of,
+    python_source,
+    source_line,
+    writes_to_an_argument,
+)
 from .imports import imports_uninterrupted
 from .native import cpu_computes_natively, onednn_linear, parallel_for_address
 from .state import (
     another_tracer_is_active,
     autocast_disabled,
+    base_of,
     fake_mode_is_active,
     is_fake,
     is_plain_example,
+    is_plain_tensor,
     is_static,
     is_zero_tensor,
     memory_format_of,

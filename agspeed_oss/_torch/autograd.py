@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import importlib
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,8 @@ from unittest import mock
 
 import torch
 from torch.fx import GraphModule
+
+log = logging.getLogger(__name__)
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
@@ -62,6 +66,9 @@ def trace_with_autograd(
     from torch._functorch import config
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+    if torch.version.hip or any("miopen" in str(node.target) for node in module.graph.nodes):
+        # MIOpen's BatchNorm hides its writes. Only Inductor tells the tracer to use ATen's in its place.
+        importlib.import_module("torch._inductor.decomposition")
     visible_outputs = None
 
     def partition(joint: GraphModule, joint_inputs: Any, **options: Any) -> Any:
@@ -117,6 +124,22 @@ def _describe_replayed_draws(graph: torch.fx.Graph) -> None:
             node.meta["val"] = op(*args, **kwargs)
 
 
+def replays_draws(op: Any) -> bool:
+    from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+
+    return op is run_and_save_rng_state or op is run_with_rng_state
+
+
+def with_generator_of(device: torch.device, op: Callable[..., Any]) -> Callable[..., Any]:
+    """Those wrappers save and set the generator of the current GPU, whichever one the op draws on."""
+
+    def on_that_gpu(*args: Any, **kwargs: Any) -> Any:
+        with torch.cuda.device(device):
+            return op(*args, **kwargs)
+
+    return on_that_gpu if device.type == "cuda" else op
+
+
 def _written_inputs(joint: torch.fx.Graph) -> list[torch.fx.Node]:
     written = [getattr(output, "mutated_input", None) for output in joint.output_node().meta["desc"]]
     return [node for node in joint.find_nodes(op="placeholder") if node.meta["desc"] in written]
@@ -138,7 +161,10 @@ def _may_overlap(tensor: torch.Tensor) -> bool:
 def stock_decompositions(names: Iterable[str]) -> dict[Any, Callable[..., Any]]:
     from torch._decomp import get_decompositions
 
-    return dict(get_decompositions([getattr(torch.ops.aten, name) for name in names]))
+    found = {name: get_decompositions([getattr(torch.ops.aten, name)]) for name in names}
+    if missing := [name for name, rules in found.items() if not rules]:
+        log.warning("torch %s has no rule for %s, which will not fuse", torch.__version__, ", ".join(missing))
+    return {op: rule for rules in found.values() for op, rule in rules.items()}
 
 
 # Around the two graphs, AOTAutograd puts wrappers that handle autograd, aliasing and mutation. It can save

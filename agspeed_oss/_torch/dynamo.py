@@ -6,12 +6,13 @@ import contextlib
 import functools
 import gc
 import inspect
+import itertools
 import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from traceback import FrameSummary
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, Protocol
 
 import torch
@@ -36,25 +37,28 @@ _CANNOT_RESUME = (
     "report(model) shows the break"
 )
 
+_caller_numbers = itertools.count()
+
 
 class Listener(Protocol):
     def tracing(self) -> contextlib.AbstractContextManager[None]: ...
     def suspect(self, what: str, reason: str) -> None: ...
     def note_graph_break(self, reason: str, place: str | None) -> None: ...
     def note_recompile(self, cause: str) -> None: ...
+    def note_eager_layer(self, name: str) -> None: ...
 
 
 def capture(
-    function: Callable[..., Any],
-    backend: Callable[[GraphModule, list[Any]], Callable[..., Any]],
-    listener: Listener,
-    most_nodes: int,
-    note_eager_layer: Callable[[str], None],
+    backend: Callable[[GraphModule, list[Any]], Callable[..., Any]], listener: Listener, most_nodes: int
 ) -> Callable[..., Any]:
-    """The function under Dynamo. A frame that cannot be compiled runs eagerly, and is reported by name."""
+    """A `call(function, *args, **kwargs)` that runs the function under Dynamo.
+
+    A frame that cannot be compiled runs eagerly, and is reported by name.
+    """
     from torch._dynamo import exc, trace_rules, utils
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
+    function = _new_caller()
     tracing, traces, fruitful = threading.local(), Counter[Any](), {function.__code__}
     breaks: list[FrameSummary] = []
     layers_seen: set[CodeType] = set()
@@ -86,12 +90,11 @@ def capture(
                 return converted
             layers_seen.add(frame.f_code)
             if eager_layers.broke_the_graph(layer, frame, breaks):
-                note_eager_layer(type(layer).__name__)
+                listener.note_eager_layer(type(layer).__name__)
             else:
                 listener.suspect(type(layer).__name__, _CANNOT_RESUME)
-        return give_up(
-            FrameAction.SKIP, for_good=False, callees=FrameAction.DEFAULT
-        )  # other models must see it
+        # Not for good, since other models must see it.
+        return give_up(FrameAction.SKIP, for_good=False, callees=FrameAction.DEFAULT)
 
     @functools.wraps(convert_frame)
     def convert_or_report(frame: Any, *args: Any) -> Any:
@@ -120,7 +123,7 @@ def capture(
             traces[code] += converted.guarded_code is not None
             return converted
         except exc.FailOnRecompileLimitHit:
-            limit = torch._dynamo.config.recompile_limit
+            limit = recompile_limit()
             reason = f"it reached the recompile limit ({limit}); report(model) shows what keeps changing"
             listener.suspect(code.co_name, reason)
             return give_up(FrameAction.RUN_ONLY, for_good=True)
@@ -140,6 +143,20 @@ def capture(
 
     context.callback = convert_or_report
     return context(function)
+
+
+def _new_caller() -> Callable[..., Any]:
+    """Dynamo keeps graphs, recompile counts and seen sizes by code object, and skips torch.nn's."""
+
+    def entry(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    code = entry.__code__.replace(co_name=f"forward_{next(_caller_numbers)}")
+    return FunctionType(code, entry.__globals__)
+
+
+def recompile_limit() -> int:
+    return torch._dynamo.config.recompile_limit
 
 
 def _does_work(module: GraphModule) -> bool:

@@ -43,3 +43,16 @@ def module_of(root: Any, graph: torch.fx.Graph) -> GraphModule:
     from torch.fx._lazy_graph_module import _LazyGraphModule
 
     return _LazyGraphModule(root, graph)
+
+
+def writes_to_an_argument(node: Node) -> bool:
+    """Some of ATen's norms update running statistics, although their schemas do not say so."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or schema.is_mutable:
+        return schema is not None
+    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) | node.kwargs
+    return (
+        given.get("running_mean") is not None
+        and bool(given.get("training", True))
+        and not any(word in schema.name for word in ("backward", "functional", "no_training", "no_update"))
+    )

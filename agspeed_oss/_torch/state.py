@@ -61,3 +61,11 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
     """The format that ATen gives a result which follows this tensor."""
     return torch._prims_common.suggest_memory_format(tensor)
+
+
+def is_plain_tensor(value: object) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided  # type: ignore[attr-defined]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
