@@ -29,24 +29,24 @@ test-slow: install
 
 # Every OpInfo and ModuleInfo sample, and the whole kernel table in every type.
 samples: install
-	$(BIN)/python -m pytest -n 2 --exhaustive $(ARGS) tests/test_opinfo.py tests/test_moduleinfo.py tests/test_kernels.py
+	$(BIN)/python -m pytest -n 2 --exhaustive $(ARGS) tests/ops/test_opinfo.py tests/ops/test_moduleinfo.py tests/ops/test_kernels.py
 
 # New random programs, round after round, until the time is up or one fails.
 MINUTES ?= 60
 fuzz: install
 	end=$$(($$(date +%s) + 60 * $(MINUTES))); while [ $$(date +%s) -lt $$end ]; do \
-		$(BIN)/python -m pytest -n 2 --exhaustive $(ARGS) tests/test_random_programs.py || exit; done
+		$(BIN)/python -m pytest -n 2 --exhaustive $(ARGS) tests/compiler/test_random_programs.py || exit; done
 
 # The generated kernels and the routines under AddressSanitizer. It needs g++. Python itself leaks by design.
 asan: install
 	CXX='g++ -fsanitize=address -g' ASAN_OPTIONS=detect_leaks=0 AGSPEED_TEST_UNPOOLED=1 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(BIN)/python -m pytest -n 2 -k 'not triton' $(ARGS) tests/test_kernels.py tests/test_routines.py tests/test_passes.py \
-		tests/test_random_programs.py tests/test_faults.py::test_bad_input_after_good_gets_eagers_exception
+	$(BIN)/python -m pytest -n 2 -k 'not triton' $(ARGS) tests/ops/test_kernels.py tests/ops/test_routines.py tests/trace/test_passes.py \
+		tests/compiler/test_random_programs.py tests/runtime/test_faults.py::test_bad_input_after_good_gets_eagers_exception
 
 # The core tests on the oldest and the newest torch that we support, each in an environment of its own.
-CORE_TESTS := $(addprefix tests/test_,$(addsuffix .py,api amp autograd entries gradient_rules kernels \
-	memory_budget passes report tuning verify))
+CORE_TESTS := $(foreach name,api amp autograd entries executor gradient_rules kernels memory_budget passes patches \
+	report tuning verify,$(wildcard tests/*/test_$(name).py))
 test-versions: test-torch-2.11 test-torch-2.16
 
 test-torch-%:

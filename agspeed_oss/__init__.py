@@ -1,5 +1,7 @@
 """A graph-level optimizer for PyTorch training: `model = agspeed_oss.optimize(model)`."""
 
-from ._api import optimize, report, restore, verify
+from ._check.report import report
+from ._check.verify import verify
+from ._frontend.optimize import optimize, restore
 
 __all__ = ["optimize", "report", "restore", "verify"]

@@ -8,13 +8,13 @@ only have to compile. The exit status is 1 if there is a fault.
 import sys
 from collections.abc import Iterable
 
-from agspeed_oss._backends.triton.assembly import TARGETS, faults
-from agspeed_oss._backends.triton.kernel import TritonKernel
-from agspeed_oss._backends.triton.tiling import BUSY_PROGRAMS
-from agspeed_oss._cache import Cache, digest
-from agspeed_oss._ir.plan import Plan
-from agspeed_oss._ir.program import Launch, Program
-from agspeed_oss._schedule import schedule
+from agspeed_oss._compiler.ir.plan import Plan
+from agspeed_oss._compiler.ir.program import Launch, Program
+from agspeed_oss._compiler.schedule import schedule
+from agspeed_oss._support.cache import Cache, digest
+from agspeed_oss._targets.gpu.assembly import TARGETS, faults
+from agspeed_oss._targets.gpu.kernel import TritonKernel
+from agspeed_oss._targets.gpu.tiling import BUSY_PROGRAMS
 from benchmarks import selection
 from benchmarks.graphs import FakeStep
 

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from agspeed_oss._ir.kernel import footprint
-from agspeed_oss._ir.program import Buffer, Launch, Step, View, leaves
-from agspeed_oss._ir.sizes import Size, hint
-from agspeed_oss._ir.values import Parameter
+from agspeed_oss._compiler.ir.kernel import footprint
+from agspeed_oss._compiler.ir.program import Buffer, Launch, Step, View, leaves
+from agspeed_oss._compiler.ir.sizes import Size, hint
+from agspeed_oss._compiler.ir.values import Parameter
 from benchmarks import selection
 from benchmarks.graphs import FakeStep
 

@@ -24,7 +24,13 @@ ROOT = Path(__file__).parents[1]
 TIMED_OUT = 124  # as timeout(1) says it
 GRACE_SECONDS = 15  # between the interrupt, at which pytest prints its failures, and the kill
 
-TESTS = ("test_kernels", "test_gpu_runtime", "test_first_run", "test_triton_training", "test_triton_tuning")
+TESTS = (
+    "ops/test_kernels",
+    "targets/test_gpu_runtime",
+    "runtime/test_first_run",
+    "targets/test_triton_training",
+    "targets/test_triton_tuning",
+)
 # The file and the workload. Each distinct layer costs binaries, and these models have few.
 MODELS = {
     ("transformer", "cuda"): ("workloads", "llama"),

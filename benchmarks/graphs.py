@@ -18,16 +18,15 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule
 
-from agspeed_oss import _native, _torch
-from agspeed_oss._cache import Cache
-from agspeed_oss._fuse import fuse
-from agspeed_oss._ir.program import Program, leaves
-from agspeed_oss._lower import Layouts, SymbolTable, lower
-from agspeed_oss._passes import before_partition
-from agspeed_oss._passes.absent_gradients import without_gradients
-from agspeed_oss._passes.cpu_ops import swap_in_cpu_ops
-from agspeed_oss._passes.decompositions import decompositions
-from agspeed_oss._passes.gradient_rules import swap_in_gradient_rules
+from agspeed_oss import _extension, _torch
+from agspeed_oss._compiler.fuse import fuse
+from agspeed_oss._compiler.ir.program import Program, leaves
+from agspeed_oss._compiler.lower import Layouts, SymbolTable, lower
+from agspeed_oss._ops.gradient_rules import swap_in_gradient_rules
+from agspeed_oss._ops.registry import replace_ops
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._trace.absent_gradients import without_gradients
+from agspeed_oss._trace.passes import before_partition, decompositions
 from benchmarks.workload_file import Loss, Workload
 
 GPU = torch.device("cuda", 0)
@@ -63,7 +62,7 @@ class FakeStep:
 
     @cached_property
     def _compiled(self) -> Callable[..., Any]:
-        _native.load(Cache.open(None))
+        _extension.load(Cache.open(None))
         torch.compiler.reset()
         return torch.compile(lambda *args, **kwargs: self.model(*args, **kwargs), backend=self._backend)
 
@@ -78,7 +77,7 @@ class FakeStep:
         graph = _Graph(self.programs.append)
         swap_in_gradient_rules(module)
         if self.device != "cpu":
-            swap_in_cpu_ops(module)
+            replace_ops(module)
         traced = _torch.trace_with_autograd(
             module,
             inputs,

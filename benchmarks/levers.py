@@ -4,23 +4,27 @@ from unittest import mock
 
 
 def _no_kernel_for_convolutions(*_: object) -> None:
-    from agspeed_oss._lower.site import Declined
+    from agspeed_oss._compiler.lower.site import Declined
 
     raise Declined("it keeps eager's layout")
 
 
 # By the arm's name: what is replaced, and with what.
 LEVERS: dict[str, dict[str, object]] = {
-    "no_routines": {"_routines.offers._OFFERS": {}},
-    "no_pool": {"_memory.POOLED_FROM_BYTES": 2**62, "_runtime.source.POOLED_FROM_BYTES": 2**62},
-    "no_layout": {"_lower.library._require_channels_last_pays": _no_kernel_for_convolutions},
-    "no_rewrites": {"_passes.cpu_ops._REPLACEMENTS": {}, "_passes.loss_head.CHUNK_BYTES": 2**62},
-    "no_fusion": {"_capture.programs.fuse": lambda program, _limit: _unfused(program)},
+    "no_routines": {"_compiler.routine.OFFERS": {}},
+    "no_pool": {
+        "_targets.cpu.memory.POOLED_FROM_BYTES": 2**62,
+        "_compiler.memory_plan.ALWAYS_AFFORDABLE": 0,
+        "_compiler.memory_plan.AFFORDABLE_SHARE": 0,
+    },
+    "no_layout": {"_ops.convolution._require_channels_last_pays": _no_kernel_for_convolutions},
+    "no_rewrites": {"_ops.registry.REPLACEMENTS": {}, "_ops.loss_head.built_logits.CHUNK_BYTES": 2**62},
+    "no_fusion": {"_compiler.pipeline.fuse": lambda program, _limit: _unfused(program)},
 }
 
 
 def _unfused(program: object) -> object:
-    from agspeed_oss._fuse import fuse
+    from agspeed_oss._compiler.fuse import fuse
 
     return fuse(program, limit=0)
 

@@ -14,6 +14,7 @@
 #include <mutex>
 
 #include "arena.h"
+#include "pool.h"
 
 namespace agspeed {
 namespace {
@@ -159,6 +160,8 @@ class Pool final : public c10::Allocator {
   Return last_return_;
 };
 
+}  // namespace
+
 at::Tensor pooled_empty(at::IntArrayRef size, at::IntArrayRef stride, at::ScalarType dtype) {
   TORCH_CHECK(
       std::all_of(stride.begin(), stride.end(), [](int64_t step) { return step >= 0; }),
@@ -166,8 +169,6 @@ at::Tensor pooled_empty(at::IntArrayRef size, at::IntArrayRef stride, at::Scalar
   constexpr c10::DispatchKeySet cpu(c10::DispatchKey::CPU);
   return at::detail::empty_strided_generic(size, stride, &Pool::instance(), cpu, dtype);
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(agspeed, m) {
   Pool::instance().guard_forks();

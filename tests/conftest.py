@@ -17,6 +17,8 @@ if not torch.cuda.is_available():
 # pytest gives a handler to each logger that does not propagate, and with one here torch renders every graph.
 logging.getLogger("torch.__trace").propagate = True
 
+SLOW = "it is slow"
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -27,8 +29,14 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--exhaustive"):
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--exhaustive"):
+            item.add_marker(pytest.mark.skip(SLOW))
+
+
+def pytest_terminal_summary(terminalreporter):
+    if count := sum(SLOW in str(report.longrepr) for report in terminalreporter.stats.get("skipped", [])):
+        terminalreporter.write_line(f"{count} slow tests were skipped: `make test-slow` runs them")
 
 
 @pytest.fixture

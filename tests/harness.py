@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+from functools import partial
 from unittest import mock
 
 import torch
@@ -11,10 +12,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 import agspeed_oss
-from agspeed_oss import _backends
-from agspeed_oss._passes import unbuilt_logits
-from agspeed_oss._routines import offers
-from agspeed_oss._tune import tuner
+from agspeed_oss._compiler.routine import Work
+from agspeed_oss._compiler.target import TARGETS
+from agspeed_oss._ops.loss_head import unbuilt_logits
+from agspeed_oss._ops.product import cpu as product
+from agspeed_oss._runtime import tuner
+from agspeed_oss._targets.cpu import routines
 
 SLACK = 4  # our error may be this many times eager's
 
@@ -154,28 +157,35 @@ def assert_trains_like_eager(eager, batch, steps=3, backend="cpp"):
 @contextlib.contextmanager
 def running_every_configuration():
     """Each launch runs all the configurations that the tuner could pick, and asserts that they agree."""
-    build = _backends.build
 
-    def build_and_compare(backend, plans, *rest):
-        return [
-            dataclasses.replace(built, launchers={"all": _all_at_once(built, plan.kernel)})
-            for built, plan in zip(build(backend, plans, *rest), plans.values(), strict=True)
-        ]
+    def comparing(target):
+        build = target.build
 
-    with mock.patch.object(_backends, "build", build_and_compare):
+        def build_and_compare(plans, *rest):
+            return [
+                dataclasses.replace(
+                    built, configurations={"all": partial(_all_at_once, target, built, plan.kernel)}
+                )
+                for built, plan in zip(build(plans, *rest), plans.values(), strict=True)
+            ]
+
+        return mock.patch.object(target, "build", build_and_compare)
+
+    with comparing(TARGETS["cpu"]), comparing(TARGETS["cuda"]):
         yield
 
 
-def _all_at_once(built, kernel):
+def _all_at_once(target, built, kernel, sizes):
     # Triton's tiles change the order of a sum. On a CPU, no configuration changes a bit.
-    reorders_sums = built.backend == "triton" and kernel.reduced_sets
+    reorders_sums = target.backend == "triton" and kernel.reduced_sets
+    works = {name: routine(sizes) for name, routine in built.configurations.items()}
 
-    def launch(*arguments):
-        outputs, expected = arguments[: len(kernel.parameters)][-len(kernel.stores) :], None
-        for name, launcher in built.launchers.items():
+    def launch(tensors):
+        outputs, expected = tensors[-len(kernel.stores) :], None
+        for name, work in works.items():
             for output in outputs:  # so that an element that is skipped shows
                 output.fill_(torch.nan if is_float(output) else 99)
-            launcher(*arguments)
+            work.run(tensors)
             expected = expected or [output.clone() for output in outputs]
             for got, want in zip(outputs, expected, strict=True):
                 share = max(torch.finfo(want.dtype).eps, 1e-4) if reorders_sums and is_float(want) else 0
@@ -184,14 +194,15 @@ def _all_at_once(built, kernel):
                     got, want, rtol=0, atol=atol, equal_nan=True, msg=f"{built.name} differs with {name}"
                 )
 
-    return launch
+    return Work(launch)
 
 
 @contextlib.contextmanager
 def ours_at_any_size():
     """Our routines and rewrites run, although ATen would be quicker on samples this small."""
     with (
-        mock.patch.multiple(offers, WORTH_TUNING_FROM=1, WORTH_COMPILING_FROM=1),
+        mock.patch.multiple(routines, WORTH_TUNING_FROM=1, WORTH_COMPILING_FROM=1),
+        mock.patch.object(product, "OURS_FROM", 1),
         mock.patch.object(unbuilt_logits, "WORTH_JOINING_FROM", 0),
         mock.patch.object(tuner, "_winner", lambda times: [*times][-1]),
     ):

@@ -1,31 +1,21 @@
-"""Ops that our passes put into traced graphs.
+"""One file or folder for each family of ops, with all that we know about it. Importing it registers it.
 
-Kernels and routines implement them. The ATen versions here are for a graph that runs without those.
+A family may have any of these, in the order in which a graph meets them:
+
+`replaces`              swaps a call in a Dynamo graph, before autograd chooses its derivative
+`define`                an op of our own, with its fake and its gradient
+`decomposes`            splits an op while it is traced, so that the partitioner sees inside
+`lowers`                turns an op into kernels or a view, or chooses the layouts of its library call
+`leave_to_the_library`  says that its library call is no fallback
+`offers`                routines that race ATen for that call, on one kind of device
+
+What is for one kind of device alone lies in a file of that name.
 """
 
-from .attention import attention, attention_backward
-from .dropout import drop_threshold, fresh_seed, scramble, seeded_mask, seeds
-from .labels import checked_labels, label_error
-from .loss_head import loss_divisor, loss_head
-from .pooling import max_pool, max_pool_backward, tap_radix
-from .resampling import RESAMPLERS, resample, resample_backward
+import importlib
+import pkgutil
 
-__all__ = [
-    "RESAMPLERS",
-    "attention",
-    "attention_backward",
-    "checked_labels",
-    "drop_threshold",
-    "fresh_seed",
-    "label_error",
-    "loss_divisor",
-    "loss_head",
-    "max_pool",
-    "max_pool_backward",
-    "resample",
-    "resample_backward",
-    "scramble",
-    "seeded_mask",
-    "seeds",
-    "tap_radix",
-]
+from agspeed_oss import _targets  # noqa: F401  (rules ask for their device's)
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -1,13 +1,21 @@
-"""Interpolation as ATen's own routines. Traced as it is, it becomes a gather and a scatter for each tap."""
+"""Interpolation as ATen's own routines.
+
+Traced as it is, it becomes a gather and a scatter for each tap, leaves channels-last, and picks other pixels.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _torch
-from .library import LIBRARY, define
+from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.program import View
+from agspeed_oss._compiler.lower.library_calls import follow_channels_last, leave_to_the_library
+from agspeed_oss._compiler.lower.site import Declined, Site, lowers
+
+from .registry import define, differentiate, replace_within, replaces
 
 Sizes = Sequence[int]
 
@@ -54,9 +62,69 @@ def _keep_settings(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.settings = inputs[0].shape[2:], *inputs[2:]
 
 
-torch.library.register_autograd(
+differentiate(
     resample,
     lambda ctx, grad: (resample_backward(grad, *ctx.settings), *[None] * 4),
-    setup_context=_keep_settings,
-    lib=LIBRARY,
+    _keep_settings,
 )
+leave_to_the_library(resample, resample_backward)
+
+
+@replaces(F.interpolate)
+def interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    rank = input.dim() - 2
+    sizes, factors = (
+        list(each) if isinstance(each, Sequence) else [each] * rank for each in (size, scale_factor)
+    )
+    is_covered = (
+        (mode, rank) in RESAMPLERS
+        and input.numel()
+        and not antialias
+        and not any(isinstance(each, Tensor) for each in (*sizes, *factors))
+        # There eager takes the gathers too, since ATen's backward adds in any order.
+        and (input.is_cpu or "nearest" in mode or not torch.are_deterministic_algorithms_enabled())
+    )
+    if not is_covered:
+        return F.interpolate(
+            input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+        )
+    if input.is_cuda and torch.is_autocast_enabled("cuda") and input.dtype in (torch.float16, torch.bfloat16):
+        input = input.float()
+    if mode == "nearest" and all(factor in (1, 2, 4, 8) for factor in factors):
+        return _with_pixels_repeated(input, factors)  # with other factors, torch's rounding decides which
+    if size is None:
+        sizes = [
+            extent * int(factor) if factor % 1 == 0 else torch.sym_int(extent * factor)
+            for extent, factor in zip(input.shape[2:], factors, strict=True)
+        ]
+    scales = [*map(float, factors)] if size is None and not recompute_scale_factor else None
+    return resample(input, sizes, mode, bool(align_corners), scales)
+
+
+def _with_pixels_repeated(input: Tensor, factors: Sequence[float]) -> Tensor:
+    pixels = input.movedim(1, -1)
+    repeated, enlarged = [input.shape[0]], [input.shape[0]]
+    for dim, (extent, factor) in enumerate(zip(input.shape[2:], factors, strict=True)):
+        pixels = pixels.unsqueeze(2 * dim + 2)
+        repeated += [extent, int(factor)]
+        enlarged.append(extent * int(factor))
+    pixels = pixels.expand(*repeated, -1).reshape(*enlarged, input.shape[1])
+    return pixels.movedim(-1, 1).clone(memory_format=_torch.memory_format_of(input))
+
+
+replace_within([F.upsample, F.upsample_nearest, F.upsample_bilinear], F.interpolate)
+
+
+@lowers(resample, resample_backward)
+def _lower(site: Site, image: View, pixels: Any, mode: str, aligned: bool, scales: Any) -> Any:
+    if mode == "nearest" and any(scale % 1 for scale in scales or ()):
+        raise Declined("ATen picks other pixels in each layout")
+    return follow_channels_last(site, image, pixels, mode, aligned, scales)

@@ -1,6 +1,20 @@
-"""The runtime: turns a program into one straight-line Python function, with a slot for each launch."""
+"""Running, watching and tuning a program.
+
+link           builds a program's kernels, and gives each step that has several ways a `slot`
+encoding       the program as `csrc/program.h` reads it
+executable     runs it in the executor, and does the steps that come back to Python
+autograd_node  runs a small graph's two programs with no Python at all
+tuner          remembers choices
+race           a whole graph against eager
+first_run      a kernel's launch, compared with ATen
+anomaly        the source line of a NaN in backward
+
+A choice is made when it is first needed, before any result depends on it, and never changes. So a
+checkpointed block recomputes what it computed, and a cold run gives the same bits as the next warm one.
+"""
 
 from .executable import Executable, Observer, Visit
 from .link import Linker
+from .tuner import Tuner
 
-__all__ = ["Executable", "Linker", "Observer", "Visit"]
+__all__ = ["Executable", "Linker", "Observer", "Tuner", "Visit"]

@@ -5,6 +5,7 @@
 from .autograd import (
     Boxed,
     TracedInputs,
+    expose_miopens_writes,
     inputs_seen_by,
     keeping_wrappers,
     replays_draws,
@@ -13,10 +14,10 @@ from .autograd import (
     trace_with_autograd,
     traces_repeatably,
     tracing_settings,
-    with_generator_of,
 )
 from .batching import accept_batched_gradients
 from .changing_floats import pass_floats_as_tensors
+from .cpu_library import cpu_computes_natively, onednn_linear, parallel_for_address
 from .dynamo import (
     capture,
     frame_being_compiled,
@@ -30,16 +31,21 @@ from .dynamo import (
 from .graphs import (
     example_size,
     example_size_of,
+    graphs_in,
+    is_in_dispatcher,
     module_of,
-    python_source,
+    nodes_in,
+    schema_of,
     source_line,
     writes_to_an_argument,
 )
 from .imports import imports_uninterrupted
-from .native import cpu_computes_natively, onednn_linear, parallel_for_address
+from .insertion import insert
+from .shortcuts import Shortcuts
 from .state import (
     another_tracer_is_active,
     autocast_disabled,
+    autograd_is_watched,
     base_of,
     fake_mode_is_active,
     is_fake,
@@ -53,3 +59,4 @@ from .state import (
     saved_tensor_hooks_are_active,
     under_ddp,
 )
+from .transforms import opens_transform

@@ -38,6 +38,19 @@ class TracedInputs:
     def mutated(self) -> list[bool]:
         return [info.mutates_data for info in self.metadata.input_info]
 
+    @property
+    def differentiable_outputs(self) -> list[bool] | None:
+        """None if the wrappers have more to do than to call the two graphs."""
+        meta = self.metadata
+        is_simple = (
+            self.are_plain
+            and not (any(self.mutated) or meta.num_intermediate_bases or meta.tokens)
+            and meta.grad_enabled_mutation is None
+            and all(info.output_type.name in ("non_alias", "unsafe_view_alias") for info in meta.output_info)
+            and not torch._dynamo.config.compiled_autograd
+        )
+        return [info.requires_grad for info in meta.output_info] if is_simple else None
+
     def keep_absent_gradients_absent(self, outputs: Iterable[Any]) -> None:
         """Have autograd pass None, not zeros, for those of a call's outputs that get no gradient."""
         for output in outputs:
@@ -66,9 +79,6 @@ def trace_with_autograd(
     from torch._functorch import config
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-    if torch.version.hip or any("miopen" in str(node.target) for node in module.graph.nodes):
-        # MIOpen's BatchNorm hides its writes. Only Inductor tells the tracer to use ATen's in its place.
-        importlib.import_module("torch._inductor.decomposition")
     visible_outputs = None
 
     def partition(joint: GraphModule, joint_inputs: Any, **options: Any) -> Any:
@@ -130,14 +140,9 @@ def replays_draws(op: Any) -> bool:
     return op is run_and_save_rng_state or op is run_with_rng_state
 
 
-def with_generator_of(device: torch.device, op: Callable[..., Any]) -> Callable[..., Any]:
-    """Those wrappers save and set the generator of the current GPU, whichever one the op draws on."""
-
-    def on_that_gpu(*args: Any, **kwargs: Any) -> Any:
-        with torch.cuda.device(device):
-            return op(*args, **kwargs)
-
-    return on_that_gpu if device.type == "cuda" else op
+def expose_miopens_writes() -> None:
+    """Its BatchNorm hides them. Only Inductor tells the tracer to use ATen's in its place."""
+    importlib.import_module("torch._inductor.decomposition")
 
 
 def _written_inputs(joint: torch.fx.Graph) -> list[torch.fx.Node]:
@@ -189,7 +194,6 @@ def tracing_settings() -> list[Any]:
     return [
         (torch.__version__, torch.version.git_version, torch._functorch.config.save_config_portable()),
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
-        [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")],
         (torch.are_deterministic_algorithms_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled),
         (backends.cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
         [

@@ -129,7 +129,7 @@ class _Rewrite:
         arguments = [*node.args, *(node.kwargs[name] for name in ("input", "other") if name in node.kwargs)]
         alpha, result = node.kwargs["alpha"], _example(node)
         other: Any = self._tensors.get(arguments[1], arguments[1])  # type: ignore[arg-type]
-        if alpha in self._tensors:
+        if isinstance(alpha, Node) and alpha in self._tensors:
             alpha = _insert(node, Tensor.to, self._tensors[alpha], result.device, result.dtype)
             node.args, node.kwargs = (arguments[0], _insert(node, operator.mul, other, alpha)), {}
 

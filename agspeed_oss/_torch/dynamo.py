@@ -27,6 +27,7 @@ _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "fail_on_recompile_limit_hit": True,
+    "record_runtime_overhead": False,  # two calls in every step, for a profiler that is seldom on
     "allow_rnn": True,  # up to the op itself: see `NodeWatch`
 }
 _TRIES_PER_FRAME = 3  # one failure may only mean that one batch was malformed

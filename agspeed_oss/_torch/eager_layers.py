@@ -22,4 +22,5 @@ def broke_the_graph(layer: nn.Module, frame: Any, breaks: Iterable[FrameSummary]
     """If not, the layer could have been compiled, and Dynamo has given up on the code around it."""
     lines = {(frame.f_code.co_filename, line) for *_, line in frame.f_code.co_lines()}
     has_hooks = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_hooks
-    return bool(has_hooks) or any((place.filename, place.lineno) in lines for place in breaks)
+    is_sharded = getattr(layer, "_is_fsdp_managed_module", False)  # then its neighbours have hooks
+    return bool(has_hooks or is_sharded) or any((place.filename, place.lineno) in lines for place in breaks)

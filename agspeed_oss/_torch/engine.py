@@ -15,6 +15,6 @@ def keep_forkable() -> None:
     The engine counts devices in its first run, starts a thread for each, and if there was any refuses to work
     in a forked child. On a machine without a GPU, a fake tensor mode invents eight.
     """
-    if not torch.cuda.is_available():
+    if not torch.accelerator.is_available():
         with contextlib.suppress(RuntimeError), torch.inference_mode(False):  # it may be too late already
             torch.ones((), device="cpu", requires_grad=True).backward()

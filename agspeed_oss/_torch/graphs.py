@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +33,6 @@ def example_size_of(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else example_size(size.node.expr, size.node.shape_env) or 0
 
 
-def python_source(expression: Any) -> str:
-    from torch.utils._sympy.printers import PythonPrinter
-
-    return str(PythonPrinter().doprint(expression))
-
-
 def module_of(root: Any, graph: torch.fx.Graph) -> GraphModule:
     """A graph module that generates its Python only if it is called."""
     from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -56,3 +51,22 @@ def writes_to_an_argument(node: Node) -> bool:
         and bool(given.get("training", True))
         and not any(word in schema.name for word in ("backward", "functional", "no_training", "no_update"))
     )
+
+
+def graphs_in(module: GraphModule) -> list[GraphModule]:
+    """Itself, and the bodies of its checkpoints and other higher-order ops."""
+    return [part for part in module.modules() if isinstance(part, GraphModule)]
+
+
+def nodes_in(module: GraphModule) -> Iterator[Node]:
+    return (node for part in graphs_in(module) for node in part.graph.nodes)
+
+
+def schema_of(op: Any) -> Any:
+    """None for what is no overload of an op."""
+    return getattr(op, "_schema", None)
+
+
+def is_in_dispatcher(op: Any) -> bool:
+    """Some ops, such as those on numbers, exist only in TorchScript's interpreter."""
+    return bool(torch._C._dispatch_has_kernel(op.name()))

@@ -10,7 +10,8 @@ from unittest import mock
 import torch
 from torch.fx import Node
 
-from .._errors import CompileError
+from agspeed_oss._support.errors import CompileError
+
 from .changing_floats import would_be_fixed
 
 # Traced, they are unrolled over time. Dynamo's own way out gives up the rest of the frame too.

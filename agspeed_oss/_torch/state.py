@@ -14,11 +14,17 @@ def another_tracer_is_active() -> bool:
     return (
         torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0  # make_fx, fake tensors, a FLOP counter
+        or (torch._C._len_torch_dispatch_stack() > 0 and _a_mode_wants_every_op())
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
         or torch.compiler.is_exporting()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def _a_mode_wants_every_op() -> bool:
+    """As those of make_fx, fake tensors and the FLOP counter do."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(mode.is_infra_mode() or not mode.ignore_compile_internals() for mode in modes)
 
 
 def under_ddp() -> bool:
@@ -31,6 +37,10 @@ def fake_mode_is_active() -> bool:
 
 def saved_tensor_hooks_are_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def autograd_is_watched() -> bool:
+    return profiler_is_active() or torch.is_anomaly_enabled() or saved_tensor_hooks_are_active()
 
 
 def new_fake_mode() -> Any:

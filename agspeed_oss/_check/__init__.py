@@ -1,0 +1,1 @@
+"""How a user sees what was done, and whether it is right: `report`, `verify` and `doctor`."""

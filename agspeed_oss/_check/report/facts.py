@@ -1,0 +1,70 @@
+"""A record as plain data. These keys are public: see docs/usage.md."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from agspeed_oss._support.record import Choice, GraphRecord, ProgramRecord, Record
+
+
+def facts(record: Record) -> dict[str, Any]:
+    programs = record.programs_in_use
+    library_calls = sum((program.library_calls for program in programs), Counter[str]())
+    fallbacks = {op: reason for program in programs for op, reason in program.fallbacks.items()}
+    fallbacks |= {graph.name: graph.eager_because for graph in record.graphs if graph.eager_because}
+    fallbacks |= dict.fromkeys(sorted(record.eager_layers), "the graph breaks at it, so it runs eagerly")
+    seconds = _seconds_by_name(programs)
+    return {
+        "graphs": [_graph(graph) for graph in record.graphs],
+        "kernels": [kernel for program in programs for kernel in _kernels(program)],
+        "library_calls": [
+            {"op": op, "calls": calls, "seconds": seconds.get(op)}
+            for op, calls in library_calls.most_common()
+        ],
+        "fallbacks": [{"op": op, "reason": reason} for op, reason in (fallbacks | record.fallbacks).items()],
+        "graph_breaks": [
+            {"reason": reason, "location": place} for reason, place in record.graph_breaks.values()
+        ],
+        "tuning": {"done": record.tuning_done, "choices": [_choice(choice) for choice in record.choices]},
+    }
+
+
+def _seconds_by_name(programs: list[ProgramRecord]) -> dict[str, float]:
+    totals = defaultdict[str, float](float)
+    for program in programs:
+        for name, seconds in program.laps:
+            totals[name] += seconds()
+    return dict(totals)
+
+
+def _kernels(program: ProgramRecord) -> list[dict[str, Any]]:
+    seconds = _seconds_by_name([program])
+    return [
+        {
+            **vars(kernel),
+            "ops": list(kernel.ops),
+            "lines": list(kernel.lines),
+            "direction": program.direction,
+            "seconds": seconds.get(kernel.name),
+        }
+        for kernel in program.kernels
+    ]
+
+
+def _graph(graph: GraphRecord) -> dict[str, Any]:
+    raced = graph.race.seconds if graph.race else {}
+    return {
+        "name": graph.name,
+        "compiled": graph.eager_because is None,
+        "gradient_rules": list(graph.gradient_rules),
+        "location": graph.location,
+        "recompiled_because": graph.recompiled_because,
+        "eager_seconds": raced.get("eager"),
+        "seconds": raced.get("compiled") or sum(_seconds_by_name(graph.programs).values()) or None,
+    }
+
+
+def _choice(choice: Choice) -> dict[str, Any]:
+    times = list(choice.seconds.values())
+    return {"name": choice.name, "candidates": list(choice.seconds), "times": times, "winner": choice.winner}

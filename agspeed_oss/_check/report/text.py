@@ -1,0 +1,70 @@
+"""The report as lines of text."""
+
+from __future__ import annotations
+
+from pathlib import PurePath
+from typing import Any
+
+KERNELS_SHOWN = 12
+
+
+def table(headline: str, facts: dict[str, Any]) -> str:
+    lines = [headline]
+    for graph in facts["graphs"]:
+        if graph["eager_seconds"]:
+            before, after = milliseconds(graph["eager_seconds"]), milliseconds(graph["seconds"])
+            lines.append(f"{graph['name']}: {before} ms in eager, {after} ms compiled")
+    rows = [
+        (
+            k["name"],
+            k["direction"],
+            k["backend"],
+            k["launches"],
+            milliseconds(k["seconds"]),
+            _first(k["lines"]),
+        )
+        for k in by_weight(facts["kernels"])
+    ]
+    if rows:
+        lines += _aligned([("kernel", "pass", "backend", "launches", "ms", "from"), *rows[:KERNELS_SHOWN]])
+    if len(rows) > KERNELS_SHOWN:
+        lines.append(f"  ... and {len(rows) - KERNELS_SHOWN} more")
+    calls = ", ".join(f"{call['op']} x{call['calls']}" for call in facts["library_calls"])
+    lines.append(f"library calls: {calls or 'none'}")
+    lines += [": ".join(finding) for finding in findings(facts)]
+    choices = facts["tuning"]["choices"]
+    changed = sum(choice["winner"] != choice["candidates"][0] for choice in choices)
+    return "\n".join([*lines, f"tuning: {len(choices)} choices, {changed} of them against the default"])
+
+
+def findings(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """What the user could change: its kind, its place and its cause."""
+    return [
+        *(("fallback", found["op"], found["reason"]) for found in facts["fallbacks"]),
+        *(("graph break", str(found["location"]), found["reason"]) for found in facts["graph_breaks"]),
+        *(
+            ("recompile", str(graph["location"]), graph["recompiled_because"])
+            for graph in facts["graphs"]
+            if graph["recompiled_because"]
+        ),
+    ]
+
+
+def by_weight(kernels: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return sorted(kernels, key=lambda k: (k["seconds"] or 0, k["launches"] * len(k["ops"])), reverse=True)
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f}"
+
+
+def _first(places: list[str]) -> str:
+    return PurePath(places[0]).name + f" +{len(places) - 1}" * (len(places) > 1) if places else ""
+
+
+def _aligned(rows: list[tuple[Any, ...]]) -> list[str]:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return [
+        "  " + "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    ]

@@ -1,0 +1,175 @@
+"""Where fusing pays, and how steps are reordered to allow it."""
+
+import logging
+from collections import defaultdict
+from dataclasses import replace
+
+from ..ir.index import points
+from ..ir.kernel import footprint
+from ..ir.program import Call, Launch, Program, Step, Variable, variables_in
+from ..ir.sizes import hint
+from ..ir.values import cost
+from ..schedule import Refusal, schedule
+from .combine import inline, keep_only, merge
+
+log = logging.getLogger(__name__)
+
+RECOMPUTE_BUDGET = 10  # extra instructions per element that are cheaper than a trip through memory
+LAUNCH_BOUND_BYTES = 4 << 20  # below this, one launch fewer is gain enough
+LEAST_SAVING = 0.02
+SHORT_LANE = 32  # a loop of fewer elements leaves much of its vectors idle
+BROADCAST_FROM = 16  # times as many points in the consumer
+MERGE_REACH = 48  # how many steps back to look for a partner; farther ones would stretch lifetimes
+
+
+def fuse(program: Program, limit: int | None = None) -> Program:
+    """`limit` stops after that many fusions, so that a wrong result can be bisected to one of them."""
+    fuser = _Fuser(variables_in(program.outputs), limit)
+    steps = fuser.pruned(program.steps)
+    steps = fuser.pruned(fuser.inlined(steps))
+    steps = fuser.pruned(fuser.merged(steps))
+    return replace(program, steps=steps)
+
+
+class _Fuser:
+    def __init__(self, outputs: list[Variable], limit: int | None) -> None:
+        self.outputs = set(outputs)
+        self.fusions_left = float("inf") if limit is None else limit
+
+    def pruned(self, steps: list[Step]) -> list[Step]:
+        needed, kept = set(self.outputs), []
+        for step in reversed(steps):
+            if live := keep_only(step, needed) if isinstance(step, Launch) else step:
+                kept.append(live)
+                needed.update(live.reads)
+        return kept[::-1]
+
+    def inlined(self, steps: list[Step]) -> list[Step]:
+        """Copy producers into their consumers. The originals die when they are pruned."""
+        steps = list(steps)
+        readers: dict[Variable, list[int]] = defaultdict(list)
+        for position, step in enumerate(steps):
+            for variable in step.reads:
+                readers[variable].append(position)
+
+        for producer in steps:  # sees the replacements made below, which lie ahead of it
+            if isinstance(producer, Call) or producer.kernel.reduced_sets or self.fusions_left <= 0:
+                continue
+            (result,) = producer.writes
+            consumers = {p: step for p in readers[result] if isinstance(step := steps[p], Launch)}
+            stored_anyway = result in self.outputs or len(consumers) < len(readers[result])
+            if (stored_anyway and producer.reads) or not _worth_recomputing(producer, [*consumers.values()]):
+                continue
+            for position, consumer in consumers.items():
+                if fused := self._accepted(_gainful_inline(producer, consumer), consumer):
+                    steps[position] = fused
+        return steps
+
+    def merged(self, steps: list[Step]) -> list[Step]:
+        placed: list[Step] = []
+        for step in steps:
+            displaced: list[Step] = []
+            while isinstance(step, Launch) and (found := self._merge_backward(placed, step)):
+                step, passed = found
+                displaced = passed + displaced
+            placed += [step, *displaced]
+        return placed
+
+    def _merge_backward(self, placed: list[Step], launch: Launch) -> tuple[Launch, list[Step]] | None:
+        """Merge the launch with the nearest suitable step, which is taken out of `placed`.
+
+        Of the steps between the two, those that the launch depends on stay in `placed`. The others are
+        returned, to come after the merged kernel.
+        """
+        recent = placed[-MERGE_REACH:]
+        family = {
+            b for step in recent if _feeds(step, launch) and isinstance(step, Launch) for b in step.writes
+        }
+        related = {*launch.reads, *family}
+        ancestors: list[Step] = []
+        passed: list[Step] = []
+        read_by_ancestors: set[Variable] = set()
+        for distance, step in enumerate(reversed(recent), start=1):
+            blocked = not read_by_ancestors.isdisjoint(step.writes)
+            if isinstance(step, Launch) and not blocked and not related.isdisjoint(step.buffers):
+                fused = (
+                    self._accepted(_gainful_merge(step, launch), launch) if self.fusions_left > 0 else None
+                )
+                if fused:
+                    placed[-distance:] = reversed(ancestors)
+                    return fused, passed[::-1]
+            if blocked or _feeds(step, launch):
+                ancestors.append(step)
+                read_by_ancestors.update(step.reads)
+            elif _has_effects(step) and any(map(_has_effects, ancestors)):
+                return None  # a later effect would move ahead of this one
+            else:
+                passed.append(step)
+        return None
+
+    def _accepted(self, outcome: Launch | Refusal, consumer: Launch) -> Launch | None:
+        if isinstance(outcome, Refusal):
+            last = max(consumer.origins, key=lambda origin: origin.position)
+            log.debug("not fused into %s (node %d): %s", last.op, last.position, outcome.reason)
+            return None
+        self.fusions_left -= 1
+        return outcome
+
+
+def _gainful_inline(producer: Launch, consumer: Launch) -> Launch | Refusal:
+    """A small producer is not worth splitting the axis that its consumer's vectors lie along."""
+    fused = inline(producer, consumer)
+    produced, consumed = (hint(points(launch.kernel.axes)) for launch in (producer, consumer))
+    if isinstance(fused, Refusal) or consumed < BROADCAST_FROM * produced:
+        return fused
+    keeps_vectors = _lane_length(fused) >= min(_lane_length(consumer), SHORT_LANE)
+    return fused if keeps_vectors else Refusal("it would shorten the vectors")
+
+
+def _lane_length(launch: Launch) -> int:
+    plan = schedule(launch.kernel)
+    return 0 if isinstance(plan, Refusal) or plan.lane is None else hint(plan.lane.extent)
+
+
+def _gainful_merge(first: Launch, second: Launch) -> Launch | Refusal:
+    """Large kernels that share next to nothing stay apart, or both results would be alive at once."""
+    merged, apart = merge(first, second), first.kernel.traffic + second.kernel.traffic
+    if isinstance(merged, Refusal) or _feeds(first, second) or apart < LAUNCH_BOUND_BYTES:
+        return merged
+    return (
+        merged if merged.kernel.traffic < (1 - LEAST_SAVING) * apart else Refusal("it would save no traffic")
+    )
+
+
+def _feeds(step: Step, launch: Launch) -> bool:
+    return any(variable in launch.reads for variable in step.writes)
+
+
+def _has_effects(step: Step) -> bool:
+    return isinstance(step, Call) and step.has_effects
+
+
+def _extra_work(producer: Launch, consumers: list[Launch]) -> float:
+    """Instructions per element that inlining adds, by computing an element more than once."""
+    evaluations = 0
+    for consumer in consumers:
+        axes = consumer.kernel.axes
+        for load in consumer.kernel.loads:
+            if consumer.buffers[load.parameter.number] is producer.writes[0]:
+                # A value is hoisted out of the inner loops that it does not vary along.
+                depth = max((axes.index(axis) + 1 for axis in load.axes), default=0)
+                evaluations += hint(points(axes[:depth]))
+    elements = max(hint(points(producer.kernel.axes)), 1)
+    return cost(producer.kernel.values) * (evaluations / elements - 1)
+
+
+def _worth_recomputing(producer: Launch, consumers: list[Launch]) -> bool:
+    if _extra_work(producer, consumers) > RECOMPUTE_BUDGET:
+        return False
+    inputs = [(producer.buffers[load.parameter.number], footprint(load)) for load in producer.kernel.loads]
+    if_inlined = sum(
+        size for consumer in consumers for buffer, size in inputs if buffer not in consumer.reads
+    )
+    # If it is stored, it can still be merged with its first consumer, which then reads nothing.
+    if_stored = sum(size for _, size in inputs) + len(consumers) * footprint(producer.kernel.stores[0])
+    return if_inlined < if_stored

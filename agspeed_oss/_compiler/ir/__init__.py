@@ -1,0 +1,10 @@
+"""The intermediate representation. It knows nothing of torch.
+
+sizes     integers that may be symbolic
+index     affine functions of loop axes
+values    the interned expression DAG
+kernel    a list of stores: what one launch computes
+plan      the loop nest that computes it
+program   kernel launches and library calls over buffers
+listing   a program as text
+"""

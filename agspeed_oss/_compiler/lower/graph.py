@@ -1,0 +1,235 @@
+"""The walk over an FX graph that builds a program."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from agspeed_oss import _torch
+from agspeed_oss._support.errors import CompileError
+
+from ..ir.program import Buffer, Given, Origin, Program, Variable, View, leaves, mapped
+from ..ir.sizes import Polynomial, Size, hint
+from ..target import TARGETS
+from . import library_calls
+from .constants import Constants
+from .layout import DTYPES, Sizes, Traced, has_strides, may_overlap
+from .site import NO_KERNEL, RULES, Declined, Site
+from .symbols import SymbolTable
+
+aten = torch.ops.aten
+
+Layouts = Mapping[str, Sizes]  # the strides of saved tensors, by node name
+
+
+def lower(
+    module: GraphModule,
+    symbols: SymbolTable,
+    *,
+    visible_outputs: int | None = None,
+    saved: Layouts | None = None,
+    use_kernels: bool = True,
+) -> tuple[Program, Layouts]:
+    """Lower a functional ATen graph.
+
+    Outputs past the first `visible_outputs` are saved for backward, so they keep whichever layout they
+    were made in. Those layouts are returned, to be passed as `saved` when the backward graph is lowered.
+    Without `use_kernels`, every node is a library call.
+    """
+    require_functional(module)
+    outputs: list[Any] = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    exposed = [*outputs[:visible_outputs], *(n.args[0] for n in module.graph.nodes if _reads_storage(n))]
+    pinned = {alias for node in exposed if isinstance(node, Node) for alias in _aliased(node)}
+    lowering = _Lowering(module, symbols, saved or {}, pinned, use_kernels)
+    for position, node in enumerate(module.graph.nodes):
+        if node.op != "output":
+            lowering.visit(node, position)
+    program = lowering.program
+    program.outputs = list(map_arg(outputs, lowering.values.__getitem__))
+    if saved is not None:
+        lowering.keep_gradients_apart(outputs)
+    program.symbols = symbols.definitions(lowering.given_sizes)
+    views = zip(outputs, program.outputs, strict=True)
+    return program, {node.name: view.strides for node, view in views if isinstance(view, View)}
+
+
+def require_functional(module: GraphModule) -> None:
+    for node in module.graph.nodes:
+        if _torch.writes_to_an_argument(node):
+            raise CompileError(f"{node.target} writes to its argument, which we cannot reorder safely")
+
+
+def _reads_storage(node: Node) -> bool:
+    return node.target in (aten.as_strided.default, aten.as_strided_scatter.default)
+
+
+def _aliased(node: Node) -> list[Node]:
+    """The node, and those that it is a view of."""
+    source = node.args[0] if node.target is operator.getitem else node
+    if isinstance(source, Node) and getattr(source.target, "is_view", False):
+        return [node, *_aliased(source.all_input_nodes[0])]
+    return [node]
+
+
+class _Lowering:
+    def __init__(
+        self, module: GraphModule, symbols: SymbolTable, saved: Layouts, pinned: set[Node], use_kernels: bool
+    ) -> None:
+        self.module = module
+        self.symbols = symbols
+        self.saved = saved
+        self.pinned = pinned  # these must be laid out exactly as in eager
+        self.use_kernels = use_kernels
+        self.program = Program()
+        self.constants = Constants()
+        self.values: dict[Node, Any] = {}
+        self.traced: dict[Node, Any] = {}
+        self.given_sizes: dict[Size, Given] = {}
+
+    def visit(self, node: Node, position: int) -> None:
+        self.constants.consider(node)
+        example = node.meta.get("val")
+        if node.op == "get_attr":
+            example = operator.attrgetter(str(node.target))(self.module)
+        self.traced[node] = traced = mapped(self._describe, example)
+        origin = Origin(position, _op_name(node), _torch.source_line(node))
+        operands = [(self.values[n], self.traced[n]) for n in node.all_input_nodes]
+        site = Site(node, origin, traced, [pair for pair in operands if isinstance(pair[0], View)], [])
+
+        if node.op == "placeholder":
+            value = self._input(site)
+        elif node.op == "get_attr":
+            value = self._constant(site, example)
+        elif isinstance(example, torch.SymInt):
+            value = traced
+        elif node.target is operator.getitem and isinstance(operands[0][0], list | tuple):
+            value = operator.getitem(*map_arg(node.args, self.values.__getitem__))
+        else:
+            value = self._operation(site)
+
+        if isinstance(value, View) and (node in self.pinned or not self.use_kernels):
+            value = self._as_in_eager(site, value)
+        self.values[node] = value
+        self.program.steps += site.steps
+
+    def keep_gradients_apart(self, nodes: list[Any]) -> None:
+        """Each may become a `.grad` that is written to, so two are one tensor or share no element."""
+        program, kept = self.program, dict[Buffer, dict[View, View]]()
+        program.returns_gradients = True
+        for number, (node, view) in enumerate(zip(nodes, program.outputs, strict=True)):
+            if isinstance(view, View):
+                others = kept.setdefault(view.buffer, {})
+                if view not in others:
+                    origin = Origin(len(self.values), _op_name(node), _torch.source_line(node))
+                    site = Site(node, origin, self.traced[node], [], program.steps)
+                    overlaps = any(may_overlap(view, other) for other in others)
+                    others[view] = self._copied(site, view) if overlaps else view
+                program.outputs[number] = others[view]
+
+    def _copied(self, site: Site, view: View) -> View:
+        if not self.use_kernels or 0 in view.sizes:
+            return library_calls.clone(site, view)
+        nest = site.nest(view)
+        return nest.store(nest.load(view), view.dtype)
+
+    def _describe(self, example: Any) -> Any:
+        if isinstance(example, torch.SymInt):
+            return self.symbols.size(example)
+        if not isinstance(example, torch.Tensor) or not _is_plain(example):
+            return example
+        sizes, strides = (tuple(map(self.symbols.size, s)) for s in (example.shape, example.stride()))
+        offset = self.symbols.size(example.storage_offset())
+        return Traced(DTYPES[example.dtype], example.device, sizes, strides, offset)
+
+    def _input(self, site: Site) -> Any:
+        traced, position = site.traced, len(self.program.inputs)
+        if not isinstance(traced, Traced):
+            self.program.inputs.append(variable := Variable())
+            if isinstance(traced, Polynomial):
+                self.given_sizes[traced] = Given(position, "value")
+            return traced if isinstance(traced, int | Polynomial) else variable
+        buffer = Buffer(
+            traced.dtype, traced.device, traced.sizes, self.saved.get(site.node.name, traced.strides)
+        )
+        self.program.inputs.append(buffer)
+        for dim, size in enumerate(buffer.sizes):
+            self.given_sizes.setdefault(size, Given(position, "size", dim))
+        for dim, stride in enumerate(buffer.strides):
+            if isinstance(stride, Polynomial) and stride not in buffer.sizes:
+                self.given_sizes.setdefault(stride, Given(position, "stride", dim))
+        return buffer.whole
+
+    def _constant(self, site: Site, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        self.program.constants[variable := library_calls.variable_for(site.traced)] = value
+        return library_calls.value_of(variable)
+
+    def _as_in_eager(self, site: Site, view: View) -> View:
+        if self.use_kernels or has_strides(view, site.traced.strides):
+            return site.restride(view, site.traced.strides)
+        return library_calls.restride(site, view)
+
+    def _operation(self, site: Site) -> Any:
+        target: Any = site.node.target
+        schema = _torch.schema_of(target)
+        args, kwargs = map_arg((site.node.args, site.node.kwargs), self.values.__getitem__)
+        rule = RULES.get(target) or RULES.get(getattr(target, "overloadpacket", None))
+        try:
+            if not self.use_kernels:
+                raise Declined("kernels are off")
+            self._require_addressable(site)
+            if rule is None or schema is None:
+                raise Declined(NO_KERNEL)
+            rest = schema.arguments[len(args) :]
+            return rule(
+                site, *args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)
+            )
+        except Declined as reason:
+            site.steps.clear()
+            if site.node not in self.pinned and (constant := self.constants.value(site.node)) is not None:
+                return self._constant(site, constant)
+            args, kwargs = map_arg(
+                (site.node.args, site.node.kwargs), lambda node: self._for_library(site, node)
+            )
+            return library_calls.call(site, args, kwargs, declined=str(reason))
+
+    def _for_library(self, site: Site, node: Node) -> Any:
+        value = self.values[node]
+        return site.restride(value, self.traced[node].strides) if isinstance(value, View) else value
+
+    def _require_addressable(self, site: Site) -> None:
+        if any(isinstance(leaf, torch.Tensor) for leaf in leaves(site.traced)):
+            raise Declined("kernels cannot write this kind of tensor")
+        if any(type(self.values[node]) is Variable for node in site.node.all_input_nodes):
+            raise Declined("kernels cannot read this kind of operand")
+        tensors = site.results + [traced for _, traced in site.operands]
+        if any(0 in tensor.sizes for tensor in tensors) and site.node.target is not aten.cat.default:
+            raise Declined("a tensor is empty")
+        sizes = (size for _, traced in site.operands for size in traced.sizes)
+        if any(isinstance(size, Polynomial) and hint(size) <= 1 for size in sizes):
+            # A guard may hold it there without making it a constant, and then the op may broadcast it.
+            raise Declined("a size that may vary was 0 or 1 when it was traced")
+        if len({tensor.device for tensor in tensors}) > 1:
+            raise Declined("its tensors are on different devices")
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a pointer, sizes and strides say all there is to say about it."""
+    return (
+        tensor.dtype in DTYPES
+        and tensor.layout is torch.strided
+        and tensor.device.type in TARGETS
+        and not tensor.is_neg()
+    )
+
+
+def _op_name(node: Node) -> str:
+    if hasattr(node.target, "overloadpacket"):
+        return str(node.target.overloadpacket)
+    return getattr(node.target, "__name__", node.op)

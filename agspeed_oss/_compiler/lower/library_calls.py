@@ -1,0 +1,91 @@
+"""Library calls: the ops that we leave to ATen, or to a routine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from agspeed_oss import _torch
+
+from ..ir.program import Buffer, Call, Step, Variable, View, leaves, mapped
+from ..target import target_of
+from .layout import Traced, channels_last, dense_strides, has_strides
+from .site import NO_KERNEL, Declined, Site
+
+aten = torch.ops.aten
+
+_BY_DESIGN: set[str] = set()
+
+
+def leave_to_the_library(*ops: Any) -> None:
+    """These belong in a library, and make new tensors. A call to any other op is reported as a fallback."""
+    _BY_DESIGN.update(str(getattr(op, "overloadpacket", op)) for op in ops)
+
+
+def is_left_to_the_library(step: Step) -> bool:
+    return isinstance(step, Call) and str(getattr(step.target, "overloadpacket", None)) in _BY_DESIGN
+
+
+def call(site: Site, args: Any, kwargs: Any, *, declined: str | None = None, layout: Any = None) -> Any:
+    """Call the node's own op. `layout` describes the results where they differ from what was traced."""
+    target: Any = site.node.target
+    is_known = site.origin.op.startswith(("aten.", "prims.", "agspeed_graph."))
+    has_effects = not is_known or torch.Tag.nondeterministic_seeded in target.tags
+    makes_tensors = any(isinstance(leaf, Traced | torch.Tensor) for leaf in leaves(site.traced))
+    reason = declined if makes_tensors and site.origin.op not in _BY_DESIGN else None
+    results = mapped(variable_for, site.traced if layout is None else layout)
+    if _torch.replays_draws(target) and site.results:
+        target = _with_generator_of(site.results[-1].device, target)
+    site.steps.append(Call(target, tuple(args), dict(kwargs), results, site.origin, reason, has_effects))
+    return mapped(value_of, results)
+
+
+def call_another(site: Site, op: Any, result: Buffer, *args: Any) -> View:
+    site.steps.append(Call(op, args, {}, result, site.origin))
+    return result.whole
+
+
+def restride(site: Site, view: View) -> View:
+    """Eager's layout, without a kernel: the executor conforms each result to the strides declared for it."""
+    return call_another(site, aten.alias.default, variable_for(site.traced), view)
+
+
+def clone(site: Site, view: View) -> View:
+    copy = Buffer(view.dtype, view.buffer.device, view.sizes, dense_strides(view.sizes))
+    return call_another(site, aten.clone.default, copy, view)
+
+
+def follow_channels_last(site: Site, *args: Any) -> Any:
+    """The rule for an op on images that has no kernel: stay in channels-last if an operand already is."""
+    images = [arg for arg in args if isinstance(arg, View)]
+    if not any(len(image.sizes) > 3 and has_strides(image, channels_last(image.sizes)) for image in images):
+        raise Declined(NO_KERNEL)
+    arguments = [site.restride(a, channels_last(a.sizes)) if isinstance(a, View) else a for a in args]
+    return call(site, arguments, {}, declined=NO_KERNEL, layout=mapped(in_channels_last, site.traced))
+
+
+def in_channels_last(traced: Traced | None) -> Traced | None:
+    return traced and replace(traced, strides=channels_last(traced.sizes))
+
+
+def variable_for(traced: Any) -> Any:
+    if isinstance(traced, Traced):
+        return Buffer(traced.dtype, traced.device, traced.sizes, traced.strides)
+    return None if traced is None else Variable()
+
+
+def value_of(variable: Variable | None) -> Any:
+    return variable.whole if isinstance(variable, Buffer) else variable
+
+
+def _with_generator_of(device: torch.device, op: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's wrappers save and set the generator of the current device, whichever one the op draws on."""
+
+    def on_that_device(*args: Any, **kwargs: Any) -> Any:
+        with target_of(device).made_current(device):
+            return op(*args, **kwargs)
+
+    return on_that_device

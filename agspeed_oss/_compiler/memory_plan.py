@@ -1,0 +1,98 @@
+"""Where a program's temporaries lie, and when each variable dies.
+
+Temporaries whose lives do not meet share a block, and each device's blocks lie in one arena. So a step
+allocates nothing, and often writes to memory that is still in a cache.
+
+An arena lives as long as its program runs, while the tensors around it come and go. With large temporaries in
+it, it would raise the peak. So those are allocated by themselves, which at their size costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .ir.program import Buffer, Launch, Program, Step, Variable, variables_in
+from .ir.sizes import Size, hint, provably_at_most
+
+ALWAYS_AFFORDABLE = 1 << 20  # bytes
+AFFORDABLE_SHARE = 1 / 128  # of the program's inputs and outputs
+# Addresses that agree modulo 4096 compete for one set of a cache, so a block is an odd number of these.
+ALIGNMENT = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    number: int
+    device: Any
+    size: Size  # in bytes
+
+
+@dataclass
+class MemoryPlan:
+    dying: dict[Step, list[Variable]]  # after that step
+    blocks: list[Block] = field(default_factory=list)
+    places: dict[Buffer, Block] = field(default_factory=dict)
+
+    def lay_out(self, evaluate: Callable[[Size], int]) -> tuple[dict[Block, int], dict[Any, int]]:
+        """Each block's offset, and the size of each device's arena."""
+        offsets, ends = {}, defaultdict[Any, int](int)
+        for block in self.blocks:
+            offsets[block] = ends[block.device]
+            ends[block.device] += (-(-evaluate(block.size) // ALIGNMENT) | 1) * ALIGNMENT
+        return offsets, dict(ends)
+
+
+def plan_memory(program: Program, filling: Collection[Step], borrowing: Collection[Step]) -> MemoryPlan:
+    """Besides kernels, `filling` steps write to buffers that they are given.
+
+    `borrowing` steps neither keep an operand nor return a view of one.
+    """
+    outputs = set(variables_in(program.outputs))
+    last_use = {variable: step for step in program.steps for variable in (*step.writes, *step.reads)}
+    dying: dict[Step, list[Variable]] = {step: [] for step in program.steps}
+    for variable, step in last_use.items():
+        if variable not in outputs:
+            dying[step].append(variable)
+
+    calls = [step for step in program.steps if not isinstance(step, Launch)]
+    escaping = outputs.union(*(call.reads for call in calls if call not in borrowing))
+    made = (step.writes for step in program.steps if isinstance(step, Launch) or step in filling)
+    temporaries = {b for writes in made for b in _buffers(writes) if b not in escaping and 0 not in b.sizes}
+
+    ends = sum(hint(_bytes(buffer)) for buffer in _buffers([*program.inputs, *outputs]))
+    largest = affordable = max(ALWAYS_AFFORDABLE, int(AFFORDABLE_SHARE * ends))
+    while True:
+        plan = _placed({b for b in temporaries if hint(_bytes(b)) <= largest}, MemoryPlan(dying))
+        if sum(hint(block.size) for block in plan.blocks) <= affordable:
+            return plan
+        largest //= 2
+
+
+def _placed(temporaries: set[Buffer], plan: MemoryPlan) -> MemoryPlan:
+    """Each takes the smallest free block that holds it at any sizes, and of those the one freed last."""
+    free: list[Block] = []
+    for step, dying in plan.dying.items():
+        for buffer in _buffers(step.writes):
+            if buffer in temporaries:
+                size = _bytes(buffer)
+                fitting = (
+                    b for b in reversed(free) if b.device == buffer.device and provably_at_most(size, b.size)
+                )
+                if block := min(fitting, key=lambda block: hint(block.size), default=None):
+                    free.remove(block)
+                else:
+                    plan.blocks.append(block := Block(len(plan.blocks), buffer.device, size))
+                plan.places[buffer] = block
+        free += (plan.places[buffer] for buffer in _buffers(dying) if buffer in temporaries)
+    return plan
+
+
+def _buffers(variables: Iterable[Variable]) -> list[Buffer]:
+    return [variable for variable in variables if isinstance(variable, Buffer)]
+
+
+def _bytes(buffer: Buffer) -> Size:
+    return buffer.whole.span * (buffer.dtype.bits // 8)

@@ -1,0 +1,180 @@
+"""Computes what a kernel computes, one ATen op at a time. A value is a tensor with a dimension per axis."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .ir.dtypes import DType
+from .ir.index import Axis, Index
+from .ir.kernel import Kernel, Store
+from .ir.values import Apply, Cast, Checked, Constant, Inside, Load, Position, Reduce, Value, identity
+from .lower.layout import TORCH_DTYPES
+from .routine import Sizes
+
+SLICE_POINTS = 1 << 24  # bounds the temporaries of a large kernel
+ROUNDINGS = 64  # how far a routine or a reordered sum may stray, in units of the last place
+
+_DTYPES = TORCH_DTYPES | {DType.U32: torch.int64}
+_RENAMED: dict[str, Callable[..., Tensor]] = {
+    **{"and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor, "not": torch.bitwise_not},
+    **{"shift_right": torch.bitwise_right_shift, "rint": torch.round},
+}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "add": torch.sum,
+    "maximum": torch.amax,
+    "minimum": torch.amin,
+}
+
+
+def slices(kernel: Kernel, tensors: Sequence[Tensor], sizes: Sizes) -> Iterator[Slice]:
+    """One launch, cut along an axis that nothing is reduced over."""
+    whole = Slice(kernel, tensors, sizes)
+    free = [axis for axis in kernel.axes if not any(axis in axes for axes in kernel.reduced_sets)]
+    if not free:
+        yield whole
+        return
+    axis = max(free, key=lambda axis: len(whole.ranges[axis]))
+    along = whole.ranges[axis]
+    step = max(SLICE_POINTS * len(along) // max(torch.Size(whole.shape(kernel.axes)).numel(), 1), 1)
+    for start in range(0, len(along), step):
+        yield Slice(kernel, tensors, sizes, {axis: along[start : start + step]})
+
+
+class Slice:
+    """Part of a launch."""
+
+    def __init__(
+        self, kernel: Kernel, tensors: Sequence[Tensor], sizes: Sizes, part: dict[Axis, range] | None = None
+    ) -> None:
+        self.kernel = kernel
+        self._tensors = dict(zip(kernel.parameters, tensors, strict=True))
+        self._number = sizes
+        self._device = tensors[0].device
+        self.ranges = {axis: range(self._number(axis.extent)) for axis in kernel.axes} | (part or {})
+
+    def shape(self, axes: Iterable[Axis]) -> list[int]:
+        return [len(along) if axis in axes else 1 for axis, along in self.ranges.items()]
+
+    def expected(self, noise: torch.Generator | None = None) -> list[Tensor]:
+        """What each store should leave. With `noise`, every rounding errs at random by as much as it may."""
+        values: dict[Value, Tensor] = {}
+        uses = Counter(operand for value in self.kernel.values for operand in value.operands)
+        uses.update(store.value for store in self.kernel.stores)
+        for value in self.kernel.values:
+            values[value] = self._compute(value, [values[operand] for operand in value.operands], noise)
+            for operand in value.operands:
+                uses[operand] -= 1
+                if not uses[operand]:
+                    del values[operand]
+
+        def stored(store: Store) -> Tensor:
+            result, partial = values[store.value], store.partial
+            if partial:
+                result = self._reduce(partial.combine, result, partial.across, noise)
+            return result.expand(self.shape(store.index.axes))
+
+        return [stored(store) for store in self.kernel.stores]
+
+    def found(self) -> list[Tensor]:
+        """What each store did leave. Chunks are combined, since a column reduction cuts them as it likes."""
+        copies = [(store.partial, self._destination(store)) for store in self.kernel.stores]
+        return [_REDUCTIONS[p.combine](copy, 0).to(copy.dtype) if p else copy[0] for p, copy in copies]
+
+    def write(self) -> None:
+        """Do the kernel's work in its place."""
+        for store, result in zip(self.kernel.stores, self.expected(), strict=True):
+            copies = self._destination(store)
+            if store.partial:
+                copies.copy_(self._compute(identity(store.partial.combine, store.value.dtype), [], None))
+            copies[0] = result
+
+    def _compute(self, value: Value, operands: list[Tensor], noise: torch.Generator | None) -> Tensor:
+        dtype = _DTYPES[value.dtype]
+        match value:
+            case Constant():
+                exact = torch.float64 if value.dtype.is_float else torch.int64
+                result = torch.full(self.shape(()), value.number, dtype=exact, device=self._device)
+            case Position(index=index):
+                result = self._position(index)
+            case Inside(index=index):
+                result = self._inside(index)
+            case Load():
+                result = self._load(value)
+            case Checked():
+                result = operands[0]
+            case Cast():
+                result = operands[0]
+                if value.dtype.is_float and value.dtype.bits <= value.source.dtype.bits:
+                    result = _blurred(result, torch.finfo(dtype).eps, noise)
+            case Reduce():
+                result = self._reduce(value.combine, operands[0], value.over, noise)
+            case Apply(op=op):
+                result = (_RENAMED.get(op) or getattr(torch, op))(*operands)
+                if value.dtype.is_float and op != "where":
+                    result = _blurred(result, ROUNDINGS * torch.finfo(dtype).eps, noise)
+        return result.to(dtype) & 0xFFFFFFFF if value.dtype is DType.U32 else result.to(dtype)
+
+    def _reduce(
+        self, combine: str, terms: Tensor, over: frozenset[Axis], noise: torch.Generator | None
+    ) -> Tensor:
+        dims = [dim for dim, axis in enumerate(self.ranges) if axis in over]
+        terms = terms.expand(torch.broadcast_shapes(terms.shape, self.shape(over)))
+        result = _REDUCTIONS[combine](terms, dims, keepdim=True).to(terms.dtype)
+        if noise and combine == "add" and terms.is_floating_point():
+            # The error of a sum goes by the size of its terms, however much they cancel.
+            scale = torch.linalg.vector_norm(terms, dim=dims, keepdim=True) + result.abs()
+            result = result + (_blurred(scale, ROUNDINGS * torch.finfo(terms.dtype).eps, noise) - scale)
+        return result
+
+    def _load(self, load: Load) -> Tensor:
+        tensor = self._tensors[load.parameter]
+        if not load.index.windows:
+            return self._view(tensor, load.index)
+        span = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        inside = self._inside(load.index)
+        positions = torch.where(inside, self._position(load.index), 0)
+        return tensor.as_strided([span], [1])[positions].masked_fill(~inside, 0)
+
+    def _destination(self, store: Store) -> Tensor:
+        """With one more dimension in front, for the chunks."""
+        chunks, stride = (
+            (store.partial.chunks, self._number(store.partial.stride)) if store.partial else (1, 0)
+        )
+        view = self._view(self._tensors[store.parameter], store.index)
+        return view.as_strided([chunks, *view.shape], [stride, *view.stride()])
+
+    def _view(self, tensor: Tensor, index: Index) -> Tensor:
+        strides = [self._number(index.stride(axis)) for axis in self.ranges]
+        skipped = sum(
+            stride * along.start for stride, along in zip(strides, self.ranges.values(), strict=True)
+        )
+        offset = tensor.storage_offset() + self._number(index.flat.offset) + skipped
+        return tensor.as_strided(self.shape(index.axes), strides, offset)
+
+    def _position(self, index: Index) -> Tensor:
+        position = torch.full(self.shape(()), self._number(index.flat.offset), device=self._device)
+        for axis in index.axes:
+            steps = torch.arange(self.ranges[axis].start, self.ranges[axis].stop, device=self._device)
+            position = position + steps.view(self.shape([axis])) * self._number(index.stride(axis))
+        return position
+
+    def _inside(self, index: Index) -> Tensor:
+        inside = torch.ones(self.shape(()), dtype=torch.bool, device=self._device)
+        for window in index.windows:
+            position = self._position(window.position)
+            inside = inside & (position >= 0) & (position < self._number(window.extent))
+        return inside
+
+
+def _blurred(tensor: Tensor, share: float, noise: torch.Generator | None) -> Tensor:
+    """Each element off by between half of that share and all of it, so that none is right by luck."""
+    if noise is None or not tensor.is_floating_point():
+        return tensor
+    error = tensor.new_empty(tensor.shape).uniform_(-share / 2, share / 2, generator=noise)
+    return tensor * error.add_(error.sign(), alpha=share / 2).add_(1)

@@ -1,0 +1,164 @@
+"""Ways of doing a step. A kernel has one for each configuration, and a library call whichever are offered."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from agspeed_oss._support.cache import Cache
+
+from .ir.program import Buffer, Call, Variable, View, leaves, mapped
+from .ir.sizes import Polynomial, Symbol, evaluate
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The values of a program's symbols."""
+
+    values: Mapping[Symbol, int]
+
+    def __call__(self, nested: Any) -> Any:
+        """The same, with a number for each size, and a view for each buffer."""
+        return mapped(self._known, nested)
+
+    def _known(self, value: Any) -> Any:
+        match value:
+            case Polynomial():
+                return evaluate(value, self.values)
+            case Buffer():
+                return self._known(value.whole)
+            case View():
+                return View(value.buffer, *self((value.sizes, value.strides, value.offset)))
+        return value
+
+
+@dataclass(frozen=True)
+class Work:
+    """A routine at known sizes.
+
+    If it `fills`, `run` gets the step's operands and then its results. If not, it gets the operands, and
+    returns the results. `way` does the same inside the executor.
+    """
+
+    run: Callable[[Sequence[Tensor]], Any]
+    fills: bool = True
+    way: Any = None
+    calls_torch: bool = False  # the way is an op, which takes the step's own arguments
+
+
+class Routine(Protocol):
+    def __call__(self, sizes: Sizes, /) -> Work:
+        """Does now whatever depends only on the sizes."""
+
+
+def in_python(call: Call, function: Callable[..., Any]) -> Routine:
+    """`function` takes the call's arguments, and returns its results."""
+
+    def prepare(sizes: Sizes) -> Work:
+        def run(operands: Sequence[Tensor]) -> Any:
+            args, kwargs = arguments_of(call, operands, sizes)
+            return [tensor for _, tensor in results_of(call, function(*args, **kwargs))]
+
+        return Work(run, fills=False)
+
+    return prepare
+
+
+def filling(call: Call, function: Callable[..., Any]) -> Routine:
+    """`function` takes the call's arguments, and its results as `out`."""
+
+    def prepare(sizes: Sizes) -> Work:
+        def run(tensors: Sequence[Tensor]) -> None:
+            args, kwargs = arguments_of(call, tensors, sizes)
+            results = iter(tensors[len(call.operands) :])
+            function(*args, **kwargs, out=mapped(lambda result: result and next(results), call.results))
+
+        return Work(run)
+
+    return prepare
+
+
+def by_torch(call: Call, op: Any = None) -> Routine:
+    """The call's own op, or else `op`, which is its overload with `out`."""
+    routine, name = (filling(call, op), op) if op else (in_python(call, call.target), call.target)
+
+    def prepare(sizes: Sizes) -> Work:
+        work = routine(sizes)
+        return Work(work.run, work.fills, way_calling(name, work.fills), calls_torch=True)
+
+    return prepare
+
+
+def way_calling(op: Any, fills: bool) -> Any:
+    name, _, overload = op.name().partition(".")
+    return torch.classes.agspeed_executor.Way.calling(name, overload, fills)
+
+
+def arguments_of(
+    call: Call, operands: Sequence[Tensor], sizes: Sizes, others: Mapping[Variable, Any] | None = None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`others` has the values of the variables that are no buffers."""
+    tensors = iter(operands)
+
+    def actual(value: Any) -> Any:
+        if isinstance(value, Variable):
+            return (others or {})[value]
+        return next(tensors) if isinstance(value, View) else sizes(value)
+
+    return mapped(actual, call.args), mapped(actual, call.kwargs)
+
+
+def results_of(call: Call, returned: Any) -> list[tuple[Variable, Any]]:
+    """Each of the call's writes, with its value."""
+
+    def pairs(declared: Any, found: Any) -> list[Any]:
+        if isinstance(declared, list | tuple):
+            return [pair for each in zip(declared, found, strict=True) for pair in pairs(*each)]
+        return [] if declared is None else [(declared, found)]
+
+    return pairs(call.results, returned)
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A routine whose code is still compiling."""
+
+    wait: Callable[[], Routine | None]  # None if that fails
+
+
+Offers = dict[str, Routine | Pending]
+
+OFFERS: dict[tuple[Any, str], list[Callable[[Call, Cache], Offers]]] = defaultdict(list)
+
+
+def offers(*ops: Any, on: str | Sequence[str]) -> Callable[[Function], Function]:
+    """Register `offer(call, cache)`, which names the routines that accept a call on those kinds of device.
+
+    They must accept it at any sizes. The first is the default. With none, the call stays as it is.
+    """
+
+    def register(offer: Function) -> Function:
+        for op in ops:
+            for kind in [on] if isinstance(on, str) else on:
+                OFFERS[op, kind].append(offer)
+        return offer
+
+    return register
+
+
+def offered_for(call: Call, cache: Cache) -> Offers:
+    tensors = [*call.reads, *leaves(call.results)]
+    buffers = [tensor for tensor in tensors if isinstance(tensor, Buffer)]
+    if len({buffer.device for buffer in buffers}) != 1 or any(type(t) is Variable for t in tensors):
+        return {}
+    if any(0 in buffer.sizes for buffer in buffers):
+        return {}
+    registered = OFFERS.get((call.target, buffers[0].device.type), ())
+    return {name: routine for offer in registered for name, routine in offer(call, cache).items()}

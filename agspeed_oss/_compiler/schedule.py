@@ -1,0 +1,86 @@
+"""The scheduler: finds a kernel's loop nest, or says why it has none.
+
+The fuser proposes kernels and this module alone decides which are legal, for both back ends.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from .ir.index import Axis, points
+from .ir.kernel import Kernel
+from .ir.plan import Plan, Sweep
+from .ir.sizes import hint, provably_at_most
+from .ir.values import Reduce, Value
+
+MOST_VALUES = 400  # keeps compile times and register pressure in hand
+MOST_PARAMETERS = 40
+LONGEST_BANDED_ROW = 8192  # a GPU keeps the row, and a partial sum for each of its columns, in registers
+TYPICAL_VECTOR = 16
+STRIDED_BYTES = 16  # what one such element costs, in bytes of contiguous traffic
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+@lru_cache(maxsize=8192)
+def schedule(kernel: Kernel) -> Plan | Refusal:
+    if len(kernel.values) > MOST_VALUES or len(kernel.parameters) > MOST_PARAMETERS:
+        return Refusal("the kernel would be too large")
+    row_reductions = {reduction.over for reduction in kernel.reductions}
+    column_reductions = {(s.partial.across, s.partial.chunks) for s in kernel.stores if s.partial}
+    if len(row_reductions) > 1 or len(column_reductions) > 1:
+        return Refusal("reductions run over different axes")
+    reduced: frozenset[Axis] = next(iter(row_reductions), frozenset())
+    across, chunks = next(iter(column_reductions), (frozenset(), None))
+
+    everything = frozenset(kernel.axes)
+    for store in kernel.stores:
+        if store.axes != everything and (store.partial or store.axes != everything - reduced):
+            return Refusal("a store is neither per element nor per row")
+    if across & reduced:
+        return Refusal("an axis is reduced both within rows and across them")
+    if across and not provably_at_most(points(reduced), LONGEST_BANDED_ROW):
+        return Refusal("rows may be too long to reduce both ways at once")
+
+    lane = _most_contiguous(kernel, reduced if across and reduced else everything - across)
+    outer = [axis for axis in kernel.axes if axis not in reduced and axis is not lane]
+    inner = sorted((axis for axis in kernel.axes if axis in reduced), key=lambda axis: axis is lane)
+    return Plan(
+        kernel,
+        batch=tuple(axis for axis in outer if across and axis not in across),
+        rows=tuple(axis for axis in outer if not across or axis in across),
+        reduced=tuple(inner),
+        lane=lane,
+        chunks=chunks,
+        sweeps=_sweeps(kernel, reduced),
+        closing=tuple(store for store in kernel.stores if store.axes.isdisjoint(reduced)),
+    )
+
+
+def _most_contiguous(kernel: Kernel, allowed: frozenset[Axis]) -> Axis | None:
+    def waste(axis: Axis) -> float:
+        # Lanes that are not neighbours in memory move one at a time, whatever their width.
+        strided = (a for a in kernel.accesses if a.index.stride(axis) not in (0, 1))
+        scattered = sum(hint(points(a.index.axes)) * STRIDED_BYTES for a in strided)
+        idle_lanes = max(1.0, TYPICAL_VECTOR / max(hint(axis.extent), 1))
+        return (kernel.traffic + scattered) * idle_lanes
+
+    return min((axis for axis in reversed(kernel.axes) if axis in allowed), key=waste, default=None)
+
+
+def _sweeps(kernel: Kernel, reduced: frozenset[Axis]) -> tuple[Sweep, ...]:
+    """Do each reduction and store in the first sweep that has what it needs."""
+    needs: dict[Value, int] = {}
+    for value in kernel.values:
+        needs[value] = max((needs[operand] for operand in value.operands), default=0)
+        needs[value] += isinstance(value, Reduce)
+    sweeps = (
+        Sweep(
+            tuple(reduction for reduction in kernel.reductions if needs[reduction.source] == number),
+            tuple(store for store in kernel.stores if store.axes & reduced and needs[store.value] == number),
+        )
+        for number in range(max(needs.values()) + 1)
+    )
+    return tuple(sweep for sweep in sweeps if sweep.reductions or sweep.stores)

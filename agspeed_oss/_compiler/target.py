@@ -1,0 +1,148 @@
+"""What a kind of device must provide. Each folder of `_targets` registers one."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agspeed_oss._support.cache import Cache
+
+from .ir.dtypes import DType
+from .ir.plan import Plan
+from .routine import Routine
+
+Context = contextlib.AbstractContextManager[Any]
+
+
+@dataclass(frozen=True)
+class BuiltKernel:
+    name: str
+    source: str
+    configurations: dict[str, Routine]  # the default first
+
+
+class Target(ABC):
+    kind: str  # as in `torch.device.type`
+    title: str
+    backend: str  # as in `optimize(backend=...)`
+
+    # How many independent pieces of work keep it busy: rows of a row reduction, chunks of a column one.
+    busy_rows: int
+    busy_chunks: int
+    channels_last_dtypes: Collection[DType]  # in which its convolutions prefer that layout
+    checks_first_launch: bool  # of each kernel, against ATen
+
+    # Building
+
+    @abstractmethod
+    def build(
+        self, plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]
+    ) -> list[BuiltKernel]:
+        """One kernel for each name. All are passed at once, so that they can compile side by side."""
+
+    @abstractmethod
+    def remedy(self) -> str:
+        """What to do if `build` fails."""
+
+    # The machine
+
+    @abstractmethod
+    def is_present(self) -> bool: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """For `doctor`. It raises if something is missing."""
+
+    @abstractmethod
+    def hardware(self, device: torch.device) -> str:
+        """Timings hold only where this is the same."""
+
+    @abstractmethod
+    def current_device(self) -> torch.device | None:
+        """None if the process has not used one."""
+
+    def made_current(self, device: torch.device) -> Context:
+        return contextlib.nullcontext()
+
+    # Memory
+
+    def pools(self, size: int) -> bool:
+        """Whether a buffer of that many bytes should come from our pool."""
+        return False
+
+    def page_fault_seconds(self, results: Sequence[Tensor | None]) -> float:
+        """What these would cost in a real step, and do not in a timing loop."""
+        return 0.0
+
+    @abstractmethod
+    def release_spare_memory(self) -> None: ...
+
+    @abstractmethod
+    def zeros_for_reading(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """In as little memory as it can."""
+
+    # Timing
+
+    long_step_seconds: float  # a step that takes longer holds enough memory for a race to raise the peak
+
+    @abstractmethod
+    def synchronize(self, device: torch.device) -> None: ...
+
+    def wall_time(self, function: Callable[[], Any], device: torch.device) -> float:
+        """Seconds until the work is done, Python included."""
+        self.synchronize(device)
+        start = time.perf_counter()
+        function()
+        self.synchronize(device)
+        return time.perf_counter() - start
+
+    def device_time(self, function: Callable[[], Any], device: torch.device) -> float:
+        """Seconds that the device is busy."""
+        return self.wall_time(function, device)
+
+    def lap(self, function: Callable[[], Any], device: torch.device) -> tuple[Any, Callable[[], float]]:
+        """The result, and a way to ask later how long it took. The device is not waited for until then."""
+        began = time.perf_counter()
+        result = function()
+        seconds = time.perf_counter() - began
+        return result, lambda: seconds
+
+    # Random numbers
+
+    @abstractmethod
+    def generator_state(self, device: torch.device) -> Tensor: ...
+
+    @abstractmethod
+    def private_draws(self, devices: Collection[torch.device]) -> Context:
+        """This thread draws the numbers that it would have drawn, and the generators end as they were."""
+
+
+TARGETS: dict[str, Target] = {}
+
+
+def register(target: Target) -> None:
+    TARGETS[target.kind] = target
+
+
+def target_of(device: torch.device) -> Target:
+    return TARGETS[device.type]
+
+
+def autocast_state() -> Hashable:
+    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in TARGETS)
+
+
+@contextlib.contextmanager
+def private_draws(devices: Collection[torch.device]) -> Iterator[None]:
+    """For runs that the user did not ask for."""
+    with contextlib.ExitStack() as stack:
+        for kind, target in TARGETS.items():
+            stack.enter_context(target.private_draws([device for device in devices if device.type == kind]))
+        yield

@@ -1,0 +1,13 @@
+"""From `optimize` to Dynamo's graphs, and the life of each.
+
+optimize    the public functions, and the back end that `torch.compile` finds by name
+entry       the callable that replaces `model.forward`
+attachment  how it sits on the model
+routing     which of its calls are left to eager
+bypass      training that never reaches it
+session     what one model's graphs share, and how failures are reported
+graph       one Dynamo graph: traced, raced against eager, then called
+overlaps    a trace for each way in which its written inputs overlap
+programs    its forward and backward, compiled when they first run
+headline    the gain, in one line
+"""

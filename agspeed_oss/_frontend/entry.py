@@ -1,0 +1,128 @@
+"""The callable that takes the place of `model.forward`, of `training_step`, or of a plain function."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from agspeed_oss import _torch
+
+from . import graph
+from .routing import Router
+from .session import Session, this_thread
+
+
+class Owner:
+    """The model that some entries belong to. It holds them, so they hold it weakly."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._class = type(model)
+        self.get: Callable[[], Any] = weakref.ref(model)
+        if hasattr(model, "__del__"):  # it would run for the heir too
+            self.get = lambda: model
+
+    def bequeath(self, attributes: dict[str, Any]) -> None:
+        """An entry may outlive its model, as in `optimize(Net()).forward(x)`. It then runs on an heir."""
+        if self.get() is None:
+            heir = object.__new__(self._class)
+            vars(heir).update(attributes)
+            self.get = lambda: heir
+
+
+class Entry:
+    """It keeps the signature, which `Trainer` reads, and has no `__func__`, which Accelerate would rebind.
+
+    It pickles and deep-copies as the plain method, so a copy of the model is an ordinary model.
+    """
+
+    def __init__(self, target: Callable[..., Any] | str, session: Session, owner: Owner | None) -> None:
+        """`target` is a callable, or the name of a method of the owner's class."""
+        self.method = target if isinstance(target, str) else None
+        self.session = session
+        self._target, self._owner = target, owner
+        self.__name__, self.__doc__ = getattr(self.plain, "__name__", "forward"), self.plain.__doc__
+        self._router = Router(session.options)
+        self._captured: dict[bool, Callable[..., Any]] = {}
+        self._shortcuts: _torch.Shortcuts | None = None
+        self._graphs_in_shortcuts = 0
+        self._note_while_tracing = _torch.run_while_tracing(session.bypass.note_reached)
+
+    @property
+    def plain(self) -> Callable[..., Any]:
+        if not isinstance(self._target, str):
+            return self._target
+        model = self._model()
+        return getattr(type(model), self._target).__get__(model)
+
+    __wrapped__ = plain
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__code__":  # `torch.export` reads it
+            return self.plain.__code__
+        raise AttributeError(
+            f"an optimized method has no {name}. For TorchScript, call agspeed_oss.restore(model) first"
+        )
+
+    def _model(self) -> Any:
+        return self._owner.get() if self._owner else None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # an enclosing model is being captured, and takes us along
+            self._note_while_tracing()
+            return self.plain(*args, **kwargs)
+        session = self.session
+        # After `restore`, a framework's wrapper may still call us.
+        if session.is_over or this_thread.is_paused:
+            return self.plain(*args, **kwargs)
+        session.bypass.note_reached()
+        # If one autocast block holds the whole training loop, its cached casts predate the last update.
+        torch.clear_autocast_cache()
+        if self._shortcuts and not (_torch.another_tracer_is_active() or _torch.under_ddp()):
+            plain = self.plain
+            if shortcut := self._shortcuts.find(plain, args, kwargs):
+                self._router.note_usual_call()
+                return shortcut(plain, *args, **kwargs)
+        model = self._model()
+        if self._router.stays_eager(model, args, kwargs, is_verified=session.observer is not None):
+            return self.plain(*args, **kwargs)
+
+        record, start = session.record, time.perf_counter()
+        compiled_calls, graphs = session.compiled_calls, len(record.graphs)
+        session.suspected.clear()
+        result = self._under_dynamo()(self.plain, *args, **kwargs)
+        if len(record.graphs) > graphs:
+            record.start_up_seconds += time.perf_counter() - start
+        session.confirm_suspicions()
+        if not record.graphs and not record.fallbacks:
+            session.fall_back(self.__name__, "Dynamo captured no graph; TORCH_LOGS=graph_breaks shows why")
+        elif session.compiled_calls == compiled_calls and any(g.eager_because for g in record.graphs):
+            self._router.note_faster_in_eager(model, args, kwargs)
+        session.announce_if_tuned()
+        if self._graphs_in_shortcuts != len(record.graphs) and record.tuning_done and not _torch.under_ddp():
+            # Where a graph lost its race, the router has the shorter way.
+            self._graphs_in_shortcuts, has_losers = (
+                len(record.graphs),
+                any(g.eager_because for g in record.graphs),
+            )
+            self._shortcuts = None if has_losers else _torch.Shortcuts(self._under_dynamo())
+        return result
+
+    def _under_dynamo(self) -> Callable[..., Any]:
+        """Under DDP, Dynamo splits the graph so that all-reduces overlap backward. That needs a new trace."""
+        distributed = _torch.under_ddp()
+        if distributed not in self._captured:
+            self._captured[distributed] = graph.capture(self.session)
+        return self._captured[distributed]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.plain, memo)
+
+    def __reduce__(self) -> Any:
+        return self.plain.__reduce__() if inspect.ismethod(self.plain) else (functools.partial, (self.plain,))

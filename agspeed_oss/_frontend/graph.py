@@ -1,0 +1,204 @@
+"""One graph that Dynamo captured, from tracing to its steady state."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from agspeed_oss import _extension, _torch
+from agspeed_oss._compiler.target import autocast_state
+from agspeed_oss._ops.dropout import seeds
+from agspeed_oss._runtime.autograd_node import AutogradNode
+from agspeed_oss._runtime.race import race
+from agspeed_oss._support.cache import digest
+from agspeed_oss._support.errors import CompileError
+from agspeed_oss._support.record import GraphRecord
+from agspeed_oss._trace.tracing import trace
+
+from . import overlaps
+from .programs import Programs
+from .session import COMPILING, Session
+
+log = logging.getLogger(__name__)
+
+MOST_NODES = 50_000  # a Llama of 126 layers has a quarter of that
+_PURE_NAMESPACES = ("aten", "prims", "agspeed_graph")
+
+
+def capture(session: Session) -> Callable[..., Any]:
+    """A `call(function, *args, **kwargs)` with no memory of earlier ones."""
+    with _torch.imports_uninterrupted():
+        return _torch.capture(partial(compile_graph, session), session, MOST_NODES)
+
+
+def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """The Dynamo back end."""
+    if inputs and not any(isinstance(value, torch.Tensor) for value in inputs) and _only_counts(module):
+        return module.forward  # arithmetic on a step counter, say
+    location = next(filter(None, map(_torch.source_line, module.graph.nodes)), None)
+    record = GraphRecord(f"graph {len(session.record.graphs)}", location, session.recompile_cause)
+    eager = module.forward
+    try:
+        with session.stage(f"deriving the backward pass of {record.name}"):
+            traced = Graph(session, record, module, inputs, eager)
+        another = partial(_for_another_overlap, session, record.name, module)
+        graph = overlaps.guarded(traced.call, inputs, traced.written_inputs, another)
+    except Exception as error:
+        if _torch.is_restart(error):
+            raise
+        graph, record.eager_because = eager, _torch.summary(error)
+        session.suspect(record.name, record.eager_because)
+    session.record.graphs.append(record)
+    return graph
+
+
+def _for_another_overlap(session: Session, name: str, module: GraphModule, traces: int) -> Any:
+    if traces < _torch.recompile_limit():
+        return partial(capture(session), module)
+    session.fall_back(name, "its inputs keep overlapping in new ways, and it reached the recompile limit")
+    return module.forward
+
+
+def _only_counts(module: GraphModule) -> bool:
+    return all(not getattr(node.meta.get("example_value"), "shape", ()) for node in _torch.nodes_in(module))
+
+
+def _without_zero_gradients(traced: Callable[..., Any], known: _torch.TracedInputs, *inputs: Any) -> Any:
+    outputs = traced(*inputs)
+    known.keep_absent_gradients_absent(outputs)
+    return outputs
+
+
+class Graph:
+    def __init__(
+        self,
+        session: Session,
+        record: GraphRecord,
+        module: GraphModule,
+        inputs: list[Any],
+        eager: Callable[..., Any],
+    ) -> None:
+        if (nodes := sum(1 for _ in _torch.nodes_in(module))) > MOST_NODES:
+            raise CompileError(f"it has {nodes} operations, and the limit is {MOST_NODES}")
+        _torch.pass_floats_as_tensors(module)
+        self._session = session
+        self._record = record
+        self._eager = eager
+        self._frame = _torch.frame_being_compiled()
+        self._code = digest(*(part.code for part in _torch.graphs_in(module)))
+        # A custom autograd function may rely on getting zeros for an unused output.
+        self._backward_is_linear = not any(
+            "autograd_function" in str(node.target) for node in _torch.nodes_in(module)
+        )
+
+        _extension.load(session.cache)
+        self._programs = Programs(session, record)
+        self._traced, record.gradient_rules = trace(
+            module, inputs, self._programs, session.cache, session.options.memory_budget
+        )
+        _torch.accept_batched_gradients(self._programs.inputs)
+        self._long_way = self._traced
+        if (
+            len(self._programs.gradient_positions) > 1
+            and self._backward_is_linear
+            and self._programs.inputs.are_plain
+        ):
+            self._long_way = partial(_without_zero_gradients, self._traced, self._programs.inputs)
+        self._node: AutogradNode | None = None
+        self._may_become_a_node = self._backward_is_linear
+        self.written_inputs = self._programs.inputs.mutated
+        self._run: Callable[..., Any] | None = None
+
+    def call(self, *inputs: Any) -> Any:
+        if self._run is None:
+            if _torch.fake_mode_is_active():  # DDP's graph splitter asks for example outputs
+                return self._traced(*inputs)
+            with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted():
+                self._run = self._run or self._prepare(inputs)
+                return self.call(*inputs)
+        self._record.calls += 1
+        self._session.compiled_calls += self._run is not self._eager
+        return self._run(*inputs)
+
+    def _compiled(self, *inputs: Any) -> Any:
+        node = self._node
+        if node and not (node.companion.was_needed or self._session.observer or _torch.autograd_is_watched()):
+            return node.apply(inputs)
+        if self._may_become_a_node and self._programs.are_settled:
+            self._may_become_a_node = False
+            self._node = self._programs.as_one_node(self._long_way, len(inputs))
+        return self._long_way(*inputs)
+
+    def _prepare(self, inputs: Sequence[Any]) -> Callable[..., Any]:
+        try:
+            self._programs.compile_forward()
+        except Exception as error:
+            self._session.fall_back(self._record.name, _torch.summary(error), error)
+            self._record.eager_because = _torch.summary(error)
+            return self._eager
+        options = self._session.options
+        if (
+            options.backend == "auto"
+            and options.memory_budget == 1  # eager would not keep to it
+            and self._can_rehearse(inputs)
+            and self._race(inputs) == "eager"
+        ):
+            self._record.eager_because = "eager is faster"
+            return self._eager
+        return self._compiled
+
+    def _can_rehearse(self, inputs: Sequence[Any]) -> bool:
+        """Whether extra runs would go unnoticed: no collectives, no custom ops, no hooks inside the graph."""
+        programs = self._programs
+        modules = [
+            module for module in (programs.forward_module, programs.backward_module) if module is not None
+        ]
+        return (
+            programs.inputs.are_plain
+            and len(programs.inputs.mutated) == len(inputs)
+            and all(isinstance(value, torch.Tensor | int) for value in inputs)
+            and any(isinstance(value, torch.Tensor) for value in inputs)
+            and all(
+                getattr(n.target, "namespace", "aten") in _PURE_NAMESPACES
+                for m in modules
+                for n in _torch.nodes_in(m)
+            )
+        )
+
+    def _race(self, inputs: Sequence[Any]) -> str:
+        # Our dropout masks differ from eager's, and a checkpoint may recompute a block through another
+        # graph of the same frame. So all of a frame's graphs that draw masks abide by the first verdict.
+        draws_masks = any(node.target is seeds for node in _torch.nodes_in(self._programs.forward_module))
+        verdicts = self._session.random_verdicts if draws_masks else {}
+        if self._frame not in verdicts:
+            verdicts[self._frame] = self._timed_verdict(inputs)
+        return verdicts[self._frame]
+
+    def _timed_verdict(self, inputs: Sequence[Any]) -> str:
+        tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+        device = max(tensors, key=torch.Tensor.numel).device
+        layouts = [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in tensors]
+
+        def measure() -> dict[str, float | None]:
+            with (
+                self._session.stage(f"tuning {self._record.name}, and racing it against eager"),
+                self._session.observed_by(None),
+            ):
+                return race(self._compiled, self._eager, inputs, self._programs.inputs.mutated, device)
+
+        key = (self._code, layouts, autocast_state(), torch.is_grad_enabled())
+        try:
+            self._record.race = self._session.tuner.choose(
+                self._record.name, key, device, ("compiled", "eager"), measure
+            )
+        except CompileError:  # `strict` must hear of it
+            raise
+        except Exception as error:  # no memory for two, say; if the input is at fault, the real run will tell
+            log.debug("%s was not raced: %s", self._record.name, _torch.summary(error))
+            return "compiled"
+        return self._record.race.winner

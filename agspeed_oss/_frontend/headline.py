@@ -1,0 +1,43 @@
+"""The gain in one line, for the log and the report."""
+
+import math
+
+from agspeed_oss._support.record import RACE_GIVES_UP_AT, Record
+
+
+def outcome(record: Record) -> str:
+    """The kernel count and the measured gain, in one line."""
+    kernels = sum(len(program.kernels) for program in record.programs_in_use)
+    eager = sum(graph.eager_because is not None for graph in record.graphs)
+    text = f"{kernels} kernels in {len(record.graphs)} graph" + "s" * (len(record.graphs) != 1)
+    text += f" ({eager} left to eager)" * bool(eager)
+    if uncaptured := record.eager_layers | record.fallbacks.keys() - {graph.name for graph in record.graphs}:
+        text += f"; not compiled: {', '.join(sorted(uncaptured))}"
+    races = [graph.race for graph in record.graphs if graph.race and graph.race.seconds["eager"]]
+    if races:
+        before = sum(race.seconds["eager"] or 0 for race in races)
+        after = sum(race.seconds[race.winner] or 0 for race in races)
+        # Eager is stopped once it is far behind.
+        gain = (
+            f"at least {RACE_GIVES_UP_AT}"
+            if before >= RACE_GIVES_UP_AT * after
+            else f"about {before / after:.2f}"
+        )
+        unraced = len(record.graphs) - len(races)
+        scope = (
+            f"in the {len(races)} raced, "
+            if unraced
+            else "in the graphs, " * bool(uncaptured or record.graph_breaks)
+        )
+        text += f"; {scope}forward and backward take {after * 1e3:.4g} ms, {gain}x eager's speed"
+        if unraced:
+            text += f"; {unraced} not raced, so the step's gain is unknown"
+        elif before > after:
+            steps = math.ceil(record.start_up_seconds / (before - after))
+            text += f"; the {record.start_up_seconds:.1f} s of start-up pay back in about {steps} steps"
+        return text
+    timed = [(next(iter(c.seconds.values())) or 0, c.seconds[c.winner] or 0) for c in record.choices]
+    saved = sum(max(default - best, 0) for default, best in timed)
+    return (
+        f"{text}; not raced against eager; {len(timed)} choices gain {saved * 1e3:.3g} ms on their defaults"
+    )

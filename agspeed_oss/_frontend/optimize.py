@@ -1,0 +1,142 @@
+"""`optimize` and `restore`, and the back end that `torch.compile` finds by name."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
+
+from torch import nn
+from torch.fx import GraphModule
+
+from agspeed_oss import _torch
+from agspeed_oss._support import logs
+from agspeed_oss._support.options import Options
+from agspeed_oss._support.record import Record
+
+from .attachment import attach, detach
+from .entry import Entry, Owner
+from .graph import compile_graph
+from .headline import outcome
+from .session import Session
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+# Not on the model, which would then save it; and not on its forward, which frameworks wrap.
+_sessions: WeakKeyDictionary[Callable[..., Any], Session] = WeakKeyDictionary()
+
+
+def optimize(
+    model: Model, *, backend: str = "auto", strict: bool = False, memory_budget: float = 1.0
+) -> Model:
+    """Make a model train faster. Kernels are compiled and tuned in the first step.
+
+    A module is changed in place and returned: its class, parameters and `state_dict()` stay the same. For a
+    function, the result is a new function.
+
+    Args:
+        backend: "auto" picks by device, and leaves a graph to eager where that measures faster. "cpp" and
+            "triton" always run that back end's kernels.
+        strict: Raise if something fails to compile, if the recompile limit is reached, or if nothing is
+            captured. Otherwise that code runs eagerly, with one warning.
+        memory_budget: The share of the activations to keep for backward. The rest are recomputed.
+    """
+    target, options = trained_part(model), Options.read(backend, strict, memory_budget)
+    if target in _sessions and _sessions[target].options == options:
+        return model
+    target = trained_part(restore(model))
+    name = type(target).__name__ if isinstance(target, nn.Module) else getattr(target, "__name__", "function")
+    session = _new_session(name, options)
+    if not isinstance(target, nn.Module):
+        model = target = cast(Model, _optimized_function(target, session))
+    elif not options.disabled:
+        attach(target, session)
+        session.bypass.start(target, functools.partial(session.fall_back, "training"))
+    _sessions[target] = session
+    logs.announce(
+        f"{name} is left as it is, because AGSPEED_DISABLE is set"
+        if options.disabled
+        else f"{name} will be compiled and tuned in its first step (backend={backend})"
+    )
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `optimize`. A module is changed in place and returned; for a function, the original is."""
+    target = trained_part(model)
+    if target not in _sessions:
+        return model
+    if not isinstance(target, nn.Module):
+        return cast(Model, vars(target)["__wrapped__"])
+    _sessions.pop(target).end()
+    detach(target)
+    return model
+
+
+def record_of(model: Callable[..., Any]) -> Record:
+    if model not in _sessions and _torch.is_compiled_by_torch(model):
+        return _shared_record()
+    return session_of(model).record
+
+
+def torch_compile_backend(
+    module: GraphModule, inputs: list[Any], *, options: dict[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """`torch.compile(model, backend="agspeed")`. Its `options` are `optimize`'s arguments."""
+    arguments = inspect.signature(Options.read).parameters
+    if mode or (options or {}).keys() - arguments.keys():
+        raise ValueError(f'backend="agspeed" has no mode, and its options are {", ".join(arguments)}')
+    session = _shared_session(Options.read(**options or {}))
+    if session.options.disabled:
+        return module.forward
+    graph = compile_graph(session, module, inputs)
+    session.confirm_suspicions()
+    return graph
+
+
+@functools.cache
+def _shared_record() -> Record:
+    """`torch.compile` does not tell a back end which model a graph belongs to."""
+    return Record("torch.compile")
+
+
+@functools.cache
+def _shared_session(options: Options) -> Session:
+    logs.set_up(options.log_level)
+    return Session(options, _shared_record())
+
+
+def _new_session(name: str, options: Options) -> Session:
+    logs.set_up(options.log_level)
+    record = Record(name)
+    return Session(options, record, on_tuned=lambda: logs.announce(f"{name} is tuned: {outcome(record)}"))
+
+
+def _optimized_function(plain: Callable[..., Any], session: Session) -> Callable[..., Any]:
+    model = getattr(plain, "__self__", None)
+    owner = Owner(model) if isinstance(model, nn.Module) else None
+    entry = plain if session.options.disabled else Entry(plain, session, owner)
+
+    @functools.wraps(plain)
+    def optimized(*args: Any, **kwargs: Any) -> Any:  # a real function, so that it can be a method too
+        return entry(*args, **kwargs)
+
+    return optimized
+
+
+def session_of(model: Callable[..., Any]) -> Session:
+    if (target := trained_part(model)) not in _sessions:
+        raise ValueError(
+            f"this {type(model).__name__} was not optimized: use what agspeed_oss.optimize(model) returns"
+        )
+    return _sessions[target]
+
+
+def trained_part(model: Callable[..., Any]) -> Callable[..., Any]:
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"model must be a torch.nn.Module or a function, not {type(model).__name__}")
+    if isinstance(model, nn.DataParallel):
+        raise TypeError("nn.DataParallel's replicas cannot be optimized: use DistributedDataParallel (DDP)")
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model

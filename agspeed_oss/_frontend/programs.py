@@ -1,0 +1,162 @@
+"""A graph's forward and backward, each compiled when it first runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.program import leaves
+from agspeed_oss._compiler.lower import Layouts, SymbolTable, require_functional
+from agspeed_oss._compiler.pipeline import compile_graph
+from agspeed_oss._runtime import Executable, anomaly
+from agspeed_oss._runtime.autograd_node import AutogradNode, Wiring, qualify
+from agspeed_oss._runtime.first_run import FirstRunCheck
+from agspeed_oss._support.record import GraphRecord, ProgramRecord
+from agspeed_oss._trace.absent_gradients import is_gradient
+from agspeed_oss._trace.passes import when_backward_runs
+
+from .session import COMPILING, Session
+
+Function = Callable[[list[Any]], Sequence[Any]]
+
+
+class Programs:
+    def __init__(self, session: Session, record: GraphRecord) -> None:
+        self._session = session
+        self._record = record
+        self._symbols = SymbolTable()
+        self._saved: Layouts = {}
+        self._backwards: dict[tuple[int, ...], Executable] = {}  # by which gradients are absent
+        self._checks: dict[Executable, FirstRunCheck] = {}
+        self._use_kernels = True
+        self.backward_module: GraphModule | None = None
+        self.gradient_positions: list[int] = []
+
+    def set_forward(
+        self, module: GraphModule, visible_outputs: int | None, inputs: _torch.TracedInputs
+    ) -> Function:
+        self.forward_module, self.visible_outputs, self.inputs = module, visible_outputs, inputs
+        return self._run_forward
+
+    def set_backward(self, module: GraphModule) -> Function:
+        self.backward_module, self._record.has_backward = module, True
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.gradient_positions = [
+            position for position, node in enumerate(placeholders) if is_gradient(node)
+        ]
+        return self._run_backward
+
+    def compile_forward(self) -> None:
+        if self.backward_module is not None:
+            require_functional(self.backward_module)  # while eager is still an option
+        self._forward, self._saved = self._compile(
+            "forward", self.forward_module, visible_outputs=self.visible_outputs
+        )
+
+    @property
+    def are_settled(self) -> bool:
+        return self._forward.is_settled and any(backward.is_settled for backward in self._backwards.values())
+
+    def as_one_node(self, long_way: Callable[..., Any], inputs: int) -> AutogradNode | None:
+        """None unless the graph is small and simple, and has had only one kind of backward."""
+        differentiable = self.inputs.differentiable_outputs
+        if differentiable is None or len(self._backwards) != 1 or len(self.inputs.mutated) != inputs:
+            return None
+        assert self.backward_module is not None
+        ((absent, backward),) = self._backwards.items()
+        outputs = [
+            getattr(node, "name", None) for node in leaves(self.forward_module.graph.output_node().args)
+        ]
+        names = [
+            node.name
+            for node in self.backward_module.graph.find_nodes(op="placeholder")
+            if not is_gradient(node)
+        ]
+        if not (
+            self.gradient_positions == list(range(len(names), len(names) + sum(differentiable)))
+            and set(names) <= set(outputs[len(differentiable) :])
+            and qualify(self._forward, backward)
+        ):
+            return None
+        present = (position not in absent for position in self.gradient_positions)
+        expected = [each and next(present) for each in differentiable]
+        saved = [outputs.index(name, len(differentiable)) for name in names]
+        return AutogradNode(self._forward, backward, Wiring(differentiable, saved, expected), long_way)
+
+    def _compile(self, direction: str, module: GraphModule, **how: Any) -> tuple[Executable, Layouts]:
+        record = ProgramRecord(direction)
+        with self._session.stage(f"building the {direction} kernels of {self._record.name}"):
+            built = self._build(record, module, **how)
+        self._record.programs.append(record)
+        return built
+
+    def _build(self, record: ProgramRecord, module: GraphModule, **how: Any) -> tuple[Executable, Layouts]:
+        session, how = self._session, {"use_kernels": self._use_kernels, **how}
+        compiled = compile_graph(module, self._symbols, session.cache, session.options.fusion_limit, **how)
+        executable = session.linker.link(compiled, record)
+        if (check := FirstRunCheck(compiled.program, self._distrust)).unchecked:
+            self._checks[executable] = check
+        return executable, compiled.layouts
+
+    def _run(self, executable: Executable, inputs: list[Any]) -> Sequence[Any]:
+        check, observer = self._checks.get(executable), self._session.observer
+        return executable(inputs, check.inside(observer) if check and check.unchecked else observer)
+
+    def _distrust(self, reason: str) -> None:
+        """Go on with library calls alone. Unlike eager, they draw the masks that a checkpoint expects."""
+        if self._use_kernels:
+            self._use_kernels = False
+            self._backwards.clear()
+            self._record.programs.clear()
+            self.compile_forward()
+            self._session.fall_back(self._record.name, reason)
+
+    def _run_forward(self, inputs: list[Any]) -> Sequence[Any]:
+        return self._run(self._forward, inputs)
+
+    def _run_backward(self, inputs: list[Any]) -> Sequence[Any]:
+        absent = tuple(
+            p for p in self.gradient_positions if inputs[p] is None or _torch.is_zero_tensor(inputs[p])
+        )
+        if not anomaly.is_wanted():
+            return self._backward(absent, inputs)
+        gradients = self._backward(absent, list(inputs))
+        # A collective cannot be repeated by one rank alone. Autograd then reports the graph as a whole.
+        if anomaly.holds_nan(gradients) and not self._communicates(absent):
+            with COMPILING:
+                unfused, _ = self._build(
+                    ProgramRecord("backward"),
+                    self._backward_without(absent),
+                    saved=self._saved,
+                    use_kernels=False,
+                )
+            raise RuntimeError(anomaly.explain(unfused, inputs))
+        return gradients
+
+    def _backward(self, absent: tuple[int, ...], inputs: list[Any]) -> Sequence[Any]:
+        if absent in self._backwards:
+            return self._run(self._backwards[absent], inputs)
+        with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted():
+            if absent not in self._backwards:  # another thread may have got there first
+                self._backwards[absent] = self._compile_backward(absent)
+            with self._session.stage(f"tuning the backward pass of {self._record.name}"):
+                return self._run(self._backwards[absent], inputs)
+
+    def _communicates(self, absent: tuple[int, ...]) -> bool:
+        return any("c10d" in str(node.target) for node in self._backward_without(absent).graph.nodes)
+
+    def _backward_without(self, absent: tuple[int, ...]) -> GraphModule:
+        assert self.backward_module is not None
+        return when_backward_runs(self.backward_module, absent)
+
+    def _compile_backward(self, absent: tuple[int, ...]) -> Executable:
+        module = self._backward_without(absent)
+        try:
+            return self._compile("backward", module, saved=self._saved)[0]
+        except Exception as error:
+            # Forward has run, so it is too late to go back to eager's autograd.
+            self._session.fall_back(f"the backward of {self._record.name}", _torch.summary(error), error)
+            return self._compile("backward", module, saved=self._saved, use_kernels=False)[0]

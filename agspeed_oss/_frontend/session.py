@@ -1,0 +1,139 @@
+"""What one model's graphs share. It never refers to the model, which Dynamo would then keep alive."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import torch
+
+from agspeed_oss._runtime import Linker, Observer, Tuner
+from agspeed_oss._support import logs
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._support.errors import CompileError, FallbackWarning
+from agspeed_oss._support.options import Options
+from agspeed_oss._support.record import Record
+from agspeed_oss._torch import engine, generators
+
+from .bypass import BypassWatch
+
+# Held while building and tuning: the IR's tables are not thread-safe, and timings need the cores.
+COMPILING = threading.RLock()
+# A fork waits for it. The child could never release another thread's locks, nor undo its patches to torch.
+os.register_at_fork(
+    before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
+)
+
+
+class _ThisThread(threading.local):
+    is_paused = False
+
+
+class _Watch(threading.local):
+    observer: Observer | None = None
+
+
+this_thread = _ThisThread()
+
+
+@contextlib.contextmanager
+def _set_for_this_thread(state: threading.local, name: str, value: object) -> Iterator[None]:
+    """Backward stays on this thread too. A GPU's would run on one that serves all, checkpoints included."""
+    earlier = getattr(state, name)
+    try:
+        setattr(state, name, value)
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        setattr(state, name, earlier)
+
+
+class Session:
+    def __init__(self, options: Options, record: Record, on_tuned: Callable[[], None] | None = None) -> None:
+        self.options = options
+        self.record = record
+        self.compiled_calls = 0
+        self.random_verdicts: dict[int | None, str] = {}  # by frame: see `Graph._race`
+        self.suspected: dict[str, str] = {}
+        self.recompile_cause: str | None = None  # of the frame that is being traced
+        self.is_over = False
+        self.bypass = BypassWatch()
+        self._on_tuned = on_tuned
+        self._warned: set[str] = set()
+        self._watch = _Watch()
+
+    @property
+    def observer(self) -> Observer | None:
+        """The calling thread's."""
+        return self._watch.observer
+
+    @cached_property
+    def cache(self) -> Cache:
+        return Cache.open(self.options.cache_directory)
+
+    @cached_property
+    def tuner(self) -> Tuner:
+        return Tuner(self.cache, self.record.choices)
+
+    @cached_property
+    def linker(self) -> Linker:
+        return Linker(self.options.backend, self.cache, self.tuner)
+
+    def announce_if_tuned(self) -> None:
+        if self._on_tuned and self.record.tuning_done:
+            announce, self._on_tuned = self._on_tuned, None
+            announce()
+
+    def end(self) -> None:
+        self.is_over = True
+        self.bypass.stop()
+
+    @staticmethod
+    def all_eager() -> contextlib.AbstractContextManager[None]:
+        """On this thread, and for every model, since one may call another."""
+        return _set_for_this_thread(this_thread, "is_paused", True)
+
+    def observed_by(self, observer: Observer | None) -> contextlib.AbstractContextManager[None]:
+        return _set_for_this_thread(self._watch, "observer", observer)
+
+    def stage(self, message: str) -> contextlib.AbstractContextManager[None]:
+        return logs.stage(f"{self.record.model}: {message}")
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with COMPILING, self.stage("capturing"), generators.never_rewound_by_tracing():
+            engine.keep_forkable()
+            self.recompile_cause = None
+            yield
+
+    def note_recompile(self, cause: str) -> None:
+        self.recompile_cause = self.recompile_cause or cause  # the graph that was used last is asked first
+
+    def fall_back(self, what: str, reason: str, cause: BaseException | None = None) -> None:
+        """Some code runs without our kernels. Raise under `strict`, else warn once for each reason."""
+        self.record.fallbacks[what] = reason
+        if self.options.strict:
+            raise CompileError(f"{self.record.model}: cannot compile {what}, because {reason}") from cause
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(
+                f"{self.record.model}: {what} runs eagerly, because {reason}", FallbackWarning, stacklevel=2
+            )
+
+    def suspect(self, what: str, reason: str) -> None:
+        """Tracing failed, but the fault may lie in the input. It counts only if eager then succeeds."""
+        self.suspected[what] = reason
+
+    def confirm_suspicions(self) -> None:
+        while self.suspected:
+            self.fall_back(*self.suspected.popitem())
+
+    def note_graph_break(self, reason: str, place: str | None) -> None:
+        self.record.graph_breaks.setdefault(place or reason, (reason, place))  # Dynamo meets one break often
+
+    def note_eager_layer(self, name: str) -> None:
+        self.record.eager_layers.add(name)

@@ -1,0 +1,144 @@
+"""The routines for attention on a CPU. Tensors are [batch, head, position, feature].
+
+`attention.cpp` stands in both for our op and for ATen's flash attention, which has no dropout.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from agspeed_oss._compiler.ir.program import Call, View, leaves
+from agspeed_oss._compiler.ir.sizes import hint
+from agspeed_oss._compiler.lower.layout import dense_strides
+from agspeed_oss._compiler.lower.library_calls import call as call_library
+from agspeed_oss._compiler.lower.site import Site, lowers
+from agspeed_oss._compiler.routine import Offers, Sizes, Work, offers
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._targets.cpu import routines
+from agspeed_oss._targets.cpu.binaries import in_passes, integers
+from agspeed_oss._targets.cpu.routines import Binary, Source
+
+from ..dropout import drop_threshold
+from ..product.matrix import MATRIX_H, TILES_H
+from .op import attention, attention_backward
+
+flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+_Heads = ctypes.c_int64 * 3
+FEWEST_TASK_QUERIES = 96  # each task packs the keys and values anew
+
+
+class Attention(ctypes.Structure):
+    """See attention.cpp."""
+
+    _fields_ = (
+        *((name, _Heads) for name in ("query", "key", "value", "mask", "out")),
+        ("extra", _Heads * 3),
+        *integers("batches", "heads", "key_heads", "queries", "keys", "width", "value_width"),
+        *integers("unmasked", "causal", "drop_threshold", "task_queries", "workers"),
+        *((name, ctypes.c_double) for name in ("scale", "kept_scale")),
+    )
+
+
+SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("attention.cpp")), (Attention,))
+
+
+class _Arguments(NamedTuple):
+    """Of any of the four ops."""
+
+    grad: View | None
+    query: Any
+    key: Any
+    value: Any
+    mask: Any
+    seed: View | None
+    probability: float
+    causal: bool
+    scale: float | None
+
+    @staticmethod
+    def of(call: Call) -> _Arguments:
+        args: Any = call.args if call.target in (attention_backward, flash_backward) else (None, *call.args)
+        if call.target in (attention, attention_backward):
+            return _Arguments(*args)
+        args = *args[:4], call.kwargs["attn_mask"], None, *args[-2:], call.kwargs["scale"]
+        return _Arguments(*args)
+
+
+@lowers(attention, attention_backward, flash, flash_backward)
+def _with_features_together(site: Site, *args: Any) -> Any:
+    """A gradient may be a broadcast one, and a mask may be the same for all keys."""
+    op = site.node.target
+    keys = args[2 if op in (attention_backward, flash_backward) else 1].sizes[2]
+    at_mask = {attention: 3, attention_backward: 4}.get(op, len(args) - 2)
+
+    def in_rows(position: int, view: View) -> View:
+        view = site.as_in_eager(view)
+        if position == at_mask and view.sizes[-1:] in ((), (1,)):
+            view = replace(view, sizes=(*view.sizes[:-1], keys), strides=(*view.strides[:-1], 0))
+        needs_rows = len(view.sizes) == 4 or position == at_mask
+        return (
+            site.restride(view, dense_strides(view.sizes)) if needs_rows and not _is_in_rows(view) else view
+        )
+
+    given = [in_rows(position, arg) if isinstance(arg, View) else arg for position, arg in enumerate(args)]
+    if op in (flash, flash_backward):
+        return call_library(site, given[:-2], {"attn_mask": given[-2], "scale": given[-1]})
+    return call_library(site, given, {})
+
+
+def _is_in_rows(view: Any) -> bool:
+    return view.strides[-1] == 1 or view.sizes[-1] == 1
+
+
+@offers(attention, attention_backward, flash, flash_backward, on="cpu")
+def _attention_routines(call: Call, cache: Cache) -> Offers:
+    if not routines.is_worth_tuning(call):
+        return {}
+    found = routines.torchs_own(call)
+    if call.target in (flash, flash_backward) and len(call.kwargs) < 2:  # kernels are off, and so is its rule
+        return found
+    grad, query, key, value, mask, *_ = _Arguments.of(call)
+    results = [result for result in leaves(call.results) if len(result.sizes) == 4]
+    if (
+        query.sizes[0] == key.sizes[0]
+        and key.sizes[:3] == value.sizes[:3]
+        and (mask is None or (mask.dtype is query.dtype and mask.sizes[-1:] == key.sizes[2:3]))
+        and all(_is_in_rows(tensor) for tensor in (grad, query, key, value, mask, *results) if tensor)
+        and routines.is_worth_compiling(routines.elements(query) * hint(key.sizes[2]))
+    ):
+        found["ours"] = routines.compiled(SOURCE, call, cache, prepare)
+    return found
+
+
+def prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
+    grad, query, key, value, mask, seed, probability, causal, scale = _Arguments.of(call)
+    # ATen's backward needs forward's logarithms, and may be the one chosen. Our op has none.
+    others = [grad, *call.writes] if grad else [*call.writes, None][:2]
+    strides = [
+        tensor.strides[:3] if tensor else (0, 0, 0) for tensor in sizes([query, key, value, None, *others])
+    ]
+    if mask:  # it is broadcast from the right
+        along = (
+            0 if size == 1 else stride
+            for size, stride in zip(*sizes([mask.sizes, mask.strides]), strict=True)
+        )
+        strides[3] = (0, 0, 0, *along)[-4:-1]
+    (batches, heads, queries, width), (_, key_heads, keys, value_width) = sizes([query.sizes, value.sizes])
+    workers = torch.get_num_threads()
+    task_queries = max(-(-queries // -(-4 * workers // (batches * heads))), FEWEST_TASK_QUERIES)
+    problem = Attention(
+        *strides[:5],
+        tuple(strides[5:]),
+        *(batches, heads, key_heads, queries, keys, width, value_width),
+        *(keys, causal, drop_threshold(probability), task_queries, workers),
+        *(width**-0.5 if scale is None else scale, 1 / (1 - probability)),
+    )
+    tensors = routines.positions(call, query, key, value, mask, seed, *others)
+    return in_passes([binary.pass_of("attention_backward" if grad else "attention", problem, *tensors)])

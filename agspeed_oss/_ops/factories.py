@@ -1,0 +1,71 @@
+"""Tensors that are made from numbers and positions."""
+
+from typing import Any
+
+import torch
+
+from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._compiler.ir.program import View
+from agspeed_oss._compiler.ir.sizes import Size
+from agspeed_oss._compiler.ir.values import Operand, Position, lift, where
+from agspeed_oss._compiler.lower.site import Site, lowers
+
+aten = torch.ops.aten
+
+
+def _filled(site: Site, number: Operand) -> View:
+    nest = site.nest()
+    return site.store(nest, lift(number, site.traced.dtype))
+
+
+@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
+@lowers(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
+def zeros(site: Site, *_: Any) -> View:
+    return _filled(site, 0)
+
+
+@lowers(aten.ones, aten.ones_like, aten.new_ones)
+def ones(site: Site, *_: Any) -> View:
+    return _filled(site, 1)
+
+
+@lowers(aten.scalar_tensor)
+def scalar_tensor(site: Site, number: Operand, *_: Any) -> View:
+    return _filled(site, number)
+
+
+@lowers(aten.full.default, aten.full_like, aten.fill.Scalar)
+def full(site: Site, _shape: Any, number: Operand, *_: Any) -> View:
+    return _filled(site, number)
+
+
+@lowers(aten.new_full)
+def new_full(site: Site, _like: Any, _shape: Any, number: Operand, *_: Any) -> View:
+    return _filled(site, number)
+
+
+@lowers(aten.arange.default)
+def arange_to(site: Site, *_: Any) -> View:
+    return arange(site, 0, None, 1)
+
+
+@lowers(aten.arange.start)
+def arange_from(site: Site, start: Operand, *_: Any) -> View:
+    return arange(site, start, None, 1)
+
+
+@lowers(aten.arange.start_step)
+def arange(site: Site, start: Operand, _end: Any, step: Operand, *_: Any) -> View:
+    nest = site.nest()
+    count = Position(DType.I32 if site.traced.dtype is DType.I32 else DType.I64, nest.coordinates[0])
+    if any(isinstance(number, float) for number in (start, step)):
+        return site.store(nest, count.to(DType.F64) * step + start)
+    return site.store(nest, count * step if start == 0 else count * step + start)
+
+
+@lowers(aten.tril, aten.triu)
+def triangle(site: Site, matrix: View, diagonal: Size) -> View:
+    nest = site.nest()
+    row, column = (Position(DType.I64, at) for at in nest.coordinates[-2:])
+    kept = column <= row + diagonal if site.node.target is aten.tril.default else column >= row + diagonal
+    return site.store(nest, where(kept, nest.load(matrix), 0))

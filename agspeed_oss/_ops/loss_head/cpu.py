@@ -1,0 +1,100 @@
+"""The loss head, a few rows at a time. Rows whose label is ignored are never multiplied."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agspeed_oss._compiler.ir.program import Call
+from agspeed_oss._compiler.ir.sizes import hint
+from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
+from agspeed_oss._compiler.routine import Offers, Sizes, Work, filling, offers
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._targets.cpu import routines
+from agspeed_oss._targets.cpu.memory import converted, empty
+
+from ..losses import checked_labels
+from ..product import cpu as product
+from . import op
+
+FEWEST_ROWS = 256  # each chunk passes over the whole weight and its gradient, which the products must hide
+BLOCK_ELEMENTS = 1 << 20  # of the weight's gradient, which are added up while they are in a cache
+
+Multiply = Callable[..., Tensor]
+
+
+@offers(op.loss_head, on="cpu")
+def _loss_head_routines(call: Call, cache: Cache) -> Offers:
+    if not routines.is_worth_tuning(call):
+        return {}
+    hidden, weight = call.args[:2]
+    name, multiply = "blas", partial(product.blas)
+    if routines.must_widen(hidden.dtype):
+        name, multiply = (
+            "blas in fp32",
+            partial(routines.in_fp32, multiply, TORCH_DTYPES[hidden.dtype], [True]),
+        )
+    found: Offers = {name: filling(call, partial(loss_head, multiply))}
+    if routines.is_worth_compiling(routines.elements(hidden) * hint(weight.sizes[0])):
+        found["ours"] = routines.compiled(product.SOURCE, call, cache, _with_our_product)
+    return found
+
+
+def _with_our_product(binary: routines.Binary, call: Call, sizes: Sizes) -> Work:
+    return filling(call, partial(loss_head, partial(product.multiply, binary)))(sizes)
+
+
+def loss_head(
+    multiply: Multiply,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignored: int,
+    mean: bool,
+    _wanted: Sequence[bool],
+    out: Sequence[Any],
+) -> None:
+    counted = (checked_labels(labels, len(weight), ignored) >= 0).nonzero().flatten()
+    loss, divisor, *gradients = out
+    sums = [None if each is None else _zeros_to_sum_in(each) for each in gradients]
+    for_hidden, for_weight, for_bias = sums
+    losses = torch.zeros(len(labels), dtype=torch.float32, device=labels.device)
+    chunks = len(counted) // max(FEWEST_ROWS, hidden.shape[1])
+    for rows in counted.tensor_split(max(chunks, 1)) if len(counted) else ():
+        inputs = hidden[rows]
+        losses[rows], errors = _losses_and_errors(multiply(inputs, weight.t(), bias), labels[rows])
+        if for_bias is not None:
+            for_bias += errors.sum(0)
+        errors = converted(errors, hidden.dtype)
+        if for_hidden is not None:
+            for_hidden[rows] = multiply(errors, weight).float()
+        if for_weight is not None:
+            classes = max(BLOCK_ELEMENTS // weight.shape[1], FEWEST_ROWS)
+            for block, share in zip(for_weight.split(classes), errors.t().split(classes), strict=True):
+                block += multiply(share, inputs)
+        del errors  # before the next chunk takes its memory
+    loss.copy_(losses.sum() / len(counted) if mean else losses.sum())
+    divisor.fill_(op.loss_divisor(len(counted), mean))
+    for gradient, total in zip(gradients, sums, strict=True):
+        if gradient is not total:
+            gradient.copy_(total)
+
+
+def _zeros_to_sum_in(gradient: Tensor) -> Tensor:
+    return (gradient if gradient.dtype is torch.float32 else empty(gradient.shape, torch.float32)).zero_()
+
+
+def _losses_and_errors(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and that loss's gradient, which overwrites the logits if they are in fp32."""
+    scores, chosen = (
+        converted(logits, torch.float32),
+        (torch.arange(len(labels), device=labels.device), labels),
+    )
+    losses = -torch.log_softmax(scores, 1, out=scores)[chosen]
+    scores.exp_()[chosen] -= 1
+    return losses, scores

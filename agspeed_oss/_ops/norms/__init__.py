@@ -1,0 +1,1 @@
+"""Batch, layer, group, instance and RMS norms: `decompositions` while tracing, and then `kernels`."""

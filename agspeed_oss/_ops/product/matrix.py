@@ -1,0 +1,36 @@
+"""How routines see their operands."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+
+from agspeed_oss._targets.cpu.binaries import integers
+
+MATRIX_H, TILES_H = (Path(__file__).with_name(name) for name in ("matrix.h", "tiles.h"))
+MOST_TAPS = 512  # as in matrix.h
+
+
+class Matrix(ctypes.Structure):
+    """See matrix.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64 * 4) for name in ("extents", "strides")),
+        *integers("start", "batch_stride", "run", "taps"),
+        *((name, ctypes.c_int64 * 3) for name in ("steps", "sizes", "pitches")),
+        ("shifts", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+    @staticmethod
+    def of(
+        extents: Sequence[int], strides: Sequence[int], run: int, start: int = 0, batch_stride: int = 0
+    ) -> Matrix:
+        """With neighbouring coordinates joined where they can be, since a plain matrix is read in place."""
+        joined: list[tuple[int, int]] = []
+        for extent, stride in zip(extents, strides, strict=True):
+            if extent > 1:
+                nests = joined and joined[-1][1] == extent * stride
+                joined.append((joined.pop()[0] * extent if nests else extent, stride))
+        extents, strides = zip(*[(1, 0)] * (4 - len(joined)), *joined, strict=True)
+        return Matrix(extents, strides, start, batch_stride, run)

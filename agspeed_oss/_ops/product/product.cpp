@@ -1,0 +1,173 @@
+// Matrix products, in batches, with an optional bias. A dense convolution is one of these, on a matrix with
+// taps.
+
+namespace ag {
+
+struct Product {
+  Matrix left, right, out;
+  i64 left_across, right_across;  // whether the operand's lines are steps in depth
+  i64 batches, rows, columns, depth;
+  i64 task_rows, task_columns, task_depth, block_depth;
+  i64 bias_batch_stride, workers;
+
+  i64 row_parts() const { return pieces(rows, task_rows); }
+  i64 column_parts() const { return pieces(columns, task_columns); }
+  i64 depth_parts() const { return most(pieces(depth, task_depth), 1); }
+  i64 tiles() const { return batches * row_parts() * column_parts(); }
+  i64 sums_pitch() const { return round_up(task_columns, W) + W; }
+  i64 sums_size() const { return round_up(task_rows, ROWS) * sums_pitch(); }
+};
+
+constexpr i64 PACKED_ROWS = 4 * BAND;      // at a time, of a left operand that lies across
+constexpr i64 COMPACTED_FROM = 4 * PANEL;  // columns, which repay the copy of a strip
+
+// Which block of the right operand a worker has packed. Its next task often needs the same one.
+struct Packed {
+  i64 batch, column, start;
+  Panels panels;
+};
+
+struct Workspace {
+  Packed* packed;
+  u32 *left, *strip, *right;
+  f32* sums;
+  Stored* spare;
+
+  Workspace(const Product& p, Scratch& scratch)
+      : packed(scratch.take<Packed>(1)),
+        left(scratch.take<u32>(p.left_across ? Panels::size(words(p.block_depth), PACKED_ROWS)
+                                             : strip_size(p.block_depth))),
+        strip(scratch.take<u32>(p.left_across ? strip_size(p.block_depth) : 0)),
+        right(scratch.take<u32>(Panels::size(words(p.block_depth), p.task_columns))),
+        sums(scratch.take<f32>(p.depth > p.block_depth ? p.sums_size() : ROWS * p.sums_pitch())),
+        spare(scratch.take<Stored>(2 * (most(most(p.block_depth, p.task_columns), PACKED_ROWS) + 2 * W))) {}
+
+  static i64 bytes(const Product& p) {
+    Scratch counter{nullptr};
+    Workspace(p, counter);
+    return counter.used;
+  }
+};
+
+// The part of the result that one task computes, alone or with others that share out the depth.
+struct Region {
+  i64 batch, row, rows, column, columns;
+
+  Region(const Product& p, i64 tile)
+      : batch(tile / p.column_parts() / p.row_parts()),
+        row(tile % p.row_parts() * p.task_rows),
+        rows(least(p.task_rows, p.rows - row)),
+        column(tile / p.row_parts() % p.column_parts() * p.task_columns),
+        columns(least(p.task_columns, p.columns - column)) {}
+};
+
+struct Operands {
+  const Stored *left, *right, *bias;
+  Stored* out;
+
+  Operands of(const Product& p, const Region& region) const {
+    return {left + region.batch * p.left.batch_stride, right + region.batch * p.right.batch_stride,
+            bias ? bias + region.batch * p.bias_batch_stride + region.column : nullptr,
+            out + region.batch * p.out.batch_stride + region.column};
+  }
+};
+
+AG_INLINE void finish_row(const f32* sums, const Stored* bias, i64 columns, Stored* to) {
+  for_vectors(columns, [&](i64 at, int count) AG_ALWAYS {
+    const f32x sum = load_floats(sums + at);
+    store<Element>(to + at, 1, count, bias ? sum + load<Element>(bias + at, 1, count) : sum);
+  });
+}
+
+static Panels right_block(const Product& p, const Region& region, const Stored* data, i64 start, i64 depth,
+                          Workspace space) {
+  Packed& packed = *space.packed;
+  if (packed.batch != region.batch || packed.column != region.column || packed.start != start) {
+    packed = {region.batch, region.column, start};
+    packed.panels = p.right_across ? pack_across(Reader(p.right, data, start, region.column, region.columns),
+                                                 depth, PANEL, space.right, space.spare)
+                                   : pack_transposed(Reader(p.right, data, region.column, start, depth),
+                                                     region.columns, space.right);
+  }
+  return packed.panels;
+}
+
+// Sums over [begin, end) of the depth. With `partial`, they stay there, and else they go to the result.
+static void compute(const Product& p, const Region& region, Operands data, i64 begin, i64 end,
+                    Workspace space, f32* partial) {
+  const i64 pitch = p.sums_pitch();
+  const bool in_one_block = !partial && p.depth <= p.block_depth;
+  for (i64 start = begin; start < end || start == begin; start += p.block_depth) {
+    const i64 depth = least(p.block_depth, end - start);
+    const bool finishes = !partial && start + depth == end;
+    const Panels right = right_block(p, region, data.right, start, depth, space);
+    Reader lines(p.left, data.left, p.left_across ? 0 : region.row, start, p.left_across ? 0 : depth);
+    Cursor out(p.out, region.row);
+    Panels bands;
+
+    for (i64 row = 0; row < region.rows; row += ROWS) {
+      const i64 rows = least(ROWS, region.rows - row);
+      if (p.left_across && row % PACKED_ROWS == 0) {
+        const i64 count = least(PACKED_ROWS, region.rows - row);
+        bands = pack_across(Reader(p.left, data.left, start, region.row + row, count), depth, BAND,
+                            space.left, space.spare);
+      }
+      Strip left = p.left_across ? bands.strip(row % PACKED_ROWS)
+                                 : next_strip(lines, p.left, rows, space.left, space.spare);
+      if (p.left_across && region.columns >= COMPACTED_FROM) left = compacted(left, right.depth, space.strip);
+      f32* sums = (partial ? partial : space.sums) + (in_one_block ? 0 : row * pitch);
+      Stored* to[ROWS];
+      for (int r = 0; finishes && r < rows; ++r, out.advance()) to[r] = data.out + out.offset;
+
+      for (i64 column = 0; column < region.columns; column += PANEL) {
+        const i64 columns = least(PANEL, region.columns - column);
+        // The result is seldom in a cache. Fetching it now hides that behind the arithmetic.
+        for (int r = 0; finishes && r < rows; ++r) fetch(to[r] + column, columns);
+        multiply_panel(left, right, right.depth, column, region.columns, sums, pitch, start > begin);
+      }
+      for (int r = 0; finishes && r < rows; ++r)
+        finish_row(sums + r * pitch, data.bias, region.columns, to[r]);
+    }
+  }
+}
+
+extern "C" i64 product_scratch(const Product& p) {
+  return p.workers * Workspace::bytes(p) +
+         (p.depth_parts() > 1 ? p.tiles() * p.depth_parts() * p.sums_size() * sizeof(f32) : 0);
+}
+
+extern "C" void product(const Product& p, char* memory, const Stored* left, const Stored* right,
+                        const Stored* bias, Stored* out) {
+  const Operands data{left, right, bias, out};
+  const i64 parts = p.depth_parts(), bytes = Workspace::bytes(p);
+  f32* partials = reinterpret_cast<f32*>(memory + p.workers * bytes);
+  const auto workspace = [&](i64 worker) {
+    Scratch scratch{memory + worker * bytes};
+    return Workspace(p, scratch);
+  };
+  for (i64 worker = 0; worker < p.workers; ++worker) workspace(worker).packed->batch = -1;
+  share_out(p.tiles() * parts, p.workers, [&](i64 task, i64 worker) {
+    const Region region(p, task / parts);
+    const i64 begin = task % parts * p.task_depth;
+    compute(p, region, data.of(p, region), begin, least(begin + p.task_depth, p.depth), workspace(worker),
+            parts > 1 ? partials + task * p.sums_size() : nullptr);
+  });
+  if (parts == 1) return;
+
+  share_out(p.tiles() * p.workers, p.workers, [&](i64 task, i64) {
+    const i64 tile = task / p.workers, share = task % p.workers;
+    const Region region(p, tile);
+    const Operands here = data.of(p, region);
+    for (i64 row = region.rows * share / p.workers; row < region.rows * (share + 1) / p.workers; ++row) {
+      f32* sums = partials + tile * parts * p.sums_size() + row * p.sums_pitch();
+      for (i64 part = 1; part < parts; ++part)
+        for (i64 at = 0; at < region.columns; at += W)
+          store_floats(sums + at, load_floats(sums + at) + load_floats(sums + part * p.sums_size() + at));
+      finish_row(sums, here.bias, region.columns, here.out + Cursor(p.out, region.row + row).offset);
+    }
+  });
+}
+
+AG_EXPORT(product)
+
+}  // namespace ag

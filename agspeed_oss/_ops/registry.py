@@ -1,0 +1,118 @@
+"""What the op families register for tracing: ops of our own, replacements and decompositions."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from agspeed_oss import _torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+GRAPH_OPS = torch.library.Library("agspeed_graph", "DEF")
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+STOCK_DECOMPOSITIONS: list[str] = []
+
+
+def define(schema: str, eager: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
+    """An op in `torch.ops.agspeed_graph`. `eager` is for a graph that runs without kernels and routines."""
+    name = schema.partition("(")[0]
+    GRAPH_OPS.define(schema, tags=tags)
+    GRAPH_OPS.impl(name, eager, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"agspeed_graph::{name}", fake, lib=GRAPH_OPS)
+    return getattr(torch.ops.agspeed_graph, name).default
+
+
+def differentiate(op: Any, backward: Callable[..., Any], save: Callable[..., Any]) -> None:
+    torch.library.register_autograd(op, backward, setup_context=save, lib=GRAPH_OPS)
+
+
+def decomposes(*ops: Any) -> Callable[[Function], Function]:
+    """Tracing is the slow part of start-up, so most composite ops stay whole and are lowered directly.
+
+    An op is decomposed if the partitioner should see inside it. The rule may return NotImplemented.
+    """
+
+    def register(function: Function) -> Function:
+        DECOMPOSITIONS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def decompose_as_torch_does(names: str) -> None:
+    """For ops that are rare, and that torch already knows how to split."""
+    STOCK_DECOMPOSITIONS.extend(names.split())
+
+
+class _Replacement(NamedTuple):
+    function: Callable[..., Any]
+    suits: Callable[[Tensor], bool]
+
+
+REPLACEMENTS: dict[Any, _Replacement] = {}
+
+
+def replaces(target: Any, where: Callable[[Tensor], bool] = lambda _: True) -> Callable[[Function], Function]:
+    """AOTAutograd traces through the function in the target's place, if `where` holds for all its tensors.
+
+    The function takes torch's arguments, and leaves to torch what it does not cover.
+    """
+
+    def register(function: Function) -> Function:
+        REPLACEMENTS[target] = _Replacement(function, where)
+        return function
+
+    return register
+
+
+def replace_within(callers: Iterable[Any], target: Any) -> None:
+    """Extends the target's replacement to functions in torch.nn.functional that Dynamo does not look into."""
+    replacement = REPLACEMENTS[target]
+    for caller in callers:
+        names = {**vars(F), target.__name__: replacement.function}
+        copy = types.FunctionType(caller.__code__, names, argdefs=caller.__defaults__)
+        copy.__module__, copy.__kwdefaults__ = replacement.function.__module__, caller.__kwdefaults__
+        names[caller.__name__] = replacement.function.__globals__[caller.__name__] = (
+            copy  # fx prints it by name
+        )
+        REPLACEMENTS[caller] = replacement._replace(function=copy)
+
+
+def replace_ops(module: fx.GraphModule) -> None:
+    """Rewrites a Dynamo graph in place, checkpointed blocks included."""
+    for part in _torch.graphs_in(module):
+        if sum(map(_replace, part.graph.nodes)):
+            part.recompile()
+
+
+def _replace(node: fx.Node) -> bool:
+    if node.op != "call_function" or node.target not in REPLACEMENTS:
+        return False
+    function, suits = REPLACEMENTS[node.target]
+    examples = [source.meta.get("example_value") for source in node.all_input_nodes]
+    tensors: list[Any] = [example for example in examples if example is None or isinstance(example, Tensor)]
+    if not all(_torch.is_plain_example(tensor) and suits(tensor) for tensor in tensors):
+        return False
+    node.target = function
+    return True
+
+
+# What several families' rules are written with
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def along_channels(vector: Tensor, rank: int) -> Tensor:
+    return vector.view(-1, *[1] * (rank - 2))
+
+
+def is_narrow_on_a_cpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype is not torch.float64

@@ -1,0 +1,80 @@
+"""Remembers choices: for this model, and on disk for the next run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import Any
+
+import torch
+
+from agspeed_oss._compiler.target import target_of
+from agspeed_oss._support.cache import Cache, code_version, digest
+from agspeed_oss._support.record import Choice
+
+Times = dict[str, float | None]
+Clock = Callable[[Callable[[], Any], torch.device], float]
+
+NOISE = 0.04  # a challenger must beat the default by this share
+
+
+def device_time(function: Callable[[], Any], device: torch.device) -> float:
+    return target_of(device).device_time(function, device)
+
+
+class Tuner:
+    def __init__(self, cache: Cache, choices: list[Choice], clock: Clock = device_time) -> None:
+        self.clock = clock
+        self._cache = cache
+        self._choices = choices
+        self._made: dict[str, Choice] = {}
+
+    def choose(
+        self,
+        name: str,
+        key: object,
+        device: torch.device,
+        candidates: Collection[str],
+        measure: Callable[[], Times],
+    ) -> Choice:
+        """The earlier choice for this key, or a new one from `measure`. The default candidate is first."""
+        if torch.are_deterministic_algorithms_enabled():
+            return Choice(name, dict.fromkeys(candidates), next(iter(candidates)))
+        key = digest(key, list(candidates), _machine(device), torch.get_num_threads(), code_version())
+        if key not in self._made:
+            times = self._recall(key, candidates) or self._measure_alone(key, candidates, measure, device)
+            self._made[key] = Choice(name, times, _winner(times))
+            self._choices.append(self._made[key])
+        return self._made[key]
+
+    def _measure_alone(
+        self, key: str, candidates: Collection[str], measure: Callable[[], Times], device: torch.device
+    ) -> Times:
+        """The ranks of one host take turns, and one that has waited often finds its answer stored."""
+        target_of(device).synchronize(device)  # a collective in flight may need a rank that awaits its turn
+        with self._cache.turn():
+            if (times := self._recall(key, candidates)) is None:
+                measured = measure()
+                # If we were suspended meanwhile, another process may have chosen, and used its choice.
+                times = self._recall(key, candidates) or measured
+                self._cache.store(key, times)
+        return times
+
+    def _recall(self, key: str, candidates: Collection[str]) -> Times | None:
+        stored = self._cache.load(key) or {}
+        if set(stored) == set(candidates) and all(isinstance(time, float | None) for time in stored.values()):
+            return {candidate: stored[candidate] for candidate in candidates}
+        return None
+
+
+def _winner(times: Times) -> str:
+    default = next(iter(times))
+    scores = {
+        name: time * (1 - NOISE * (name == default)) for name, time in times.items() if time is not None
+    }
+    return min(scores, key=scores.__getitem__, default=default)
+
+
+@cache
+def _machine(device: torch.device) -> tuple[str, ...]:
+    return target_of(device).hardware(device), torch.__version__

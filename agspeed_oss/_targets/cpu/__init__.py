@@ -1,0 +1,80 @@
+"""Threaded, vectorised C++ for CPUs.
+
+render    a plan as C++, on `vector.h`, `math.h` and `kernel.h`
+sharing   one function for kernels that differ only in their numbers
+kernels   builds them, and says how each may be cut into tasks
+routines  builds the C++ that op families write by hand
+binaries  the compiler's flags, and the one signature of all that we call
+memory    the pool, and what fresh pages cost
+draws     a generator for one thread
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._compiler.ir.plan import Plan
+from agspeed_oss._compiler.target import BuiltKernel, Context, Target, register
+from agspeed_oss._support import toolchain
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._support.errors import CompileError
+
+from . import draws, kernels, memory
+
+
+class Cpu(Target):
+    kind, title, backend = "cpu", "CPU", "cpp"
+    busy_rows, busy_chunks = 4, 64
+    channels_last_dtypes = (DType.F16, DType.BF16, DType.F32)
+    checks_first_launch = False
+    long_step_seconds = 0.02
+
+    def build(
+        self, plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]
+    ) -> list[BuiltKernel]:
+        if others := {device.type for device in devices} - {self.kind}:
+            raise CompileError(f'backend="cpp" cannot run on {min(others)} tensors: use "auto" or "triton"')
+        return kernels.build(plans, cache)
+
+    def remedy(self) -> str:
+        return "mend the problems above, or run `cache clear`"
+
+    def is_present(self) -> bool:
+        return True
+
+    def describe(self) -> str:
+        return f"CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+
+    def hardware(self, device: torch.device) -> str:
+        return toolchain.processor()
+
+    def current_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def pools(self, size: int) -> bool:
+        return size >= memory.POOLED_FROM_BYTES
+
+    def page_fault_seconds(self, results: Sequence[Tensor | None]) -> float:
+        return memory.page_fault_seconds(results)
+
+    def release_spare_memory(self) -> None:
+        memory.release_spare_memory()
+
+    def zeros_for_reading(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return memory.unbacked_zeros(count, dtype)
+
+    def synchronize(self, device: torch.device) -> None:
+        pass
+
+    def generator_state(self, device: torch.device) -> Tensor:
+        return torch.get_rng_state()
+
+    def private_draws(self, devices: Collection[torch.device]) -> Context:
+        return draws.private_draws()  # a GPU's ops may draw here too
+
+
+register(Cpu())

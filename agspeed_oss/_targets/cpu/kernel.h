@@ -1,0 +1,169 @@
+// The operations, reductions and threading of generated kernels. Follows vector.h and math.h.
+
+extern "C" void* aligned_alloc(__SIZE_TYPE__, __SIZE_TYPE__) noexcept;
+
+// torch_parallel_for, filled in when the library is loaded. OpenMP of our own could bring a second runtime.
+extern "C" {
+int (*agspeed_parallel_for)(ag::i64, ag::i64, ag::i64, void (*)(ag::i64, ag::i64, void*), void*);
+}
+
+namespace ag {
+
+// A product that is rounded. Fused into a later subtraction, `x * s - max(x * s)` would not be 0 at the
+// maximum, and a softmax over huge scores would overflow.
+template <class V>
+AG_INLINE V rounded_product(V a, V b) {
+  V product = a * b;
+#if defined(__x86_64__) && !defined(AG_LANES)
+  if constexpr (sizeof(V) == sizeof(f32x)) asm("" : "+v"(product));
+  else
+#elif defined(__aarch64__) && !defined(AG_LANES)
+  if constexpr (sizeof(V) == sizeof(f32x)) asm("" : "+w"(product));
+  else
+#endif
+    asm("" : "+m"(product));
+  return product;
+}
+
+template <class V> AG_INLINE V add(V a, V b) { return a + b; }
+template <class V> AG_INLINE V maximum(V a, V b) { return select(convert<i32>((a > b) | (a != a)), a, b); }
+template <class V> AG_INLINE V minimum(V a, V b) { return select(convert<i32>((a < b) | (a != a)), a, b); }
+template <class V> AG_INLINE V abs(V x) { return x < 0 ? -x : x; }
+
+#define AG_BY_LANE(V, name, scalar)        \
+  AG_INLINE V name(V x) {                  \
+    AG_EACH_LANE x[lane] = scalar(x[lane]); \
+    return x;                              \
+  }
+#define AG_DOUBLE_BY_LANE(name) AG_BY_LANE(f64x, name, __builtin_##name)
+#define AG_BOTH_BY_LANE(name) AG_DOUBLE_BY_LANE(name) AG_BY_LANE(f32x, name, __builtin_##name##f)
+
+AG_BY_LANE(f32x, abs, __builtin_fabsf) AG_BY_LANE(f64x, abs, __builtin_fabs)
+AG_BOTH_BY_LANE(sqrt) AG_BOTH_BY_LANE(floor) AG_BOTH_BY_LANE(ceil) AG_BOTH_BY_LANE(trunc) AG_BOTH_BY_LANE(rint)
+AG_DOUBLE_BY_LANE(exp) AG_DOUBLE_BY_LANE(expm1) AG_DOUBLE_BY_LANE(log) AG_DOUBLE_BY_LANE(log1p)
+AG_DOUBLE_BY_LANE(tanh) AG_DOUBLE_BY_LANE(erf) AG_DOUBLE_BY_LANE(sin) AG_DOUBLE_BY_LANE(cos)
+
+template <class V>
+AG_INLINE V pow(V x, V y) {
+  AG_EACH_LANE x[lane] = sizeof(x[0]) == 4 ? __builtin_powf(x[lane], y[lane]) : __builtin_pow(x[lane], y[lane]);
+  return x;
+}
+
+// Tail lanes hold whatever was computed from zeros, so they are masked where they enter a reduction.
+template <class V>
+AG_INLINE V first_lanes(V value, int count, V otherwise) {
+  return count == W ? value : select(lane_numbers<i32>() < count, value, otherwise);
+}
+
+template <class V, V (*combine)(V, V)>
+struct Reduction {
+  static constexpr int RUN = 64;  // a sum restarts this often, so that its error does not grow with the row
+
+  const V identity;
+  V run = identity, earlier = identity;
+  int length = 0;
+
+  AG_ALWAYS void take(V value, int count) {
+    run = combine(run, first_lanes(value, count, identity));
+    if (++length == RUN) earlier = combine(earlier, run), run = identity, length = 0;
+  }
+  AG_ALWAYS V in_each_lane() const { return combine(earlier, run); }
+  AG_ALWAYS V across_lanes() const {
+    V result = in_each_lane();
+    _Pragma("GCC unroll 4") for (int distance = W / 2; distance > 0; distance /= 2) {
+      V partner;
+      AG_EACH_LANE partner[lane] = result[lane ^ distance];
+      result = combine(result, partner);
+    }
+    return splat(result[0]);
+  }
+};
+
+// A row of values that one sweep leaves for the next.
+template <class V>
+struct Carried {
+  V* const vectors;
+
+  explicit Carried(i64 count) : vectors(static_cast<V*>(aligned_alloc(sizeof(V), (count + 1) * sizeof(V)))) {
+    if (!vectors) __builtin_trap();
+  }
+  ~Carried() { __builtin_free(vectors); }
+};
+
+// The executor calls every kernel and routine as `Failure function(void* const* pointers, const Settings&,
+// char* scratch)`. A routine has settings of its own.
+struct Settings {
+  i64 chunks, span, threaded;
+  const i64* symbols;
+  const f64* numbers;  // those on which the kernels that share this function disagree
+};
+
+// Whether an index was out of range, and which.
+struct Failure {
+  i64 happened, culprit;
+
+  AG_ALWAYS i64x check(i64x indices, Mask valid, int count) {
+    for (int lane = 0; lane < count; ++lane)
+      if (!valid[lane]) {
+        __atomic_store_n(&culprit, indices[lane], __ATOMIC_RELAXED);
+        __atomic_store_n(&happened, 1, __ATOMIC_RELAXED);
+      }
+    return indices;
+  }
+};
+
+// Calls `body(position, count)` for each vector of [begin, end). Blocks begin at multiples of W.
+template <class Body>
+AG_INLINE void for_lanes(i64 begin, i64 end, i64 extent, Body body) {
+  i64 position = begin;
+  for (; position + W <= end; position += W) body(position, W);
+  if (extent % W != 0 && position < end) body(position, int(extent % W));
+}
+
+// A number in mixed radix, outermost digit first.
+template <int N>
+struct Odometer {
+  i64 extents[N + 1], digits[N + 1];
+
+  template <class... Extents>
+  AG_ALWAYS Odometer(i64 number, Extents... each) : extents{each...} {
+    _Pragma("GCC unroll 8") for (int d = N - 1; d > 0; --d) digits[d] = number % extents[d], number /= extents[d];
+    digits[0] = number;
+  }
+  AG_ALWAYS void advance() {
+    _Pragma("GCC unroll 8") for (int d = N - 1; d > 0; --d) {
+      if (++digits[d] < extents[d]) return;
+      digits[d] = 0;
+    }
+    ++digits[0];
+  }
+};
+template <class... Extents>
+Odometer(i64, Extents...) -> Odometer<sizeof...(Extents)>;
+
+// How a launch is cut into tasks: batches, each into chunks of rows, each into blocks of lanes.
+struct Grid {
+  i64 batches, rows, chunks, lanes, span;
+
+  struct Tile {
+    i64 batch, chunk, first_row, last_row, first_lane, last_lane;
+  };
+
+  i64 blocks() const { return (lanes + span - 1) / span; }
+
+  Tile tile(i64 task) const {
+    const i64 first = task % blocks() * span, chunk = task / blocks() % chunks;
+    const i64 last = first + span < lanes ? first + span : lanes;
+    return {task / blocks() / chunks, chunk, rows * chunk / chunks, rows * (chunk + 1) / chunks, first, last};
+  }
+
+  template <class Body>
+  void run(bool threaded, Body body) const {
+    const i64 tasks = batches * chunks * blocks();
+    if (!threaded) return body(0, tasks);
+    const auto call = [](i64 begin, i64 end, void* context) { (*static_cast<Body*>(context))(begin, end); };
+    agspeed_parallel_for(0, tasks, 1, call, &body);
+  }
+};
+
+}  // namespace ag

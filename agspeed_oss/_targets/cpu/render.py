@@ -1,0 +1,317 @@
+"""Renders a plan as C++.
+
+Every value is a vector. One that does not vary along the lane axis holds the same number in each lane,
+so there is no separate scalar code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._compiler.ir.index import Axis, Index, points
+from agspeed_oss._compiler.ir.kernel import Store
+from agspeed_oss._compiler.ir.plan import Plan, Sweep
+from agspeed_oss._compiler.ir.sizes import Size
+from agspeed_oss._compiler.ir.values import (
+    COMPARISONS,
+    Apply,
+    Cast,
+    Checked,
+    Constant,
+    Inside,
+    Load,
+    Position,
+    Value,
+    cost,
+    identity,
+)
+
+from ..emitter import Emitter
+from .sharing import shareable
+
+_ELEMENT = {
+    DType.BOOL: "Bool",
+    DType.BF16: "BFloat16",
+    DType.F16: "Float16",
+    **{dtype: f"Number<{dtype}, i32>" for dtype in (DType.U8, DType.I8, DType.I16)},
+    **{dtype: f"Number<{dtype}>" for dtype in (DType.I32, DType.I64, DType.F32, DType.F64)},
+}
+_INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "shift_right": ">>"},
+    **{"and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<="},
+}
+_PREFIX = {"neg": "-", "not": "~"}
+
+WORTH_CARRYING = 8  # instructions; a cheaper value is computed again in the next sweep
+
+
+def render(plan: Plan) -> str:
+    """A template for `sharing.families`."""
+    kernel = plan.kernel
+    written = {store.parameter for store in kernel.stores}
+    types = {p: f"{'const ' * (p not in written)}{_ELEMENT[p.dtype]}::Stored*" for p in kernel.parameters}
+    signature = ", ".join(f"{kind} __restrict {parameter}" for parameter, kind in types.items())
+    pointers = ", ".join(f"static_cast<{kind}>(pointers[{n}])" for n, kind in enumerate(types.values()))
+    symbols = "".join(
+        f"\n  const i64 {s.name} = settings.symbols[{n}];" for n, s in enumerate(kernel.symbols)
+    )
+    batches, rows, lanes = map(
+        _spelled, (points(plan.batch), points(plan.rows), points(filter(None, [plan.free_lane])))
+    )
+    chunks = _spelled(plan.chunks) if plan.chunks else "settings.chunks"
+    body = "\n".join(f"  {line}" for line in _Renderer(plan).tasks())
+    return f"""\
+namespace ag {{
+
+__attribute__((noinline)) static void ${{name}}_tasks(
+    {signature},
+    const Grid grid, i64 begin, i64 end, Failure* failure, const Settings& settings) {{{symbols}$numbers
+{body}
+}}
+
+extern "C" Failure $name(void* const* pointers, const Settings& settings, char*) {{{symbols}$numbers
+  const Grid grid{{{batches}, {rows}, {chunks}, {lanes}, settings.span}};
+  Failure failure{{}};
+  grid.run(settings.threaded, [&](i64 begin, i64 end) {{
+    ${{name}}_tasks({pointers}, grid, begin, end, &failure, settings);
+  }});
+  return failure;
+}}
+
+}}  // namespace ag
+"""
+
+
+def _spelled(what: Size | Index) -> str:
+    return shareable(what) if isinstance(what, int) else what.spelled(shareable)
+
+
+def _scalar(dtype: DType) -> str:
+    return "i32" if dtype is DType.BOOL else str(dtype.widened)
+
+
+def _vector(dtype: DType) -> str:
+    return f"{_scalar(dtype)}x"
+
+
+def _literal(constant: Constant) -> str:
+    number = constant.number
+    if constant.dtype is DType.BOOL:
+        return str(-number)
+    if math.isnan(number):
+        return '__builtin_nan("")'
+    if math.isinf(number):
+        return "-" * (number < 0) + "__builtin_inf()"
+    return f"{number + 1} - 1" if number == -(2**63) and not constant.dtype.is_float else shareable(number)
+
+
+class _Renderer(Emitter):
+    INDENT = "  "
+    QUOTIENT = "/"
+    spelled = staticmethod(_spelled)
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.carried = {value: self.fresh("carried") for value in self._worth_carrying()}
+        self.filled: set[Value] = set()
+
+    def assignment(self, name: str, expression: str) -> str:
+        return f"const auto {name} = {expression};"
+
+    def tasks(self) -> list[str]:
+        plan = self.plan
+        for value, row in self.carried.items():
+            extents = {axis: _spelled(axis.extent) for axis in plan.reduced}
+            vectors = (f"({n} + W - 1) / W" if axis is plan.lane else n for axis, n in extents.items())
+            self.line(f"const Carried<{_vector(value.dtype)}> {row}(i64(1) * ({') * ('.join(vectors)}));")
+
+        with self.nested("for (i64 task = begin; task < end; ++task) {", "}", plan.batch):
+            self.line("const Grid::Tile tile = grid.tile(task);")
+            self.unflatten("tile.batch", plan.batch)
+            if plan.partial_stores:
+                with self._loops(plan.reduced), self._free_lane():
+                    for store in plan.partial_stores:
+                        assert store.partial
+                        self._write(store, self.name(identity(store.partial.combine, store.value.dtype)))
+            with self._rows(), self._free_lane():
+                for sweep in plan.sweeps:
+                    self._sweep(sweep)
+                for store in plan.closing:
+                    self._store(store)
+        return self.scopes[0].lines
+
+    @contextmanager
+    def _rows(self) -> Iterator[None]:
+        """Rows may be short, so their axes are counted up, which is far cheaper than dividing."""
+        axes = self.plan.rows
+        self.line(f"Odometer row(tile.first_row{''.join(f', {_spelled(axis.extent)}' for axis in axes)});")
+        loop = "for (i64 left = tile.last_row - tile.first_row; left > 0; --left, row.advance()) {"
+        with self.nested(loop, "}", axes):
+            for place, axis in enumerate(axes):
+                self.line(self.assignment(str(axis), f"row.digits[{place}]"))
+            yield
+
+    @contextmanager
+    def _lanes(self, axis: Axis, begin: object, end: object) -> Iterator[None]:
+        opening = (
+            f"for_lanes({begin}, {end}, {_spelled(axis.extent)}, [&](i64 {axis}, int count) AG_ALWAYS {{"
+        )
+        with self.nested(opening, "});", [axis]):
+            yield
+
+    @contextmanager
+    def _free_lane(self) -> Iterator[None]:
+        lane = self.plan.free_lane
+        with self._lanes(lane, "tile.first_lane", "tile.last_lane") if lane else self.nested(None):
+            yield
+
+    @contextmanager
+    def _loops(self, axes: tuple[Axis, ...]) -> Iterator[None]:
+        with ExitStack() as loops:
+            for axis in axes:
+                opening = f"for (i64 {axis} = 0; {axis} < {_spelled(axis.extent)}; ++{axis}) {{"
+                is_lane = axis is self.plan.lane
+                loops.enter_context(
+                    self._lanes(axis, 0, _spelled(axis.extent))
+                    if is_lane
+                    else self.nested(opening, "}", [axis])
+                )
+            yield
+
+    def _sweep(self, sweep: Sweep) -> None:
+        totals = {reduction: self.fresh("total") for reduction in sweep.reductions}
+        for reduction, total in totals.items():
+            start = self.name(identity(reduction.combine, reduction.dtype))
+            self.line(f"Reduction<{_vector(reduction.dtype)}, {reduction.combine}> {total}{{{start}}};")
+        computed, reused = self._work(sweep, self.filled)
+        kept = [value for value in computed if value in self.carried]
+        self.filled.update(kept)
+        slot = self.fresh("slot")
+        if kept or reused:
+            self.line(f"i64 {slot} = 0;")
+
+        with self._loops(self.plan.reduced):
+            for value in reused:
+                self.define(value, f"{self.carried[value]}.vectors[{slot}]")
+            for reduction, total in totals.items():
+                count = "W" if self.plan.free_lane else "count"
+                self.line(f"{total}.take({self.name(reduction.source)}, {count});")
+            for store in sweep.stores:
+                self._store(store)
+            for value in kept:
+                self.line(f"{self.carried[value]}.vectors[{slot}] = {self.name(value)};")
+            if kept or reused:
+                self.line(f"++{slot};")
+        for reduction, total in totals.items():
+            self.define(reduction, f"{total}.{'in_each_lane' if self.plan.free_lane else 'across_lanes'}()")
+
+    def _work(self, sweep: Sweep, available: set[Value]) -> tuple[list[Value], list[Value]]:
+        roots = [reduction.source for reduction in sweep.reductions] + [store.value for store in sweep.stores]
+        return self._per_element(roots, available)
+
+    def _per_element(self, roots: list[Value], available: set[Value]) -> tuple[list[Value], list[Value]]:
+        """The values in a row that the roots need: those to compute, and those that are available."""
+        seen: dict[Value, None] = {}
+        pending = list(roots)
+        while pending:
+            value = pending.pop()
+            if value not in seen and not value.axes.isdisjoint(self.plan.reduced):
+                seen[value] = None
+                pending += () if value in available else value.operands
+        return [value for value in seen if value not in available], [
+            value for value in seen if value in available
+        ]
+
+    def _worth_carrying(self) -> list[Value]:
+        """The costly values that one sweep computes and a later one needs."""
+        earlier: set[Value] = set()
+        chosen: dict[Value, None] = {}
+        for sweep in self.plan.sweeps:
+            computed, needed_again = self._work(sweep, earlier)
+            for value in needed_again:
+                if cost(self._per_element([value], set(chosen))[0]) >= WORTH_CARRYING:
+                    chosen[value] = None
+            earlier.update(computed)
+        return list(chosen)
+
+    def _store(self, store: Store) -> None:
+        source = store.value
+        if isinstance(source, Cast) and source.source.dtype is source.dtype.widened:
+            source = source.source  # storing rounds it anyway
+        value = self.name(source)
+        if store.partial:
+            so_far = f"load<{_ELEMENT[store.value.dtype]}>({self._address(store)})"
+            value = f"{store.partial.combine}({so_far}, {value})"
+        self._write(store, value)
+
+    def _write(self, store: Store, value: str) -> None:
+        self.line(f"store<{_ELEMENT[store.parameter.dtype]}>({self._address(store)}, {value});")
+
+    def _address(self, store: Store) -> str:
+        chunk = f" + tile.chunk * {_spelled(store.partial.stride)}" if store.partial else ""
+        return f"{store.parameter}{chunk} + ({_spelled(store.index)}), {self._lanes_of(store.index)}"
+
+    def _lanes_of(self, index: Index) -> str:
+        """The stride between lanes, and how many of them to touch."""
+        return f"{_spelled(index.stride(self.plan.lane))}, count" if self.plan.lane in index.axes else "0, 1"
+
+    def _windows(self, index: Index) -> list[str]:
+        lane = self.plan.lane
+        fields = ((w.position.flat, w.position.stride(lane), w.extent) for w in index.windows)
+        return [f"Window{{{', '.join(map(_spelled, each))}}}" for each in fields]
+
+    def expression(self, value: Value, operands: list[str]) -> str:
+        scalar = _scalar(value.dtype)
+        match value:
+            case Constant():
+                return f"splat<{scalar}>({_literal(value)})"
+            case Position(index=index):
+                first, step = f"splat<{scalar}>({_spelled(index.flat)})", index.stride(self.plan.lane)
+                return (
+                    first if step == 0 else f"{first} + lane_numbers<{scalar}>() * {scalar}({_spelled(step)})"
+                )
+            case Inside(index=index):
+                return " & ".join(f"{window}.mask()" for window in self._windows(index))
+            case Load():
+                return self._load(value)
+            case Cast(source=source):
+                return _cast(operands[0], source.dtype, value.dtype)
+            case Checked():
+                count = "count" if self.plan.lane in value.axes else "1"
+                return f"failure->check({operands[0]}, {operands[1]}, {count})"
+            case Apply(op="mul") if value.dtype.is_float:
+                return f"rounded_product({', '.join(operands)})"
+            case Apply(op=op) if op in _INFIX:
+                text = f" {_INFIX[op]} ".join(operands)
+                return f"convert<i32>({text})" if op in COMPARISONS else text
+            case Apply(op=op) if op in _PREFIX:
+                return _PREFIX[op] + operands[0]
+            case Apply(op=op):
+                return f"{'select' if op == 'where' else op}({', '.join(operands)})"
+        raise AssertionError("a reduction is used before its sweep")
+
+    def _load(self, load: Load) -> str:
+        element, index = _ELEMENT[load.dtype], load.index
+        if index.windows:
+            count = "count" if self.plan.lane in index.axes else "W"
+            lanes = f"{_spelled(index.stride(self.plan.lane))}, {count}"
+            windows = ", ".join(self._windows(index))
+            return f"load_inside<{element}>({load.parameter}, {_spelled(index.flat)}, {lanes}, {windows})"
+        if self.plan.lane in index.axes:
+            return f"load<{element}>({load.parameter} + ({_spelled(index)}), {self._lanes_of(index)})"
+        return f"load_one<{element}>({load.parameter} + ({_spelled(index)}))"
+
+
+def _cast(operand: str, source: DType, target: DType) -> str:
+    if target is DType.BOOL:
+        return f"convert<i32>({operand} != 0)"
+    if source is DType.BOOL:
+        operand = f"-{operand}"
+    if _scalar(source) != _scalar(target):
+        operand = f"convert<{_scalar(target)}>({operand})"
+    if target is DType.BF16:
+        return f"BFloat16::round({operand})"
+    return operand if target is target.widened else f"round_to<{_ELEMENT[target]}>({operand})"

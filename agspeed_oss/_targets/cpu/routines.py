@@ -1,0 +1,155 @@
+"""What the op families' routines for CPUs share: their C++, when they are worth trying, and 16-bit types.
+
+All sum in fp32 and round once, as ATen's do.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._compiler.ir.program import Buffer, Call, View, leaves
+from agspeed_oss._compiler.ir.sizes import hint, product
+from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
+from agspeed_oss._compiler.routine import Offers, Pending, Sizes, Work, by_torch, in_python
+from agspeed_oss._support.cache import Cache
+
+from . import binaries
+from .memory import converted
+
+log = logging.getLogger(__name__)
+
+WORTH_TUNING_FROM = 4096  # elements in the largest operand
+WORTH_COMPILING_FROM = 1 << 20  # multiply-adds; below this, the gain would never repay the compiler
+
+_ELEMENTS = {DType.F32: "Number<f32>", DType.BF16: "BFloat16", DType.F16: "Float16"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """Hand-written C++, which is compiled for one element type when it is first offered."""
+
+    files: tuple[Path, ...]  # its headers, then itself
+    structures: tuple[type[ctypes.Structure], ...]
+    flags: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.files[-1].stem
+
+    def compile(self, dtype: DType, cache: Cache) -> Binary:
+        texts = (path.read_text() for path in (Path(__file__).with_name("routine.h"), *self.files))
+        code = "\n".join([f"namespace ag {{ using Element = {_ELEMENTS[dtype]}; }}", *texts])
+        return Binary(
+            self.name, binaries.load(code, self.structures, cache, ["-fno-strict-aliasing", *self.flags])
+        )
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    loaded: ctypes.CDLL
+
+    def pass_of(self, function: str, problem: ctypes.Structure, *tensors: int | None) -> binaries.Pass:
+        scratch_bytes = getattr(self.loaded, f"{function}_scratch")
+        scratch_bytes.restype = ctypes.c_int64
+        entry = getattr(self.loaded, f"{function}_entry")
+        return binaries.Pass(entry, problem, tensors, scratch_bytes(ctypes.byref(problem)))
+
+
+_builds: WeakKeyDictionary[Cache, dict[tuple[Source, DType], Future[Binary]]] = WeakKeyDictionary()
+
+
+def compiled(
+    source: Source, call: Call, cache: Cache, prepare: Callable[[Binary, Call, Sizes], Work]
+) -> Pending:
+    """It starts to compile now, in the background. If that fails, only this routine is lost."""
+    builds, key = _builds.setdefault(cache, {}), (source, call.operands[0].dtype)
+    if key not in builds:
+        builder = ThreadPoolExecutor(1)
+        builds[key] = builder.submit(source.compile, key[1], cache)
+        builder.shutdown(wait=False)
+    build = builds[key]
+
+    def wait() -> Callable[[Sizes], Work] | None:
+        if not (error := build.exception()):
+            return partial(prepare, build.result(), call)
+        is_news = (
+            builds.pop(key, None) is not None
+        )  # Ctrl-C reaches the compiler too, so later we start afresh
+        if not isinstance(error, Exception):
+            raise error
+        if is_news:
+            log.warning("our %s routine is left out: %s", source.name, _torch.summary(error))
+        return None
+
+    return Pending(wait)
+
+
+def elements(view: View) -> int:
+    return hint(product(view.sizes))
+
+
+def is_worth_tuning(call: Call) -> bool:
+    return max(map(elements, call.operands)) >= WORTH_TUNING_FROM and can_compile_for(call.operands[0].dtype)
+
+
+def can_compile_for(dtype: DType) -> bool:
+    return dtype in _ELEMENTS
+
+
+def is_worth_compiling(multiply_adds: int) -> bool:
+    return multiply_adds >= WORTH_COMPILING_FROM
+
+
+def positions(call: Call, *tensors: View | Buffer | None) -> Sequence[int | None]:
+    """Where a pass finds these among the call's operands and results."""
+    known = {id(tensor): position for position, tensor in enumerate([*call.operands, *call.writes])}
+    return [None if tensor is None else known[id(tensor)] for tensor in tensors]
+
+
+def must_widen(dtype: DType) -> bool:
+    """Without 16-bit hardware, torch's 16-bit routines are many times slower than its fp32 ones."""
+    return dtype is not DType.F32 and not _torch.cpu_computes_natively(TORCH_DTYPES[dtype])
+
+
+def torchs_own(call: Call) -> Offers:
+    if must_widen(call.operands[0].dtype):
+        return {"aten in fp32": widened(call, call.target)}
+    return {"aten": by_torch(call)}
+
+
+def widened(call: Call, function: Callable[..., Any]) -> Callable[[Sizes], Work]:
+    dtype = call.operands[0].dtype
+    narrow = [isinstance(result, Buffer) and result.dtype is dtype for result in leaves(call.results)]
+    return in_python(call, partial(in_fp32, function, TORCH_DTYPES[dtype], narrow))
+
+
+def in_fp32(
+    function: Callable[..., Any], dtype: torch.dtype, narrow: list[bool], *args: Any, **kwargs: Any
+) -> Any:
+    """`narrow` says which results go back to `dtype`."""
+
+    def widen(value: Any) -> Any:
+        is_narrow = isinstance(value, Tensor) and value.dtype is dtype
+        return converted(value, torch.float32) if is_narrow else value
+
+    results = function(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
+    if isinstance(results, Tensor):
+        return converted(results, dtype)
+    return [
+        converted(result, dtype) if wanted and result is not None else result
+        for result, wanted in zip(results, narrow, strict=True)
+    ]

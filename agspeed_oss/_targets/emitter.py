@@ -1,0 +1,83 @@
+"""What the renderers share: nested scopes, and each value written once, as far out as it can go."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from agspeed_oss._compiler.ir.index import Axis, points
+from agspeed_oss._compiler.ir.plan import Plan
+from agspeed_oss._compiler.ir.sizes import Size
+from agspeed_oss._compiler.ir.values import Value
+
+
+@dataclass
+class Scope:
+    bound: frozenset[Axis]
+    lines: list[str] = field(default_factory=list)
+    names: dict[Value, str] = field(default_factory=dict)
+
+
+class Emitter(ABC):
+    INDENT: str
+    QUOTIENT: str
+    spelled: Callable[[Size], str] = str
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.scopes = [Scope(frozenset())]
+        self._numbers = itertools.count()
+
+    @abstractmethod
+    def expression(self, value: Value, operands: list[str]) -> str:
+        """Source that computes a value, other than a reduction, from its operands' names."""
+
+    @abstractmethod
+    def assignment(self, name: str, expression: str) -> str: ...
+
+    def line(self, text: str) -> None:
+        self.scopes[-1].lines.append(text)
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    @contextmanager
+    def nested(
+        self, opening: str | None, closing: str | None = None, binds: Iterable[Axis] = ()
+    ) -> Iterator[None]:
+        """A block, or without an opening just a scope. It joins its parent last, after all hoisted lines."""
+        self.scopes.append(scope := Scope(self.scopes[-1].bound.union(binds)))
+        yield
+        self.scopes.pop()
+        body = [opening, *(self.INDENT + line for line in scope.lines)] if opening else scope.lines
+        self.scopes[-1].lines += body + ([closing] if closing else [])
+
+    def define(self, value: Value, expression: str, depth: int = -1) -> str:
+        scope = self.scopes[depth]
+        name = scope.names[value] = self.fresh("v")
+        scope.lines.append(self.assignment(name, expression))
+        return name
+
+    def name(self, value: Value) -> str:
+        return self._locate(value)[1]
+
+    def _locate(self, value: Value) -> tuple[int, str]:
+        for depth, scope in enumerate(self.scopes):
+            if value in scope.names:
+                return depth, scope.names[value]
+        operands = [self._locate(operand) for operand in value.operands]
+        outermost = next(depth for depth, scope in enumerate(self.scopes) if value.axes <= scope.bound)
+        depth = max([outermost, *(depth for depth, _ in operands)])
+        return depth, self.define(value, self.expression(value, [name for _, name in operands]), depth)
+
+    def unflatten(self, position: str, axes: Sequence[Axis]) -> None:
+        """Define the axes from one number that counts through all of their points."""
+        for place, axis in enumerate(axes):
+            step = points(axes[place + 1 :])
+            digit = position if step == 1 else f"{position} {self.QUOTIENT} {self.spelled(step)}"
+            self.line(
+                self.assignment(str(axis), f"{digit} % {self.spelled(axis.extent)}" if place else digit)
+            )

@@ -1,0 +1,100 @@
+"""Triton for NVIDIA and AMD GPUs. Triton itself is imported only when a kernel is built.
+
+tiling        a plan as two-dimensional tiles, and the tile shapes to try
+render        its source; `device` holds the functions that the source calls
+kernel        its binaries, one for each tile shape and set of assumptions
+launch        picks the binary that suits the arguments, and calls it
+builder       compiles a program's kernels, and drops the candidates that fail
+assembly      reads a binary for spills and narrow accesses, with no GPU
+clock         timing with events
+installation  which Triton suits this torch
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._compiler.ir.plan import Plan
+from agspeed_oss._compiler.target import BuiltKernel, Context, Target, register
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._support.errors import CompileError
+
+from . import clock
+from .installation import install_command, triton_version
+
+
+class Gpu(Target):
+    kind, title, backend = "cuda", "GPU", "triton"  # ROCm's too
+    busy_rows, busy_chunks = 256, 1024
+    channels_last_dtypes = (DType.F16, DType.BF16)  # those of tensor cores
+    checks_first_launch = True  # the kernel may never have met this GPU
+    long_step_seconds = math.inf
+
+    def build(
+        self, plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]
+    ) -> list[BuiltKernel]:
+        if importlib.util.find_spec("triton") is None:
+            raise CompileError(f"Triton is not installed: {self.remedy()}")
+        from . import builder
+
+        return builder.build(plans, cache, devices)
+
+    def remedy(self) -> str:
+        return f"run {install_command()}"
+
+    def is_present(self) -> bool:
+        return torch.cuda.is_available()
+
+    def describe(self) -> str:
+        gpus, version = [*map(torch.cuda.get_device_name, range(torch.cuda.device_count()))], triton_version()
+        if gpus and not version:
+            raise RuntimeError("there is a GPU, but no Triton to build its kernels")
+        return f"{', '.join(gpus) or 'no GPU'}, Triton {version or 'absent (only GPUs need it)'}"
+
+    def hardware(self, device: torch.device) -> str:
+        return torch.cuda.get_device_name(device)
+
+    def current_device(self) -> torch.device | None:
+        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+
+    def made_current(self, device: torch.device) -> Context:
+        return torch.cuda.device(device)
+
+    def release_spare_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+    def zeros_for_reading(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.zeros(count, dtype=dtype, device=device)
+
+    def synchronize(self, device: torch.device) -> None:
+        torch.cuda.synchronize(device)
+
+    def device_time(self, function: Callable[[], Any], device: torch.device) -> float:
+        return clock.device_time(function, device)
+
+    def lap(self, function: Callable[[], Any], device: torch.device) -> tuple[Any, Callable[[], float]]:
+        return clock.lap(function, device)
+
+    def generator_state(self, device: torch.device) -> Tensor:
+        return torch.cuda.get_rng_state(device)
+
+    @contextlib.contextmanager
+    def private_draws(self, devices: Collection[torch.device]) -> Iterator[None]:
+        """A GPU's dropout takes no generator, so the process's is saved and restored."""
+        states = {device: self.generator_state(device) for device in devices}
+        try:
+            yield
+        finally:
+            for device, state in states.items():
+                torch.cuda.set_rng_state(state, device)
+
+
+register(Gpu())

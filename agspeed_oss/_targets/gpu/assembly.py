@@ -1,0 +1,128 @@
+"""Compiles a kernel for a GPU that need not be present, and reads the assembly for what would slow it."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from agspeed_oss._compiler.ir.index import Index
+from agspeed_oss._compiler.ir.sizes import Size, exact_quotient
+from agspeed_oss._compiler.ir.values import Parameter
+
+from .kernel import TritonKernel
+from .render import HEADER
+from .tiling import VECTOR_BITS, Config
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx90a": GPUTarget("hip", "gfx90a", 64),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+_FILE = re.compile(r'\.file\s+(\d+)\s.*"([^"\n]+)"')
+_PLACE = re.compile(r"\.loc\s+(\d+)\s+(\d+)")
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
+_PTX_ACCESS = re.compile(r"\b(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+_AMD_ACCESS = re.compile(r"\b(?:global|buffer|flat)_(?:load|store)_[su]?(byte|short|dword)(?:x(\d))?")
+_AMD_BITS = {"byte": 8, "short": 16, "dword": 32}
+
+
+def faults(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[str]:
+    """Spills, and accesses that are narrower than they could be, at the sizes that were traced."""
+    binary = kernel.compile(config, kernel.assumptions(kernel.example_sizes), target)
+    widths = access_widths(kernel, binary)
+    found = [
+        f"{parameter} moves {widths[str(parameter)]} bits at a time"
+        for parameter in streamed(kernel, config, target)
+        if widths[str(parameter)] < VECTOR_BITS
+    ]
+    if spilled := spilled_bytes(binary):
+        found.append(f"each thread spills {spilled} bytes")
+    return found
+
+
+def streamed(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[Parameter]:
+    """The buffers that are contiguous and aligned along the lane, with a full vector for every thread."""
+    tiling, lane = kernel.tiling, kernel.tiling.plan.lane
+    if lane is None:
+        return []
+    run = config.columns if lane in tiling.column_axes else config.rows
+
+    def is_vector(index: Index, length: int) -> bool:
+        rows = 1 if index.axes.isdisjoint(tiling.row_axes) else config.rows
+        columns = 1 if index.axes.isdisjoint(tiling.column_axes) else config.columns
+        sizes: list[Size] = [run, lane.extent]
+        for form in index, *(window.position for window in index.windows):
+            if form.stride(lane):
+                sizes += [form.flat.offset, *(step for axis, step in form.flat.terms if axis is not lane)]
+        sizes += [window.extent for window in index.windows if window.position.stride(lane)]
+        return (
+            index.stride(lane) == 1
+            and rows * columns >= length * config.warps * target.warp_size
+            and all(exact_quotient(size, length) is not None for size in sizes)
+        )
+
+    accesses = tiling.plan.kernel.accesses
+    ruled_out = {store.parameter for store in tiling.plan.partial_stores}  # one row for a whole program
+    ruled_out |= {
+        a.parameter for a in accesses if not is_vector(a.index, VECTOR_BITS // a.parameter.dtype.bits)
+    }
+    return [parameter for parameter in tiling.plan.kernel.parameters if parameter not in ruled_out]
+
+
+def access_widths(kernel: TritonKernel, binary: Any) -> dict[str, int]:
+    """The narrowest instruction that touches each buffer, in bits. Line numbers say which one it touches."""
+    text = binary.asm["ptx" if binary.metadata.target.backend == "cuda" else "amdgcn"]
+    source = f"{HEADER}\n\n{kernel.source}".splitlines()
+    file_name = Path(kernel.function.fn.__code__.co_filename).name
+    ours = {number for number, path in _FILE.findall(text) if Path(path).name == file_name}
+    # Inside inline assembly, the numbers count that assembly's own lines.
+    text = _INLINE_ASSEMBLY.sub(lambda block: _PLACE.sub("", block[0]), text)
+    widths, buffer = defaultdict(list), None
+    for instruction in text.splitlines():
+        if (place := _PLACE.search(instruction)) and place[1] in ours:
+            access = int(place[2]) and re.search(r"tl\.(?:load|store)\((\w+)", source[int(place[2]) - 1])
+            buffer = access[1] if access else None
+        elif bits := _bits_moved(instruction):
+            widths[buffer].append(bits)
+    # LLVM drops the line of an instruction that it hoists. A buffer left with none may be any of those.
+    names = map(str, kernel.tiling.plan.kernel.parameters)
+    return {name: min(widths[name] or widths[None], default=0) for name in names}
+
+
+def _bits_moved(instruction: str) -> int:
+    if match := _PTX_ACCESS.search(instruction):
+        return int(match[1] or 1) * int(match[2])
+    if match := _AMD_ACCESS.search(instruction):
+        return _AMD_BITS[match[1]] * int(match[2] or 1)
+    return 0
+
+
+def spilled_bytes(binary: Any) -> int:
+    if binary.metadata.target.backend == "hip":
+        (registers,) = re.findall(r"\.vgpr_spill_count:\s+(\d+)", binary.asm["amdgcn"])
+        return 4 * int(registers)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run(tool: Any, *arguments: str) -> str:
+            done = subprocess.run(
+                [tool.path, *arguments], cwd=folder, capture_output=True, text=True, check=True
+            )
+            return done.stdout + done.stderr
+
+        Path(folder, "kernel.cubin").write_bytes(binary.asm["cubin"])
+        if "STACK:0 " in run(triton.knobs.nvidia.cuobjdump, "-res-usage", "kernel.cubin"):
+            return 0
+        # `sin` has an array on the stack too. Only the assembler can tell that from a spill.
+        Path(folder, "kernel.ptx").write_text(binary.asm["ptx"])
+        (architecture,) = re.findall(r"^\.target (\w+)", binary.asm["ptx"], re.MULTILINE)
+        log = run(triton.knobs.nvidia.ptxas, "-v", "--fmad=false", f"-arch={architecture}", "kernel.ptx")
+    return max(map(int, re.findall(r"(\d+) bytes spill stores", log)))

@@ -1,0 +1,79 @@
+"""Builds kernels for the devices that they will run on. Whatever can fail does so here, not in a step."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import wait
+
+import torch
+import triton
+from triton.runtime import driver
+
+from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.plan import Plan
+from agspeed_oss._compiler.routine import Routine, Sizes, Work
+from agspeed_oss._compiler.target import BuiltKernel
+from agspeed_oss._support import workers
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._support.errors import CompileError
+
+from .kernel import TritonKernel
+from .launch import Launcher, interpreted
+
+log = logging.getLogger(__name__)
+
+
+def build(plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]) -> list[BuiltKernel]:
+    kernels = [TritonKernel(name, plan, cache) for name, plan in plans.items()]
+    if triton.knobs.runtime.interpret:
+        launchers = [{str(c): interpreted(k, c) for c in k.tiling.configs()} for k in kernels]
+    elif all(device.type == "cuda" for device in devices):
+        launchers = _compiled(kernels, [device.index for device in devices])
+    else:
+        raise CompileError("Triton runs on CPU tensors only in its interpreter: set TRITON_INTERPRET=1")
+    return [
+        BuiltKernel(kernel.name, kernel.source, {name: _routine(kernel, f) for name, f in each.items()})
+        for kernel, each in zip(kernels, launchers, strict=True)
+    ]
+
+
+def _routine(kernel: TritonKernel, launch: Callable[..., None]) -> Routine:
+    def prepare(sizes: Sizes) -> Work:
+        values = [sizes.values[symbol] for symbol in kernel.tiling.plan.kernel.symbols]
+        return Work(lambda tensors: launch(*tensors, *values))
+
+    return prepare
+
+
+def _compiled(kernels: list[TritonKernel], devices: list[int]) -> list[dict[str, Callable[..., None]]]:
+    """Every candidate is compiled now, side by side, so that the tuner never times a compiler."""
+    with torch.cuda.device(devices[0]):
+        target = driver.active.get_current_target()
+    with workers.pool(torch.get_num_threads()) as pool:
+        jobs = [
+            {
+                config: pool.submit(kernel.compile, config, kernel.assumptions(kernel.example_sizes), target)
+                for config in kernel.tiling.candidates(target.warp_size)
+            }
+            for kernel in kernels
+        ]
+        wait([compilation for compilations in jobs for compilation in compilations.values()])
+
+    found = []
+    for kernel, compilations in zip(kernels, jobs, strict=True):
+        launchers: dict[str, Callable[..., None]] = {}
+        for config, compilation in compilations.items():
+            try:
+                compilation.result()
+                launcher = Launcher(kernel, config)
+                for device in devices:
+                    launcher.load(device)  # from Triton's cache, on this thread, which has the GPU's context
+                launchers[str(config)] = launcher
+            except Exception as error:
+                log.debug("%s: dropped %s, which failed: %s", kernel.name, config, error)
+                failure = error
+        if not launchers:
+            raise CompileError(f"Triton cannot build {kernel.name}: {_torch.summary(failure)}") from failure
+        found.append(launchers)
+    return found

@@ -1,0 +1,235 @@
+"""Renders a plan as a Triton kernel. Every value is a tile that broadcasts to [ROWS, COLUMNS]."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._compiler.ir.index import Axis, Index
+from agspeed_oss._compiler.ir.kernel import Store
+from agspeed_oss._compiler.ir.plan import Sweep
+from agspeed_oss._compiler.ir.values import (
+    Apply,
+    Cast,
+    Checked,
+    Combine,
+    Constant,
+    Inside,
+    Load,
+    Position,
+    Value,
+    identity,
+)
+
+from ..emitter import Emitter
+from .tiling import Tiling
+
+HEADER = """\
+import triton
+import triton.language as tl
+
+from agspeed_oss._targets.gpu.device import checked, combine_max, combine_min, libdevice, maximum, minimum
+"""
+
+_TYPES = {
+    DType.BOOL: "tl.int1",
+    **{DType.U8: "tl.uint8", DType.I8: "tl.int8", DType.I16: "tl.int16"},
+    **{DType.I32: "tl.int32", DType.U32: "tl.uint32", DType.I64: "tl.int64"},
+    **{DType.F16: "tl.float16", DType.BF16: "tl.bfloat16", DType.F32: "tl.float32", DType.F64: "tl.float64"},
+}
+_TEMPLATES = {
+    **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "shift_right": "{} >> {}"},
+    **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "not": "~{}"},
+    **{"eq": "{} == {}", "ne": "{} != {}", "lt": "{} < {}", "le": "{} <= {}"},
+    "neg": "{} * -1",  # Triton's own negation is 0 - x, which loses the sign of zero
+    "rint": "libdevice.nearbyint({})",  # AMD's libdevice has no rint in Triton 3.6
+    **{"abs": "tl.abs({})", "where": "tl.where({}, {}, {})"},
+    **{"maximum": "maximum({}, {})", "minimum": "minimum({}, {})"},
+}
+# In fp32, the plain forms of these two are approximations.
+_ROUNDED_EXACTLY = {"div": ("tl.div_rn({}, {})", "{} / {}"), "sqrt": ("tl.sqrt_rn({})", "tl.sqrt({})")}
+_COMBINE_TILE = {
+    "add": "tl.sum({}, {}, keep_dims=True)",
+    "maximum": "combine_max({}, {})",
+    "minimum": "combine_min({}, {})",
+}
+
+
+def render(name: str, tiling: Tiling) -> str:
+    """`name(pointers..., symbols..., ROWS, COLUMNS, INDEX)`, where INDEX is the type of positions."""
+    kernel = tiling.plan.kernel
+    parameters = [*map(str, kernel.parameters), *(symbol.name for symbol in kernel.symbols)]
+    body = "\n".join(f"    {line}" for line in _Renderer(tiling).body())
+    signature = ", ".join([*parameters, "ROWS: tl.constexpr", "COLUMNS: tl.constexpr", "INDEX: tl.constexpr"])
+    return f"@triton.jit\ndef {name}({signature}):\n{body}\n"
+
+
+class _Renderer(Emitter):
+    INDENT = "    "
+    QUOTIENT = "//"
+
+    def __init__(self, tiling: Tiling) -> None:
+        super().__init__(tiling.plan)
+        self.tiling = tiling
+
+    def assignment(self, name: str, expression: str) -> str:
+        return f"{name} = {expression}"
+
+    def body(self) -> list[str]:
+        plan, tiling = self.plan, self.tiling
+        self.line("origin = tl.zeros([1, 1], INDEX)")
+        for symbol in plan.kernel.symbols:  # the interpreter passes each in as few bits as fit
+            self.line(f"{symbol.name} = {symbol.name} + tl.zeros([], INDEX)")
+        self.line("task = tl.program_id(0).to(INDEX)")
+        if not plan.reduced:
+            self.line(f"blocks = ({tiling.columns} + COLUMNS - 1) // COLUMNS")
+            self.line("first_column = task % blocks * COLUMNS")
+            self.line("task = task // blocks")
+
+        if plan.reduced and not tiling.resident:
+            self._rows_once()
+        else:
+            with self._columns("0" if plan.reduced else "first_column", loop=None):
+                self._chunk() if plan.chunks else self._rows_once()
+        return self.scopes[0].lines
+
+    @contextmanager
+    def _columns(self, first: str, loop: str | None) -> Iterator[None]:
+        with self.nested(loop, binds=self.tiling.column_axes):
+            self.line(f"column = {first} + tl.arange(0, COLUMNS)[None, :].to(INDEX)")
+            self.line(f"column_exists = column < {self.tiling.columns}")
+            self.unflatten("column", self.tiling.column_axes)
+            yield
+
+    @contextmanager
+    def _rows(self, first: str, end: object, loop: str | None) -> Iterator[None]:
+        with self.nested(loop, binds=self.tiling.row_axes):
+            self.line(f"row = {first} + tl.arange(0, ROWS)[:, None].to(INDEX)")
+            self.line(f"row_exists = row < {end}")
+            self.unflatten("row", self.tiling.row_axes)
+            yield
+
+    def _rows_once(self) -> None:
+        with self._rows("task * ROWS", self.tiling.rows, loop=None):
+            self._row_work({})
+
+    def _chunk(self) -> None:
+        """One program walks down a chunk of rows, and keeps the partial results in registers."""
+        plan = self.plan
+        with self.nested(None, binds=plan.batch):
+            self.line(f"chunk = task % {plan.chunks}")
+            self.unflatten(f"task // {plan.chunks}", plan.batch)
+            self.line(f"height = ({self.tiling.rows} + {plan.chunks} - 1) // {plan.chunks}")
+            self.line(f"last_row = tl.minimum((chunk + 1) * height, {self.tiling.rows})")
+            totals = {
+                s: self._accumulator(s.partial.combine, s.value.dtype)
+                for s in plan.partial_stores
+                if s.partial
+            }
+            with self._rows(
+                "first_row", "last_row", "for first_row in range(chunk * height, last_row, ROWS):"
+            ):
+                self._row_work(totals)
+            for store, total in totals.items():
+                assert store.partial
+                pointer = (
+                    f"{store.parameter} + chunk * {store.partial.stride} + {self._position(store.index)}"
+                )
+                combined = _COMBINE_TILE[store.partial.combine].format(total, 0)
+                self.line(f"tl.store({pointer}, {combined}, column_exists)")
+
+    def _row_work(self, totals: dict[Store, str]) -> None:
+        for sweep in self.plan.sweeps:
+            self._resident_sweep(sweep, totals) if self.tiling.resident else self._looped_sweep(sweep)
+        for store in self.plan.closing:
+            self._store(store, totals)
+
+    def _resident_sweep(self, sweep: Sweep, totals: dict[Store, str]) -> None:
+        for reduction in sweep.reductions:
+            tile = self._masked("column_exists", reduction.source, reduction.combine)
+            self.define(reduction, _COMBINE_TILE[reduction.combine].format(tile, 1))
+        for store in sweep.stores:
+            self._store(store, totals)
+
+    def _looped_sweep(self, sweep: Sweep) -> None:
+        totals = {
+            reduction: self._accumulator(reduction.combine, reduction.dtype) for reduction in sweep.reductions
+        }
+        with self._columns("first_column", f"for first_column in range(0, {self.tiling.columns}, COLUMNS):"):
+            for reduction, total in totals.items():
+                self._accumulate(total, "column_exists", reduction.source, reduction.combine)
+            for store in sweep.stores:
+                self._store(store, {})
+        for reduction, total in totals.items():
+            self.define(reduction, _COMBINE_TILE[reduction.combine].format(total, 1))
+
+    def _accumulator(self, combine: Combine, dtype: DType) -> str:
+        name, start = self.fresh("total"), self.name(identity(combine, dtype))
+        self.line(f"{name} = tl.broadcast_to({start}, [ROWS, COLUMNS])")
+        return name
+
+    def _accumulate(self, total: str, exists: str, value: Value, combine: Combine) -> None:
+        self.line(f"{total} = {_TEMPLATES[combine].format(total, self._masked(exists, value, combine))}")
+
+    def _masked(self, exists: str, value: Value, combine: Combine) -> str:
+        return f"tl.where({exists}, {self.name(value)}, {self.name(identity(combine, value.dtype))})"
+
+    def _store(self, store: Store, totals: dict[Store, str]) -> None:
+        if store.partial:
+            self._accumulate(totals[store], "row_exists", store.value, store.partial.combine)
+            return
+        pointer = f"{store.parameter} + {self._position(store.index)}"
+        self.line(
+            f"tl.store({pointer}, {self.name(store.value)}, {' & '.join(self._exists(store.axes)) or None})"
+        )
+
+    def _position(self, index: Index) -> str:
+        return f"(origin + {index.flat})"
+
+    def _exists(self, axes: Iterable[Axis]) -> list[str]:
+        dimensions = {"row_exists": self.tiling.row_axes, "column_exists": self.tiling.column_axes}
+        return [mask for mask, along in dimensions.items() if not set(along).isdisjoint(axes)]
+
+    def _inside(self, index: Index) -> list[str]:
+        positions = ((self._position(window.position), window.extent) for window in index.windows)
+        return [f"({position} >= 0) & ({position} < {extent})" for position, extent in positions]
+
+    def expression(self, value: Value, operands: list[str]) -> str:
+        dtype = _TYPES[value.dtype]
+        match value:
+            case Constant():
+                return _constant(value)
+            case Position(index=index):
+                return f"{self._position(index)}.to({dtype})"
+            case Inside(index=index):
+                return " & ".join(self._inside(index))
+            case Load(index=index):
+                mask = " & ".join(self._exists(index.axes) + self._inside(index))
+                return f"tl.load({value.parameter} + {self._position(index)}{f', {mask}, 0' if mask else ''})"
+            case Cast(source=source):
+                return _cast(operands[0], source.dtype, value.dtype)
+            case Checked():
+                excused = "".join(f" | ~{mask}" for mask in self._exists(value.axes))
+                return f"checked({operands[0]}, {operands[1]}{excused})"
+            case Apply(op=op) if op in _ROUNDED_EXACTLY:
+                return _ROUNDED_EXACTLY[op][value.dtype is DType.F64].format(*operands)
+            case Apply(op=op):
+                return _TEMPLATES.get(op, f"libdevice.{op}({', '.join(operands)})").format(*operands)
+        raise AssertionError("a reduction is used before its sweep")
+
+
+def _constant(constant: Constant) -> str:
+    number, dtype = constant.number, _TYPES[constant.dtype]
+    if constant.dtype.is_float and number == 0 and math.copysign(1, number) < 0:
+        return f"tl.zeros([1, 1], {dtype}) * -1"
+    return f"tl.full([1, 1], {repr(number) if math.isfinite(number) else f'float({str(number)!r})'}, {dtype})"
+
+
+def _cast(operand: str, source: DType, target: DType) -> str:
+    """Narrow types convert only to and from their widened ones, as they do in C++."""
+    steps = dict.fromkeys([source, source.widened, target.widened, target])
+    for step in list(steps)[1:]:
+        operand = f"({operand} != 0)" if step is DType.BOOL else f"{operand}.to({_TYPES[step]})"
+    return operand

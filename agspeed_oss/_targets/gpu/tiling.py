@@ -1,0 +1,135 @@
+"""How a plan maps onto Triton's two-dimensional tiles, and which tile shapes are worth trying."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from agspeed_oss._compiler.ir.index import Axis, points
+from agspeed_oss._compiler.ir.kernel import footprint
+from agspeed_oss._compiler.ir.plan import Plan
+from agspeed_oss._compiler.ir.sizes import Size, hint, provably_at_most
+from agspeed_oss._compiler.ir.values import Apply
+
+LONGEST_RESIDENT_ROW = 4096
+LONGEST_RESIDENT_STRIDED_ROW = 32  # its tile must also be wide, to read whole cache lines
+VECTOR_BITS = 128  # the widest access that one thread can make
+LINE = 64  # elements: a run this long fills a 128-byte cache line even in 16 bits
+MOST_WARPS = 16  # a block has at most 1024 threads, and AMD's warps have 64
+BUSY_PROGRAMS = 608  # two for each compute unit of an MI300X; an H100 has 132
+WORTH_TUNING_FROM_BYTES = 1 << 20  # below this a kernel takes as long as its launch, whatever the tile
+
+# Warps in a program, and vectors for each thread. The default is first.
+_EFFORTS = ((4, 1), (4, 2), (8, 2), (2, 1))
+
+
+@dataclass(frozen=True)
+class Config:
+    rows: int
+    columns: int
+    warps: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}, {self.warps} warps"
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The tile's columns run through the reduced axes, or if there are none, along the lane."""
+
+    plan: Plan
+    row_axes: tuple[Axis, ...]
+    column_axes: tuple[Axis, ...]
+    resident: bool  # a whole reduced row fits in one tile, so that its sweeps need no loops
+
+    @staticmethod
+    def of(plan: Plan) -> Tiling:
+        lane = (plan.free_lane,) if plan.free_lane else ()
+        if not plan.reduced:
+            return Tiling(plan, plan.rows, lane, resident=False)
+        longest = LONGEST_RESIDENT_STRIDED_ROW if lane else LONGEST_RESIDENT_ROW
+        resident = bool(plan.chunks) or provably_at_most(points(plan.reduced), longest)
+        return Tiling(plan, plan.rows + lane, plan.reduced, resident)
+
+    @property
+    def rows(self) -> Size:
+        return points(self.row_axes)
+
+    @property
+    def columns(self) -> Size:
+        return points(self.column_axes)
+
+    @property
+    def reach(self) -> list[Size]:
+        """Between them, these bound every integer that the kernel forms to find an element."""
+        kernel = self.plan.kernel
+        sizes = [points(kernel.axes), *(symbol.size for symbol in kernel.symbols)]
+        sizes += [size for index in kernel.indices for size in (index.flat.offset, index.flat.largest)]
+        sizes += [store.partial.chunks * store.partial.stride for store in kernel.stores if store.partial]
+        return list(dict.fromkeys(sizes))
+
+    def programs(self, config: Config, number: Callable[[Size], int] = hint) -> int:
+        """The grid's size. It has one dimension, since the other two end at 65535."""
+        plan = self.plan
+        row_tiles = plan.chunks or -(-number(self.rows) // config.rows)
+        column_tiles = 1 if plan.reduced else -(-number(self.columns) // config.columns)
+        return number(points(plan.batch)) * row_tiles * column_tiles
+
+    def configs(self, warp_size: int = 32) -> list[Config]:
+        """The search space, the default first."""
+        found = []
+        for warps, vectors in _EFFORTS:
+            per_thread = vectors * self._vector
+            rows, columns = self._tile(warps * warp_size * per_thread)
+            needed = rows * columns // (warp_size * per_thread)
+            found.append(Config(rows, columns, min(max(needed, 1), MOST_WARPS)))
+        return list(dict.fromkeys(found))
+
+    def candidates(self, warp_size: int) -> list[Config]:
+        """The configurations that repay compiling and timing."""
+        kernel, configs = self.plan.kernel, self.configs(warp_size)
+        return configs if kernel.symbols or kernel.traffic >= WORTH_TUNING_FROM_BYTES else configs[:1]
+
+    @property
+    def _vector(self) -> int:
+        """How many elements a thread needs for each of its contiguous accesses to be of full width."""
+        along = (a for a in self.plan.kernel.accesses if a.index.stride(self.plan.lane) == 1)
+        # `sin` and `cos` need so many registers that eight at a time spill.
+        has_angles = any(isinstance(v, Apply) and v.op in ("sin", "cos") for v in self.plan.kernel.values)
+        return VECTOR_BITS // min(
+            [32 if has_angles else 16, *(access.parameter.dtype.bits for access in along)]
+        )
+
+    @property
+    def _transposes(self) -> bool:
+        """Whether much of the traffic is contiguous down the tile, not along it."""
+        kernel, down = self.plan.kernel, self.row_axes[-1] if self.row_axes else None
+        crossing = (a for a in kernel.accesses if a.index.stride(down) == 1)
+        return 8 * sum(footprint(a) for a in crossing if a.index.stride(self.plan.lane) != 0) > kernel.traffic
+
+    def _tile(self, elements: int) -> tuple[int, int]:
+        """Rows and columns: about that many elements, unless a whole row must fit."""
+        plan = self.plan
+        rows = _power_of_two(hint(self.rows) // (plan.chunks or 1))
+        columns = _power_of_two(hint(self.columns))
+        if self.resident:
+            width = columns
+        elif plan.reduced and plan.free_lane:
+            # The rows lie along memory. Where they are few, short runs make more programs.
+            run = min(max(_power_of_two(hint(self.rows) // BUSY_PROGRAMS), self._vector), LINE, rows)
+            return run, min(columns, 2 * elements // run)
+        elif plan.reduced:
+            width = min(columns, 2 * elements)  # twice the warps, since a program has far to go
+        elif plan.chunks or self._transposes:
+            width = min(columns, max(LINE, elements // rows))
+        else:
+            width = min(columns, elements)
+            while (
+                width > max(LINE, elements // rows) and -hint(self.columns) % width > hint(self.columns) // 8
+            ):
+                width //= 2  # a row's last tile would be mostly idle
+        return min(rows, max(elements // width, 1)), width
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

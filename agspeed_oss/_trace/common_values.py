@@ -1,0 +1,54 @@
+"""Merges nodes of a joint graph that compute the same thing.
+
+The partitioner has such a pass, but running it imports all of Inductor, which takes a second.
+"""
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from agspeed_oss._compiler.ir.program import leaves
+
+_PURE_NAMESPACES = ("aten", "prims", "agspeed_graph")
+_RANDOM = torch.Tag.nondeterministic_seeded
+_CHECKPOINT_TAGS = ("recompute", "ac_graph_id")
+
+
+def merge_common_values(graph: Graph) -> None:
+    # Two results must not come to share their memory.
+    returned = {storage for node in graph.output_node().all_input_nodes for storage in _storages(node)}
+    first: dict[Hashable, Node] = {}
+    for node in list(graph.nodes):
+        if _is_pure(node) and returned.isdisjoint(_storages(node)):
+            tags = tuple(node.meta.get(tag) for tag in _CHECKPOINT_TAGS)
+            key = node.target, _spelled(node.args), _spelled(sorted(node.kwargs.items())), tags
+            if first.setdefault(key, node) is not node:
+                node.replace_all_uses_with(first[key])
+                graph.erase_node(node)
+
+
+def _is_pure(node: Node) -> bool:
+    target: Any = node.target
+    return node.op == "call_function" and (
+        target is operator.getitem
+        or (
+            getattr(target, "namespace", None) in _PURE_NAMESPACES
+            and _RANDOM not in target.tags
+            and not node.is_impure()
+        )
+    )
+
+
+def _storages(node: Node) -> list[torch.UntypedStorage]:
+    tensors = (leaf for leaf in leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor))
+    return [tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided]
+
+
+def _spelled(argument: Any) -> Hashable:
+    """By its text, since 1, 1.0 and True are equal, as are 0.0 and -0.0."""
+    if isinstance(argument, list | tuple):
+        return tuple(map(_spelled, argument))
+    return argument if isinstance(argument, Node | torch.Tensor) else repr(argument)

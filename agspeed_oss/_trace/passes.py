@@ -1,0 +1,58 @@
+"""Every FX pass, in the order in which a graph meets them. Each edits its graph in place."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from agspeed_oss import _torch
+from agspeed_oss._ops import registry
+from agspeed_oss._ops.dropout import draw_seeds_together
+from agspeed_oss._ops.eager_layouts import with_eager_layouts
+from agspeed_oss._ops.gradient_rules import swap_in_gradient_rules
+from agspeed_oss._ops.loss_head.built_logits import chunk_loss_heads, recompute_log_probabilities
+from agspeed_oss._ops.loss_head.unbuilt_logits import join_loss_heads
+from agspeed_oss._ops.norms.decompositions import expose_hidden_writes
+
+from .absent_gradients import without_gradients
+from .common_values import merge_common_values
+from .recomputation import prepare_for_budget
+
+
+def before_autograd(module: GraphModule) -> list[str]:
+    """On Dynamo's graph, while a derivative can still be chosen. Returns the gradient rules that went in."""
+    expose_hidden_writes(module)
+    rules = swap_in_gradient_rules(module)
+    if not any(_torch.opens_transform(part.graph) for part in _torch.graphs_in(module)):
+        registry.replace_ops(module)
+        join_loss_heads(module)
+    return rules
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Applied while AOTAutograd traces."""
+    return with_eager_layouts(
+        _torch.stock_decompositions(registry.STOCK_DECOMPOSITIONS) | registry.DECOMPOSITIONS
+    )
+
+
+def before_partition(joint: Graph) -> None:
+    draw_seeds_together(joint)
+    merge_common_values(joint)
+    recompute_log_probabilities(joint)
+
+
+def share_to_save(joint: Graph, forward_outputs: int, written_inputs: list[Node], budget: float) -> float:
+    """The last word before the partitioner, which gets the result as its budget."""
+    return prepare_for_budget(joint, forward_outputs, written_inputs, budget) if budget < 1 else 1.0
+
+
+def after_partition(backward: GraphModule) -> GraphModule:
+    return chunk_loss_heads(backward)
+
+
+def when_backward_runs(backward: GraphModule, absent_gradients: tuple[int, ...]) -> GraphModule:
+    """Once for each pattern of outputs that got no gradient. This one leaves the graph as it is."""
+    return without_gradients(backward, absent_gradients) if absent_gradients else backward

@@ -1,0 +1,122 @@
+"""Prepares the joint graph for a memory budget, under which AOTAutograd's partitioner recomputes more.
+
+Left to itself, it would recompute the whole residual stream, since additions are cheap. Backward would
+then begin by running all of forward again, and the peak would stay where it was. So a few narrow places
+are saved, and recomputation never reaches back past one of them.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from bisect import bisect_right
+from itertools import accumulate, pairwise
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.program import leaves
+
+LEAST_BUDGET = 1e-3  # at zero, the partitioner would draw random numbers again
+SAVED_SHARE = 0.5  # of what forward computes, a training step keeps about this much
+
+
+def prepare_for_budget(
+    joint: Graph, forward_outputs: int, written_inputs: list[Node], budget: float
+) -> float:
+    """Marks what must be saved, and returns the share that is left for the partitioner to spend."""
+    for written in written_inputs:  # by the time of backward, they hold something else
+        readers = [user for user in written.users if user.op != "output"]
+        if readers and _bytes(written):
+            original = _torch.insert(min(readers), torch.ops.aten.clone.default, written)
+            _must_save(original)
+            for reader in readers:
+                reader.replace_input_with(written, original)
+
+    forward = _needed_for(list(leaves(joint.output_node().args))[:forward_outputs], joint)
+    for node in forward:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not _is_attention(node):
+            _must_save(node)
+    activations = [node for node in forward if _owner(node) is node and node.op == "call_function"]
+    kept = _narrow_places(forward, activations)
+    for node in kept:
+        _must_save(node)
+    usual = SAVED_SHARE * sum(map(_bytes, activations))
+    return max(budget - sum(map(_bytes, kept)) / max(usual, 1), LEAST_BUDGET)
+
+
+def _narrow_places(forward: list[Node], activations: list[Node]) -> set[Node]:
+    """What is alive at those places in forward that make the lowest peak, if nothing else is saved."""
+    position = {node: number for number, node in enumerate(forward)}
+    last_read: dict[Node, int] = {}
+    for node in forward:
+        last_read |= dict.fromkeys(map(_owner, node.all_input_nodes), position[node])
+    lives = {node: range(position[node], last_read[node]) for node in activations if node in last_read}
+    changes, made = [0] * len(forward), [0] * len(forward)
+    for node, life in lives.items():
+        made[life.start] = _bytes(node)
+        changes[life.start] += _bytes(node)
+        changes[life.stop] -= _bytes(node)
+    alive, total = list(accumulate(changes)), sum(made)
+    # While the results of one op are still being picked out of its tuple, the count is short.
+    places = [
+        n for n in range(len(forward) - 1) if forward[n + 1].target is not operator.getitem and alive[n]
+    ]
+    progress = list(accumulate(made))
+
+    def cuts(limit: float) -> list[int]:
+        """Each is the narrowest place in the second half of a stretch this long, or else the next place."""
+        chosen, done = [], 0
+        while total - done > limit:
+            ahead = places[bisect_right(places, done + limit / 2, key=progress.__getitem__) :]
+            within = ahead[: max(bisect_right(ahead, done + limit, key=progress.__getitem__), 1)]
+            if not within:
+                break
+            chosen.append(min(reversed(within), key=alive.__getitem__))
+            done = progress[chosen[-1]]
+        return chosen
+
+    def peak(chosen: list[int]) -> float:
+        """All that is saved, and the activations of the longest stretch."""
+        ends = pairwise([0, *(progress[place] for place in chosen), total])
+        return sum(alive[place] for place in chosen) + SAVED_SHARE * max(end - start for start, end in ends)
+
+    chosen = min((cuts(total / 1.1**step) for step in range(55)), key=peak)  # up to some 200 stretches
+    return {node for node, life in lives.items() if _bytes(node) and any(place in life for place in chosen)}
+
+
+def _needed_for(outputs: list[object], joint: Graph) -> list[Node]:
+    needed = {output for output in outputs if isinstance(output, Node)}
+    for node in reversed(joint.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return [node for node in joint.nodes if node in needed]
+
+
+def _owner(node: Node) -> Node:
+    """The node whose memory this one is a view of, or itself."""
+    source = node.all_input_nodes[0] if node.all_input_nodes else node
+    maker = source if node.target is operator.getitem else node
+    is_view = getattr(maker.target, "is_view", False) or maker.target is torch.ops.aten._unsafe_view.default
+    return _owner(source) if is_view else node
+
+
+def _is_attention(node: Node) -> bool:
+    """ATen tags it as random whether it drops anything or not."""
+    if "scaled_dot_product" not in str(node.target):
+        return False
+    arguments = node.normalized_arguments(node.graph.owning_module, normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
+    return arguments is not None and arguments.kwargs.get("dropout_p") == 0
+
+
+def _bytes(node: Node) -> int:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor):
+        return 0
+    return math.prod(map(_torch.example_size_of, value.shape)) * value.itemsize
+
+
+def _must_save(node: Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

@@ -1,0 +1,52 @@
+// The executor, as Python sees it: `torch.classes.agspeed_executor`.
+//
+// program.h        a program, as data
+// way.h            the ways in which a step can be done
+// memory.h         a program at known sizes, and its buffers
+// run.h            one run of it
+// autograd_node.h  a forward and a backward program, as a node of autograd's graph
+
+#include <torch/custom_class.h>
+#include <torch/library.h>
+
+#include "autograd_node.h"
+
+namespace agspeed {
+namespace {
+
+constexpr auto kLongestSilence = std::chrono::milliseconds(50);
+
+using RunPointer = c10::intrusive_ptr<Run>;
+using BindingPointer = c10::intrusive_ptr<Binding>;
+
+}  // namespace
+
+// Looking up a method costs Python more than calling it, so those of a run are its binding's.
+TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
+  m.class_<Way>("Way")
+      .def_static("in_python", &Way::in_python)
+      .def_static("calling", &Way::calling)
+      .def_static("in_passes", &Way::in_passes)
+      .def("run_passes", &Way::run_passes_on);
+  m.class_<SharedProgram>("Program").def(torch::init<c10::IValue>());
+  m.class_<Run>("Run");
+  m.class_<Binding>("Binding")
+      .def(torch::init<c10::intrusive_ptr<SharedProgram>, std::vector<int64_t>, std::vector<c10::intrusive_ptr<Way>>>())
+      .def("install", &Binding::install)
+      .def(
+          "start",
+          [](const BindingPointer& self, const Tensors& inputs) { return c10::make_intrusive<Run>(self, inputs); })
+      .def(
+          "advance", [](const BindingPointer&, const RunPointer& run,
+                        bool is_watched) { return run->advance(is_watched, Run::Clock::now() + kLongestSilence); })
+      .def("provide", [](const BindingPointer&, const RunPointer& run, const Tensors& results) {
+        run->provide(results);
+      });
+  m.class_<Differentiable>("Differentiable")
+      .def(torch::init<BindingPointer, BindingPointer, c10::IValue, at::Tensor>())
+      .def("apply", [](const c10::intrusive_ptr<Differentiable>& self, const variable_list& inputs) {
+        return Compiled::apply(at::TensorList(inputs), self);
+      });
+}
+
+}  // namespace agspeed

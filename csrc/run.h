@@ -1,0 +1,180 @@
+// Runs a program's kernels, routines and library calls, without Python and so without the GIL.
+//
+// A run is a coroutine. It hands a step back to Python if the step's way is written in Python or has not been
+// chosen yet, if someone is watching, or if Ctrl-C has not had a chance for a while.
+
+#pragma once
+
+#include <ATen/ScalarOps.h>
+#include <ATen/core/grad_mode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <chrono>
+
+#include "memory.h"
+
+namespace agspeed {
+
+using Tensors = c10::List<std::optional<at::Tensor>>;
+
+inline std::optional<at::Tensor> or_none(at::Tensor tensor) {
+  return tensor.defined() ? std::optional(std::move(tensor)) : std::nullopt;
+}
+
+class Run : public torch::CustomClassHolder {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  Run(c10::intrusive_ptr<Binding> binding, const Tensors& inputs)
+      : binding_(std::move(binding)), program_(*binding_->program), memory_(*binding_) {
+    TORCH_CHECK(
+        inputs.size() == program_.inputs.size(), "expected ", program_.inputs.size(), " tensors, not ", inputs.size());
+    for (size_t position = 0; position < inputs.size(); ++position) {
+      memory_.adopt(program_.inputs[position], inputs.get(position).value_or(at::Tensor()));
+    }
+    for (const Constant& constant : program_.constants) {
+      memory_.adopt(constant.buffer, constant.tensor);
+    }
+  }
+
+  // Returns a step for Python to do, with its operands, and its results if its way fills them. At the end it
+  // returns kNone and the outputs.
+  std::tuple<int64_t, Tensors> advance(bool is_watched, Clock::time_point deadline) {
+    const at::NoGradGuard no_grad;
+    const c10::impl::ExcludeDispatchKeyGuard casts_are_in_the_program(c10::autocast_dispatch_keyset);
+    if (std::exchange(is_with_python_, false)) {
+      finish_step();
+    }
+    for (; position_ < program_.steps.size(); finish_step()) {
+      const Step& step = program_.steps[position_];
+      const Way& way = binding_->way(step);
+      if (way.fills) {
+        for (const BufferId result : step.results) {
+          memory_.allocate(result);
+        }
+      }
+      if (is_watched || way.needs_python() || Clock::now() > deadline) {
+        is_with_python_ = true;
+        return {position_, tensors_of(step, way)};
+      }
+      way.passes ? run_passes(step, way) : call(step, way);
+    }
+    return {kNone, outputs()};
+  }
+
+  // The results of the step that Python has done.
+  void provide(const Tensors& results) {
+    const Step& step = program_.steps.at(position_);
+    for (size_t position = 0; position < step.results.size(); ++position) {
+      memory_.adopt(step.results[position], results.get(position).value_or(at::Tensor()));
+    }
+  }
+
+ private:
+  void finish_step() {
+    for (const BufferId buffer : program_.steps[position_++].dying) {
+      memory_.release(buffer);
+    }
+  }
+
+  Tensors tensors_of(const Step& step, const Way& way) {
+    Tensors tensors;
+    for (const View& operand : step.operands) {
+      tensors.push_back(or_none(memory_.tensor(operand, step.trusts_layouts)));
+    }
+    for (size_t position = 0; way.fills && position < step.results.size(); ++position) {
+      tensors.push_back(memory_.tensor(step.results[position]));
+    }
+    return tensors;
+  }
+
+  void run_passes(const Step& step, const Way& way) {
+    Pointers pointers;
+    for (const View& operand : step.operands) {
+      pointers.push_back(memory_.address(operand));
+    }
+    for (const BufferId result : step.results) {
+      pointers.push_back(memory_.address(result));
+    }
+    way.run_passes(pointers);
+  }
+
+  void call(const Step& step, const Way& way) {
+    const std::vector<c10::Argument>& parameters = way.op->schema().arguments();
+    torch::jit::Stack stack;
+    stack.reserve(parameters.size());
+    for (const Argument& argument : step.arguments) {
+      const c10::Argument& parameter = parameters[stack.size()];
+      stack.push_back(
+          argument.kind == Argument::Kind::kDefault ? parameter.default_value().value()
+                                                    : evaluate(argument, parameter.type(), step));
+    }
+    for (size_t position = 0; way.fills && position < step.results.size(); ++position) {
+      stack.emplace_back(memory_.tensor(step.results[position]));
+    }
+    way.op->callBoxed(stack);
+    if (!way.fills) {
+      adopt_results(step, stack);
+    }
+  }
+
+  void adopt_results(const Step& step, const torch::jit::Stack& stack) {
+    c10::SmallVector<const c10::IValue*, 8> returned;
+    for (const c10::IValue& value : stack) {
+      for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
+        returned.push_back(&item);
+      }
+    }
+    for (size_t position = 0; position < step.results.size(); ++position) {
+      const c10::IValue& item = *returned.at(step.picks[position]);
+      memory_.adopt(step.results[position], item.isTensor() ? item.toTensor() : at::Tensor());
+    }
+  }
+
+  c10::IValue evaluate(const Argument& argument, const c10::TypePtr& type, const Step& step) {
+    switch (argument.kind) {
+      case Argument::Kind::kNumber:
+        return binding_->numbers[argument.value.toInt()];
+      case Argument::Kind::kOperand:
+        return memory_.tensor(step.operands[argument.value.toInt()], step.trusts_layouts);
+      case Argument::Kind::kNumberAsTensor:
+        return at::native::wrapped_scalar_tensor(evaluate(argument.items[0], type, step).toScalar());
+      case Argument::Kind::kList: {
+        const c10::TypePtr& list = type->kind() == c10::TypeKind::OptionalType ? type->containedType(0) : type;
+        c10::impl::GenericList items(list->containedType(0));
+        for (const Argument& item : argument.items) {
+          items.push_back(evaluate(item, items.elementType(), step));
+        }
+        return items;
+      }
+      default:
+        return argument.value;
+    }
+  }
+
+  Tensors outputs() {
+    Tensors tensors;
+    tensors.reserve(program_.outputs.size());
+    for (const Output& output : program_.outputs) {
+      if (output.same_as != kNone) {
+        tensors.push_back(tensors.get(output.same_as));
+      } else if (output.view.buffer == kNone) {
+        tensors.push_back(std::nullopt);
+      } else {
+        tensors.push_back(or_none(memory_.tensor(output.view, false, output.is_own)));
+      }
+    }
+    for (size_t buffer = 0; buffer < program_.buffers.size(); ++buffer) {
+      memory_.release(buffer);
+    }
+    return tensors;
+  }
+
+  const c10::intrusive_ptr<Binding> binding_;
+  const Program& program_;
+  Memory memory_;
+  size_t position_ = 0;
+  bool is_with_python_ = false;
+};
+
+}  // namespace agspeed

@@ -1,0 +1,98 @@
+// The ways in which a step can be done: by compiled code, by an op of torch's, or by Python.
+
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "pool.h"
+#include "program.h"
+
+namespace agspeed {
+
+// One call of a kernel or a routine. They all have this signature: see `_targets/cpu/kernel.h`.
+struct Pass {
+  struct Failure {
+    int64_t happened, culprit;
+  };
+  using Entry = Failure (*)(void* const* pointers, const void* settings, void* scratch);
+
+  Entry entry;
+  const void* settings;  // Python keeps these alive.
+  int64_t scratch_bytes;
+  std::vector<int64_t> tensors;  // Positions among the step's operands and results. kNone is a null pointer.
+
+  static Pass read(Field f) {
+    const int64_t entry = f[0], settings = f[1];
+    return {reinterpret_cast<Entry>(entry), reinterpret_cast<const void*>(settings), f[2], f[3].each<int64_t>()};
+  }
+};
+
+// One block for all of a thread's passes, so that it stays in cache.
+inline void* scratch_of_at_least(int64_t bytes) {
+  thread_local at::Tensor block;
+  if (bytes > (block.defined() ? block.numel() : 0)) {
+    block.reset();
+    block = pooled_empty({std::max<int64_t>(bytes, 1 << 20)}, {1}, at::kByte);
+    // Unused lanes compute on whatever is there, and subnormals would slow them down.
+    std::memset(block.mutable_data_ptr(), 0, block.numel());
+  }
+  return bytes ? block.mutable_data_ptr() : nullptr;
+}
+
+using Pointers = c10::SmallVector<void*, 16>;
+
+struct Way : torch::CustomClassHolder {
+  bool fills;  // It writes into results that it is given. If not, it returns its own.
+  std::optional<c10::OperatorHandle> op;
+  std::optional<std::vector<Pass>> passes;
+  std::string complaint;  // For an index that a pass finds out of range, which takes the place of "{}".
+
+  static c10::intrusive_ptr<Way> in_python(bool fills) {
+    auto way = c10::make_intrusive<Way>();
+    way->fills = fills;
+    return way;
+  }
+
+  static c10::intrusive_ptr<Way> calling(const std::string& name, const std::string& overload, bool fills) {
+    auto way = in_python(fills);
+    way->op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+    return way;
+  }
+
+  static c10::intrusive_ptr<Way> in_passes(const c10::IValue& passes, std::string complaint) {
+    auto way = in_python(true);
+    way->passes = Field(passes).each<Pass>();
+    way->complaint = std::move(complaint);
+    return way;
+  }
+
+  bool needs_python() const {
+    return !op && !passes;
+  }
+
+  void run_passes(const Pointers& all) const {
+    for (const Pass& pass : passes.value()) {
+      Pointers chosen;
+      for (const int64_t position : pass.tensors) {
+        chosen.push_back(position == kNone ? nullptr : all.at(position));
+      }
+      const Pass::Failure failure = pass.entry(chosen.data(), pass.settings, scratch_of_at_least(pass.scratch_bytes));
+      TORCH_CHECK_INDEX(
+          !failure.happened, std::string(complaint).replace(complaint.find("{}"), 2, std::to_string(failure.culprit)));
+    }
+  }
+
+  void run_passes_on(const std::vector<at::Tensor>& tensors) const {
+    Pointers all;
+    for (const at::Tensor& tensor : tensors) {
+      all.push_back(const_cast<void*>(tensor.const_data_ptr()));
+    }
+    run_passes(all);
+  }
+};
+
+}  // namespace agspeed

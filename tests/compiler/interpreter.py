@@ -1,0 +1,90 @@
+"""What a kernel means, in whole-tensor ops. It ignores the plan, and checks every address."""
+
+import operator
+
+import torch
+
+from agspeed_oss._compiler.ir.index import Window
+from agspeed_oss._compiler.ir.sizes import hint
+from agspeed_oss._compiler.ir.values import Apply, Cast, Constant, Inside, Load, Position, Reduce, identity
+from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
+
+OPS = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "rint": torch.round,
+}
+REDUCTIONS = {"add": torch.sum, "maximum": torch.amax, "minimum": torch.amin}
+UNDEFINED = 77  # for a load outside its window, which nothing may depend on
+
+
+def interpret(kernel, *arguments):
+    """Takes its tensors. Symbols must have their example values."""
+    shape = [hint(axis.extent) for axis in kernel.axes]
+    coordinates = dict(
+        zip(
+            kernel.axes,
+            torch.meshgrid(*map(torch.arange, shape), indexing="ij") if shape else (),
+            strict=True,
+        )
+    )
+
+    def position(index):
+        terms = (
+            hint(s) * (position(a.position) if isinstance(a, Window) else coordinates[a])
+            for a, s in index.terms
+        )
+        return sum(terms, torch.full(shape, hint(index.offset)))
+
+    def inside(index):
+        result = torch.full(shape, True)
+        for window in index.windows:
+            result &= (position(window.position) >= 0) & (position(window.position) < hint(window.extent))
+        return result
+
+    def memory(parameter, addresses):
+        tensor = arguments[parameter.number]
+        length = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        assert ((addresses >= 0) & (addresses < length)).all(), f"{parameter} is overrun in\n{kernel}"
+        return tensor.as_strided([length], [1])
+
+    def reduce(combine, tensor, axes):
+        dims = [kernel.axes.index(axis) for axis in axes]
+        return REDUCTIONS[combine](tensor, dims, keepdim=True).expand(shape)
+
+    def evaluate(value, *operands):
+        match value:
+            case Constant():
+                return torch.tensor(
+                    value.number, dtype=torch.float64 if value.dtype.is_float else None
+                ).expand(shape)
+            case Position():
+                return position(value.index)
+            case Inside():
+                return inside(value.index)
+            case Load():
+                addresses = position(value.index) * inside(value.index)
+                return memory(value.parameter, addresses)[addresses].masked_fill(
+                    ~inside(value.index), UNDEFINED
+                )
+            case Cast():
+                return operands[0]
+            case Reduce():
+                return reduce(value.combine, operands[0], value.over)
+            case Apply():
+                return (OPS.get(value.op) or getattr(torch, value.op))(*operands)
+        raise NotImplementedError(type(value).__name__)
+
+    known = {}
+    for value in kernel.values:
+        known[value] = evaluate(value, *map(known.get, value.operands)).to(TORCH_DTYPES[value.dtype])
+    for store in kernel.stores:
+        addresses, result = position(store.index), known[store.value]
+        if partial := store.partial:  # the first chunk may as well take all rows
+            arguments[store.parameter.number].fill_(identity(partial.combine, store.value.dtype).number)
+            result = reduce(partial.combine, result, partial.across).to(result.dtype)
+        memory(store.parameter, addresses)[addresses] = result

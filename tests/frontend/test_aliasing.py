@@ -1,0 +1,93 @@
+"""Tensors that share memory in eager do so with us, and no others do."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from harness import Net, kernel_names
+from torch import nn
+
+from agspeed_oss import optimize, report
+
+compiled = partial(optimize, backend="cpp", strict=True)
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda a, b: a + b,
+        lambda a, b: (a.view(3, 2) + b.view(3, 2)).flatten(),
+        lambda a, b: (a.view(3, 2) + b.view(2, 3).flatten().view(3, 2)).flatten(),
+        lambda a, b: torch.cat([a[:0], a]) + b,
+    ],
+    ids=["sum", "views", "other views", "concatenation"],
+)
+def test_equal_gradients_accumulate_apart(combine):
+    a, b = (nn.Parameter(torch.ones(6)) for _ in range(2))
+    model = compiled(Net(lambda net, x: x * combine(net.a, net.b), a=a, b=b))
+    for _ in range(2):
+        model(torch.ones(6)).sum().backward()
+    assert a.grad.tolist() == b.grad.tolist() == [2] * 6 and kernel_names(model)
+
+
+def test_gradients_that_overlap_in_part_accumulate_apart():
+    a, b, c = (nn.Parameter(torch.ones(size)) for size in (2, 4, 6))
+    model = compiled(Net(lambda net, x: x * (torch.cat([net.a, net.b]) + net.c), a=a, b=b, c=c))
+    for _ in range(2):
+        model(torch.ones(6)).sum().backward()
+    assert torch.cat([a.grad, b.grad, c.grad]).tolist() == [2] * 12 and kernel_names(model)
+
+
+def test_the_callers_gradient_is_not_kept():
+    a, b = (nn.Parameter(torch.ones(6)) for _ in range(2))
+    model, upstream = compiled(Net(lambda net, x: x.sin() + net.a + net.b, a=a, b=b)), torch.ones(6)
+    for _ in range(2):
+        model(torch.ones(6)).backward(upstream)
+    assert upstream.tolist() == [1] * 6 and a.grad.tolist() == b.grad.tolist() == [2] * 6
+
+
+def doubling(net, written, read):
+    return (written.mul_(2) + read) * net.weight
+
+
+@pytest.mark.parametrize(
+    "windows",
+    [[(0, 3), (1, 3), (2, 0), (0, 3)], [(0, 8), (0, 3), (0, 8)], [(0, None), (0, 3), (3, None)]],
+    ids=["moving", "apart at first", "another tensor at first"],
+)
+def test_a_written_input_shows_in_one_that_overlaps_it(windows):
+    eager = Net(doubling, weight=nn.Parameter(torch.randn(5)))
+    ours = compiled(copy.deepcopy(eager))
+    for written, read in windows:
+        results = []
+        for model in ours, eager:
+            base = torch.arange(14.0)
+            other = base[:5].clone() if read is None else base[read : read + 5]
+            output = model(base[written : written + 5], other)
+            results.append((output, base, torch.autograd.grad(output.sum(), model.weight)))
+        torch.testing.assert_close(*results)
+        assert "Compiled" in results[0][0].grad_fn.name()
+
+
+def test_overlaps_that_never_settle_reach_the_recompile_limit():
+    model, base = optimize(Net(doubling, weight=nn.Parameter(torch.ones(20))), backend="cpp"), torch.ones(40)
+    with torch._dynamo.config.patch(recompile_limit=2), pytest.warns(UserWarning, match="overlap"):
+        outputs = [model(base.fill_(1)[:20], base[n : n + 20]).sum().item() for n in range(1, 5)]
+    assert outputs == [79, 78, 77, 76] and len(report(model).to_dict()["graphs"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("op", "scatter"),
+    [
+        ("select_scatter", lambda windows: windows.select_scatter(windows.sum(0), 0, 1)),
+        ("slice_scatter", lambda windows: windows.slice_scatter(windows[:1] * 3, 0, 1, 2)),
+    ],
+)
+def test_a_scatter_into_overlapping_windows_shows_in_each(op, scatter):
+    def function(x):
+        return scatter(x.sin().unfold(0, 2, 1)) * 2
+
+    x = torch.randn(6, 4)
+    torch.testing.assert_close((ours := compiled(function))(x), function(x))
+    assert [fallback["op"] for fallback in report(ours).to_dict()["fallbacks"]] == [f"aten.{op}"]

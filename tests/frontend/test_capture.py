@@ -1,0 +1,118 @@
+"""What Dynamo left to itself would recompile, pass over in silence, or take too long to refuse."""
+
+import copy
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Net, block, check, kernel_names, run
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from agspeed_oss import optimize, report
+from agspeed_oss._frontend import graph
+
+compiled = partial(optimize, backend="cpp", strict=True)
+
+
+def annealed(use, dtype=torch.float32, steps=12):
+    """Compares with eager while the float `t` changes. Returns the report."""
+    eager = Net(lambda net, x: use(net.linear(x).tanh(), net.t), linear=nn.Linear(37, 37)).to(dtype)
+    ours, x = compiled(copy.deepcopy(eager)), torch.randn(8, 37, dtype=dtype)
+    tolerance = {torch.bfloat16: 0.1, torch.float32: 1e-4, torch.float64: 1e-11}[dtype]
+    for step in range(steps):
+        ours.t = eager.t = 0.9 * 0.93**step
+        assert_close(run(ours, [x]), run(eager, [x]), rtol=tolerance, atol=tolerance)
+    assert kernel_names(ours)
+    return report(ours).to_dict()
+
+
+USES = {
+    "arithmetic": lambda x, t: (x / t).softmax(-1) * (1 - t) + t / (x + 2) - x.add(x.sin(), alpha=t),
+    "powers": lambda x, t: (x + 2) ** t + t**x + x.sum() / max(t * t, 0.3) + x / math.sqrt(t),
+    "bounds": lambda x, t: x.clamp(-t, t) + torch.clip(x, min=-1, max=t) + x.clone().clamp_min_(-t),
+    "choices": lambda x, t: torch.where(x > t, x, t) + x.masked_fill(x < -t, t) + x.lerp(x.sin(), t),
+    "fills": lambda x, t: x * torch.full_like(x, t) + x * torch.tensor(t) if t > 0 else x,
+    "checkpoint": lambda x, t: checkpoint(lambda x: (x / t).clamp(max=2 * t), x, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize(
+    ("use", "dtype"),
+    [*((use, torch.float32) for use in USES), ("powers", torch.bfloat16), ("arithmetic", torch.float64)],
+)
+def test_a_changing_float_costs_one_more_graph(use, dtype):
+    found = annealed(USES[use], dtype)
+    assert len(found["graphs"]) == 2 and found["graph_breaks"] == []
+
+
+@pytest.mark.parametrize("use", [F.leaky_relu, lambda x, t: x * math.exp(t)], ids=["slope", "math"])
+def test_the_graph_breaks_where_a_changing_float_cannot_be_a_tensor(use):
+    assert "float" in annealed(use, steps=20)["graph_breaks"][0]["reason"]
+
+
+def test_a_stored_trace_is_not_used_for_another_value():
+    def use(x, t):
+        for _ in range(16):  # enough to be worth storing
+            x = x.sin() * 1.25
+        return F.leaky_relu(x * t, t)
+
+    assert len(annealed(use, steps=4)["graphs"]) == 4
+
+
+def test_a_model_that_anneals_itself():
+    def forward(net, x):
+        net.t *= 0.9
+        return x / net.t
+
+    model, x = compiled(Net(forward, t=1.0)), torch.randn(8, 37, requires_grad=True)
+    for step in range(1, 12):
+        assert_close(model(x), x / 0.9**step)
+    assert model.t == pytest.approx(0.9**11, rel=1e-12) and kernel_names(model)
+
+
+def test_a_huge_graph_is_refused_before_its_trace_ends(monkeypatch):
+    def forward(_, x):
+        for _ in range(5000):
+            x = x.sin()
+        return x
+
+    monkeypatch.setattr(graph, "MOST_NODES", 50)
+    monkeypatch.setattr(graph, "compile_graph", lambda *_: pytest.fail("it was traced to its end"))
+    with pytest.raises(RuntimeError, match="the limit is 50"):
+        compiled(Net(forward))(torch.randn(8))
+
+
+def recurrent(kind):
+    def forward(net, x):
+        hidden, _ = net.recurrent(net.before(x))
+        return net.after(hidden)
+
+    return Net(forward, before=block(), recurrent=kind(37, 37), after=block())
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_the_layers_around_a_recurrent_one_are_compiled(kind):
+    found = check(recurrent(kind), torch.randn(5, 4, 37), fallbacks=[kind.__name__])
+    assert [graph["gradient_rules"] for graph in found["graphs"]] == [["gelu"], ["gelu"]]
+
+
+def test_layers_that_dynamo_passes_over_are_reported():
+    model, x = nn.Sequential(recurrent(nn.LSTM), nn.Softplus()), torch.randn(5, 4, 37)
+    with pytest.raises(RuntimeError, match="cannot compile Softplus"):
+        compiled(copy.deepcopy(model))(x)
+    with pytest.warns(UserWarning, match="Softplus runs eagerly"):
+        optimize(model, backend="cpp")(x).sum().backward()
+    assert "not compiled: LSTM, Softplus" in str(report(model)).splitlines()[0]
+
+
+def test_the_headline_owns_up_to_graphs_that_were_not_raced(monkeypatch):
+    answers = iter([True, False])
+    monkeypatch.setattr(graph.Graph, "_can_rehearse", lambda *_: next(answers))
+    model = optimize(recurrent(nn.GRU), strict=True)
+    model(torch.randn(5, 4, 37)).sum().backward()
+    headline = str(report(model)).splitlines()[0]
+    assert "in the 1 raced" in headline and "1 not raced" in headline and "pay back" not in headline

@@ -1,0 +1,302 @@
+"""The hand-written products, convolutions and attention, called directly and compared with fp64."""
+
+import ctypes
+import functools
+import itertools
+import math
+import shutil
+
+import pytest
+import torch
+from harness import check
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from agspeed_oss import _extension
+from agspeed_oss._compiler.ir.program import Buffer, Call
+from agspeed_oss._compiler.lower.layout import DTYPES, channels_last
+from agspeed_oss._compiler.routine import Sizes
+from agspeed_oss._ops.attention import cpu as attention
+from agspeed_oss._ops.convolution import cpu as convolution
+from agspeed_oss._ops.dropout import seeded_mask
+from agspeed_oss._ops.product import cpu as product
+from agspeed_oss._support import toolchain
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._support.errors import CompileError
+from agspeed_oss._support.options import Options
+from agspeed_oss._targets.cpu import binaries, kernels, routines
+
+aten = torch.ops.aten
+
+# Element type, compiler, and lanes if they are not the processor's own.
+BUILDS = [
+    (torch.float32, "c++", None),
+    (torch.bfloat16, "c++", None),
+    (torch.float16, "c++", 4),
+    (torch.bfloat16, "clang++", None),
+]
+EXAMPLES = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+
+
+@pytest.fixture(scope="module", params=BUILDS, ids=lambda build: "-".join(map(str, build)))
+def build(request):
+    dtype, compiler, lanes = request.param
+    if not shutil.which(compiler):
+        pytest.skip(f"{compiler} is not installed")
+    cache = Cache.open(Options.read("cpp", True).cache_directory)
+    _extension.load(cache)
+    flags = toolchain.native_flags() + [f"-DAG_LANES={lanes}"] * bool(lanes)
+    with pytest.MonkeyPatch.context() as patch:
+        if compiler != "c++":  # else $CXX stands, which is how the sanitizer gets in
+            patch.setenv("CXX", compiler)
+        patch.setattr(toolchain, "native_flags", lambda: flags)
+        yield dtype, functools.cache(lambda source: source.compile(DTYPES[dtype], cache))
+
+
+def among_nans(*shape, dtype):
+    """Random numbers, with NaN before and after every row, so that reading too far shows."""
+    padded = torch.full((*shape[:-1], shape[-1] + 3), math.nan, dtype=dtype)
+    return padded[..., 1:-2].normal_()
+
+
+def by_routine(prepare, binary, op, results, *args, **kwargs):
+    """Fills the results, as the routine would for a call to the op."""
+
+    def buffer(x):
+        return Buffer(DTYPES[x.dtype], x.device, tuple(x.shape), x.stride())
+
+    views = tree_map_only(torch.Tensor, lambda x: buffer(x).whole, (args, kwargs))
+    call = Call(op, *views, tree_map_only(torch.Tensor, buffer, results), origin=None)
+    prepare(binary, call, Sizes({})).run(
+        [x for x in tree_leaves([args, kwargs, results]) if torch.is_tensor(x)]
+    )
+    return results
+
+
+def in_channels_last(x, dtype):
+    return torch.empty_strided(x.shape, channels_last(x.shape), dtype=dtype).copy_(x)
+
+
+def unwritten(like, dtype):
+    return torch.full_like(like, math.nan, dtype=dtype)
+
+
+def assert_rounded(found, exact, roundings=1):
+    assert found.shape == exact.shape
+    share = roundings * max(torch.finfo(found.dtype).eps, 4e-6)
+    typical = exact.square().mean().sqrt().item()
+    torch.testing.assert_close(found.double(), exact, rtol=share, atol=share * typical + 1e-6)
+
+
+def check_product(build, batch, rows, columns, depth, transposed, biased):
+    dtype, binary = build
+    a, b = (
+        among_nans(*batch, *shape[::-1], dtype=dtype).mT if flip else among_nans(*batch, *shape, dtype=dtype)
+        for shape, flip in zip([(rows, depth), (depth, columns)], transposed, strict=True)
+    )
+    bias = among_nans(columns, dtype=dtype) if biased and not batch else None
+    exact = a.double() @ b.double() + (0 if bias is None else bias.double())
+    assert_rounded(product.multiply(binary(product.SOURCE), a, b, bias), exact)
+
+
+@EXAMPLES
+@given(
+    st.sampled_from([(), (3,)]),
+    *[st.integers(1, 210)] * 3,
+    st.tuples(st.booleans(), st.booleans()),
+    st.booleans(),
+)
+def test_products(build, batch, rows, columns, depth, transposed, biased):
+    check_product(build, batch, rows, columns, depth, transposed, biased)
+
+
+@pytest.mark.parametrize("sizes", [(1601, 70, 1700), (20, 1100, 1201), (13, 21, 40_001)], ids=str)
+def test_products_that_are_cut_into_blocks(build, sizes):
+    for transposed in itertools.product([False, True], repeat=2):
+        check_product(build, (), *sizes, transposed, biased=True)
+
+
+def check_convolution(
+    build, batch, sizes, taps, stride, padding, dilation, groups, channels, transposed, source=product.SOURCE
+):
+    dtype, binary = build
+    inputs, outputs = channels
+    shape = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
+    image, weight, bias = (
+        torch.randn(each).to(dtype)
+        for each in [(batch, groups * inputs, *sizes), (*shape, *taps), groups * outputs]
+    )
+    extra = [step - 1 if transposed else 0 for step in stride]
+    geometry = stride, padding, dilation, transposed, extra, groups
+    routine = (
+        convolution.prepare,
+        binary(convolution.DEPTHWISE if convolution.is_depthwise(weight.shape, groups) else source),
+    )
+    image, weight = (in_channels_last(x, dtype) for x in (image, weight))
+
+    exact = aten.convolution(image.double(), weight.double(), bias.double(), *geometry)
+    grad = in_channels_last(torch.randn(exact.shape), dtype)
+    found = by_routine(
+        *routine, aten.convolution.default, unwritten(grad, dtype), image, weight, bias, *geometry
+    )
+    assert_rounded(found, exact)
+
+    tensors, rest = (grad, image, weight), (None, *geometry, [True, True, False])
+    exact = aten.convolution_backward(*(tensor.double() for tensor in tensors), *rest)
+    results = unwritten(image, dtype), unwritten(weight, dtype), None
+    by_routine(*routine, aten.convolution_backward.default, results, *tensors, *rest)
+    for found, wanted in zip(results[:2], exact, strict=False):
+        assert_rounded(found, wanted)
+
+
+@EXAMPLES
+@given(st.data(), st.integers(1, 3), st.booleans(), st.booleans())
+def test_convolutions(build, data, rank, depthwise, transposed):
+    def each(least, most):
+        return data.draw(st.lists(st.integers(least, most), min_size=rank, max_size=rank))
+
+    sizes, taps, stride, padding, dilation = each(1, 9), each(1, 4), each(1, 3), each(0, 2), each(1, 2)
+    for size, count, step, pad, spread in zip(sizes, taps, stride, padding, dilation, strict=True):
+        shrinkage = spread * (count - 1) - 2 * pad
+        assume((size - 1) * step + shrinkage >= 0 if transposed else size > shrinkage)
+    groups = data.draw(st.sampled_from([5, 24, 113, 300] if depthwise else [1, 1, 3]))
+    channels = (1, 1) if depthwise else data.draw(st.tuples(*[st.sampled_from([1, 3, 16, 37])] * 2))
+    check_convolution(build, 2, sizes, taps, stride, padding, dilation, groups, channels, transposed)
+
+
+@pytest.mark.parametrize(("groups", "channels"), [(1, (201, 70)), (40, (1, 1))], ids=["dense", "depthwise"])
+def test_convolutions_that_are_cut_into_blocks(build, groups, channels):
+    check_convolution(build, 3, [29, 31], [3, 3], [1, 1], [1, 1], [1, 1], groups, channels, False)
+
+
+@settings(EXAMPLES, max_examples=25)
+@given(st.data(), st.sampled_from([[], [1], [2], [3]]), st.booleans())
+def test_winograd(build, data, slices, transposed):
+    taps, ones = [*slices, 3, 3], [1] * (len(slices) + 2)
+    sizes, padding = ([data.draw(st.integers(0, most)) for _ in taps] for most in (8, 3))
+    sizes = [
+        size + max(1, 2 * pad + 1 if transposed else 3 - 2 * pad)
+        for size, pad in zip(sizes, padding, strict=True)
+    ]
+    channels = data.draw(st.tuples(*[st.sampled_from([8, 19, 64, 101])] * 2))
+    check_convolution(
+        build, 2, sizes, taps, ones, padding, ones, 1, channels, transposed, convolution.WINOGRAD
+    )
+
+
+@pytest.mark.parametrize(("sizes", "channels"), [([61, 47], (9, 20)), ([9, 14], (270, 330))], ids=str)
+def test_winograd_that_is_cut_into_blocks(build, sizes, channels):
+    check_convolution(
+        build, 3, sizes, [3, 3], [1, 1], [1, 1], [1, 1], 1, channels, False, convolution.WINOGRAD
+    )
+
+
+def test_winograd_spreads_a_nan_no_further_than_the_filter_reaches(build):
+    dtype, binary = build
+    image, weight = (in_channels_last(torch.randn(shape), dtype) for shape in [(1, 8, 12, 12), (8, 8, 3, 3)])
+    image[0, 2, 3, 4] = image[0, 5, 8, 9] = math.nan
+    rest = None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+    found = by_routine(
+        convolution.prepare,
+        binary(convolution.WINOGRAD),
+        aten.convolution.default,
+        torch.zeros_like(image),
+        image,
+        weight,
+        *rest,
+    )
+    assert torch.equal(found.isnan(), aten.convolution(image.double(), weight.double(), *rest).isnan())
+
+
+def exact_attention(query, key, value, mask, seed, probability, causal, scale):
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query @ key.mT * (scale or query.shape[3] ** -0.5) + (0 if mask is None else mask.double())
+    if causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[2:]).tril() == 0, -math.inf)
+    weights = aten._safe_softmax(scores, -1)
+    if seed is not None:
+        weights = weights * seeded_mask(weights.detach(), seed, probability) / (1 - probability)
+    return weights @ value
+
+
+@EXAMPLES
+@given(
+    st.sampled_from([(1, 1), (2, 2), (4, 2)]),
+    st.tuples(st.integers(1, 210), st.integers(1, 140)),
+    st.tuples(*[st.sampled_from([1, 7, 32, 80])] * 2),
+    st.sampled_from([None, "keys", "scores", "padding"]),
+    st.sampled_from([0.0, 0.3]),
+    st.booleans(),
+    st.sampled_from([None, 0.1]),
+)
+def test_attention(build, heads, lengths, widths, masked, probability, causal, scale):
+    dtype, binary = build
+    shapes = [
+        (heads[0], lengths[0], widths[0]),
+        (heads[1], lengths[1], widths[0]),
+        (heads[1], lengths[1], widths[1]),
+    ]
+    inputs = [among_nans(2, *shape, dtype=dtype) for shape in shapes]
+    mask_shapes = {"keys": (2, 1, 1, lengths[1]), "scores": lengths, "padding": (2, heads[0], *lengths)}
+    mask = masked and among_nans(*mask_shapes[masked], dtype=dtype)
+    if masked == "padding":  # each head and each query ends elsewhere
+        ends = torch.rand(2, heads[0], 1, 1) * torch.rand(lengths[0], 1) * lengths[1]
+        mask[torch.arange(lengths[1]) >= ends] = -math.inf
+    if masked:
+        mask[mask < -0.5] = mask[0] = -math.inf  # some rows see nothing
+    seed = torch.tensor(0x1234_5678_9ABC_DEF0) if probability else None
+    rest = mask, seed, probability, causal, scale
+
+    leaves = [x.double().requires_grad_() for x in inputs]
+    exact = exact_attention(*leaves, *rest)
+    grad = among_nans(*exact.shape, dtype=dtype)
+    exact = [exact.detach(), *torch.autograd.grad(exact, leaves, grad.double())]
+    routine, results = (
+        (attention.prepare, binary(attention.SOURCE)),
+        [unwritten(x.contiguous(), dtype) for x in exact],
+    )
+    by_routine(*routine, attention.attention, results[0], *inputs, *rest)
+    by_routine(*routine, attention.attention_backward, results[1:], grad, *inputs, *rest)
+    ways = [results]
+    if probability:
+        ways.append(
+            (attention.attention(*inputs, *rest), *attention.attention_backward(grad, *inputs, *rest))
+        )
+    for results in ways:
+        for found, wanted in zip(results, exact, strict=True):
+            assert_rounded(found, wanted, roundings=8)
+
+
+def test_either_flash_backward_follows_our_forward(build):
+    dtype, binary = build
+    inputs = [torch.randn(2, 3, 50, 16).to(dtype) for _ in range(3)]
+    exact = attention.flash(*(x.double() for x in inputs), 0.0, True)
+    results = unwritten(exact[0], dtype), unwritten(exact[1], torch.float32)
+    routine = attention.prepare, binary(attention.SOURCE)
+    found = by_routine(*routine, attention.flash, results, *inputs, 0.0, True, attn_mask=None, scale=None)
+    assert_rounded(found[0], exact[0], roundings=4)
+    assert_rounded(found[1], exact[1])
+
+
+def test_a_routine_that_does_not_compile_costs_only_its_speed(monkeypatch, caplog):
+    load = binaries.load
+
+    def load_kernels_only(code, *rest):
+        if "product_scratch" in code:
+            raise CompileError("the compiler was killed")
+        return load(code, *rest)
+
+    monkeypatch.setattr(routines, "_builds", {})
+    monkeypatch.setattr(binaries, "load", load_kernels_only)
+    found = check(torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Tanh()), torch.randn(129, 128))
+    assert found["kernels"] and "our product routine is left out" in caplog.text
+    assert not any("ours" in choice["candidates"] for choice in found["tuning"]["choices"])
+
+
+def test_a_structure_that_differs_from_its_namesake_does_not_compile():
+    class Settings(ctypes.Structure):
+        _fields_ = (*binaries.integers("span", "chunks", "threaded"), *kernels.Settings._fields_[3:])
+
+    with pytest.raises(CompileError, match="Python has another ag::Settings"):
+        binaries.load("", [Settings], Cache.open(None))

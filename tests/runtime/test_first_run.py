@@ -1,0 +1,106 @@
+"""The check of each GPU kernel's first launch. Without a GPU it is turned on for Triton's interpreter."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Net, as_module, assert_as_close_as_eager, device_for, run
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import agspeed_oss
+from agspeed_oss._compiler import reference
+from agspeed_oss._compiler.target import TARGETS
+from agspeed_oss._support.errors import CompileError, FallbackWarning
+from agspeed_oss._targets.gpu import render
+
+DEVICE = device_for("triton")
+
+
+@pytest.fixture(autouse=True)
+def checked_on_this_device(monkeypatch):
+    monkeypatch.setattr(TARGETS[DEVICE], "checks_first_launch", True)
+    monkeypatch.setattr(reference, "SLICE_POINTS", 1000)
+
+
+@pytest.fixture
+def miscompile(monkeypatch):
+    """Makes the renderer get one operation wrong."""
+    return lambda op, template: monkeypatch.setitem(render._TEMPLATES, op, template)
+
+
+def sine():
+    return Net(lambda net, x: net.norm(x.sin()), norm=nn.LayerNorm(24)).to(DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("op", "template"),
+    [("sin", "libdevice.sin({}) * 1.01"), ("cos", "libdevice.cos({}) * 1.01"), ("sin", "tl.missing({})")],
+    ids=["wrong forward", "wrong backward", "raises"],
+)
+def test_a_bad_kernel_warns_once_and_spoils_no_step(miscompile, op, template):
+    miscompile(op, template)
+    eager, x = sine(), torch.randn(70, 24, device=DEVICE)
+    ours = agspeed_oss.optimize(copy.deepcopy(eager), backend="triton")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FallbackWarning)
+        steps = [run(ours, [x]) for _ in range(2)]
+
+    assert [warning.category for warning in caught].count(FallbackWarning) == 1
+    for step in steps:
+        assert_as_close_as_eager(step, run(eager, [x]), run(copy.deepcopy(eager).double(), [x.double()]))
+    assert agspeed_oss.report(ours).to_dict()["kernels"] == []
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.001), (torch.bfloat16, 1.1)])
+def test_a_wrong_kernel_raises_under_strict(miscompile, dtype, factor):
+    miscompile("sin", f"libdevice.sin({{}}) * {factor}")
+    model = agspeed_oss.optimize(as_module(torch.sin), backend="triton", strict=True)
+    with pytest.raises(CompileError, match=r"the kernel map_sin_\w+ disagreed with ATen"):
+        model(torch.randn(300, dtype=dtype, device=DEVICE))
+
+
+def test_a_checkpoint_recomputes_its_dropout_mask_across_the_fallback(miscompile):
+    miscompile("sin", "libdevice.cos({})")
+    model = agspeed_oss.optimize(as_module(lambda x: F.dropout(x.sin(), 0.5)), backend="triton")
+    x = torch.rand(500, device=DEVICE).add(0.1).requires_grad_()
+    with pytest.warns(FallbackWarning, match="disagreed with ATen"):
+        y = checkpoint(model, x, use_reentrant=False)
+    y.sum().backward()
+
+    assert 0 < y.count_nonzero() < 500
+    torch.testing.assert_close(y, (y != 0) * 2 * x.sin())
+    torch.testing.assert_close(x.grad, (y != 0) * 2 * x.cos())
+
+
+def test_the_check_leaves_the_generator_alone(monkeypatch):
+    def draw_after_a_step():
+        torch.manual_seed(0)
+        run(agspeed_oss.optimize(sine(), backend="triton", strict=True), [torch.ones(3, 24, device=DEVICE)])
+        return torch.rand(4, device=DEVICE)
+
+    checked = draw_after_a_step()
+    monkeypatch.setattr(TARGETS[DEVICE], "checks_first_launch", False)
+    assert torch.equal(checked, draw_after_a_step())
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "dtype"),
+    [
+        # The bias's gradient is zero but for rounding, so no relative tolerance would pass it.
+        (
+            lambda: nn.Sequential(nn.Conv2d(4, 8, 1), nn.BatchNorm2d(8), nn.ReLU()),
+            (6, 4, 7, 7),
+            torch.bfloat16,
+        ),
+        (lambda: lambda x: (x - x.mean(1, keepdim=True)).sum(1), (50, 300), torch.float32),
+        (lambda: lambda x: (x * 3e4).log_softmax(1) + F.pad(x[:, 3:], (2, 1)), (40, 37), torch.float16),
+    ],
+    ids=["noise for a gradient", "cancellation", "overflow and padding"],
+)
+def test_rounding_raises_no_false_alarm(make, shape, dtype):
+    model = agspeed_oss.optimize(as_module(make()).to(DEVICE, dtype), backend="triton", strict=True)
+    run(model, [torch.randn(shape, dtype=dtype, device=DEVICE)])
+    assert agspeed_oss.report(model).to_dict()["kernels"]
