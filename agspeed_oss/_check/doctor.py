@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from agspeed_oss import _extension
+from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._frontend.optimize import optimize
 from agspeed_oss._support import toolchain
@@ -25,11 +25,17 @@ from .verify import verify
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
 
+class _Caution(Exception):
+    """Worth knowing, but no failure. Each argument is a line."""
+
+
 def examine() -> bool:
     """Prints a line for each check, and says whether all passed."""
+    tested = "pip install 'torch>={}.{},<{}.{}'".format(*OLDEST_TORCH, NEWEST_TORCH[0], NEWEST_TORCH[1] + 1)
     compiler = "install g++ or clang++ with C++20, or set CXX to one"
     checks: list[tuple[str, Callable[[], str], str]] = [
-        ("versions", _versions, "pip install 'torch>=2.11,<2.17'"),
+        ("versions", _versions, tested),
+        ("patches to torch", _patches, f"upgrade agspeed_oss, or {tested}"),
         ("settings", _settings, "correct or unset the variable"),
         *((f"{target.title}s", target.describe, target.remedy()) for target in TARGETS.values()),
         ("cache", _cache, "set AGSPEED_CACHE_DIR to a private directory with free space"),
@@ -45,6 +51,9 @@ def examine() -> bool:
     for name, check, remedy in checks:
         try:
             print(f"ok       {name}: {check()}", flush=True)
+        except _Caution as caution:
+            lines = (f"warning  {name}: {line}\n" for line in caution.args)
+            print(*lines, f"         remedy: {remedy}", sep="", flush=True)
         except Exception as error:
             print(f"PROBLEM  {name}: {error}\n         remedy: {remedy}", flush=True)
             passed = False
@@ -61,12 +70,21 @@ def _version_of(*packages: str) -> str | None:
 
 
 def _versions() -> str:
-    if not OLDEST_TORCH <= tuple(map(int, torch.__version__.split(".")[:2])) <= NEWEST_TORCH:
-        raise RuntimeError(f"torch {torch.__version__} is not among the versions that we test")
-    return (
+    if _torch.torch_version() < OLDEST_TORCH:
+        raise RuntimeError(f"torch {torch.__version__} is older than any that we support")
+    found = (
         f"agspeed_oss {_version_of('agspeed_oss') or 'from source'}, Python {platform.python_version()}, "
         f"torch {torch.__version__}"
     )
+    if _torch.torch_version() > NEWEST_TORCH:
+        raise _Caution(f"{found}, which is newer than any that we tested")
+    return found
+
+
+def _patches() -> str:
+    if skipped := [patch for patch in _torch.PATCHES if patch.obstacle]:
+        raise _Caution(*(f"'{p.name}' is skipped, because {p.obstacle}. So {p.loss}." for p in skipped))
+    return f"all {sum(patch.is_needed for patch in _torch.PATCHES)} fit"
 
 
 def _settings() -> str:

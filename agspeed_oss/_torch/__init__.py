@@ -41,6 +41,7 @@ from .graphs import (
 )
 from .imports import imports_uninterrupted
 from .insertion import insert
+from .patches import PATCHES, torch_version
 from .shortcuts import Shortcuts
 from .state import (
     another_tracer_is_active,

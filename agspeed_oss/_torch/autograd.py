@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import importlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.fx import GraphModule
+
+from . import autograd_patches
+from .changing_floats import may_fix_a_float
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,6 @@ def trace_with_autograd(
     returns the share of the activations to save.
     """
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch import config
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     visible_outputs = None
@@ -86,7 +86,7 @@ def trace_with_autograd(
         visible_outputs = options["num_fwd_outputs"]
         joint_pass(joint.graph)
         share = budget(joint.graph, visible_outputs, _written_inputs(joint.graph)) if budget else 1.0
-        with config.patch(activation_memory_budget=share):
+        with autograd_patches.MEMORY_BUDGET.applied(share):
             halves = min_cut_rematerialization_partition(joint, joint_inputs, **options)
         for half in halves:
             _describe_replayed_draws(half.graph)
@@ -105,19 +105,7 @@ def trace_with_autograd(
         partition_fn=partition,
         decompositions=decompositions,
     )
-    settings = {
-        "backward_pass_autocast": "off",  # or backward is traced under the forward's autocast
-        "cse": False,  # `joint_pass` does that
-        "donated_buffer": False,  # they would break a later retain_graph=True
-        "treat_parameters_as_free_to_save": False,  # or backward casts every weight again, under autocast
-        "graphsafe_rng_functionalization": False,  # so a GPU replays draws as a CPU does
-        "force_non_lazy_backward_lowering": True,  # we defer the real work ourselves
-    }
-    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
-    if any(isinstance(t, torch.Tensor) and _may_overlap(t) for t in results):
-        # A gradient is copied into its output's strides, where the windows of `unfold` overwrite each other.
-        settings["guess_tangent_strides_as_outputs"] = False
-    with config.patch(settings):
+    with autograd_patches.applied_for(module):
         return trace(module, inputs)
 
 
@@ -158,11 +146,6 @@ def _boxed(function: Boxed) -> Boxed:
     return call
 
 
-def _may_overlap(tensor: torch.Tensor) -> bool:
-    is_static = tensor.layout is torch.strided and not tensor._has_symbolic_sizes_strides
-    return is_static and torch._debug_has_internal_overlap(tensor) != 0
-
-
 def stock_decompositions(names: Iterable[str]) -> dict[Any, Callable[..., Any]]:
     from torch._decomp import get_decompositions
 
@@ -178,6 +161,8 @@ def stock_decompositions(names: Iterable[str]) -> dict[Any, Callable[..., Any]]:
 
 def traces_repeatably(module: GraphModule) -> bool:
     """Whether the code of a Dynamo graph says all that tracing it depends on."""
+    if autograd_patches.WRAPPERS.obstacle or may_fix_a_float(module):
+        return False
     from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_node_safe
 
     try:
@@ -203,28 +188,9 @@ def tracing_settings() -> list[Any]:
     ]
 
 
-@contextlib.contextmanager
-def keeping_wrappers(kept: list[Any]) -> Iterator[None]:
+def keeping_wrappers(kept: list[Any]) -> contextlib.AbstractContextManager[None]:
     """Tracing within this block appends a picklable description of its wrappers."""
-    from torch._functorch._aot_autograd import autograd_cache, graph_compile
-
-    def keep(_key: str, entry: Any, *_: Any, **__: Any) -> None:
-        entry = copy.copy(entry)
-        entry.aot_joint_graph_str = entry.aot_forward_graph_str = entry.aot_backward_graph_str = None
-        kept.append(entry)
-
-    settings = {
-        "force_autograd_cache": True,
-        "enable_autograd_cache": True,
-        "enable_remote_autograd_cache": False,
-    }
-    with (
-        torch._functorch.config.patch(settings),
-        mock.patch.object(autograd_cache, "autograd_cache_key", return_value=("", [])),
-        mock.patch.multiple(autograd_cache.AOTAutogradCache, _lookup=lambda *_, **__: None, save=keep),
-        mock.patch.object(graph_compile, "serialize_graph_module", return_value=None),
-    ):
-        yield
+    return autograd_patches.WRAPPERS.applied(kept)
 
 
 def inputs_seen_by(wrappers: Any) -> TracedInputs:

@@ -12,13 +12,25 @@ import torch
 from torch import Tensor
 
 from .autograd import TracedInputs
+from .patches import Patch
 
+_UNBATCHING = Patch(
+    "batched gradients",
+    loss="a vectorised Jacobian, or `is_grads_batched=True`, raises an error",
+    needs=(
+        "torch._C._functorch:is_batchedtensor",
+        "torch._C._functorch:is_legacy_batchedtensor",
+        "torch.autograd.function:BackwardCFunction.maybe_clear_saved_tensors",
+    ),
+)
 _LIBRARY = torch.library.Library("agspeed_batching", "DEF")
 _current = threading.local()
 
 
 def accept_batched_gradients(traced: TracedInputs) -> None:
     """Given a batch of gradients, this graph's backward will run once for each."""
+    if _UNBATCHING.obstacle:
+        return
     for function in torch.autograd.Function.__subclasses__():
         if vars(function).get("metadata") is traced.metadata:
             function.backward = staticmethod(_unbatching(function.backward))  # type: ignore[method-assign]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
-from unittest import mock
+
+from .patches import Patch
 
 _METRICS = ("torchmetrics", "tqdm", "wandb", "tensorboard")
 _OTHER_BOOKKEEPERS = ("logging", "torch.optim", "torch.utils.tensorboard")
@@ -21,11 +22,9 @@ def is_framework(frame: Any) -> bool:
     return _belongs_to(_FRAMEWORKS, frame)
 
 
-def never_inlined() -> contextlib.AbstractContextManager[Any]:
+def _skipping_metrics(stock: Callable[..., Any]) -> Callable[..., Any]:
     """Inlined, a metric's counters would be guarded along with the whole model."""
     from torch._dynamo import trace_rules
-
-    stock = trace_rules.check_file
 
     def check_file(filename: str | None, *args: Any, **kwargs: Any) -> Any:
         folders = PurePath(filename or "").parts
@@ -34,7 +33,15 @@ def never_inlined() -> contextlib.AbstractContextManager[Any]:
             return trace_rules.SkipResult(True, "it keeps books")
         return stock(filename, *args, **kwargs)
 
-    return mock.patch.object(trace_rules, "check_file", check_file)
+    return check_file
+
+
+NEVER_INLINED = Patch(
+    "bookkeeping",
+    loss="a metric or progress bar that is updated inside the model makes it recompile",
+    wraps={"torch._dynamo.trace_rules:check_file(filename)": _skipping_metrics},
+    needs=("torch._dynamo.trace_rules:SkipResult(skipped, reason)",),
+)
 
 
 def _belongs_to(packages: tuple[str, ...], frame: Any) -> bool:

@@ -9,10 +9,15 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
+from torch.types import py_sym_types
+
+from .graphs import graphs_in
+from .patches import Patch
 
 # Ops go by their bare names, which are the same for a function, a method and an operator.
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
@@ -29,145 +34,136 @@ _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 _CHOICES = {"where", "masked_fill", "lerp"}
 _FILLS = {"scalar_tensor", "tensor", "as_tensor", "full", "full_like", "new_full"}
 _ON_TENSORS = _ARITHMETIC | _COMPARISONS | _CLAMPS | _CHOICES | _FILLS
+_INLINED = {"tag_activation_checkpoint", "autograd_function_apply"}  # what counts is the ops in their bodies
+_STOCK_MODULES = ("torch", "torch._refs", "torch.ops.higher_order", "_operator", "builtins")
+
+
+def _in_the_outermost_graph(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """If Dynamo first meets a float inside a checkpoint, it calls `item()` there, out of the rest's reach."""
+
+    def wrap_symfloat(*args: Any, **kwargs: Any) -> Any:
+        from torch._dynamo.output_graph import OutputGraph
+
+        with mock.patch.object(OutputGraph, "current_tracer", OutputGraph.root_tracer):
+            return stock(*args, **kwargs)
+
+    return wrap_symfloat
+
+
+SHARED_BY_CHECKPOINTS = Patch(
+    "floats in checkpoints",
+    loss="a model may run eagerly if a checkpoint shares a changing float with later code",
+    wraps={"torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat": _in_the_outermost_graph},
+    needs=tuple(f"torch._dynamo.output_graph:OutputGraph.{which}_tracer" for which in ("current", "root")),
+)
+# Once Dynamo has had to fix a float, it fixes each of that name, in every frame of every model.
+FIXED_PER_TRACE = Patch(
+    "fixed floats",
+    loss="a changing float may reach the recompile limit because of another with the same name",
+    wraps={"torch._dynamo.symbolic_convert:TensorifyState.force_specializations": lambda _: set()},
+)
 
 
 def would_be_fixed(call: Node) -> bool:
-    """Whether the node, which is being traced, needs the very value of a changing float."""
+    """Whether the node needs the very value of a changing float. It need not have its example yet."""
+    name, floats = _name(call), _changing_inputs(call)
+    if not floats or call.op not in ("call_function", "call_method") or name in _INLINED:
+        return False
+    has_tensor = name in _FILLS or any(isinstance(_example(x), Tensor) for x in call.all_input_nodes)
     return (
-        call.op in ("call_function", "call_method")
-        and any(map(_is_changing, call.all_input_nodes))
-        and _name(call) not in (*_ON_FLOATS, *_ON_TENSORS, "tag_activation_checkpoint")
+        name not in (_ON_TENSORS if has_tensor else {*_ON_FLOATS, *_COMPARISONS})
+        or any(number not in (*call.args, *call.kwargs.values()) for number in floats)  # it is in a list
+        or any(call.kwargs.get(option) for option in ("out", "requires_grad"))
     )
 
 
 def pass_floats_as_tensors(module: GraphModule) -> None:
-    """Afterwards the graph's code shows each value that it depends on, which a cache needs."""
-    tensors = {}
-    for item in module.graph.find_nodes(op="call_method", target="item"):
-        if _is_changing(item) and (source := item.all_input_nodes[0]).op == "placeholder":
+    if carriers := _carriers(module):
+        with _example(carriers[0]).fake_mode:
+            for part in graphs_in(module):
+                _rewrite(part)
+
+
+def may_fix_a_float(module: GraphModule) -> bool:
+    """Whether tracing may depend on a value that the code does not show. Ask once floats are tensors."""
+    items = [item for carrier in _carriers(module) for item in carrier.users]
+    return not all(_is_changing(item) and len(item.users) == 1 for item in items)
+
+
+def _rewrite(module: GraphModule) -> None:
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    graph, tensors = module.graph, dict[Any, Node]()  # for each float, the same as an fp64 tensor
+    first_call = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in list(graph.nodes):
+        floats = _changing_inputs(node)
+        if _is_changing(node) and not floats:
             # torch turns this product back into the input. It fixes a float that is in no such op.
-            one = _insert(item, torch.ones_like, source)
-            tensors[item] = _insert(item.next, operator.mul, one, item)
-    if tensors:
-        _Rewrite(module, tensors).run()
+            place = first_call if node.op == "placeholder" else node.next
+            one = _insert(place, torch.ones, (), dtype=torch.float64, device="cpu")
+            tensors[node] = _insert(place, operator.mul, one, node)
+        elif would_be_fixed(node):  # torch would try to go on with a symbol, and fails for some ops
+            for number in floats:
+                node.replace_input_with(number, guard_scalar(_example(number)))
+        elif floats and all(number in tensors for number in floats):
+            _convert(node, tensors)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and isinstance(_example(node), py_sym_types):
+            graph.erase_node(node)
+    module.recompile()
 
 
-class _Rewrite:
-    def __init__(self, module: GraphModule, tensors: dict[Node, Node]) -> None:
-        self._module = module
-        self._given = dict(tensors)
-        self._tensors = tensors  # for each float, the same as an fp64 tensor
+def _convert(node: Node, tensors: dict[Any, Node]) -> None:
+    name, result, number = _name(node), _example(node), _changing_inputs(node)[0]
 
-    def run(self) -> None:
-        graph = self._module.graph
-        for node in list(graph.nodes):
-            if node not in self._given.values() and not self._tensors.keys().isdisjoint(node.all_input_nodes):
-                self._convert(node)
-        for node in reversed(graph.nodes):
-            if (
-                node.op == "call_function"
-                and not node.users
-                and isinstance(_example(node), torch.types.py_sym_types)
-            ):
-                graph.erase_node(node)
-        for number, tensor in self._given.items():
-            if others := [user for user in number.users if user is not tensor]:
-                value = torch.fx.experimental.symbolic_shapes.guard_scalar(_example(number))
-                for user in others:
-                    user.replace_input_with(number, value)  # type: ignore[arg-type]
-        self._module.recompile()
+    def as_tensor(value: Any) -> Node:
+        return tensors.get(value) or _insert(node, torch.full_like, tensors[number], value)
 
-    def _convert(self, node: Node) -> None:
-        name, result = _name(node), _example(node)
-        if name == "tag_activation_checkpoint":
-            self._convert_checkpoint(node)
-        elif any(_is_changing(source) and source not in self._tensors for source in node.all_input_nodes):
-            return
-        elif isinstance(result, torch.SymFloat) and name in _ON_FLOATS:
-            like = next(self._tensors[source] for source in node.all_input_nodes if source in self._tensors)
-            operands = (self._tensors.get(x) or _filled(node, like, x) for x in node.args)  # type: ignore[arg-type]
-            self._tensors[node] = _insert(node, _ON_FLOATS[name], *operands)
-        elif not isinstance(result, Tensor):
-            return
-        elif name in _COMPARISONS:
-            other = next(x for x in map(_example, node.all_input_nodes) if isinstance(x, Tensor))
-            self._give_tensors(node, torch.result_type(other, 1.0))
-        elif not result.is_floating_point() or node.kwargs.get("requires_grad"):
-            return
-        elif name in _FILLS:
-            self._convert_fill(node)
-        elif name in _ARITHMETIC:
-            self._move_alpha(node)
-            self._give_tensors(node, torch.promote_types(result.dtype, torch.float32))
-            if result.dtype.itemsize < 4:  # our operand wins the promotion, unless the other has dimensions
-                _follow(node, Tensor.to, result.dtype)
-        elif name in _CLAMPS | _CHOICES:
-            self._give_tensors(node, result.dtype)
-
-    def _give_tensors(self, node: Node, dtype: torch.dtype) -> None:
+    def give_tensors(dtype: torch.dtype) -> None:
         def operand(value: Any) -> Any:
-            if isinstance(value, Node) and value in self._tensors:
-                return _insert(node, Tensor.to, self._tensors[value], _example(node).device, dtype)
-            is_number = isinstance(_example(value), int | float | torch.SymInt)
-            if is_number and _name(node) in _CLAMPS:  # its bounds are both tensors or both numbers
-                return _insert(
-                    node,
-                    Tensor.to,
-                    _filled(node, next(iter(self._given.values())), value),
-                    _example(node).device,
-                    dtype,
-                )
+            # A clamp's bounds are both tensors or both numbers.
+            is_bound = name in _CLAMPS and isinstance(_example(value), (int, float, *py_sym_types))
+            if is_bound or (isinstance(value, Node) and value in tensors):
+                return _insert(node, Tensor.to, as_tensor(value), result.device, dtype)
             return value
 
         node.args = tuple(map(operand, node.args))
-        node.kwargs = {name: operand(value) for name, value in node.kwargs.items()}
+        node.kwargs = {key: operand(value) for key, value in node.kwargs.items()}
 
-    def _move_alpha(self, node: Node) -> None:
-        """`add(x, y, alpha=a)` is `add(x, y * a)`."""
-        if "alpha" not in node.kwargs:
-            return
-        arguments = [*node.args, *(node.kwargs[name] for name in ("input", "other") if name in node.kwargs)]
-        alpha, result = node.kwargs["alpha"], _example(node)
-        other: Any = self._tensors.get(arguments[1], arguments[1])  # type: ignore[arg-type]
-        if isinstance(alpha, Node) and alpha in self._tensors:
-            alpha = _insert(node, Tensor.to, self._tensors[alpha], result.device, result.dtype)
-            node.args, node.kwargs = (arguments[0], _insert(node, operator.mul, other, alpha)), {}
-
-    def _convert_fill(self, node: Node) -> None:
-        filling = node.kwargs.get("fill_value") or (node.args and node.args[-1])
-        if isinstance(filling, Node) and filling in self._tensors:
-            node.replace_input_with(filling, 1.0)  # type: ignore[arg-type]
-            result = _example(node)
-            _follow(
-                node,
-                operator.mul,
-                _insert(node, Tensor.to, self._tensors[filling], result.device, result.dtype),
-            )
-
-    def _convert_checkpoint(self, node: Node) -> None:
-        body = self._module.get_submodule(node.args[0].target)  # type: ignore[union-attr, arg-type]
-        assert isinstance(body, GraphModule)
-        tensors = {}
-        for position, number in enumerate(body.graph.find_nodes(op="placeholder"), 1):
-            if (tensor := self._tensors.get(node.args[position])) is not None:  # type: ignore[arg-type]
-                node.update_arg(position, tensor)
-                with body.graph.inserting_before(number):
-                    tensors[number] = body.graph.placeholder(f"{number.name}_as_tensor")
-                tensors[number].meta["example_value"] = _example(tensor)
-        _Rewrite(body, dict(tensors)).run()
-        for number in tensors:
-            body.graph.erase_node(number)
-        body.recompile()
+    if isinstance(result, torch.SymFloat):
+        tensors[node] = _insert(node, _ON_FLOATS[name], *map(as_tensor, node.args))
+    elif not isinstance(result, Tensor):
+        return
+    elif name in _FILLS:
+        node.replace_input_with(number, 1.0)  # type: ignore[arg-type]
+        _follow(node, operator.mul, _insert(node, Tensor.to, tensors[number], result.device, result.dtype))
+    elif name in _COMPARISONS:
+        other = next(x for x in map(_example, node.all_input_nodes) if isinstance(x, Tensor))
+        give_tensors(torch.result_type(other, 1.0))
+    elif name in _ARITHMETIC:
+        give_tensors(wide := torch.promote_types(result.dtype, torch.float32))
+        _move_alpha(node)
+        if wide != result.dtype:  # our operand wins the promotion, unless the other has dimensions
+            _follow(node, Tensor.to, result.dtype)
+    elif name in _CLAMPS | _CHOICES:
+        give_tensors(result.dtype)
 
 
-def _insert(before: Node, function: Callable[..., Any], *args: Any) -> Node:
+def _move_alpha(node: Node) -> None:
+    """`add(x, y, alpha=a)` is `add(x, y * a)`."""
+    if isinstance(_example(alpha := node.kwargs.get("alpha")), Tensor):
+        operands = [*node.args, *(node.kwargs[key] for key in ("input", "other") if key in node.kwargs)]
+        node.args, node.kwargs = (operands[0], _insert(node, operator.mul, operands[1], alpha)), {}
+
+
+def _insert(before: Node, function: Callable[..., Any], *args: Any, **constants: Any) -> Node:
     with before.graph.inserting_before(before):
         if function is Tensor.to:
             node = before.graph.call_method("to", args)
         else:
-            node = before.graph.call_function(function, args)
+            node = before.graph.call_function(function, args, constants)
     examples: Any = map_arg(args, _example)
-    node.meta.update(example_value=function(*examples), stack_trace=before.meta.get("stack_trace"))
+    node.meta.update(example_value=function(*examples, **constants), stack_trace=before.stack_trace)
     return node
 
 
@@ -177,8 +173,18 @@ def _follow(node: Node, function: Callable[..., Any], argument: Any) -> None:
     node.replace_all_uses_with(follower, lambda user: user is not follower)
 
 
-def _filled(before: Node, like: Node, number: Any) -> Node:
-    return _insert(before, torch.full_like, like, number)
+def _carriers(module: GraphModule) -> list[Node]:
+    """The inputs through which Dynamo passes floats, even those that it has fixed since."""
+
+    def is_carrier(node: Node) -> bool:
+        number = getattr(_example(node), "item_memo", None)
+        return isinstance(number, torch.SymFloat) and str(number.node._expr).startswith("zf")
+
+    return list(filter(is_carrier, module.graph.find_nodes(op="placeholder")))
+
+
+def _changing_inputs(node: Node) -> list[Node]:
+    return list(filter(_is_changing, node.all_input_nodes))
 
 
 def _is_changing(node: Node) -> bool:
@@ -197,10 +203,5 @@ def _name(node: Node) -> str:
     """Empty for anybody's op but torch's and Python's own, whatever it is called."""
     if node.op == "call_method":
         return str(node.target).strip("_")
-    is_stock = getattr(node.target, "__module__", None) in (
-        "torch",
-        "_operator",
-        "builtins",
-        "torch.ops.higher_order",
-    )
+    is_stock = getattr(node.target, "__module__", None) in _STOCK_MODULES
     return getattr(node.target, "__name__", "").strip("_") if is_stock else ""

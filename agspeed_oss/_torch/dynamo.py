@@ -18,18 +18,43 @@ from typing import Any, Protocol
 import torch
 from torch.fx import GraphModule
 
-from . import bookkeeping, eager_layers, needless_breaks
+from agspeed_oss._support.errors import CompileError
+
+from . import bookkeeping, changing_floats, eager_layers, needless_breaks
 from .imports import imports_uninterrupted
 from .node_watch import NodeWatch
+from .patches import Patch
 
-# By default Dynamo misses a hook that is added later, and a parameter that is unfrozen.
-_DYNAMO_SETTINGS = {
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "fail_on_recompile_limit_hit": True,
-    "record_runtime_overhead": False,  # two calls in every step, for a profiler that is seldom on
-    "allow_rnn": True,  # up to the op itself: see `NodeWatch`
-}
+_FRAME_HOOK = Patch(
+    "frame hook",
+    loss="every model runs eagerly",
+    needs=(
+        "torch._dynamo.types:ConvertFrameReturn(frame_exec_strategy, apply_to_code, guarded_code)",
+        "torch._dynamo.types:FrameExecStrategy",
+        *(f"torch._dynamo.types:FrameAction.{action}" for action in ("DEFAULT", "SKIP", "RUN_ONLY")),
+        "torch._dynamo.trace_rules:check",
+        "torch._dynamo.utils:graph_break_reasons",
+    ),
+)
+_GUARDS = Patch(
+    "guards",
+    loss="every model runs eagerly, since Dynamo may miss a new hook or an unfrozen parameter",
+    settings={
+        "torch._dynamo.config:skip_nnmodule_hook_guards": False,
+        "torch._dynamo.config:skip_tensor_guards_with_matching_dict_tags": False,
+    },
+)
+_RECOMPILE_LIMIT = Patch(
+    "recompile limit",
+    loss="only torch's log says that code has reached the recompile limit, and runs eagerly",
+    settings={"torch._dynamo.config:fail_on_recompile_limit_hit": True},
+    needs=("torch._dynamo.exc:FailOnRecompileLimitHit",),
+)
+_UNMARKED = Patch(
+    "profiler marks",
+    loss="each call takes some microseconds longer",
+    settings={"torch._dynamo.config:record_runtime_overhead": False},
+)
 _TRIES_PER_FRAME = 3  # one failure may only mean that one batch was malformed
 _FRUITLESS_TRACES = 2  # of one frame, after which it counts as bookkeeping
 _TRACES_FOR_FLOATS = 4  # of one frame, after which a graph break is better than a graph for each value
@@ -56,10 +81,17 @@ def capture(
 
     A frame that cannot be compiled runs eagerly, and is reported by name.
     """
+    function = _new_caller()
+    try:
+        _FRAME_HOOK.require()
+        _GUARDS.require()
+    except CompileError as error:
+        listener.suspect("the whole model", str(error))
+        return function
+
     from torch._dynamo import exc, trace_rules, utils
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
-    function = _new_caller()
     tracing, traces, fruitful = threading.local(), Counter[Any](), {function.__code__}
     breaks: list[FrameSummary] = []
     layers_seen: set[CodeType] = set()
@@ -78,6 +110,7 @@ def capture(
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE is set
         return function
     convert_frame, failures = context.callback, Counter[Any]()
+    limit_hit: Any = () if _RECOMPILE_LIMIT.obstacle else exc.FailOnRecompileLimitHit
 
     def give_up(action: Any, *, for_good: bool, callees: Any = None) -> Any:
         return ConvertFrameReturn(
@@ -114,16 +147,21 @@ def capture(
             with (
                 listener.tracing(),
                 imports_uninterrupted(),
-                torch._dynamo.config.patch(_DYNAMO_SETTINGS),
-                needless_breaks.avoided(),
-                bookkeeping.never_inlined(),
+                _GUARDS.applied(),
+                _RECOMPILE_LIMIT.applied(),
+                _UNMARKED.applied(),
+                needless_breaks.LOGGING.applied(),
+                needless_breaks.UNOBSERVED_LEAVES.applied(),
+                bookkeeping.NEVER_INLINED.applied(),
+                changing_floats.SHARED_BY_CHECKPOINTS.applied(),
+                changing_floats.FIXED_PER_TRACE.applied(),
                 watch.watching(),
                 old_objects_frozen(),
             ):
                 converted = convert_frame(frame, *args)
             traces[code] += converted.guarded_code is not None
             return converted
-        except exc.FailOnRecompileLimitHit:
+        except limit_hit:
             limit = recompile_limit()
             reason = f"it reached the recompile limit ({limit}); report(model) shows what keeps changing"
             listener.suspect(code.co_name, reason)

@@ -8,11 +8,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
+
+from .patches import Patch
 
 
 class _StandIn(threading.local):
@@ -58,29 +59,23 @@ def never_rewound_by_tracing() -> Iterator[None]:
 
     The functions that they call stay the same objects, since Dynamo knows them by identity.
     """
-    from torch._dynamo import convert_frame
-    from torch._dynamo.variables import user_defined
-
-    tracer = threading.get_ident()
-
-    def unless_tracer(function: Callable[..., None]) -> Callable[..., None]:
-        return lambda *args, **kwargs: None if threading.get_ident() == tracer else function(*args, **kwargs)
-
     with contextlib.ExitStack() as stack:
-
-        def patch(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-            if hasattr(owner, name):
-                stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
-
-        stack.enter_context(state_kept_in_a_copy())
-        patch(torch.cuda.random, "_lazy_call", unless_tracer)
-        patch(user_defined, "call_random_fn", _with_examples_drawn_elsewhere)
-        if "setstate" in convert_frame.preserve_global_state(print).__code__.co_names:  # in older versions
-            kept = SimpleNamespace(**vars(random) | {"setstate": unless_tracer(random.setstate)})
-            patch(convert_frame, "random", lambda _: kept)
-        else:
-            stack.callback(_skip_restore_after_return)
+        for patch in _GENERATORS, _RESTORE_IN_PYTHON:
+            stack.enter_context(patch.applied(required=threading.active_count() > 1))
+        if not _GENERATORS.obstacle:
+            stack.enter_context(state_kept_in_a_copy())
+            if not _RESTORE_IN_PYTHON.is_needed:
+                stack.callback(_skip_restore_after_return)
         yield
+
+
+def _except_on_this_thread(function: Callable[..., None]) -> Callable[..., None]:
+    tracer = threading.get_ident()
+    return lambda *args, **kwargs: None if threading.get_ident() == tracer else function(*args, **kwargs)
+
+
+def _without_setstate(module: Any) -> Any:
+    return SimpleNamespace(**vars(module) | {"setstate": _except_on_this_thread(module.setstate)})
 
 
 def _with_examples_drawn_elsewhere(trace_call: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,15 +99,37 @@ def _skip_restore_after_return() -> None:
 
     It seems to come from a frame that is on the stack now, and has not moved on. No call of the user's does.
     """
-    waiting = {(id(frame), frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(sys._getframe())}
+
+    def place(frame: FrameType) -> tuple[int, int, int]:
+        return id(frame), id(frame.f_code), frame.f_lasti  # code that Dynamo wrote may have no hash
+
+    waiting = {place(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
     stock = getattr(random.setstate, "stock", random.setstate)
 
     def setstate(state: Any) -> None:
-        caller = sys._getframe(1)
-        if (id(caller), caller.f_code, caller.f_lasti) in waiting:
+        if place(sys._getframe(1)) in waiting:
             vars(random)["setstate"] = stock
         else:
             stock(state)
 
     vars(setstate)["stock"] = stock
     vars(random)["setstate"] = setstate
+
+
+_LOSS = "code that is first met while other threads exist runs eagerly, lest their random numbers repeat"
+_GENERATORS = Patch(
+    "generators",
+    loss=_LOSS,
+    wraps={
+        "torch.cuda.random:_lazy_call": _except_on_this_thread,
+        "torch._dynamo.variables.user_defined:call_random_fn(tx, fn)": _with_examples_drawn_elsewhere,
+    },
+    needs=("torch.random:default_generator",),
+)
+_RESTORE_IN_PYTHON = Patch(
+    "Python's generator",
+    loss=_LOSS,
+    wraps={"torch._dynamo.convert_frame:random": _without_setstate},
+    builds_on=_GENERATORS,
+    before=(2, 12),
+)

@@ -5,38 +5,17 @@ Hugging Face models do both in every step. The patches hold only while one of ou
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.fx import Graph, Node
 
+from .patches import Patch
+
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
-_SEES_GRADIENTS = (
-    "hook",
-    "autograd",
-    "backward",
-    "retain_grad",
-    "function grad ",
-)  # in the name of a node's target
-
-
-@contextlib.contextmanager
-def avoided() -> Iterator[None]:
-    from torch._dynamo.output_graph import OutputGraph
-    from torch._dynamo.variables.misc import LoggingLoggerVariable
-
-    patches: list[tuple[type, str, Callable[..., Any]]] = [
-        (LoggingLoggerVariable, "call_method", _deferring_messages),
-        (OutputGraph, "_check_requires_grad_intermediate_outputs", _dropping_unobserved_leaves),
-    ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, improve in patches:
-            if hasattr(owner, name):  # before torch had the check, it never traced `requires_grad_()`
-                stack.enter_context(mock.patch.object(owner, name, improve(getattr(owner, name))))
-        yield
+# In the name of a node's target.
+_SEES_GRADIENTS = ("hook", "autograd", "backward", "retain_grad", "function grad ")
 
 
 def _deferring_messages(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,12 +24,11 @@ def _deferring_messages(stock: Callable[..., Any]) -> Callable[..., Any]:
     from torch._dynamo.variables import ConstantVariable
     from torch._dynamo.variables.misc import DebuggingVariable
 
-    def call_method(logger: Any, tx: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def call_method(logger: Any, tx: Any, name: str, args: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
+        is_message = name.partition("_")[0] in _LOG_LEVELS  # `warning_once` too
         is_constant = not kwargs and all(isinstance(arg, ConstantVariable) for arg in args)
-        if not (
-            name.partition("_")[0] in _LOG_LEVELS and is_constant and logger.source
-        ):  # `warning_once` too
-            return stock(logger, tx, name, args, kwargs)
+        if not (is_message and is_constant and logger.source):
+            return stock(logger, tx, name, args, kwargs, *more, **named)
         method = DebuggingVariable(getattr(logger.value, name), source=AttrSource(logger.source, name))
         tx.output.root_tx.debug_locals.append((method, list(args)))
         return ConstantVariable.create(None)
@@ -61,17 +39,44 @@ def _deferring_messages(stock: Callable[..., Any]) -> Callable[..., Any]:
 def _dropping_unobserved_leaves(stock: Callable[..., Any]) -> Callable[..., Any]:
     """`x.requires_grad_()` on an intermediate changes nothing, if nobody can ever ask for its gradient."""
 
-    def check(output: Any, results: list[Any], tx: Any) -> None:
+    def check(output: Any, rv: list[Any], *more: Any, **named: Any) -> None:
         calls = output.graph.find_nodes(op="call_method", target="requires_grad_")
-        returned = [result.as_proxy().node for result in results if result.is_tensor()]
+        returned = [result.as_proxy().node for result in rv if result.is_tensor()]
         if not calls or not _are_unobserved(calls, output.graph, returned):
-            return stock(output, results, tx)
+            return stock(output, rv, *more, **named)
         for call in calls:
             for node in (call.prev, call.next, call):  # its neighbours lift and restore a functorch check
                 if node is call or node.target is torch._C._functorch.set_inplace_requires_grad_allowed:
                     output.graph.erase_node(node)
 
     return check
+
+
+LOGGING = Patch(
+    "logging",
+    loss="the graph breaks at each call of a logger",
+    wraps={
+        "torch._dynamo.variables.misc:LoggingLoggerVariable.call_method(self, tx, name, args, kwargs)": (
+            _deferring_messages
+        )
+    },
+    needs=(
+        "torch._dynamo.variables.misc:DebuggingVariable(value)",
+        "torch._dynamo.variables:ConstantVariable.create(value)",
+        "torch._dynamo.source:AttrSource(base, member)",
+    ),
+)
+UNOBSERVED_LEAVES = Patch(
+    "requires_grad_",
+    loss="the graph breaks at `requires_grad_()`, which Hugging Face's gradient checkpointing calls",
+    wraps={
+        "torch._dynamo.output_graph:OutputGraph._check_requires_grad_intermediate_outputs(self, rv)": (
+            _dropping_unobserved_leaves
+        )
+    },
+    needs=("torch._C._functorch:set_inplace_requires_grad_allowed",),
+    since=(2, 12),  # before, Dynamo never traced that call
+)
 
 
 def _are_unobserved(calls: list[Node], graph: Graph, returned: list[Node]) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.fx import Node
@@ -13,6 +13,7 @@ from torch.fx import Node
 from agspeed_oss._support.errors import CompileError
 
 from .changing_floats import would_be_fixed
+from .patches import Patch
 
 # Traced, they are unrolled over time. Dynamo's own way out gives up the rest of the frame too.
 _RECURRENT_OPS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -25,21 +26,17 @@ class NodeWatch:
         self._breaks_at_floats = breaks_at_floats
         self._nodes = Counter[Any]()  # for each attempt at the frame
 
-    def watching(self) -> contextlib.AbstractContextManager[Any]:
-        from torch._dynamo.output_graph import SubgraphTracer
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with _WATCH.applied(self), _RECURRENT_LAYERS.applied():
+            yield
 
-        stock = SubgraphTracer.create_node
-
-        def create_node(tracer: Any, *args: Any, **kwargs: Any) -> Node:
-            node = stock(tracer, *args, **kwargs)
-            self._count()
-            if node.target in _RECURRENT_OPS:
-                _break_graph("A recurrent layer runs eagerly")
-            if self._breaks_at_floats and would_be_fixed(node):
-                _break_graph("A float that keeps changing goes to an op that takes no tensor in its place")
-            return node
-
-        return mock.patch.object(SubgraphTracer, "create_node", create_node)
+    def see(self, node: Node) -> None:
+        self._count()
+        if node.target in _RECURRENT_OPS:
+            _break_graph("A recurrent layer runs eagerly")
+        if self._breaks_at_floats and would_be_fixed(node):
+            _break_graph("A float that keeps changing goes to an op that takes no tensor in its place")
 
     def _count(self) -> None:
         self._nodes[attempt := torch._guards.CompileContext.current_trace_id()] += 1
@@ -50,3 +47,28 @@ class NodeWatch:
 
 def _break_graph(reason: str) -> None:
     torch._dynamo.exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+
+
+def _shown_to(stock: Callable[..., Node], watch: NodeWatch) -> Callable[..., Node]:
+    def create_node(*args: Any, **kwargs: Any) -> Node:
+        watch.see(node := stock(*args, **kwargs))
+        return node
+
+    return create_node
+
+
+_WATCH = Patch(
+    "node watch",
+    loss="a huge graph is refused only after its trace, and a changing float may reach the recompile limit",
+    wraps={"torch._dynamo.output_graph:SubgraphTracer.create_node": _shown_to},
+    needs=(
+        "torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",
+        "torch._guards:CompileContext.current_trace_id",
+    ),
+)
+_RECURRENT_LAYERS = Patch(
+    "recurrent layers",
+    loss="the code around an LSTM, GRU or RNN may run eagerly too",
+    settings={"torch._dynamo.config:allow_rnn": True},
+    builds_on=_WATCH,  # which stops at the op itself
+)

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Net, block, check, kernel_names, run
+from harness import Net, assert_as_close_as_eager, block, check, kernel_names, run
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -22,21 +22,36 @@ def annealed(use, dtype=torch.float32, steps=12):
     """Compares with eager while the float `t` changes. Returns the report."""
     eager = Net(lambda net, x: use(net.linear(x).tanh(), net.t), linear=nn.Linear(37, 37)).to(dtype)
     ours, x = compiled(copy.deepcopy(eager)), torch.randn(8, 37, dtype=dtype)
-    tolerance = {torch.bfloat16: 0.1, torch.float32: 1e-4, torch.float64: 1e-11}[dtype]
+    exact = copy.deepcopy(eager).double()
     for step in range(steps):
-        ours.t = eager.t = 0.9 * 0.93**step
-        assert_close(run(ours, [x]), run(eager, [x]), rtol=tolerance, atol=tolerance)
+        ours.t = eager.t = exact.t = 0.9 * 0.93**step
+        assert_as_close_as_eager(run(ours, [x]), run(eager, [x]), run(exact, [x.double()]))
     assert kernel_names(ours)
     return report(ours).to_dict()
 
 
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, t):
+        context.t = t
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -context.t * gradient, None
+
+
+recomputed = partial(checkpoint, use_reentrant=False)
 USES = {
     "arithmetic": lambda x, t: (x / t).softmax(-1) * (1 - t) + t / (x + 2) - x.add(x.sin(), alpha=t),
     "powers": lambda x, t: (x + 2) ** t + t**x + x.sum() / max(t * t, 0.3) + x / math.sqrt(t),
     "bounds": lambda x, t: x.clamp(-t, t) + torch.clip(x, min=-1, max=t) + x.clone().clamp_min_(-t),
     "choices": lambda x, t: torch.where(x > t, x, t) + x.masked_fill(x < -t, t) + x.lerp(x.sin(), t),
     "fills": lambda x, t: x * torch.full_like(x, t) + x * torch.tensor(t) if t > 0 else x,
-    "checkpoint": lambda x, t: checkpoint(lambda x: (x / t).clamp(max=2 * t), x, use_reentrant=False),
+    "integers": lambda x, t: x * torch.full((37,), 9 * t, dtype=torch.int64),
+    "checkpoint": lambda x, t: recomputed(lambda x: (x / t).clamp(max=2 * t), x),
+    "checkpoints": lambda x, t: recomputed(torch.clamp_max, recomputed(lambda x: x / t, x), max(t * t, 0.3)),
+    "function": Reversal.apply,
 }
 
 
@@ -49,9 +64,23 @@ def test_a_changing_float_costs_one_more_graph(use, dtype):
     assert len(found["graphs"]) == 2 and found["graph_breaks"] == []
 
 
-@pytest.mark.parametrize("use", [F.leaky_relu, lambda x, t: x * math.exp(t)], ids=["slope", "math"])
+FIXED_USES = {
+    "slope": F.leaky_relu,
+    "math": lambda x, t: x * math.exp(t),
+    "remainder": lambda x, t: x * (t % 0.3),
+    "list": lambda x, t: x * torch.tensor([t, 1.0]).sum(),
+    "checkpoint": lambda x, t: recomputed(lambda x: F.leaky_relu(x, t), x),
+}
+
+
+@pytest.mark.parametrize("use", FIXED_USES)
 def test_the_graph_breaks_where_a_changing_float_cannot_be_a_tensor(use):
-    assert "float" in annealed(use, steps=20)["graph_breaks"][0]["reason"]
+    assert "float" in annealed(FIXED_USES[use], steps=16)["graph_breaks"][0]["reason"]
+
+
+def test_a_checkpoint_may_return_a_changing_float():
+    """Dynamo breaks the graph there, and leaves code on the stack that has no hash."""
+    annealed(lambda x, t: torch.clamp_max(*recomputed(lambda x: (x * t, 2 * t), x)))
 
 
 def test_a_stored_trace_is_not_used_for_another_value():
@@ -61,6 +90,7 @@ def test_a_stored_trace_is_not_used_for_another_value():
         return F.leaky_relu(x * t, t)
 
     assert len(annealed(use, steps=4)["graphs"]) == 4
+    assert len(annealed(torch.mul, steps=4)["graphs"]) == 2  # nor does another model's float stay fixed
 
 
 def test_a_model_that_anneals_itself():

@@ -1,0 +1,126 @@
+"""Where torch has changed under one of our patches, training stays right, and the doctor says so."""
+
+import copy
+import threading
+import warnings
+
+import pytest
+import torch
+from harness import Net, kernel_names, run
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from agspeed_oss import optimize
+from agspeed_oss.__main__ import main
+from agspeed_oss._check import doctor
+from agspeed_oss._support.errors import FallbackWarning
+from agspeed_oss._torch import patches
+from agspeed_oss._trace import tracing
+
+PATCHES = {patch.name: patch for patch in patches.PATCHES if patch.is_needed}
+VITAL = ("frame hook", "guards", "forward and backward graphs")
+
+
+@pytest.fixture(autouse=True)
+def probed_anew():
+    def forget():
+        for patch in patches.PATCHES:
+            vars(patch).pop("obstacle", None)
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def change(monkeypatch):
+    """Changes a signature that the patch relies on, or else hides a target, which torch itself needs."""
+
+    def change(name):
+        target, locate = max(PATCHES[name].targets, key=lambda target: "(" in target), patches.locate
+        owner, attribute = locate(target)
+        if "(" in target and not isinstance(stock := getattr(owner, attribute), type):
+            monkeypatch.setattr(owner, attribute, lambda *args, **kwargs: stock(*args, **kwargs))
+        else:
+            monkeypatch.setattr(patches, "locate", lambda t: (object(), "gone") if t == target else locate(t))
+
+    return change
+
+
+def trained(function=lambda x: x, context=torch.enable_grad):
+    """Compares with eager, also after a hook is added. Returns whether kernels ran, and the fallbacks."""
+    eager = Net(lambda net, x: function(net.linear(x).tanh()), linear=nn.Linear(8, 8))
+    ours, x = optimize(copy.deepcopy(eager), backend="cpp"), torch.randn(4, 8)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_close(run(ours, [x], context), run(eager, [x], context))
+            for model in ours, eager:
+                model.linear.register_forward_hook(lambda _, __, output: output * 2)
+    return bool(kernel_names(ours)), [str(w.message) for w in caught if w.category is FallbackWarning]
+
+
+def test_every_patch_fits_this_torch():
+    assert [patch.obstacle for patch in patches.PATCHES if patch.obstacle] == []
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_training_stays_right_without_a_patch(name, change, monkeypatch):
+    monkeypatch.setattr(tracing, "WORTH_STORING_FROM", 0 if name == "stored traces" else 1000)
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+    change(name)
+    has_kernels, fallbacks = trained()
+    assert PATCHES[name].obstacle
+    assert has_kernels == (name not in VITAL) == (not fallbacks)
+    assert all(PATCHES[name].obstacle in fallback for fallback in fallbacks)
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        ("autocast", {"context": lambda: torch.autocast("cpu")}),
+        ("overlapping outputs", {"function": lambda x: x.unfold(1, 3, 1)}),
+        ("replayed draws", {"function": lambda x: checkpoint(torch.sin, x, use_reentrant=False)}),
+        ("generators", {}),
+    ],
+)
+def test_what_could_go_wrong_without_a_patch_runs_eagerly(name, how, change, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    change(name)
+    has_kernels, [fallback] = trained(**how)
+    assert not has_kernels and PATCHES[name].obstacle in fallback
+
+
+def test_batched_gradients_are_refused_without_their_patch(change):
+    change("batched gradients")
+    model, x = optimize(nn.Tanh(), backend="cpp", strict=True), torch.randn(8, requires_grad=True)
+    with pytest.raises(RuntimeError):
+        torch.autograd.grad(model(x), x, torch.eye(8), is_grads_batched=True)
+
+
+def test_the_doctor_names_each_skipped_patch_and_its_cost(change, capsys):
+    change("node watch")
+    assert main(["doctor"]) == 0
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("warning  patches")]
+    for line, name in zip(lines, ("node watch", "recurrent layers"), strict=True):
+        assert name in line and "unimplemented no longer takes" in line and PATCHES[name].loss in line
+
+
+@pytest.mark.parametrize(
+    ("version", "verdict"),
+    [("2.10.0", "PROBLEM"), ("2.16.1+cpu", "ok"), ("2.17.0a0", "warning"), ("3.0", "warning")],
+)
+def test_the_doctor_judges_torchs_version(version, verdict, monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "_kernel", lambda *_: "not run")
+    monkeypatch.setattr(doctor, "_gradient_library", lambda: "not built for that version")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    assert main(["doctor"]) == (verdict == "PROBLEM")
+    assert capsys.readouterr().out.split()[:2] == [verdict, "versions:"]
+
+
+def test_a_patch_that_this_torch_does_not_need_is_no_problem(change, monkeypatch):
+    monkeypatch.setattr(patch := PATCHES["logging"], "since", (99, 0))
+    change("logging")
+    with patch.applied(required=True):
+        assert doctor._patches() == f"all {len(PATCHES) - 1} fit"
