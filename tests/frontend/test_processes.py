@@ -55,7 +55,7 @@ def interrupt_a_compiler_that_never_ends(folder):
         f"mkdir {folder}/once 2> /dev/null && kill -INT $PPID\nexec sleep 1000\n"
     )
     script.chmod(0o700)
-    model = compiled()
+    model = optimize(block(width=8), backend="cpp", strict=True)  # too narrow for our own product
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setenv("CXX", str(script))
         train(model)

@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 import agspeed_oss
 from agspeed_oss._compiler import pipeline
@@ -23,7 +24,7 @@ def examples_in(page):
     return [b for b in blocks if "@on_floats" not in b] if blocks and "import torch" in blocks[0] else []
 
 
-@pytest.mark.parametrize("page", filter(examples_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples_in, PAGES)], ids=lambda page: page.name)
 @pytest.mark.filterwarnings("error::agspeed_oss._support.errors.FallbackWarning")
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -51,6 +52,9 @@ def calls_in(module):
     return "\n".join(line.replace("torch.ops.", "") for line in kept if "(" in line)
 
 
+@pytest.mark.skipif(
+    not torch.__version__.startswith("2.14."), reason="each torch traces a little differently"
+)
 def test_the_walkthrough_shows_each_stages_real_output(monkeypatch):
     """With AGSPEED_TEST_REWRITE_DOCS=1, it rewrites the page."""
     page, shown = ROOT / "docs" / "architecture.md", {}
