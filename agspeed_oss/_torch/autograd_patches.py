@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,6 +50,35 @@ _OVERLAPS = Patch(
     loss="a graph that returns overlapping windows, as `unfold` does, runs eagerly",
     settings={f"{_CONFIG}:guess_tangent_strides_as_outputs": False},
 )
+
+
+def _without_stale_views(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Inputs that overlap become one base, on which torch would replay the views taken of an input.
+
+    Without a list of views, it goes by the strides and the offset of our result.
+    """
+
+    def describe(m: Any, synthetic_base_info: Any, *args: Any, **kwargs: Any) -> Any:
+        metadata, rest = stock(m, synthetic_base_info, *args, **kwargs)
+        for position, output in enumerate(m.output_info):
+            if output.output_type.name == "alias_of_input" and not isinstance(
+                synthetic_base_info[output.base_idx], int
+            ):
+                metadata.output_info[position] = replace(
+                    metadata.output_info[position], view_meta_sequence=None
+                )
+        return metadata, rest
+
+    return describe
+
+
+_SHARED_BASES = Patch(
+    "overlapping inputs",
+    loss="a graph whose inputs share memory runs eagerly",
+    wraps={
+        f"{_INNER}.runtime_wrappers:create_synthetic_base_metadata(m, synthetic_base_info)": _without_stale_views
+    },
+)
 MEMORY_BUDGET = Patch(
     "memory budget",
     loss="`memory_budget` saves no memory",
@@ -61,7 +91,12 @@ def applied_for(module: GraphModule) -> Iterator[None]:
     results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
     overlaps = any(isinstance(t, torch.Tensor) and _may_overlap(t) for t in results)
     has_checkpoint = any("checkpoint" in str(node.target) for node in module.graph.nodes)
+    given = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    storages = [
+        t.untyped_storage() for t in given if isinstance(t, torch.Tensor) and t.layout is torch.strided
+    ]
     with (
+        _SHARED_BASES.applied(required=len(set(storages)) < len(storages)),
         _BOTH_GRAPHS.applied(required=True),
         _AUTOCAST.applied(required=torch._C._is_any_autocast_enabled()),
         _DONATED_BUFFERS.applied(),
