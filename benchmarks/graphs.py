@@ -19,14 +19,14 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule
 
 from agspeed_oss import _extension, _torch
-from agspeed_oss._compiler.fuse import fuse
 from agspeed_oss._compiler.ir.program import Program, leaves
-from agspeed_oss._compiler.lower import Layouts, SymbolTable, lower
-from agspeed_oss._ops.gradient_rules import swap_in_gradient_rules
-from agspeed_oss._ops.registry import replace_ops
+from agspeed_oss._compiler.lower import Layouts, SymbolTable
+from agspeed_oss._compiler.pipeline import compile_graph
+from agspeed_oss._compiler.target import TARGETS
+from agspeed_oss._ops import registry
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._trace.absent_gradients import without_gradients
-from agspeed_oss._trace.passes import before_partition, decompositions
+from agspeed_oss._trace.passes import after_partition, before_autograd, before_partition, decompositions
 from benchmarks.workload_file import Loss, Workload
 
 GPU = torch.device("cuda", 0)
@@ -75,16 +75,15 @@ class FakeStep:
 
     def _backend(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         graph = _Graph(self.programs.append)
-        swap_in_gradient_rules(module)
-        if self.device != "cpu":
-            replace_ops(module)
+        with _replacing_as_on_a_gpu():
+            before_autograd(module)
         traced = _torch.trace_with_autograd(
             module,
             inputs,
             decompositions=decompositions(),
             joint_pass=before_partition,
             forward=graph.forward,
-            backward=graph.backward,
+            backward=lambda backward: graph.backward(after_partition(backward)),
         )
 
         def run(*arguments: Any) -> Any:
@@ -133,11 +132,10 @@ class _Graph:
         if all(device.type == "cpu" for _, device in devices):
             for tensor, _ in devices:
                 tensor.fake_device = GPU
-        with _torch.autocast_disabled():
-            program, layouts = lower(module, self._symbols, **how)
+        compiled = compile_graph(module, self._symbols, Cache.open(None), **how)
         for tensor, device in devices:
             tensor.fake_device = device
-        return fuse(program), layouts
+        return compiled.program, compiled.layouts
 
 
 def _empty_results(module: GraphModule) -> list[Tensor | None]:
@@ -194,5 +192,17 @@ def _as_on_a_gpu(device: str) -> Iterator[None]:
     ) -> Any:
         return torch._C._nn.scaled_dot_product_attention(q, k, v, attn_mask, 0.0, **rest)
 
-    with mock.patch.multiple(F, dropout=dropout, scaled_dot_product_attention=attention):
+    with (
+        mock.patch.multiple(F, dropout=dropout, scaled_dot_product_attention=attention),
+        mock.patch.object(TARGETS["cpu"], "is_host", False),
+    ):
         yield
+
+
+def _replacing_as_on_a_gpu() -> AbstractContextManager[Any]:
+    shared = {
+        op: each
+        for op, each in registry.REPLACEMENTS.items()
+        if each.suits is not registry.is_narrow_on_a_cpu
+    }
+    return mock.patch.object(registry, "REPLACEMENTS", shared)

@@ -2,13 +2,6 @@
 
 from unittest import mock
 
-
-def _no_kernel_for_convolutions(*_: object) -> None:
-    from agspeed_oss._compiler.lower.site import Declined
-
-    raise Declined("it keeps eager's layout")
-
-
 # By the arm's name: what is replaced, and with what.
 LEVERS: dict[str, dict[str, object]] = {
     "no_routines": {"_compiler.routine.OFFERS": {}},
@@ -17,7 +10,7 @@ LEVERS: dict[str, dict[str, object]] = {
         "_compiler.memory_plan.ALWAYS_AFFORDABLE": 0,
         "_compiler.memory_plan.AFFORDABLE_SHARE": 0,
     },
-    "no_layout": {"_ops.convolution._require_channels_last_pays": _no_kernel_for_convolutions},
+    "no_layout": {"_ops.convolution._channels_last_pays": lambda _image: False},
     "no_rewrites": {"_ops.registry.REPLACEMENTS": {}, "_ops.loss_head.built_logits.CHUNK_BYTES": 2**62},
     "no_fusion": {"_compiler.pipeline.fuse": lambda program, _limit: _unfused(program)},
 }

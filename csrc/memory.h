@@ -77,7 +77,7 @@ class Memory {
     if (!contents_[buffer.arena].tensor.defined()) {
       allocate(buffer.arena);
     }
-    contents_[id] = {{}, static_cast<char*>(contents_[buffer.arena].data) + binding_.numbers[buffer.offset_bytes]};
+    contents_[id] = {{}, static_cast<char*>(address(buffer.arena)) + binding_.numbers[buffer.offset_bytes]};
   }
 
   void release(BufferId id) {
@@ -137,7 +137,7 @@ class Memory {
     const Buffer& buffer = buffers_[id];
     const at::Tensor& base = contents_[is_in_arena(id) ? buffer.arena : id].tensor;
     const auto dtype = c10::scalarTypeToTypeMeta(buffer.dtype);
-    offset += is_in_arena(id) ? binding_.numbers[buffer.offset_bytes] / dtype.itemsize() : base.storage_offset();
+    offset += base.storage_offset() + (is_in_arena(id) ? binding_.numbers[buffer.offset_bytes] / dtype.itemsize() : 0);
     if (base.key_set().has(c10::DispatchKey::Python)) {
       return base.as_strided(binding_(sizes), binding_(strides), offset).detach();
     }

@@ -56,7 +56,7 @@ struct Buffer {
   at::Device device;
   std::vector<Number> sizes, strides;
   bool is_pooled;
-  BufferId arena;  // Where the memory plan has put it, if anywhere.
+  BufferId arena;  // Whose memory it lies in, if not its own: an arena, or an input that it replaces.
   Number offset_bytes;
 
   static Buffer read(Field f) {
@@ -128,9 +128,11 @@ struct Program {
   std::vector<Constant> constants;
   std::vector<Step> steps;
   std::vector<Output> outputs;
+  std::vector<BufferId> overwritten;  // Inputs.
 
   static Program read(Field f) {
-    return {f[0].each<Buffer>(), f[1].each<BufferId>(), f[2].each<Constant>(), f[3].each<Step>(), f[4].each<Output>()};
+    return {f[0].each<Buffer>(), f[1].each<BufferId>(), f[2].each<Constant>(),
+            f[3].each<Step>(),   f[4].each<Output>(),   f[5].each<BufferId>()};
   }
 };
 

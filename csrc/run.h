@@ -32,6 +32,9 @@ class Run : public torch::CustomClassHolder {
     for (size_t position = 0; position < inputs.size(); ++position) {
       memory_.adopt(program_.inputs[position], inputs.get(position).value_or(at::Tensor()));
     }
+    for (const BufferId input : program_.overwritten) {
+      overwritten_.push_back(memory_.tensor(input));
+    }
     for (const Constant& constant : program_.constants) {
       memory_.adopt(constant.buffer, constant.tensor);
     }
@@ -164,6 +167,12 @@ class Run : public torch::CustomClassHolder {
         tensors.push_back(or_none(memory_.tensor(output.view, false, output.is_own)));
       }
     }
+    for (size_t position = 0; position < overwritten_.size(); ++position) {
+      if (const at::Tensor used = memory_.tensor(program_.overwritten[position]);
+          !used.is_same(overwritten_[position])) {
+        overwritten_[position].copy_(used);  // It was not laid out as it was traced, so we wrote to a copy.
+      }
+    }
     for (size_t buffer = 0; buffer < program_.buffers.size(); ++buffer) {
       memory_.release(buffer);
     }
@@ -173,6 +182,7 @@ class Run : public torch::CustomClassHolder {
   const c10::intrusive_ptr<Binding> binding_;
   const Program& program_;
   Memory memory_;
+  std::vector<at::Tensor> overwritten_;
   size_t position_ = 0;
   bool is_with_python_ = false;
 };

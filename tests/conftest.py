@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 
@@ -74,4 +75,7 @@ def seeded():
 
 @pytest.fixture(params=["cpp", "triton"])
 def backend(request):
-    return request.param
+    from harness import lowered_as_for_a_gpu
+
+    with lowered_as_for_a_gpu() if request.param == "triton" else contextlib.nullcontext():
+        yield request.param

@@ -12,12 +12,13 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 import agspeed_oss
-from agspeed_oss._compiler.routine import Work
+from agspeed_oss._compiler.routine import OFFERS, Work
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops.loss_head import unbuilt_logits
 from agspeed_oss._ops.product import cpu as product
 from agspeed_oss._runtime import tuner
 from agspeed_oss._targets.cpu import routines
+from agspeed_oss._targets.gpu import batching
 
 SLACK = 4  # our error may be this many times eager's
 
@@ -195,6 +196,19 @@ def _all_at_once(target, built, kernel, sizes):
                 )
 
     return Work(launch)
+
+
+@contextlib.contextmanager
+def lowered_as_for_a_gpu():
+    """CPU tensors get the kernels and calls that a GPU's would, so that their values can be checked."""
+    choices = {name: getattr(TARGETS["cuda"], name) for name in ("is_host", "busy_rows", "busy_chunks")}
+    with (
+        mock.patch.multiple(
+            TARGETS["cpu"], **choices, batch_launches=partial(batching.batch_launches, kind="cpu")
+        ),
+        mock.patch.dict(OFFERS, {(batching.cast_all, "cpu"): OFFERS[batching.cast_all, "cuda"]}),
+    ):
+        yield
 
 
 @contextlib.contextmanager

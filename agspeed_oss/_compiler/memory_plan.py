@@ -50,7 +50,7 @@ def plan_memory(program: Program, filling: Collection[Step], borrowing: Collecti
 
     `borrowing` steps neither keep an operand nor return a view of one.
     """
-    outputs = set(variables_in(program.outputs))
+    outputs = {*variables_in(program.outputs), *program.overwrites, *program.written_inputs}
     last_use = {variable: step for step in program.steps for variable in (*step.writes, *step.reads)}
     dying: dict[Step, list[Variable]] = {step: [] for step in program.steps}
     for variable, step in last_use.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.fx import GraphModule
@@ -18,8 +18,10 @@ from .ir.program import Call, Launch, Program, Step
 from .lower import Layouts, SymbolTable, lower
 from .lower.library_calls import is_left_to_the_library
 from .memory_plan import MemoryPlan, plan_memory
+from .overwrite import settle_overwrites
 from .routine import Offers, offered_for
 from .schedule import Refusal, schedule
+from .target import TARGETS
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ def compile_graph(
     with _torch.autocast_disabled():  # lowering evaluates constants
         program, layouts = lower(module, symbols, **how)
     program = fuse(program, fusion_limit)
+    program = settle_overwrites(program)
+    for target in TARGETS.values():
+        program = target.batch_launches(program)
     plans = _schedule_kernels(program)
     offers = _gather_offers(program, cache)
     memory = plan_memory(
@@ -52,6 +57,9 @@ def _schedule_kernels(program: Program) -> dict[Kernel, Plan]:
         if isinstance(plan := schedule(kernel), Refusal):
             raise CompileError(f"a kernel cannot be scheduled: {plan.reason}")
         plans[kernel] = plan
+    for step in program.steps:
+        if isinstance(step, Launch) and any(program.overwrites.get(new) in step.reads for new in step.writes):
+            plans[step.kernel] = replace(plans[step.kernel], overwrites=True)
     return plans
 
 

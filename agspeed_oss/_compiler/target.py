@@ -16,6 +16,7 @@ from agspeed_oss._support.cache import Cache
 
 from .ir.dtypes import DType
 from .ir.plan import Plan
+from .ir.program import Program
 from .routine import Routine
 
 Context = contextlib.AbstractContextManager[Any]
@@ -37,6 +38,7 @@ class Target(ABC):
     busy_rows: int
     busy_chunks: int
     channels_last_dtypes: Collection[DType]  # in which its convolutions prefer that layout
+    is_host: bool  # if not, each launch and each pass over memory is costly, and reading a value is a wait
     checks_first_launch: bool  # of each kernel, against ATen
 
     # Building
@@ -46,6 +48,10 @@ class Target(ABC):
         self, plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]
     ) -> list[BuiltKernel]:
         """One kernel for each name. All are passed at once, so that they can compile side by side."""
+
+    def batch_launches(self, program: Program) -> Program:
+        """Where a launch is costly, it may do many small steps on its own devices as one."""
+        return program
 
     @abstractmethod
     def remedy(self) -> str:

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
+from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import View
 from agspeed_oss._compiler.ir.sizes import Size
@@ -91,7 +93,8 @@ def nll_loss(scores: Tensor, labels: Tensor, weight: Tensor | None, reduction: i
     if not _is_usual_loss(scores, labels):
         return NotImplemented
     chosen, counts_for = _label_weights(scores, labels, weight, ignored)
-    losses = -torch.where(chosen, widened(scores), 0).sum(1, keepdim=True) * counts_for
+    picked = torch.where(chosen, widened(scores), 0).sum(1, keepdim=True)
+    losses = -torch.where(labels.unsqueeze(1) != ignored, picked, 0) * counts_for
     if reduction == _NONE:
         return losses.squeeze(1).to(scores.dtype), scores.new_zeros(())
     total, count = losses.sum(), widened(counts_for).sum()
@@ -113,3 +116,47 @@ def nll_loss_backward(
     chosen, counts_for = _label_weights(scores, labels, weight, ignored)
     grad = grad.unsqueeze(1) if reduction == _NONE else grad / count if reduction == _MEAN else grad
     return torch.where(chosen, -grad * counts_for, 0)
+
+
+def pick_before_normalising(joint: Graph) -> None:
+    """The label's logit is picked in the softmax's first pass, and its log-probability follows from that."""
+    for total in joint.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        choice: Any = total.args[0]
+        if (
+            total.args[1:] != ([1], True)
+            or choice.target is not aten.where.self
+            or not _is_one_hot(choice.args[0])
+        ):
+            continue
+        steps, node = [], choice.args[1]
+        while node.target is aten._to_copy.default or (
+            node.target is aten.sub.Tensor and _is_by_row(node.args[1])
+        ):
+            steps.append(node)
+            node = node.args[0]
+        while steps and steps[-1].target is not aten.sub.Tensor:  # the sum stays in the softmax's type
+            node = steps.pop()
+        if steps and node.meta["val"].dim() == choice.meta["val"].dim() and _feeds_only_counted_rows(total):
+            picked = _torch.insert(total, aten.where.self, choice.args[0], node, choice.args[2])
+            picked = _torch.insert(total, total.target, picked, *total.args[1:])
+            for step in reversed(steps):
+                picked = _torch.insert(total, step.target, picked, *step.args[1:], **step.kwargs)
+            total.replace_all_uses_with(picked)
+
+
+def _is_one_hot(mask: Any) -> bool:
+    """As `_label_weights` makes it."""
+    labels: Any = mask.args[1] if mask.target is aten.eq.Tensor else None
+    return (
+        getattr(labels, "target", None) is aten.unsqueeze.default and labels.args[0].target is checked_labels
+    )
+
+
+def _feeds_only_counted_rows(picked: Node) -> bool:
+    """A row whose label is ignored has nothing to pick, and the result for it changes."""
+    return all(user.target is aten.where.self and user.args[1] is picked for user in picked.users)
+
+
+def _is_by_row(operand: Any) -> bool:
+    shape: Any = operand.meta["val"].shape if isinstance(operand, Node) else ()
+    return len(shape) >= 2 and isinstance(shape[1], int) and shape[1] == 1

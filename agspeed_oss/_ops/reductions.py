@@ -62,11 +62,10 @@ lowers(aten.mean.default)(lambda site, view, _dtype: mean(site, view, None))
 
 
 def moments(nest: Nest, x: Value, dims: Sequence[int], correction: float = 0) -> tuple[Value, Value]:
-    """Mean and variance in two passes, which a large mean cannot ruin."""
-    centre = nest.mean(x, dims)
+    """The mean and the variance."""
+    centre, squares = nest.moments(x, dims)
     count = lift(nest.count(dims), x.dtype)
-    freedom = maximum(count - correction, 0) if correction else count
-    return centre, nest.once(nest.sum((x - centre) * (x - centre), dims) / freedom)
+    return centre, nest.once(squares / (maximum(count - correction, 0) if correction else count))
 
 
 @lowers(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)

@@ -56,6 +56,7 @@ class Encoding:
         self.plain_ops: dict[Any, int] = {}  # the slots that follow; None is for whatever needs Python
         self.needing_python: set[Step] = set()
         self._read = {*variables_in(program.outputs), *(v for step in program.steps for v in step.reads)}
+        self._read.update(program.written_inputs)
 
         inputs = tuple(self._if_read(v) for v in program.inputs if isinstance(v, Buffer))
         constants = tuple(
@@ -63,7 +64,8 @@ class Encoding:
         )
         steps = tuple(self._step(step, slots.get(step)) for step in program.steps)
         outputs = self._outputs()
-        self.tuples = (tuple(self._buffers), inputs, constants, steps, outputs)
+        overwritten = tuple(map(self._buffer, program.written_inputs))
+        self.tuples = (tuple(self._buffers), inputs, constants, steps, outputs, overwritten)
         self._unknown = self._unknown_sizes(slots)
 
     def numbers(self, sizes: Sizes) -> list[int]:
@@ -99,6 +101,8 @@ class Encoding:
         if buffer not in self._ids:
             block = self._memory.places.get(buffer)
             place = (self._arena(block.device), self._number(block)) if block else (NONE, 0)
+            if replaced := self._program.overwrites.get(buffer):
+                place = self._buffer(replaced), 0
             is_pooled = target_of(buffer.device).pools(hint(buffer.whole.span) * buffer.dtype.bits // 8)
             self._add(
                 buffer, (TORCH_DTYPES[buffer.dtype], buffer.device, *self._layout(buffer), is_pooled, *place)

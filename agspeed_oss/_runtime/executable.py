@@ -120,13 +120,21 @@ class Executable:
         observer: Observer | None,
     ) -> None:
         do: Callable[[], Sequence[Any]]
+        replaced: dict[int, Tensor] = {}
         if slot := self._slots.get(step):
+            if slot not in binding.works or observer not in (None, self._label, self._time):
+                # Tuning repeats a step, and a check reads its operands afterwards.
+                results_at = enumerate(step.writes, len(step.operands))
+                replaced = {n: tensors[n] for n, result in results_at if result in self.program.overwrites}
+                tensors = [_blank(tensor) if n in replaced else tensor for n, tensor in enumerate(tensors)]
             do = partial(self._fill_slot, slot, step, tensors, binding)
         else:
             assert isinstance(step, Call)
             do = partial(_call, step, tensors, binding.sizes, others)
         name = step.origin.op if isinstance(step, Call) else self._slots[step].name
         results = observer(Visit(step, name, tensors, binding.sizes, do)) if observer else do()
+        for position, tensor in replaced.items():
+            tensor.data.copy_(tensors[position])
         if isinstance(step, Launch):
             return
         pairs = list(zip(step.writes, results, strict=True))
@@ -159,6 +167,10 @@ class Executable:
         result, seconds = target_of(device).lap(visit.run, device)
         self._record.laps.append((visit.name, seconds))
         return result
+
+
+def _blank(like: Tensor) -> Tensor:
+    return like.new_empty_strided(like.shape, like.stride())
 
 
 def _read(given: Given, inputs: list[Any]) -> int:

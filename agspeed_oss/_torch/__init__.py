@@ -35,6 +35,7 @@ from .graphs import (
     is_in_dispatcher,
     module_of,
     nodes_in,
+    overwrites_an_input,
     schema_of,
     source_line,
     writes_to_an_argument,

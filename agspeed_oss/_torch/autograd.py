@@ -104,6 +104,7 @@ def trace_with_autograd(
         bw_compiler=lambda graph, _inputs: _boxed(backward(graph)),
         partition_fn=partition,
         decompositions=decompositions,
+        keep_inference_input_mutations=True,  # in training too: forward ends in a `copy_` for each
     )
     with autograd_patches.applied_for(module):
         return trace(module, inputs)
@@ -135,7 +136,12 @@ def expose_miopens_writes() -> None:
 
 def _written_inputs(joint: torch.fx.Graph) -> list[torch.fx.Node]:
     written = [getattr(output, "mutated_input", None) for output in joint.output_node().meta["desc"]]
-    return [node for node in joint.find_nodes(op="placeholder") if node.meta["desc"] in written]
+    inside = [
+        node.args[0] for node in joint.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    ]
+    return [
+        node for node in joint.find_nodes(op="placeholder") if node in inside or node.meta["desc"] in written
+    ]
 
 
 def _boxed(function: Boxed) -> Boxed:

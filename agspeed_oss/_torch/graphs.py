@@ -70,3 +70,8 @@ def schema_of(op: Any) -> Any:
 def is_in_dispatcher(op: Any) -> bool:
     """Some ops, such as those on numbers, exist only in TorchScript's interpreter."""
     return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
+def overwrites_an_input(node: Node) -> bool:
+    """AOTAutograd leaves one such node for each input that is written to, after all that read it."""
+    return node.target is torch.ops.aten.copy_.default and node.all_input_nodes[0].op == "placeholder"

@@ -13,6 +13,7 @@ from agspeed_oss._ops.eager_layouts import with_eager_layouts
 from agspeed_oss._ops.gradient_rules import swap_in_gradient_rules
 from agspeed_oss._ops.loss_head.built_logits import chunk_loss_heads, recompute_log_probabilities
 from agspeed_oss._ops.loss_head.unbuilt_logits import join_loss_heads
+from agspeed_oss._ops.losses import pick_before_normalising
 from agspeed_oss._ops.norms.decompositions import expose_hidden_writes
 
 from .absent_gradients import without_gradients
@@ -41,6 +42,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 def before_partition(joint: Graph) -> None:
     draw_seeds_together(joint)
     merge_common_values(joint)
+    pick_before_normalising(joint)
     recompute_log_probabilities(joint)
 
 

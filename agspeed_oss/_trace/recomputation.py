@@ -28,7 +28,9 @@ def prepare_for_budget(
 ) -> float:
     """Marks what must be saved, and returns the share that is left for the partitioner to spend."""
     for written in written_inputs:  # by the time of backward, they hold something else
-        readers = [user for user in written.users if user.op != "output"]
+        readers = [
+            user for user in written.users if user.op != "output" and not _torch.overwrites_an_input(user)
+        ]
         if readers and _bytes(written):
             original = _torch.insert(min(readers), torch.ops.aten.clone.default, written)
             _must_save(original)

@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 import torch
-from harness import Net, kernel_names
+from harness import Net, check_calls, kernel_names
 from torch import nn
 
-from agspeed_oss import optimize, report
+from agspeed_oss import optimize, report, verify
 
 compiled = partial(optimize, backend="cpp", strict=True)
 
@@ -70,6 +70,19 @@ def test_a_written_input_shows_in_one_that_overlaps_it(windows):
         assert "Compiled" in results[0][0].grad_fn.name()
 
 
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_view_of_an_input_that_overlaps_a_written_one(start):
+    def function(whole, part):
+        return whole.add_(1).sin(), part[0], part.t()[1:], part
+
+    ours, results = compiled(function), []
+    for each in ours, function:
+        base = torch.arange(24.0).view(6, 4).clone()
+        results.append((outputs := each(base[start:], base[2:]), base, [x.storage_offset() for x in outputs]))
+    torch.testing.assert_close(*results)
+    assert kernel_names(ours)
+
+
 def test_overlaps_that_never_settle_reach_the_recompile_limit():
     model, base = optimize(Net(doubling, weight=nn.Parameter(torch.ones(20))), backend="cpp"), torch.ones(40)
     with torch._dynamo.config.patch(recompile_limit=2), pytest.warns(UserWarning, match="overlap"):
@@ -91,3 +104,54 @@ def test_a_scatter_into_overlapping_windows_shows_in_each(op, scatter):
     x = torch.randn(6, 4)
     torch.testing.assert_close((ours := compiled(function))(x), function(x))
     assert [fallback["op"] for fallback in report(ours).to_dict()["fallbacks"]] == [f"aten.{op}"]
+
+
+def averaging(net, x):
+    net.a.mul_(0.9).add_(x.detach().mean(0), alpha=0.1)
+    return x * net.a.clone()
+
+
+def swapping(net, x):
+    old = net.a.clone()
+    net.a.copy_(net.b + 1)
+    net.b.copy_(old.flip(0) + x.detach().sum(0))
+    return x * old
+
+
+def shifting(net, x):
+    net.a[1:] = net.a[:-1] * 2
+    net.b.add_(net.b.sum())
+    return x + net.a
+
+
+def read_before_the_write(net, x):
+    y = (x * (net.a + 1)).sin() * (net.a - 1)
+    net.a.add_(1)
+    return y
+
+
+def read_after_the_write(net, x):
+    old = net.a * 1
+    net.a.copy_(x.detach().amax(0))
+    return x * (old @ x.detach().t()).abs().sum()
+
+
+@pytest.mark.parametrize(
+    "forward", [averaging, swapping, shifting, read_before_the_write, read_after_the_write]
+)
+def test_buffers_are_written_inside_the_graph(forward, backend):
+    model = Net(forward)
+    for name in "ab":
+        model.register_buffer(name, torch.randn(300))
+    calls = [[torch.randn(40, 300)] for _ in range(3)]
+    check_calls(model, calls, backend=backend, fallbacks=None)
+
+
+def test_a_write_inside_the_graph_counts_as_one_and_is_not_repeated_by_verify():
+    model = compiled(nn.BatchNorm1d(4))
+    pending = model.running_mean * torch.ones(4, requires_grad=True)
+    model(x := torch.ones(3, 4))
+    verify(model, x)
+    assert model.running_mean.tolist() == pytest.approx([0.1] * 4) and model.num_batches_tracked == 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        pending.sum().backward()

@@ -24,7 +24,7 @@ MERGE_REACH = 48  # how many steps back to look for a partner; farther ones woul
 
 def fuse(program: Program, limit: int | None = None) -> Program:
     """`limit` stops after that many fusions, so that a wrong result can be bisected to one of them."""
-    fuser = _Fuser(variables_in(program.outputs), limit)
+    fuser = _Fuser([*variables_in(program.outputs), *program.overwrites], limit)
     steps = fuser.pruned(program.steps)
     steps = fuser.pruned(fuser.inlined(steps))
     steps = fuser.pruned(fuser.merged(steps))

@@ -32,7 +32,9 @@ def listing(
     def declared(variable: Variable) -> str:
         if not isinstance(variable, Buffer):
             return spelled(variable)
-        place = place_of(variable)
+        place = (
+            spelled(program.overwrites[variable]) if variable in program.overwrites else place_of(variable)
+        )
         return f"{spelled(variable)}: {variable.dtype}{layout(variable)}" + (f" in {place}" if place else "")
 
     lines = [f"input {declared(variable)}" for variable in program.inputs]

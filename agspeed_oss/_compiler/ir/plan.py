@@ -33,6 +33,7 @@ class Plan:
     chunks: int | None  # fixed by the partial stores, if there are any
     sweeps: tuple[Sweep, ...]
     closing: tuple[Store, ...]
+    overwrites: bool = False  # a closing store may go to the very element that was loaded
 
     @property
     def free_lane(self) -> Axis | None:

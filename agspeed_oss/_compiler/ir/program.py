@@ -87,6 +87,7 @@ class Call:
     origin: Origin
     fallback_reason: str | None = None  # None where a library call is what we want
     has_effects: bool = False  # it draws random numbers or communicates, so its order matters
+    writes_to_inputs: bool = False
 
     def __post_init__(self) -> None:
         # Calls of one shape share a routine, which tells its operands apart by identity.
@@ -136,7 +137,16 @@ class Program:
     constants: dict[Variable, Any] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
+    overwrites: dict[Buffer, Buffer] = field(
+        default_factory=dict
+    )  # a kernel's result, and the input that it replaces
     returns_gradients: bool = False
+
+    @property
+    def written_inputs(self) -> list[Buffer]:
+        """By a kernel, or by one of the calls at the end, whose first argument they are."""
+        by_calls = [step.args[0] for step in self.steps if isinstance(step, Call) and step.writes_to_inputs]
+        return [v for v in (*self.overwrites.values(), *variables_in(by_calls)) if isinstance(v, Buffer)]
 
 
 def origins_of(steps: Iterable[Step]) -> list[Origin]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,12 +14,23 @@ from torch.fx.node import map_arg
 from agspeed_oss import _torch
 from agspeed_oss._support.errors import CompileError
 
-from ..ir.program import Buffer, Given, Origin, Program, Variable, View, leaves, mapped
+from ..ir.program import (
+    Buffer,
+    Call,
+    Given,
+    Origin,
+    Program,
+    Variable,
+    View,
+    leaves,
+    mapped,
+)
 from ..ir.sizes import Polynomial, Size, hint
 from ..target import TARGETS
 from . import library_calls
 from .constants import Constants
-from .layout import DTYPES, Sizes, Traced, has_strides, may_overlap
+from .ending import Ending
+from .layout import DTYPES, Sizes, Traced, has_strides
 from .site import NO_KERNEL, RULES, Declined, Site
 from .symbols import SymbolTable
 
@@ -41,7 +53,7 @@ def lower(
     were made in. Those layouts are returned, to be passed as `saved` when the backward graph is lowered.
     Without `use_kernels`, every node is a library call.
     """
-    require_functional(module)
+    require_functional(module, but_for_inputs=saved is None)
     outputs: list[Any] = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
     exposed = [*outputs[:visible_outputs], *(n.args[0] for n in module.graph.nodes if _reads_storage(n))]
     pinned = {alias for node in exposed if isinstance(node, Node) for alias in _aliased(node)}
@@ -51,16 +63,22 @@ def lower(
             lowering.visit(node, position)
     program = lowering.program
     program.outputs = list(map_arg(outputs, lowering.values.__getitem__))
+    ending = Ending(
+        program,
+        [lowering.site_at_the_end(node) if isinstance(node, Node) else None for node in outputs],
+        use_kernels,
+    )
+    ending.write_to_inputs(lowering.writes, len(outputs) if visible_outputs is None else visible_outputs)
     if saved is not None:
-        lowering.keep_gradients_apart(outputs)
+        ending.keep_gradients_apart()
     program.symbols = symbols.definitions(lowering.given_sizes)
     views = zip(outputs, program.outputs, strict=True)
     return program, {node.name: view.strides for node, view in views if isinstance(view, View)}
 
 
-def require_functional(module: GraphModule) -> None:
+def require_functional(module: GraphModule, but_for_inputs: bool = False) -> None:
     for node in module.graph.nodes:
-        if _torch.writes_to_an_argument(node):
+        if _torch.writes_to_an_argument(node) and not (but_for_inputs and _torch.overwrites_an_input(node)):
             raise CompileError(f"{node.target} writes to its argument, which we cannot reorder safely")
 
 
@@ -89,6 +107,8 @@ class _Lowering:
         self.constants = Constants()
         self.values: dict[Node, Any] = {}
         self.traced: dict[Node, Any] = {}
+        self.writes: list[Any] = []
+        self.copies: dict[tuple[View, Any], View] = {}  # of scalars, on other devices
         self.given_sizes: dict[Size, Given] = {}
 
     def visit(self, node: Node, position: int) -> None:
@@ -109,33 +129,23 @@ class _Lowering:
             value = traced
         elif node.target is operator.getitem and isinstance(operands[0][0], list | tuple):
             value = operator.getitem(*map_arg(node.args, self.values.__getitem__))
+        elif _torch.overwrites_an_input(node):
+            self.writes.append((site, *map_arg(node.args[:2], self.values.__getitem__)))
+            value = self.values[node.all_input_nodes[-1]]
         else:
             value = self._operation(site)
 
         if isinstance(value, View) and (node in self.pinned or not self.use_kernels):
             value = self._as_in_eager(site, value)
+        for source in set(node.all_input_nodes) - self.pinned if site.relaid else ():
+            if isinstance(old := self.values[source], View) and old.buffer not in self.program.inputs:
+                self.values[source] = site.relaid.get(old, old)
         self.values[node] = value
         self.program.steps += site.steps
 
-    def keep_gradients_apart(self, nodes: list[Any]) -> None:
-        """Each may become a `.grad` that is written to, so two are one tensor or share no element."""
-        program, kept = self.program, dict[Buffer, dict[View, View]]()
-        program.returns_gradients = True
-        for number, (node, view) in enumerate(zip(nodes, program.outputs, strict=True)):
-            if isinstance(view, View):
-                others = kept.setdefault(view.buffer, {})
-                if view not in others:
-                    origin = Origin(len(self.values), _op_name(node), _torch.source_line(node))
-                    site = Site(node, origin, self.traced[node], [], program.steps)
-                    overlaps = any(may_overlap(view, other) for other in others)
-                    others[view] = self._copied(site, view) if overlaps else view
-                program.outputs[number] = others[view]
-
-    def _copied(self, site: Site, view: View) -> View:
-        if not self.use_kernels or 0 in view.sizes:
-            return library_calls.clone(site, view)
-        nest = site.nest(view)
-        return nest.store(nest.load(view), view.dtype)
+    def site_at_the_end(self, node: Node) -> Site:
+        origin = Origin(len(self.values), _op_name(node), _torch.source_line(node))
+        return Site(node, origin, self.traced[node], [], self.program.steps)
 
     def _describe(self, example: Any) -> Any:
         if isinstance(example, torch.SymInt):
@@ -183,6 +193,8 @@ class _Lowering:
         try:
             if not self.use_kernels:
                 raise Declined("kernels are off")
+            if rule and torch.Tag.pointwise in getattr(target, "tags", ()):
+                args, kwargs = self._with_scalars_moved(site, (args, kwargs))
             self._require_addressable(site)
             if rule is None or schema is None:
                 raise Declined(NO_KERNEL)
@@ -198,6 +210,24 @@ class _Lowering:
                 (site.node.args, site.node.kwargs), lambda node: self._for_library(site, node)
             )
             return library_calls.call(site, args, kwargs, declined=str(reason))
+
+    def _with_scalars_moved(self, site: Site, arguments: Any) -> Any:
+        """An op on one device may take a scalar from the host. Each is copied over once, without a wait."""
+        device = site.results[0].device if site.results else None
+
+        def moved(view: Any) -> Any:
+            if not isinstance(view, View) or view.sizes or device in (None, view.buffer.device):
+                return view
+            if (view, device) not in self.copies:
+                copy, how = Buffer(view.dtype, device, (), ()), {"device": device, "non_blocking": True}
+                self.program.steps.append(Call(aten._to_copy.default, (view,), how, copy, site.origin))
+                self.copies[view, device] = copy.whole
+            return self.copies[view, device]
+
+        site.operands = [
+            (moved(view), replace(t, device=moved(view).buffer.device)) for view, t in site.operands
+        ]
+        return mapped(moved, arguments)
 
     def _for_library(self, site: Site, node: Node) -> Any:
         value = self.values[node]

@@ -11,15 +11,29 @@ from ..ir.index import ZERO, Axis, Index, affine, points, row_major
 from ..ir.kernel import Kernel, Partial, Store, canonical
 from ..ir.program import Buffer, View
 from ..ir.sizes import Size, hint, product
-from ..ir.values import Combine, Load, Operand, Parameter, Reduce, Rewrite, Value, inside, where
+from ..ir.values import (
+    Combine,
+    Load,
+    Operand,
+    Parameter,
+    Reduce,
+    Rewrite,
+    Value,
+    apply,
+    identity,
+    inside,
+    where,
+)
 from ..target import target_of
+from .cut import Cut
 from .layout import Sizes, dense_strides
 
 Emit = Callable[[Kernel, tuple[Buffer, ...]], None]
 
 SHORT_COLUMN = 32  # up to here, partial sums would cost more than they save
 CHUNK_ROWS = (16, 1024)  # fewer make the partial sums too large; more lose precision in one running sum
-LONG_ROW = 16384
+LONG_ROW, SHORTEST_PIECE = 16384, 1024
+LONGEST_SHIFTED_SUM = 4096  # at worst, it loses this many units in the last place
 
 
 class Nest:
@@ -93,40 +107,81 @@ class Nest:
         return product(self.sizes[dim] for dim in dims)
 
     def reduce(self, combine: Combine, value: Value, dims: Collection[int]) -> Value:
-        over = [axis for dim, axis in self._axes.items() if dim in dims]
-        kept = [axis for dim, axis in self._axes.items() if dim not in dims]
+        over, kept = self._over_and_kept(dims)
         if not over:
             return value
-        length = hint(points(over))
-        if kept and kept[-1] is [*self._axes.values()][-1]:
-            if length > SHORT_COLUMN:
-                return self._reduce_columns(combine, value, over, kept)
-        elif length >= LONG_ROW and hint(points(kept)) < self._target.busy_rows:
-            return self._reduce_long_rows(combine, value, over, kept)
+        if self._are_long_columns(over, kept):
+            return self._reduce_columns(combine, value, over, kept)
+        if self._are_few_long_rows(over, kept):
+            cut = Cut.of(over, self._pieces_for_rows(over, kept), may_overhang=True)
+            if cut.pieces and cut.within:
+                value = self._reduce_rows(
+                    combine, cut(value, identity(combine, value.dtype)), cut.within, [*kept, *cut.pieces]
+                )
+                over = cut.pieces
         return self._reduce_rows(combine, value, over, kept)
+
+    def moments(self, x: Value, dims: Collection[int]) -> tuple[Value, Value]:
+        """The mean, and the sum of squared distances from it. A large mean cannot ruin the second."""
+        over, kept = self._over_and_kept(dims)
+        if over and not self._target.is_host:
+            if self._are_long_columns(over, kept):
+                cut = Cut.of(over, self._chunks(over, kept))
+                if cut.pieces and 1 < hint(points(cut.within)) <= LONGEST_SHIFTED_SUM:
+                    return self._moments_in_one_pass(x, cut, kept, [*cut.pieces, *kept])
+            elif self._are_few_long_rows(over, kept):
+                cut = Cut.of(
+                    over,
+                    max(self._pieces_for_rows(over, kept), hint(points(over)) // LONGEST_SHIFTED_SUM * 2),
+                )
+                if cut.pieces and 1 < hint(points(cut.within)) <= LONGEST_SHIFTED_SUM:
+                    return self._moments_in_one_pass(x, cut, kept, [*kept, *cut.pieces])
+        centre = self.mean(x, dims)
+        return centre, self.sum((x - centre) * (x - centre), dims)
+
+    def _moments_in_one_pass(
+        self, x: Value, cut: Cut, kept: list[Axis], layout: list[Axis]
+    ) -> tuple[Value, Value]:
+        """Each piece is summed around a typical element of its own, and they are joined by Chan's formula."""
+        x, length = cut(x), points(cut.within)
+        typical = _median_of_three(x, cut.within)
+        offset = x - typical
+        total, squares = (Reduce(x.dtype, v, "add", frozenset(cut.within)) for v in (offset, offset * offset))
+        means = self._spill(typical + total / length, layout)
+        spreads = self._spill(apply("maximum", squares - total * total / length, 0), layout)
+        centre = self.once(self._reduce_rows("add", means, cut.pieces, kept) / points(cut.pieces))
+        return centre, self._reduce_rows(
+            "add", spreads + (means - centre) * (means - centre) * length, cut.pieces, kept
+        )
+
+    def _over_and_kept(self, dims: Collection[int]) -> tuple[list[Axis], list[Axis]]:
+        over = [axis for dim, axis in self._axes.items() if dim in dims]
+        return over, [axis for axis in self._axes.values() if axis not in over]
+
+    def _keeps_the_innermost(self, kept: list[Axis]) -> bool:
+        return bool(kept) and kept[-1] is [*self._axes.values()][-1]
+
+    def _are_long_columns(self, over: list[Axis], kept: list[Axis]) -> bool:
+        return self._keeps_the_innermost(kept) and hint(points(over)) > SHORT_COLUMN
+
+    def _are_few_long_rows(self, over: list[Axis], kept: list[Axis]) -> bool:
+        """Too few to share out, so pieces of each are reduced first."""
+        are_few = hint(points(kept)) < self._target.busy_rows
+        return not self._keeps_the_innermost(kept) and are_few and hint(points(over)) >= LONG_ROW
+
+    def _pieces_for_rows(self, over: list[Axis], kept: list[Axis]) -> int:
+        return min(-(-self._target.busy_chunks // hint(points(kept))), hint(points(over)) // SHORTEST_PIECE)
+
+    def _chunks(self, over: list[Axis], kept: list[Axis]) -> int:
+        rows, batch = hint(points(over)), hint(points(axis for axis in kept if self._outside(axis, over)))
+        fewest_rows, most_rows = CHUNK_ROWS
+        return min(max(self._target.busy_chunks // batch, rows // most_rows, 2), rows // fewest_rows)
 
     def _reduce_rows(self, combine: Combine, value: Value, over: list[Axis], kept: list[Axis]) -> Value:
         return self._spill(Reduce(value.dtype, value, combine, frozenset(over)), kept)
 
-    def _reduce_long_rows(self, combine: Combine, value: Value, over: list[Axis], kept: list[Axis]) -> Value:
-        """Too few rows to share out, so reduce pieces of each row first."""
-        pieces, *rest = over
-        if isinstance(pieces.extent, int):
-            most = min(self._target.busy_chunks, hint(points(over)) // 1024)
-            count = max(n for n in range(1, most + 1) if pieces.extent % n == 0)
-            if 1 < count < pieces.extent:
-                outer, inner = Axis(-1, count), Axis(-2, pieces.extent // count)
-                value = Rewrite({pieces: row_major([outer, inner])})(value)
-                pieces, rest = outer, [inner, *rest]
-        if rest:
-            value = self._reduce_rows(combine, value, rest, [*kept, pieces])
-        return self._reduce_rows(combine, value, [pieces], kept)
-
     def _reduce_columns(self, combine: Combine, value: Value, over: list[Axis], kept: list[Axis]) -> Value:
-        rows, batch = hint(points(over)), hint(points(axis for axis in kept if self._outside(axis, over)))
-        fewest_rows, most_rows = CHUNK_ROWS
-        count = min(max(self._target.busy_chunks // batch, rows // most_rows, 2), rows // fewest_rows)
-        chunk = Axis(-1, count)
+        chunk = Axis(-1, count := self._chunks(over, kept))
         partials = self._temporary(value.dtype, [chunk, *kept])
         self._launch(
             Store(partials, row_major(kept), value, Partial(combine, frozenset(over), count, points(kept)))
@@ -154,3 +209,11 @@ class Nest:
         kernel, numbers = canonical([store])
         buffers = list(self._parameters)
         self._emit(kernel, tuple(buffers[number] for number in numbers))
+
+
+def _median_of_three(x: Value, axes: list[Axis]) -> Value:
+    """Of the first element, the last, and one between."""
+    last = [axis.extent - 1 for axis in axes]
+    places = [0] * len(axes), [end // 2 if isinstance(end, int) else 1 for end in last], last
+    a, b, c = (Rewrite({axis: affine((), n) for axis, n in zip(axes, at, strict=True)})(x) for at in places)
+    return apply("maximum", apply("minimum", a, b), apply("minimum", apply("maximum", a, b), c))

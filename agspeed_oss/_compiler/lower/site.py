@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -47,6 +47,7 @@ class Site:
     traced: Any  # the node's result, with a `Traced` for each tensor
     operands: list[tuple[View, Traced]]
     steps: list[Step]
+    relaid: dict[View, View] = field(default_factory=dict)
 
     @property
     def results(self) -> list[Traced]:
@@ -93,6 +94,11 @@ class Site:
         nest = self._nest(sizes, strides, view.buffer.device)
         copy = nest.store(nest.load(replace(view, sizes=sizes)), view.dtype, strides=strides)
         return replace(copy, sizes=view.sizes)
+
+    def restride_for_good(self, operand: View, strides: Sizes) -> View:
+        """Later nodes and backward get the copy too, so the operand is laid out only once."""
+        self.relaid[operand] = copy = self.restride(operand, strides)
+        return copy
 
     def as_in_eager(self, operand: View) -> View:
         return self.restride(

@@ -15,27 +15,32 @@ aten = torch.ops.aten
 leave_to_the_library(aten.convolution, aten.convolution_backward)
 
 
-def _require_channels_last_pays(image: View) -> None:
+def _channels_last_pays(image: View) -> bool:
     # oneDNN and tensor cores work in it, and transpose anything else. In one dimension, only our routines do.
     ranks = (3, 4, 5) if image.buffer.device.type == "cpu" else (4, 5)
-    if (
-        len(image.sizes) not in ranks
-        or image.dtype not in target_of(image.buffer.device).channels_last_dtypes
-    ):
-        raise Declined("it keeps eager's layout")
+    return len(image.sizes) in ranks and image.dtype in target_of(image.buffer.device).channels_last_dtypes
 
 
 @lowers(aten.convolution.default)
 def convolution(site: Site, image: View, weight: View, bias: View | None, *geometry: Any) -> Any:
-    _require_channels_last_pays(image)
-    image, weight = (site.restride(view, channels_last(view.sizes)) for view in (image, weight))
-    arguments = [image, weight, bias and site.restride(bias, (1,)), *geometry]
-    return call(site, arguments, {}, layout=in_channels_last(site.traced))
+    if _channels_last_pays(image):
+        image = site.restride(image, channels_last(image.sizes))
+        weight = site.restride_for_good(weight, channels_last(weight.sizes))
+        layout = in_channels_last(site.traced)
+    else:
+        image, weight, layout = site.as_in_eager(image), site.as_in_eager(weight), None
+    if bias is None or target_of(image.buffer.device).is_host or len(image.sizes) != len(weight.sizes):
+        return call(site, [image, weight, bias and site.restride(bias, (1,)), *geometry], {}, layout=layout)
+    # On a GPU, ATen adds the bias in a pass of its own. As our kernel, that fuses with what follows.
+    unbiased = call(site, [image, weight, None, *geometry], {}, layout=layout)
+    nest = site.nest(unbiased)
+    return site.store(nest, nest.load(unbiased) + nest.load(bias, [1]))
 
 
 @lowers(aten.convolution_backward.default)
 def convolution_backward(site: Site, grad: View, image: View, weight: View, *rest: Any) -> Any:
-    _require_channels_last_pays(image)
+    if not _channels_last_pays(image):
+        raise Declined("it keeps eager's layout")
     *geometry, (for_image, for_weight, for_bias) = rest
     grad, image, weight = (site.restride(view, channels_last(view.sizes)) for view in (grad, image, weight))
     grad_bias = None

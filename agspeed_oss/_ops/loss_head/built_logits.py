@@ -1,7 +1,7 @@
 """Makes the logits the only tensor of their size in a linear layer with a softmax loss.
 
 Backward recomputes the log-probabilities. The gradient of the logits is, apart from one sum per row,
-elementwise in the classes, and only matrix products read it. So on a CPU each chunk of it is made, used and
+elementwise in the classes, and only matrix products read it. So each chunk of it is made, used and
 freed before the next.
 """
 
@@ -16,11 +16,13 @@ from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from agspeed_oss import _torch
+from agspeed_oss._compiler.target import target_of
 
 aten = torch.ops.aten
 
 CHUNK_BYTES = 16 << 20
 MOST_CHUNKS = 16
+GPU_COARSENESS = 2  # there chunks are this many times fewer and larger, since each costs three launches
 CLASS_UNIT = 64
 
 _SOFTMAX = aten._log_softmax_backward_data.default
@@ -47,13 +49,15 @@ def chunk_loss_heads(backward: GraphModule) -> GraphModule:
         example, uses = gradient.meta["val"], _uses(gradient)
         size = _torch.example_size_of(example.numel()) * example.element_size()
         if (
-            example.is_cpu
-            and isinstance(example.shape[1], int)
+            isinstance(example.shape[1], int)
             and size >= 3 * CHUNK_BYTES
             and uses
             and _follows_softmax(gradient)
         ):
-            _chunk(gradient, uses, min(size // CHUNK_BYTES, MOST_CHUNKS))
+            count = min(size // CHUNK_BYTES, MOST_CHUNKS)
+            _chunk(
+                gradient, uses, count if target_of(example.device).is_host else -(-count // GPU_COARSENESS)
+            )
             backward.graph.eliminate_dead_code()
     return backward
 

@@ -1,7 +1,6 @@
 """Joins a linear layer and its cross-entropy in a Dynamo graph, where nothing else reads the logits.
 
-Logits that are returned have to be built. `built_logits` deals with those, and with GPUs, which would have to
-wait for the host to count the labels.
+Logits that are returned have to be built. `built_logits` deals with those.
 """
 
 from __future__ import annotations
@@ -15,7 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from agspeed_oss import _torch
+from agspeed_oss._compiler.target import target_of
 
+from .gpu import ChunkedLossHead
 from .op import loss_head
 
 WORTH_JOINING_FROM = 48 << 20  # bytes of logits
@@ -68,6 +69,8 @@ def linear_cross_entropy(
     operands = [
         None if x is None else x.to(dtype) for x in (hidden.reshape(-1, weight.shape[1]), weight, bias)
     ]
+    if not target_of(hidden.device).is_host:
+        return ChunkedLossHead.apply(*operands, labels, ignored, mean)
     wanted = [x is not None and x.requires_grad for x in operands]
     return loss_head(*operands, labels, ignored, mean, wanted)[0]
 
@@ -79,7 +82,7 @@ def _example(node: Any) -> Any:
 def _is_plain(loss: fx.Node, given: dict[str, Any]) -> bool:
     result, scores, labels = map(_example, (loss, given["input"], given["target"]))
     return (
-        all(_torch.is_plain_example(each) and each.is_cpu for each in (result, scores, labels))
+        all(_torch.is_plain_example(each) for each in (result, scores, labels))
         and all(given[name] == value for name, value in _PLAIN_LOSS.items())
         and given["reduction"] in ("mean", "sum")
         and type(given["ignore_index"]) is int
@@ -101,7 +104,7 @@ def _path_to(scores: fx.Node) -> list[fx.Node]:
     operands, logits = [*map(_example, linear.all_input_nodes)], _example(linear)
     weight, bias, *_ = *map(_example, linear.args[1:]), None
     is_covered = (
-        all(_torch.is_plain_example(each) and each.is_cpu for each in (*operands, *map(_example, path)))
+        all(_torch.is_plain_example(each) for each in (*operands, *map(_example, path)))
         and weight.dim() == 2
         and (bias is None or bias.shape == weight.shape[:1])
         and logits.dtype in (torch.float32, torch.bfloat16)  # fp16 gradients need the scale of the loss first

@@ -70,6 +70,17 @@ def batch_norm(
     return output, *saved, running_mean, running_var
 
 
+@decomposes(aten.native_batch_norm_backward.default)
+def batch_norm_backward(
+    grad: Tensor, x: Tensor, weight: Any, running_mean: Any, running_var: Any, *rest: Any
+) -> Any:
+    """In training it does not read the running statistics, so they need not be saved."""
+    _mean, _rstd, training, *_ = rest
+    if not training or (running_mean is None and running_var is None):
+        return NotImplemented
+    return aten.native_batch_norm_backward.default(grad, x, weight, None, None, *rest)
+
+
 def _blend(running: Tensor, latest: Tensor, momentum: float) -> Tensor:
     return (latest * momentum).add(running, alpha=1 - momentum).to(running.dtype)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from agspeed_oss import _torch
 
-from ..registry import define, differentiate, is_narrow_on_a_cpu, replaces
+from ..registry import define, differentiate, replaces
 
 Sizes = Sequence[int]
 
@@ -125,15 +125,15 @@ def _pooled(
         return pool(
             input, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode, return_indices=return_indices
         )
-    is_widened = rank == 3 and torch.is_autocast_enabled("cpu")  # autocast runs max_pool3d in fp32
+    is_widened = rank == 3 and input.is_cpu and torch.is_autocast_enabled("cpu")  # which runs it in fp32
     return max_pool(input.float() if is_widened else input, window, steps, pads)[0]
 
 
-@replaces(F.max_pool2d, where=is_narrow_on_a_cpu)
+@replaces(F.max_pool2d, where=lambda image: image.dtype is not torch.float64)
 def max_pool2d(*args: Any, **kwargs: Any) -> Any:
     return _pooled(2, *args, **kwargs)
 
 
-@replaces(F.max_pool3d, where=is_narrow_on_a_cpu)
+@replaces(F.max_pool3d, where=lambda image: image.dtype is not torch.float64)
 def max_pool3d(*args: Any, **kwargs: Any) -> Any:
     return _pooled(3, *args, **kwargs)

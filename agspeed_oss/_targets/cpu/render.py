@@ -53,7 +53,9 @@ def render(plan: Plan) -> str:
     kernel = plan.kernel
     written = {store.parameter for store in kernel.stores}
     types = {p: f"{'const ' * (p not in written)}{_ELEMENT[p.dtype]}::Stored*" for p in kernel.parameters}
-    signature = ", ".join(f"{kind} __restrict {parameter}" for parameter, kind in types.items())
+    signature = ", ".join(
+        f"{kind}{'' if plan.overwrites else ' __restrict'} {parameter}" for parameter, kind in types.items()
+    )
     pointers = ", ".join(f"static_cast<{kind}>(pointers[{n}])" for n, kind in enumerate(types.values()))
     symbols = "".join(
         f"\n  const i64 {s.name} = settings.symbols[{n}];" for n, s in enumerate(kernel.symbols)
@@ -139,6 +141,8 @@ class _Renderer(Emitter):
             with self._rows(), self._free_lane():
                 for sweep in plan.sweeps:
                     self._sweep(sweep)
+                for store in plan.closing if plan.overwrites else ():
+                    self.name(store.value)  # so that every load precedes every store
                 for store in plan.closing:
                     self._store(store)
         return self.scopes[0].lines

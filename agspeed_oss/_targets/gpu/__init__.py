@@ -2,10 +2,12 @@
 
 tiling        a plan as two-dimensional tiles, and the tile shapes to try
 render        its source; `device` holds the functions that the source calls
+online        which sums of a softmax share their maximum's pass
 kernel        its binaries, one for each tile shape and set of assumptions
 launch        picks the binary that suits the arguments, and calls it
 builder       compiles a program's kernels, and drops the candidates that fail
 assembly      reads a binary for spills and narrow accesses, with no GPU
+batching      many casts, or many counters, in one launch
 clock         timing with events
 installation  which Triton suits this torch
 """
@@ -23,11 +25,12 @@ from torch import Tensor
 
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.plan import Plan
+from agspeed_oss._compiler.ir.program import Program
 from agspeed_oss._compiler.target import BuiltKernel, Context, Target, register
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
 
-from . import clock
+from . import batching, clock
 from .installation import install_command, triton_version
 
 
@@ -35,6 +38,7 @@ class Gpu(Target):
     kind, title, backend = "cuda", "GPU", "triton"  # ROCm's too
     busy_rows, busy_chunks = 256, 1024
     channels_last_dtypes = (DType.F16, DType.BF16)  # those of tensor cores
+    is_host = False
     checks_first_launch = True  # the kernel may never have met this GPU
     long_step_seconds = math.inf
 
@@ -46,6 +50,9 @@ class Gpu(Target):
         from . import builder
 
         return builder.build(plans, cache, devices)
+
+    def batch_launches(self, program: Program) -> Program:
+        return batching.batch_launches(program, self.kind)
 
     def remedy(self) -> str:
         return f"run {install_command()}"

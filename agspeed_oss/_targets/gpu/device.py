@@ -8,7 +8,7 @@ if triton.knobs.runtime.interpret:
 else:
     from triton.language.extra import libdevice  # type: ignore[no-redef]
 
-__all__ = ["checked", "combine_max", "combine_min", "libdevice", "maximum", "minimum"]
+__all__ = ["checked", "combine_max", "combine_min", "libdevice", "maximum", "minimum", "online_softmax"]
 
 
 @triton.jit
@@ -35,6 +35,14 @@ def combine_max(tile: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 @triton.jit
 def combine_min(tile: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     return _or_nan(tl.min(tile, axis, keep_dims=True), tile, axis)
+
+
+@triton.jit
+def online_softmax(largest: tl.tensor, total: tl.tensor, x: tl.tensor):  # type: ignore[no-untyped-def]
+    """The maximum so far, and the sum of `exp(x - maximum)`. Of the two weights, the larger is 1."""
+    grows = x > largest
+    weight = tl.where(x == float("-inf"), 0, libdevice.exp(tl.where(grows, largest - x, x - largest)))
+    return maximum(largest, x), tl.where(grows, total * weight + 1, total + weight)
 
 
 @triton.jit

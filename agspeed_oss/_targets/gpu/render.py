@@ -19,18 +19,20 @@ from agspeed_oss._compiler.ir.values import (
     Inside,
     Load,
     Position,
+    Reduce,
     Value,
     identity,
 )
 
 from ..emitter import Emitter
+from .online import with_online_sums
 from .tiling import Tiling
 
 HEADER = """\
 import triton
 import triton.language as tl
 
-from agspeed_oss._targets.gpu.device import checked, combine_max, combine_min, libdevice, maximum, minimum
+from agspeed_oss._targets.gpu.device import *
 """
 
 _TYPES = {
@@ -141,8 +143,16 @@ class _Renderer(Emitter):
                 self.line(f"tl.store({pointer}, {combined}, column_exists)")
 
     def _row_work(self, totals: dict[Store, str]) -> None:
-        for sweep in self.plan.sweeps:
-            self._resident_sweep(sweep, totals) if self.tiling.resident else self._looped_sweep(sweep)
+        if self.tiling.resident:
+            for sweep in self.plan.sweeps:
+                self._resident_sweep(sweep, totals)
+        else:
+            for sweep, online in with_online_sums(self.plan.sweeps):
+                self._looped_sweep(sweep, online)
+        if self.plan.overwrites:  # several warps may load the element that one of them stores
+            for store in self.plan.closing:
+                self.name(store.value)
+            self.line("tl.debug_barrier()")
         for store in self.plan.closing:
             self._store(store, totals)
 
@@ -153,17 +163,28 @@ class _Renderer(Emitter):
         for store in sweep.stores:
             self._store(store, totals)
 
-    def _looped_sweep(self, sweep: Sweep) -> None:
+    def _looped_sweep(self, sweep: Sweep, online: dict[Reduce, Reduce]) -> None:
         totals = {
             reduction: self._accumulator(reduction.combine, reduction.dtype) for reduction in sweep.reductions
         }
+        sums = {maximum: self._accumulator("add", maximum.dtype) for maximum in online}
         with self._columns("first_column", f"for first_column in range(0, {self.tiling.columns}, COLUMNS):"):
             for reduction, total in totals.items():
-                self._accumulate(total, "column_exists", reduction.source, reduction.combine)
+                if reduction in online:
+                    both, x = (
+                        f"{total}, {sums[reduction]}",
+                        self._masked("column_exists", reduction.source, "maximum"),
+                    )
+                    self.line(f"{both} = online_softmax({both}, {x})")
+                else:
+                    self._accumulate(total, "column_exists", reduction.source, reduction.combine)
             for store in sweep.stores:
                 self._store(store, {})
         for reduction, total in totals.items():
-            self.define(reduction, _COMBINE_TILE[reduction.combine].format(total, 1))
+            largest = self.define(reduction, _COMBINE_TILE[reduction.combine].format(total, 1))
+            if reduction in online:
+                rescaled = f"{sums[reduction]} * libdevice.exp({total} - {largest})"
+                self.define(online[reduction], _COMBINE_TILE["add"].format(rescaled, 1))
 
     def _accumulator(self, combine: Combine, dtype: DType) -> str:
         name, start = self.fresh("total"), self.name(identity(combine, dtype))
@@ -213,6 +234,11 @@ class _Renderer(Emitter):
             case Checked():
                 excused = "".join(f" | ~{mask}" for mask in self._exists(value.axes))
                 return f"checked({operands[0]}, {operands[1]}{excused})"
+            case Apply(
+                DType.F32, "div", (_, Apply(_, "add", (Constant(_, "1.0"), Apply(_, "exp", (power,)))))
+            ):
+                # A sigmoid. The hardware's approximations are off by a few units in the last place.
+                return f"{operands[0]} / (1 + tl.exp({self.name(power)}))"
             case Apply(op=op) if op in _ROUNDED_EXACTLY:
                 return _ROUNDED_EXACTLY[op][value.dtype is DType.F64].format(*operands)
             case Apply(op=op):

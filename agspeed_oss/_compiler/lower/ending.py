@@ -1,0 +1,87 @@
+"""The end of a program: it writes to inputs, and keeps apart what must not share memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from agspeed_oss._support.errors import CompileError
+
+from ..ir.program import Buffer, Call, Program, Step, View, variables_in
+from ..ir.sizes import hint
+from . import library_calls
+from .layout import may_overlap, overlaps_itself
+from .site import Site
+
+
+class Ending:
+    def __init__(self, program: Program, sites: Sequence[Any], use_kernels: bool) -> None:
+        """`sites` has one for each output that is a node. They add to the program's steps."""
+        self._program, self._sites, self._use_kernels = program, sites, use_kernels
+
+    def write_to_inputs(self, writes: Sequence[tuple[Site, Any, Any]], visible_outputs: int) -> None:
+        """Each is an input and its new value. Until now each has its old one, which backward must get."""
+        program, written = self._program, set(variables_in([old for _, old, _ in writes]))
+
+        def apart(site: Site, value: Any) -> Any:
+            if written.isdisjoint(variables_in(value)):
+                return value
+            if not isinstance(value, View):
+                raise CompileError("an input that kernels cannot address is both kept and written to")
+            return self._copied(site, value)
+
+        for number in range(visible_outputs, len(program.outputs)):
+            program.outputs[number] = apart(self._sites[number], program.outputs[number])
+        by_aten, after = list[Step](), defaultdict[int, list[Step]](list)
+        touched = {
+            v: number for number, step in enumerate(program.steps) for v in (*step.reads, *step.writes)
+        }
+        for site, old, new in writes:
+            if self._use_kernels and _kernel_can_overwrite(old, new):
+                # As early as it may be, so that it is near the kernel that it can merge with.
+                site.steps = after[max(touched.get(view.buffer, 0) for view in (old, new))]
+                nest = site.nest(old)
+                result = nest.store(nest.load(new), old.dtype, strides=old.strides)
+                program.overwrites[result.buffer] = old.buffer
+            else:
+                site.steps = after[len(program.steps)]
+                arguments = old, apart(site, new)
+                by_aten.append(
+                    Call(
+                        torch.ops.aten.copy_.default, arguments, {}, None, site.origin, writes_to_inputs=True
+                    )
+                )
+        places = range(len(program.steps) + 1)
+        program.steps[:] = [step for n in places for step in (*program.steps[n : n + 1], *after[n])] + by_aten
+
+    def keep_gradients_apart(self) -> None:
+        """Each may become a `.grad` that is written to, so two are one tensor or share no element."""
+        program, kept = self._program, dict[Buffer, dict[View, View]]()
+        program.returns_gradients = True
+        for number, (site, view) in enumerate(zip(self._sites, program.outputs, strict=True)):
+            if isinstance(view, View):
+                others = kept.setdefault(view.buffer, {})
+                if view not in others:
+                    overlaps = any(may_overlap(view, other) for other in others)
+                    others[view] = self._copied(site, view) if overlaps else view
+                program.outputs[number] = others[view]
+
+    def _copied(self, site: Site, view: View) -> View:
+        if not self._use_kernels or 0 in view.sizes:
+            return library_calls.clone(site, view)
+        nest = site.nest(view)
+        return nest.store(nest.load(view), view.dtype)
+
+
+def _kernel_can_overwrite(old: Any, new: Any) -> bool:
+    return (
+        isinstance(old, View)
+        and isinstance(new, View)
+        and (old.sizes, old.buffer.device) == (new.sizes, new.buffer.device)
+        and all(isinstance(size, int) or hint(size) > 1 for size in old.sizes)
+        and 0 not in old.sizes
+        and not overlaps_itself(old.sizes, old.strides)
+    )

@@ -1,0 +1,42 @@
+"""MIOpen and grouped convolutions often lose by channels-last, so there each call races the other layout."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agspeed_oss._compiler.ir.program import Call, mapped
+from agspeed_oss._compiler.lower.layout import channels_last, dense_strides, has_strides
+from agspeed_oss._compiler.routine import Offers, by_torch, in_python, offers
+from agspeed_oss._support.cache import Cache
+
+aten = torch.ops.aten
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@offers(aten.convolution.default, aten.convolution_backward.default, on="cuda")
+def _both_layouts(call: Call, _cache: Cache) -> Offers:
+    image, groups = call.operands[0], call.args[-1 if call.target is aten.convolution.default else -2]
+    is_channels_last = len(image.sizes) in _FORMATS and has_strides(image, channels_last(image.sizes))
+    if (
+        not is_channels_last
+        or has_strides(image, dense_strides(image.sizes))
+        or (groups == 1 and not torch.version.hip)
+    ):
+        return {}
+    return {
+        "channels last": by_torch(call),
+        "channels first": in_python(call, partial(_channels_first, call.target)),
+    }
+
+
+def _channels_first(op: Any, *args: Any) -> Any:
+    def back(result: Tensor | None) -> Tensor | None:
+        is_image = result is not None and result.dim() in _FORMATS
+        return result.contiguous(memory_format=_FORMATS[result.dim()]) if is_image else result  # type: ignore[union-attr]
+
+    return mapped(back, op(*(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args)))
