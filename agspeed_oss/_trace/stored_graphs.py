@@ -61,13 +61,14 @@ class StoredGraph:
         """Call this under a fake tensor mode."""
 
         @cache
-        def example(stored: Any) -> Any:
-            if not isinstance(stored, _Example):
-                return stored
+        def tensor(stored: _Example) -> torch.Tensor:
             extents = zip(stored.sizes, stored.strides, strict=True)
             span = stored.offset + 1 + sum(max(size - 1, 0) * stride for size, stride in extents)
             memory = torch.empty(span, dtype=stored.dtype, device=stored.device)
             return memory.as_strided(stored.sizes, stored.strides, stored.offset)
+
+        def example(stored: Any) -> Any:
+            return tensor(stored) if isinstance(stored, _Example) else stored
 
         graph, made = Graph(), dict[str, Node]()
         for node in self.nodes:
@@ -101,9 +102,9 @@ def _reference(node: Node) -> Any:
     return _Reference(node.name)
 
 
-def _described(example: Any) -> _Example | None:
-    if example is None:
-        return None
+def _described(example: Any) -> _Example | int | None:
+    if isinstance(example, int | None):  # flash and cuDNN attention return their lengths
+        return example
     if not _torch.is_plain_example(example):
         raise NotStorable("it holds a value that is no plain tensor")
     return _Example(
