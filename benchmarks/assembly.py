@@ -12,9 +12,10 @@ from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.program import Launch, Program
 from agspeed_oss._compiler.schedule import schedule
 from agspeed_oss._support.cache import Cache, digest
+from agspeed_oss._targets.gpu import budget
 from agspeed_oss._targets.gpu.assembly import TARGETS, faults
 from agspeed_oss._targets.gpu.kernel import TritonKernel
-from agspeed_oss._targets.gpu.tiling import BUSY_PROGRAMS
+from agspeed_oss._targets.gpu.tiling import BUSY_PROGRAMS, Tiling
 from benchmarks import selection
 from benchmarks.graphs import FakeStep
 
@@ -24,14 +25,22 @@ LARGE_BYTES = 16 << 20  # a smaller kernel is over in a few launch latencies, ho
 def main(argv: list[str] | None = None) -> int:
     parser = selection.parser("python -m benchmarks.assembly", __doc__)
     add = parser.add_argument
-    add("--targets", nargs="+", default=list(TARGETS), choices=TARGETS, help="default: all")
+    add(
+        "--targets",
+        nargs="*",
+        default=list(TARGETS),
+        choices=TARGETS,
+        help="default: all; with none, it only counts",
+    )
     add("--candidates", action="store_true", help="also compile what the tuner would try besides the default")
     args = parser.parse_args(argv)
 
     total = 0
     for name, workload in selection.chosen(parser, args).items():
         for precision in args.precision:
-            kernels = kernels_of(FakeStep.of(workload, args.scale, precision).run_compiled())
+            programs = FakeStep.of(workload, args.scale, precision).run_compiled()
+            kernels, binaries = kernels_of(programs), binaries_of(programs)
+            print(f"{name} {precision}: a cold start compiles {binaries} binaries", flush=True)
             for target in args.targets:
                 found = [fault for kernel in kernels for fault in check(kernel, target, args.candidates)]
                 print(f"{name} {precision} {target}: {len(kernels)} kernels, {len(found)} faults", flush=True)
@@ -44,6 +53,15 @@ def kernels_of(programs: Iterable[Program]) -> list[TritonKernel]:
     distinct = {step.kernel: None for p in programs for step in p.steps if isinstance(step, Launch)}
     plans, cache = [schedule(kernel) for kernel in distinct], Cache.open(None)
     return [TritonKernel(_name(plan), plan, cache) for plan in plans]
+
+
+def binaries_of(programs: Iterable[Program]) -> int:
+    found = set()
+    for program in programs:
+        kernels = list(dict.fromkeys(step.kernel for step in program.steps if isinstance(step, Launch)))
+        wanted = budget.configurations([Tiling.of(schedule(kernel)) for kernel in kernels], warp_size=32)
+        found |= {(kernel, config) for kernel, each in zip(kernels, wanted, strict=True) for config in each}
+    return len(found)
 
 
 def _name(plan: Plan) -> str:

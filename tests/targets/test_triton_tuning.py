@@ -13,6 +13,7 @@ from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._runtime import Tuner
 from agspeed_oss._runtime.slot import Slot
 from agspeed_oss._support.cache import Cache
+from agspeed_oss._targets.gpu import budget
 from agspeed_oss._targets.gpu.tiling import BUSY_PROGRAMS, Tiling
 
 DEVICE = torch.empty(0, device=device_for("triton")).device
@@ -60,6 +61,15 @@ def test_only_kernels_that_outlast_their_launch_are_tuned():
         return len(Tiling.of(doubling(size)).candidates(32))
 
     assert (count(50_000), count(5_000_000), count(symbol(50_000))) == (1, 4, 4)
+
+
+def test_a_program_spends_its_budget_on_its_largest_kernels(monkeypatch):
+    def counts(*sizes):
+        return [*map(len, budget.configurations([Tiling.of(doubling(size)) for size in sizes], 32))]
+
+    assert counts(2**22, 2**30, 2**28) == [1, 4, 4]
+    monkeypatch.setattr(budget, "MOST_BINARIES", 7)
+    assert counts(2**28, 2**30, 2**29) == [1, 4, 1]
 
 
 class Scripted:

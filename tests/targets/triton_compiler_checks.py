@@ -148,6 +148,7 @@ class Driver:
                     packed=packed,
                     types=source.signature,
                     aligned=aligned,
+                    attributes={position: found for (position,), found in source.attrs.items() if found},
                     arguments=arguments,
                 )
             )
@@ -189,6 +190,19 @@ def test_a_direct_launch_is_the_one_that_triton_would_make(gpu, offset, size):
     ours, theirs = gpu.launches
     theirs.arguments = (*(tensor.data_ptr() for tensor in theirs.arguments[:2]), *theirs.arguments[2:])
     assert ours == theirs
+
+
+@pytest.mark.parametrize("storage", [4096, 2**30], ids=["within 2 GB", "beyond"])
+def test_on_amd_pointers_get_the_range_that_triton_would_give_them(gpu, storage):
+    kernel, config = kernel_of(doubling(4096)), Config(1, 1024, 4)
+    gpu.target, gpu.device = TARGETS["gfx942"], -1
+    tensors = [torch.empty(size, dtype=torch.bfloat16)[:4096] for size in (storage, 4096)]
+    Launcher(kernel, config)(*tensors)
+    kernel.function[(4,)](*tensors, **kernel.constants(config, kernel.assumptions([])), num_warps=4)
+
+    ours, theirs = gpu.launches
+    assert ours.attributes == theirs.attributes
+    assert [["tt.pointer_range", 32] in ours.attributes[n] for n in (0, 1)] == [storage == 4096, True]
 
 
 def test_each_launch_gets_a_binary_whose_assumptions_hold(gpu):

@@ -14,10 +14,11 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.routine import Routine, Sizes, Work
 from agspeed_oss._compiler.target import BuiltKernel
-from agspeed_oss._support import workers
+from agspeed_oss._support import ranks, workers
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
 
+from . import budget
 from .kernel import TritonKernel
 from .launch import Launcher, interpreted
 
@@ -50,22 +51,24 @@ def _compiled(kernels: list[TritonKernel], devices: list[int]) -> list[dict[str,
     """Every candidate is compiled now, side by side, so that the tuner never times a compiler."""
     with torch.cuda.device(devices[0]):
         target = driver.active.get_current_target()
-    with workers.pool(torch.get_num_threads()) as pool:
-        jobs = [
-            {
-                config: pool.submit(kernel.compile, config, kernel.assumptions(kernel.example_sizes), target)
-                for config in kernel.tiling.candidates(target.warp_size)
-            }
-            for kernel in kernels
-        ]
-        wait([compilation for compilations in jobs for compilation in compilations.values()])
+    wanted = budget.configurations([kernel.tiling for kernel in kernels], target.warp_size)
+    for kernel in kernels:
+        kernel.fix_cache_key()
+    # The threads only fill Triton's cache. If one fails, `load` tries again.
+    with workers.pool(ranks.own_cores()) as pool:  # torchrun leaves torch one thread
+        wait(
+            [
+                pool.submit(kernel.compile, config, kernel.assumptions(kernel.example_sizes), target)
+                for kernel, configs in zip(kernels, wanted, strict=True)
+                for config in configs
+            ]
+        )
 
     found = []
-    for kernel, compilations in zip(kernels, jobs, strict=True):
+    for kernel, configs in zip(kernels, wanted, strict=True):
         launchers: dict[str, Callable[..., None]] = {}
-        for config, compilation in compilations.items():
+        for config in configs:
             try:
-                compilation.result()
                 launcher = Launcher(kernel, config)
                 for device in devices:
                     launcher.load(device)  # from Triton's cache, on this thread, which has the GPU's context

@@ -26,6 +26,7 @@ from .render import HEADER, render
 from .tiling import Config, Tiling
 
 ALIGNMENT = 16  # of pointers in bytes and of sizes in elements, as in `triton.jit`
+BUFFER_REACH = 2**31 - 1  # bytes, as in `triton.jit`
 NARROW_REACH = 2**30  # half of int32's range is left for the masked positions past the end of a tile
 
 _POINTERS = {DType.BOOL: "*u1", DType.F16: "*fp16", DType.F32: "*fp32", DType.F64: "*fp64"}
@@ -36,6 +37,7 @@ class Assumptions(NamedTuple):
 
     aligned: tuple[bool, ...]  # for each pointer, then each size
     narrow: bool  # 32-bit indices suffice
+    vast: tuple[int, ...] = ()  # on AMD, the pointers whose storage is beyond a buffer instruction's reach
 
 
 class TritonKernel:
@@ -60,6 +62,10 @@ class TritonKernel:
         index = tl.int32 if assumptions.narrow else tl.int64
         return {"ROWS": config.rows, "COLUMNS": config.columns, "INDEX": index}
 
+    def fix_cache_key(self) -> None:
+        """Python 3.11's parser can fail on two threads at once, and Triton would then keep a wrong key."""
+        _ = self.function.cache_key
+
     def compile(self, config: Config, assumptions: Assumptions, target: GPUTarget) -> Any:
         """Needs no GPU. Triton keeps the result in its own cache on disk."""
         kernel, constants = self.tiling.plan.kernel, self.constants(config, assumptions)
@@ -71,6 +77,9 @@ class TritonKernel:
             for position, aligned in enumerate(assumptions.aligned)
             if aligned
         }
+        if target.backend == "hip" and triton.knobs.amd.use_buffer_ops:
+            for position in set(range(self.pointers)).difference(assumptions.vast):
+                attributes.setdefault((position,), []).append(["tt.pointer_range", 32])
         options = {
             "num_warps": config.warps,
             "enable_fp_fusion": False,  # with it, `x * s - max(x * s)` would not be 0 at the maximum

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from operator import or_
 from typing import Any
@@ -13,7 +13,7 @@ from triton.runtime import driver
 
 from agspeed_oss._support.errors import CompileError
 
-from .kernel import ALIGNMENT, Assumptions, TritonKernel
+from .kernel import ALIGNMENT, BUFFER_REACH, Assumptions, TritonKernel
 from .tiling import Config
 
 MOST_PROGRAMS = 2**31 - 1
@@ -32,12 +32,13 @@ class Launcher:
         self._config = config
         self._binaries: dict[tuple[int, Assumptions], Any] = {}
         self._prepared = lru_cache(REMEMBERED_SIZES)(self._prepare)
+        self._on_amd = driver.active.get_current_target().backend == "hip"
         self._current_device = driver.active.get_current_device
         self._current_stream = driver.active.get_current_stream
 
     def load(self, device: int) -> None:
         """Do now whatever might fail in a launch at the traced sizes."""
-        self._prepared(device, self._kernel.example_sizes, None)
+        self._prepared(device, self._kernel.example_sizes, None, ())
 
     def __call__(self, *arguments: Any) -> None:
         device, pointers = arguments[0].get_device(), self._kernel.pointers
@@ -46,14 +47,17 @@ class Launcher:
                 return self(*arguments)
         addresses, sizes = [tensor.data_ptr() for tensor in arguments[:pointers]], arguments[pointers:]
         aligned = tuple(a % ALIGNMENT == 0 for a in addresses) if reduce(or_, addresses) % ALIGNMENT else None
-        programs, run, handles, constants = self._prepared(device, sizes, aligned)
+        vast = _vast(arguments[:pointers]) if self._on_amd else ()
+        programs, run, handles, constants = self._prepared(device, sizes, aligned, vast)
         if programs:
             run(programs, 1, 1, self._current_stream(device), *handles, *addresses, *sizes, *constants)
 
-    def _prepare(self, device: int, sizes: tuple[int, ...], aligned: tuple[bool, ...] | None) -> Any:
+    def _prepare(
+        self, device: int, sizes: tuple[int, ...], aligned: tuple[bool, ...] | None, vast: tuple[int, ...]
+    ) -> Any:
         """`aligned` says which pointers are, or is None if all are."""
         kernel, config = self._kernel, self._config
-        assumptions = kernel.assumptions(sizes)
+        assumptions = kernel.assumptions(sizes)._replace(vast=vast)
         if aligned:
             assumptions = assumptions._replace(aligned=aligned + assumptions.aligned[len(aligned) :])
         with torch.cuda.device(device):
@@ -67,6 +71,10 @@ class Launcher:
             run = binary.run  # loads it, or raises if it needs more than the device has
         handles = binary.function, binary.packed_metadata, None, None, None  # the Nones are profiler hooks
         return programs, run, handles, tuple(kernel.constants(config, assumptions).values())
+
+
+def _vast(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    return tuple(n for n, tensor in enumerate(tensors) if tensor.untyped_storage().nbytes() > BUFFER_REACH)
 
 
 def interpreted(kernel: TritonKernel, config: Config) -> Callable[..., None]:
