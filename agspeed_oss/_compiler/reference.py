@@ -15,7 +15,7 @@ from .ir.values import Apply, Cast, Checked, Constant, Inside, Load, Position, R
 from .lower.layout import TORCH_DTYPES
 from .routine import Sizes
 
-SLICE_POINTS = 1 << 24  # bounds the temporaries of a large kernel
+SLICE_POINTS = 1 << 17  # no temporary exceeds 1 MB, above which a GPU's allocator reserves 20 MB
 ROUNDINGS = 64  # how far a routine or a reordered sum may stray, in units of the last place
 
 _DTYPES = TORCH_DTYPES | {DType.U32: torch.int64}
@@ -30,18 +30,25 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def slices(kernel: Kernel, tensors: Sequence[Tensor], sizes: Sizes) -> Iterator[Slice]:
+def slices(kernel: Kernel, tensors: Sequence[Tensor], sizes: Sizes) -> list[Slice]:
     """One launch, cut along an axis that nothing is reduced over."""
     whole = Slice(kernel, tensors, sizes)
     free = [axis for axis in kernel.axes if not any(axis in axes for axes in kernel.reduced_sets)]
-    if not free:
-        yield whole
-        return
-    axis = max(free, key=lambda axis: len(whole.ranges[axis]))
-    along = whole.ranges[axis]
-    step = max(SLICE_POINTS * len(along) // max(torch.Size(whole.shape(kernel.axes)).numel(), 1), 1)
-    for start in range(0, len(along), step):
-        yield Slice(kernel, tensors, sizes, {axis: along[start : start + step]})
+    return whole.cut(free)
+
+
+def comparisons(
+    kernel: Kernel, tensors: Sequence[Tensor], sizes: Sizes, noise: torch.Generator, most: int | None
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Parts of what a launch stored, each with what it should be, exactly and with `noise`.
+
+    With `most`, only that many slices are looked at, spread from the first to the last.
+    """
+    parts = slices(kernel, tensors, sizes)
+    if most and len(parts) > most:
+        parts = [parts[n * (len(parts) - 1) // (most - 1)] for n in range(most)]
+    for part in parts:
+        yield from part.comparisons(noise)
 
 
 class Slice:
@@ -58,6 +65,42 @@ class Slice:
 
     def shape(self, axes: Iterable[Axis]) -> list[int]:
         return [len(along) if axis in axes else 1 for axis, along in self.ranges.items()]
+
+    def cut(self, axes: Iterable[Axis]) -> list[Slice]:
+        """Along the longest of these."""
+        axis = max(axes, key=lambda axis: len(self.ranges[axis]), default=None)
+        if axis is None:
+            return [self]
+        along, tensors = self.ranges[axis], list(self._tensors.values())
+        step = max(SLICE_POINTS * len(along) // max(torch.Size(self.shape(self.ranges)).numel(), 1), 1)
+        return [
+            Slice(self.kernel, tensors, self._number, self.ranges | {axis: along[start : start + step]})
+            for start in range(0, len(along), step)
+        ]
+
+    def comparisons(self, noise: torch.Generator) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """A large slice is cut once more, across its column reductions, whose pieces are then combined."""
+        partials = {n: store.partial for n, store in enumerate(self.kernel.stores) if store.partial}
+        across = [
+            axis
+            for axis in self.ranges
+            if all(axis in partial.across for partial in partials.values())
+            and not any(axis in reduction.over for reduction in self.kernel.reductions)
+        ]
+        totals: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        for piece in self.cut(across):
+            triples = zip(piece.found(), piece.expected(), piece.expected(noise), strict=True)
+            for n, (found, exact, blurred) in enumerate(triples):
+                if n not in partials:
+                    yield found, exact, blurred
+                    continue
+                if exact.is_floating_point():  # all to one side, or the pieces' errors could cancel by luck
+                    blurred = exact + (blurred - exact).abs()
+                if n in totals:
+                    combine = getattr(torch, partials[n].combine)
+                    exact, blurred = combine(exact, totals[n][1]), combine(blurred, totals[n][2])
+                totals[n] = found, exact, blurred
+        yield from totals.values()
 
     def expected(self, noise: torch.Generator | None = None) -> list[Tensor]:
         """What each store should leave. With `noise`, every rounding errs at random by as much as it may."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import Launch, Program
-from agspeed_oss._compiler.reference import slices
+from agspeed_oss._compiler.reference import comparisons, slices
 from agspeed_oss._compiler.target import target_of
 
 from .executable import Observer, Visit
@@ -24,6 +25,7 @@ from .executable import Observer, Visit
 log = logging.getLogger(__name__)
 
 SLACK = 4  # a kernel may be this many times further from ATen than rounding could take it
+SAMPLED_SLICES = 8  # so that a large launch takes no longer to check than a small one
 STRAY_INTEGERS = 1e-4  # the share that may differ, as a comparison of nearly equal floats can
 
 
@@ -41,17 +43,25 @@ class FirstRunCheck:
 
     def __call__(self, visit: Visit) -> Any:
         kernel = visit.step.kernel if isinstance(visit.step, Launch) else None
-        if kernel in self._wrong:
-            return _through_aten(visit)
         if kernel not in self.unchecked:
             return visit.run()
-        if fault := fault_in(visit):
+        visit = _with_lasting_operands(visit)
+        if kernel in self._wrong:
+            return _through_aten(visit)
+        if fault := fault_in(visit, SAMPLED_SLICES):
             self._wrong.add(kernel)
             _through_aten(visit)
             self._on_failure(f"the kernel {visit.name} {fault} in its first run")
         else:
             self.unchecked.discard(kernel)
         return visit.tensors[len(visit.step.reads) :]
+
+
+def _with_lasting_operands(visit: Visit) -> Visit:
+    """A result may take an operand's memory, and ATen must still see what was there before the launch."""
+    operands, results = visit.tensors[: len(visit.step.reads)], visit.tensors[len(visit.step.reads) :]
+    taken = {result.data_ptr() for result in results}
+    return replace(visit, tensors=[*(x.clone() if x.data_ptr() in taken else x for x in operands), *results])
 
 
 def _through_aten(visit: Visit) -> Any:
@@ -61,8 +71,9 @@ def _through_aten(visit: Visit) -> Any:
     return visit.tensors[len(visit.step.reads) :]
 
 
-def fault_in(visit: Visit) -> str | None:
+def fault_in(visit: Visit, most_slices: int | None = None) -> str | None:
     """Launches the kernel, and says what is wrong with it, if anything."""
+    visit = _with_lasting_operands(visit)
     assert isinstance(visit.step, Launch)
     try:
         visit.run()
@@ -72,15 +83,15 @@ def fault_in(visit: Visit) -> str | None:
         return f"failed ({_torch.summary(error)})"
     noise = torch.Generator(visit.tensors[0].device).manual_seed(0)  # not the user's
     try:
-        for part in slices(visit.step.kernel, visit.tensors, visit.sizes):
-            if not all(map(_agree, part.found(), part.expected(), part.expected(noise))):
-                return "disagreed with ATen"
+        parts = comparisons(visit.step.kernel, visit.tensors, visit.sizes, noise, most_slices)
+        if not all(starmap(agree, parts)):
+            return "disagreed with ATen"
     except torch.OutOfMemoryError:
         log.warning("a kernel runs unchecked, because there is no memory left to compare it with ATen")
     return None
 
 
-def _agree(found: Tensor, expected: Tensor, blurred: Tensor) -> bool:
+def agree(found: Tensor, expected: Tensor, blurred: Tensor) -> bool:
     """`blurred` shows how much rounding matters here, which a fixed tolerance cannot know."""
     if not expected.is_floating_point():
         allowed = SLACK * (blurred != expected).sum() + STRAY_INTEGERS * expected.numel()

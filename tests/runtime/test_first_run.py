@@ -12,7 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 import agspeed_oss
 from agspeed_oss._compiler import reference
+from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._compiler.ir.program import Buffer, Launch, Program
+from agspeed_oss._compiler.lower.nest import Nest
+from agspeed_oss._compiler.routine import Sizes
 from agspeed_oss._compiler.target import TARGETS
+from agspeed_oss._runtime import Visit
+from agspeed_oss._runtime.first_run import FirstRunCheck
 from agspeed_oss._support.errors import CompileError, FallbackWarning
 from agspeed_oss._targets.gpu import render
 
@@ -62,6 +68,26 @@ def test_a_wrong_kernel_raises_under_strict(miscompile, dtype, factor):
         model(torch.randn(300, dtype=dtype, device=DEVICE))
 
 
+def test_a_fault_in_the_last_slice_alone_is_found(miscompile):
+    miscompile("sin", "libdevice.sin(tl.minimum({}, 1.0))")
+    x = torch.rand(20_500, device=DEVICE)
+    x[-1] = 3
+    with pytest.raises(CompileError, match="disagreed with ATen"):
+        agspeed_oss.optimize(as_module(torch.sin), backend="triton", strict=True)(x)
+
+
+@pytest.mark.parametrize("factor", [2, 3], ids=["right", "wrong"])
+def test_a_kernel_that_overwrites_its_operand_writes_once(factor):
+    x, kernels, faults = torch.ones(3000, device=DEVICE), [], []
+    buffer = Buffer(DType.F32, x.device, (3000,), (1,))
+    nest = Nest((3000,), [0], x.device, lambda kernel, _: kernels.append(kernel))
+    nest.store(nest.load(buffer.whole) * 2, DType.F32)
+    launch = Launch(kernels[0], (buffer, buffer), frozenset())
+    check = FirstRunCheck(Program(steps=[launch]), faults.append)
+    check(Visit(launch, "double", [x, x], Sizes({}), lambda: x.mul_(factor)))
+    assert (x == 2).all() and len(faults) == (factor != 2)
+
+
 def test_a_checkpoint_recomputes_its_dropout_mask_across_the_fallback(miscompile):
     miscompile("sin", "libdevice.cos({})")
     model = agspeed_oss.optimize(as_module(lambda x: F.dropout(x.sin(), 0.5)), backend="triton")
@@ -96,9 +122,10 @@ def test_the_check_leaves_the_generator_alone(monkeypatch):
             torch.bfloat16,
         ),
         (lambda: lambda x: (x - x.mean(1, keepdim=True)).sum(1), (50, 300), torch.float32),
+        (lambda: nn.LayerNorm(40), (300, 40), torch.float32),
         (lambda: lambda x: (x * 3e4).log_softmax(1) + F.pad(x[:, 3:], (2, 1)), (40, 37), torch.float16),
     ],
-    ids=["noise for a gradient", "cancellation", "overflow and padding"],
+    ids=["noise for a gradient", "cancellation", "columns in pieces", "overflow and padding"],
 )
 def test_rounding_raises_no_false_alarm(make, shape, dtype):
     model = agspeed_oss.optimize(as_module(make()).to(DEVICE, dtype), backend="triton", strict=True)
