@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -27,6 +28,30 @@ class BuiltKernel:
     name: str
     source: str
     configurations: dict[str, Routine]  # the default first
+
+
+class Tape(Protocol):
+    def replay(self) -> None:
+        """Does the recorded work again, on the same memory, with new random numbers."""
+
+
+class Recorder(ABC):
+    """Records the work that one device is given, so that a single launch can repeat it."""
+
+    @abstractmethod
+    def circumstances(self) -> Hashable | None:
+        """A tape holds only where these are the same. None while nothing may be recorded or replayed."""
+
+    @abstractmethod
+    def may_record(self) -> bool:
+        """Whether one more tape would do no harm, as by the memory that it keeps."""
+
+    @abstractmethod
+    def record(self, function: Callable[[], Any], beside: Any = None) -> tuple[Tape, Any]:
+        """Also gives the function's results, which hold nothing until a replay.
+
+        It may use the memory that the tape `beside` has no more use for. A failure leaves nothing behind.
+        """
 
 
 class Target(ABC):
@@ -90,13 +115,16 @@ class Target(ABC):
     @abstractmethod
     def release_spare_memory(self) -> None: ...
 
-    @abstractmethod
     def zeros_for_reading(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """In as little memory as it can."""
+        return torch.zeros(count, dtype=dtype, device=device)
 
     # Timing
 
-    long_step_seconds: float  # a step that takes longer holds enough memory for a race to raise the peak
+    long_step_seconds = math.inf  # a step that takes longer holds enough memory for a race to raise the peak
+    races_in_turns = (
+        False  # its times are steady, so the two sides need not alternate and hold memory at once
+    )
 
     @abstractmethod
     def synchronize(self, device: torch.device) -> None: ...
@@ -119,6 +147,11 @@ class Target(ABC):
         result = function()
         seconds = time.perf_counter() - began
         return result, lambda: seconds
+
+    # Replaying
+
+    def recorder(self, device: torch.device) -> Recorder | None:
+        return None
 
     # Random numbers
 

@@ -15,6 +15,7 @@ from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._ops.dropout import seeds
 from agspeed_oss._runtime.autograd_node import AutogradNode
 from agspeed_oss._runtime.race import race
+from agspeed_oss._runtime.tuner import Times, winner
 from agspeed_oss._support.cache import digest
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord
@@ -179,6 +180,19 @@ class Graph:
             verdicts[self._frame] = self._timed_verdict(inputs)
         return verdicts[self._frame]
 
+    def _times(self, inputs: Sequence[Any], device: torch.device) -> Times:
+        """Replays take memory, so they join the race only if eager would win it otherwise."""
+        replays = self._programs.replays
+        run = partial(race, self._compiled, self._eager, inputs, self._programs.inputs.mutated, device)
+        with replays.paused():
+            times = run()
+        if replays.are_possible and winner(times) == "eager":
+            try:
+                times = run(replays.calls_until_recorded)
+            finally:
+                replays.release()  # they were made on the race's inputs
+        return times
+
     def _timed_verdict(self, inputs: Sequence[Any]) -> str:
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         device = max(tensors, key=torch.Tensor.numel).device
@@ -189,7 +203,7 @@ class Graph:
                 self._session.stage(f"tuning {self._record.name}, and racing it against eager"),
                 self._session.observed_by(None),
             ):
-                return race(self._compiled, self._eager, inputs, self._programs.inputs.mutated, device)
+                return self._times(inputs, device)
 
         key = (self._code, layouts, autocast_state(), torch.is_grad_enabled())
         try:

@@ -11,7 +11,7 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.lower import Layouts, SymbolTable, require_functional
 from agspeed_oss._compiler.pipeline import compile_graph
-from agspeed_oss._runtime import Executable, anomaly
+from agspeed_oss._runtime import Executable, anomaly, replays
 from agspeed_oss._runtime.autograd_node import AutogradNode, Wiring, qualify
 from agspeed_oss._runtime.first_run import FirstRunCheck
 from agspeed_oss._support.record import GraphRecord, ProgramRecord
@@ -32,6 +32,7 @@ class Programs:
         self._backwards: dict[tuple[int, ...], Executable] = {}  # by which gradients are absent
         self._checks: dict[Executable, FirstRunCheck] = {}
         self._use_kernels = True
+        self.replays = replays.Replays(session.tuner)
         self.backward_module: GraphModule | None = None
         self.gradient_positions: list[int] = []
 
@@ -65,6 +66,8 @@ class Programs:
         differentiable = self.inputs.differentiable_outputs
         if differentiable is None or len(self._backwards) != 1 or len(self.inputs.mutated) != inputs:
             return None
+        if self.replays.are_possible:  # the node would go round them
+            return None
         assert self.backward_module is not None
         ((absent, backward),) = self._backwards.items()
         outputs = [
@@ -88,10 +91,29 @@ class Programs:
 
     def _compile(self, direction: str, module: GraphModule, **how: Any) -> tuple[Executable, Layouts]:
         record = ProgramRecord(direction)
+        replays.release_all()  # this may take another graph's place, and tuning needs the memory
         with self._session.stage(f"building the {direction} kernels of {self._record.name}"):
             built = self._build(record, module, **how)
         self._record.programs.append(record)
+        self._offer_for_replay(built[0], record, module)
         return built
+
+    def _offer_for_replay(self, executable: Executable, record: ProgramRecord, module: GraphModule) -> None:
+        """Only training is replayed: a graph for evaluation would keep its memory all the while."""
+        # `as_strided` may read beside an input, where a copy of that has nothing.
+        reads_storage = any("as_strided" in str(node.target) for node in module.graph.nodes)
+        if self.backward_module is None or reads_storage or not (self._use_kernels and self.inputs.are_plain):
+            return
+        name = f"the {record.direction} of {self._record.name}"
+        key = (
+            [(kernel.name, kernel.launches) for kernel in record.kernels],
+            sorted(record.library_calls.items()),
+        )
+        if record.direction == "backward":
+            self.replays.offer_backward(executable, name, key)
+        elif len(self.inputs.mutated) == len(executable.program.inputs):
+            written = {n for n, is_written in enumerate(self.inputs.mutated) if is_written}
+            self.replays.offer_forward(executable, name, key, self.visible_outputs, written)
 
     def _build(self, record: ProgramRecord, module: GraphModule, **how: Any) -> tuple[Executable, Layouts]:
         session, how = self._session, {"use_kernels": self._use_kernels, **how}
@@ -103,13 +125,15 @@ class Programs:
 
     def _run(self, executable: Executable, inputs: list[Any]) -> Sequence[Any]:
         check, observer = self._checks.get(executable), self._session.observer
-        return executable(inputs, check.inside(observer) if check and check.unchecked else observer)
+        observer = check.inside(observer) if check and check.unchecked else observer
+        return self.replays.run(executable, inputs, observer)
 
     def _distrust(self, reason: str) -> None:
         """Go on with library calls alone. Unlike eager, they draw the masks that a checkpoint expects."""
         if self._use_kernels:
             self._use_kernels = False
             self._backwards.clear()
+            self.replays.give_up()
             self._record.programs.clear()
             self.compile_forward()
             self._session.fall_back(self._record.name, reason)
@@ -133,7 +157,7 @@ class Programs:
                     saved=self._saved,
                     use_kernels=False,
                 )
-            raise RuntimeError(anomaly.explain(unfused, inputs))
+            raise RuntimeError(anomaly.explain(unfused, self.replays.as_plain(inputs)))
         return gradients
 
     def _backward(self, absent: tuple[int, ...], inputs: list[Any]) -> Sequence[Any]:

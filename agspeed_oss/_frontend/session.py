@@ -11,7 +11,7 @@ from functools import cached_property
 
 import torch
 
-from agspeed_oss._runtime import Linker, Observer, Tuner
+from agspeed_oss._runtime import Linker, Observer, Tuner, replays
 from agspeed_oss._support import logs
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError, FallbackWarning
@@ -91,6 +91,7 @@ class Session:
     def end(self) -> None:
         self.is_over = True
         self.bypass.stop()
+        replays.release_all()
 
     @staticmethod
     def all_eager() -> contextlib.AbstractContextManager[None]:

@@ -80,7 +80,11 @@ class Executable:
                 observer = self._label
             elif self._runs in TIMED_RUNS:
                 self._record.laps, observer = [], self._time
-        binding = self._bind(torch.get_num_threads(), *[_read(given, inputs) for given in self._given])
+        return self.run(inputs, observer)
+
+    def run(self, inputs: list[Any], observer: Observer | None = None) -> list[Any]:
+        """A call that is neither counted nor timed."""
+        binding = self._bind(torch.get_num_threads(), *self.given_sizes(inputs))
         others = self._other_constants | {variable: inputs[n] for variable, n in self._other_inputs.items()}
         run = binding.start([inputs[n] for n in self._tensor_inputs] if self._other_inputs else inputs)
         inputs.clear()
@@ -94,6 +98,9 @@ class Executable:
         for position, output in self._other_outputs.items():
             tensors[position] = others[output] if isinstance(output, Variable) else binding.sizes(output)
         return tensors
+
+    def given_sizes(self, inputs: Sequence[Any]) -> list[int]:
+        return [_read(given, inputs) for given in self._given]
 
     @property
     def is_settled(self) -> bool:
@@ -173,7 +180,7 @@ def _blank(like: Tensor) -> Tensor:
     return like.new_empty_strided(like.shape, like.stride())
 
 
-def _read(given: Given, inputs: list[Any]) -> int:
+def _read(given: Given, inputs: Sequence[Any]) -> int:
     value = inputs[given.input]
     return value if given.what == "value" else getattr(value, given.what)(given.dim)
 

@@ -20,6 +20,7 @@ from .tuner import Times
 
 ENTRY_SECONDS = 3e-5  # Dynamo's guards, which the race does not see and which eager would not pay
 LEAST_SECONDS = 0.1  # quick graphs repeat for this long, since their times are the noisiest
+MOST_RUNS_IN_A_TURN = 20
 DECISIVE_FACTORS = (1.25, 1.1, 1.0)  # by round
 
 Run = Callable[[], float]
@@ -35,6 +36,7 @@ def race(
     inputs: Sequence[Any],
     mutated: Sequence[bool],
     device: torch.device,
+    warm_ups: int = 1,
 ) -> Times:
     """Both times. Where eager is far behind, its time is only a lower bound.
 
@@ -75,9 +77,12 @@ def race(
         # A GPU's backward would run on another thread, and wait there for the locks that this one holds.
         torch.autograd.set_multithreading_enabled(False),
     ):
-        run_ours()  # builds and tunes its kernels
+        for _ in range(warm_ups):
+            run_ours()  # builds and tunes its kernels
         ours = run_ours()
-        if ours > target.long_step_seconds:
+        if target.races_in_turns:
+            ours, theirs = _race_in_turns(ours, run_ours, run_eager, target.release_spare_memory)
+        elif ours > target.long_step_seconds:
             ours, theirs = _long_race(ours, run_ours, run_eager, lower_bound, target.release_spare_memory)
         else:
             ours, theirs = _short_race(ours, run_ours, run_eager)
@@ -95,6 +100,18 @@ def _short_race(ours: float, run_ours: Run, run_eager: Run) -> tuple[float, floa
             break
         ours = min(ours, run_ours())
     return ours, theirs
+
+
+def _race_in_turns(
+    ours: float, run_ours: Run, run_eager: Run, release_spare_memory: Callable[[], None]
+) -> tuple[float, float]:
+    def best(run: Run, seconds: float) -> float:
+        return min(run() for _ in range(min(math.ceil(LEAST_SECONDS / seconds), MOST_RUNS_IN_A_TURN) + 1))
+
+    ours = best(run_ours, ours)
+    release_spare_memory()
+    run_eager()  # sets up libraries, and gets its memory
+    return ours, best(run_eager, ours)
 
 
 def _long_race(

@@ -43,7 +43,7 @@ class Tuner:
         key = digest(key, list(candidates), _machine(device), torch.get_num_threads(), code_version())
         if key not in self._made:
             times = self._recall(key, candidates) or self._measure_alone(key, candidates, measure, device)
-            self._made[key] = Choice(name, times, _winner(times))
+            self._made[key] = Choice(name, times, winner(times))
             self._choices.append(self._made[key])
         return self._made[key]
 
@@ -67,7 +67,7 @@ class Tuner:
         return None
 
 
-def _winner(times: Times) -> str:
+def winner(times: Times) -> str:
     default = next(iter(times))
     scores = {
         name: time * (1 - NOISE * (name == default)) for name, time in times.items() if time is not None

@@ -43,6 +43,15 @@ from .graphs import (
 from .imports import imports_uninterrupted
 from .insertion import insert
 from .patches import PATCHES, torch_version
+from .recording import (
+    backward_is_running,
+    copy_together,
+    drop_blas_workspaces,
+    keep_gpu_busy,
+    ops_are_intercepted,
+    stop_allocating_to,
+    users_of,
+)
 from .shortcuts import Shortcuts
 from .state import (
     another_tracer_is_active,

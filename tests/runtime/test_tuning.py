@@ -94,6 +94,12 @@ def test_a_long_race_frees_one_sides_memory_before_the_other_runs(bound, eager, 
     )
 
 
+def test_a_race_in_turns_frees_our_memory_before_eager_runs():
+    seen = []
+    sides = (lambda n=name, s=seconds: seen.append(n) or s for name, seconds in (("o", 1), ("e", 2)))
+    assert race._race_in_turns(3, *sides, lambda: seen.append("-")) == (1, 2) and "".join(seen) == "oo-eee"
+
+
 def test_a_raced_run_gives_the_bits_of_a_warm_one_and_leaves_the_same_generator(monkeypatch):
     def won(*arguments):
         race.race(*arguments)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import agspeed_oss
+from agspeed_oss._runtime.audition import Audition
 from agspeed_oss._targets.gpu import kernel
 
 DEVICE = device_for("triton")
@@ -103,6 +104,16 @@ def test_each_replay_of_a_cuda_graph_draws_new_dropout_masks():
         graph.replay()
         losses.add(loss.item())
     assert len(losses) == 3
+
+
+@needs_gpu
+def test_our_own_cuda_graphs_give_eagers_values(monkeypatch, tmp_path):
+    timed = Audition.times
+    monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Audition, "times", lambda self: timed(self) | {"replay": 0.0})
+    model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Linear(32, 5))
+    found = check_calls(model, [[torch.randn(40, 16)] for _ in range(5)], backend="triton")
+    assert [choice["winner"] for choice in found["tuning"]["choices"]].count("replay") == 2
 
 
 @needs_gpu

@@ -5,10 +5,12 @@ render        its source; `device` holds the functions that the source calls
 online        which sums of a softmax share their maximum's pass
 kernel        its binaries, one for each tile shape and set of assumptions
 launch        picks the binary that suits the arguments, and calls it
+budget        which kernels are worth tuning
 builder       compiles a program's kernels, and drops the candidates that fail
 assembly      reads a binary for spills and narrow accesses, with no GPU
 batching      many casts, or many counters, in one launch
 clock         timing with events
+graphs        CUDA graphs
 installation  which Triton suits this torch
 """
 
@@ -16,7 +18,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -26,11 +27,11 @@ from torch import Tensor
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.program import Program
-from agspeed_oss._compiler.target import BuiltKernel, Context, Target, register
+from agspeed_oss._compiler.target import BuiltKernel, Context, Recorder, Target, register
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
 
-from . import batching, clock
+from . import batching, clock, graphs
 from .installation import install_command, triton_version
 
 
@@ -40,7 +41,7 @@ class Gpu(Target):
     channels_last_dtypes = (DType.F16, DType.BF16)  # those of tensor cores
     is_host = False
     checks_first_launch = True  # the kernel may never have met this GPU
-    long_step_seconds = math.inf
+    races_in_turns = True
 
     def build(
         self, plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]
@@ -78,9 +79,6 @@ class Gpu(Target):
     def release_spare_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def zeros_for_reading(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.zeros(count, dtype=dtype, device=device)
-
     def synchronize(self, device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
@@ -89,6 +87,9 @@ class Gpu(Target):
 
     def lap(self, function: Callable[[], Any], device: torch.device) -> tuple[Any, Callable[[], float]]:
         return clock.lap(function, device)
+
+    def recorder(self, device: torch.device) -> Recorder | None:
+        return graphs.recorder(device)
 
     def generator_state(self, device: torch.device) -> Tensor:
         return torch.cuda.get_rng_state(device)

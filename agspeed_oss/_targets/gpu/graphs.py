@@ -1,0 +1,113 @@
+"""CUDA graphs. What to record, and when a replay is safe, is for `_runtime/replays.py` to say."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+from agspeed_oss import _torch
+from agspeed_oss._compiler.target import Recorder
+
+log = logging.getLogger(__name__)
+
+_CAPTURING = threading.Lock()
+
+
+@cache
+def recorder(device: torch.device) -> Graphs | None:
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    graphs, generator = Graphs(device), torch.cuda.default_generators[device.index]
+    state = generator.graphsafe_get_state()
+    try:
+        generator.graphsafe_set_state(generator.clone_state())  # a failure may leave it in capture mode
+        graphs.capture_a_trifle()
+    except RuntimeError as error:
+        log.debug("%s cannot capture CUDA graphs: %s", device, _torch.summary(error))
+        return None
+    finally:
+        generator.graphsafe_set_state(state)
+    return graphs
+
+
+class Graphs(Recorder):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # A pool's memory is reused only on the stream that first had it, so all captures share one.
+        self._stream = torch.cuda.Stream(device)
+        self._user_captures = False
+
+    def circumstances(self) -> Hashable | None:
+        if torch.cuda.is_current_stream_capturing():
+            self._user_captures = True
+            return None
+        cudnn: Any = torch.backends.cudnn
+        precisions = torch.backends.cuda.matmul.fp32_precision, cudnn.conv.fp32_precision
+        algorithms = cudnn.enabled, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+        return torch.cuda.current_stream(self._device).cuda_stream, precisions, algorithms
+
+    def may_record(self) -> bool:
+        """Nothing else can use a graph's pool, so a step that is not replayed needs as much again."""
+        if self._user_captures:  # their graphs may rely on the workspaces that a capture drops
+            return False
+        within_reach = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
+        return 2 * torch.cuda.max_memory_reserved(self._device) <= within_reach
+
+    def record(self, function: Callable[[], Any], beside: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()  # the pool takes the place of what plain runs have cached
+        try:
+            with _own_blas_workspace():
+                return self._capture(function, beside.pool() if beside else torch.cuda.graph_pool_handle())
+        except BaseException:
+            with contextlib.suppress(RuntimeError):
+                self.capture_a_trifle()  # in older versions of torch, only that frees the generator
+            raise
+
+    def capture_a_trifle(self) -> None:
+        self._capture(lambda: torch.zeros(1, device=self._device), torch.cuda.graph_pool_handle())
+
+    def _capture(self, function: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+        """`torch.cuda.graph` would stay on its stream if the capture failed."""
+        with _CAPTURING, _no_collection(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            graph = torch.cuda.CUDAGraph()
+            try:
+                graph.capture_begin(pool, capture_error_mode="thread_local")  # data loaders and NCCL go on
+                try:
+                    results = function()
+                finally:
+                    graph.capture_end()
+            except BaseException:
+                graph.reset()
+                _torch.stop_allocating_to(pool, self._device)
+                raise
+        return graph, results
+
+
+@contextlib.contextmanager
+def _own_blas_workspace() -> Iterator[None]:
+    """cuBLAS keeps one for each stream, so a graph would use one that lies in another graph's pool."""
+    _torch.drop_blas_workspaces()
+    try:
+        yield
+    finally:
+        _torch.drop_blas_workspaces()
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold a graph, and destroying that would spoil the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

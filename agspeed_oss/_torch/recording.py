@@ -1,0 +1,42 @@
+"""What it takes to record a device's work, to replay it, and to time it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie in it."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def copy_together(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In one launch, if all are dense and of one type."""
+    torch._foreach_copy_(list(destinations), list(sources))
+
+
+def backward_is_running() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def ops_are_intercepted() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def drop_blas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def stop_allocating_to(pool: tuple[int, int], device: torch.device) -> None:
+    """Older versions of torch leave this undone after a capture that failed. Newer ones raise here."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)

@@ -1,0 +1,198 @@
+// One GPU that computes nothing, for LD_PRELOAD. It stands below torch's allocator, autograd's threads and
+// Triton's launcher, which are the real ones. It counts what it is asked, and keeps the rules of stream capture.
+
+#define _GNU_SOURCE
+#include <cuda.h>
+#include <dlfcn.h>
+#include <driver_types.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+// For the tests to read.
+long launches, graph_launches, captures, captured_launches, live_graphs, waits;
+// For the tests to set.
+long capture_is_unsupported, flags_read_false;
+
+static const size_t kMemory = 16UL << 30, kSharedMemory = 227 << 10;
+static const int kProcessors = 132;
+
+// Capture
+
+static struct {
+  enum cudaStreamCaptureStatus status;
+  cudaStream_t stream;
+  unsigned long long id;
+} capture;
+static __thread int this_thread_captures, this_threads_mode;
+
+static enum cudaStreamCaptureStatus status_of(cudaStream_t stream) {
+  return stream == capture.stream ? capture.status : cudaStreamCaptureStatusNone;
+}
+
+int launch_on(cudaStream_t stream) {
+  if (status_of(stream) == cudaStreamCaptureStatusInvalidated) {
+    return cudaErrorStreamCaptureInvalidated;
+  }
+  ++*(status_of(stream) ? &captured_launches : &launches);
+  return 0;
+}
+
+static int wait_for(cudaStream_t stream) {
+  if (status_of(stream) || (this_thread_captures && this_threads_mode != cudaStreamCaptureModeRelaxed)) {
+    capture.status = cudaStreamCaptureStatusInvalidated;
+    return cudaErrorStreamCaptureUnsupported;
+  }
+  ++waits;
+  return 0;
+}
+
+int cudaStreamBeginCapture(cudaStream_t stream, int mode) {
+  if (capture_is_unsupported || capture.status) {
+    return cudaErrorStreamCaptureUnsupported;
+  }
+  capture.status = cudaStreamCaptureStatusActive, capture.stream = stream, ++capture.id;
+  this_thread_captures = 1;
+  return 0;
+}
+
+int cudaStreamEndCapture(cudaStream_t stream, void** graph) {
+  const int is_whole = status_of(stream) == cudaStreamCaptureStatusActive;
+  capture.status = cudaStreamCaptureStatusNone, this_thread_captures = 0;
+  captures += is_whole;
+  *graph = is_whole ? &capture : NULL;
+  return is_whole ? 0 : cudaErrorStreamCaptureInvalidated;
+}
+
+int cudaThreadExchangeStreamCaptureMode(int* mode) {
+  const int earlier = this_threads_mode;
+  return this_threads_mode = *mode, *mode = earlier, 0;
+}
+
+int cudaStreamIsCapturing(cudaStream_t stream, int* status) { return *status = status_of(stream), 0; }
+
+int cudaStreamGetCaptureInfo(cudaStream_t stream, int* status, unsigned long long* id, void** graph) {
+  if (id) *id = capture.id;
+  if (graph) *graph = &capture;
+  return cudaStreamIsCapturing(stream, status);
+}
+
+int cudaGraphGetNodes(void* graph, void* nodes, size_t* count) { return *count = 1, 0; }
+int cudaGraphInstantiateWithFlags(void** out, void* graph) { return *out = graph, ++live_graphs, 0; }
+int cudaGraphExecDestroy() { return --live_graphs, 0; }
+int cudaGraphLaunch() { return this_thread_captures ? cudaErrorStreamCaptureUnsupported : (++graph_launches, 0); }
+
+// Launches and waits
+
+static __thread cudaStream_t configured_stream;
+
+int __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+  return configured_stream = stream, 0;
+}
+
+int __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, cudaStream_t* stream) {
+  return *stream = configured_stream, 0;
+}
+
+int cudaLaunchKernel(void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t stream) {
+  return launch_on(stream);
+}
+
+int __cudaLaunchKernel() __attribute__((alias("cudaLaunchKernel")));
+int cudaLaunchKernelExC(const cudaLaunchConfig_t* config) { return launch_on(config->stream); }
+int cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t stream) { return launch_on(stream); }
+int cudaStreamSynchronize(cudaStream_t stream) { return wait_for(stream); }
+int cudaDeviceSynchronize() { return wait_for(capture.stream); }
+int cudaEventSynchronize() { return wait_for(NULL); }
+
+// What is read back is a flag or a zero, so that every comparison passes or every one fails.
+int cudaMemcpyAsync(void* to, const void* from, size_t size, int kind, cudaStream_t stream) {
+  if (kind == cudaMemcpyDeviceToHost) memset(to, size == 1 && !flags_read_false, size);
+  return launch_on(stream);
+}
+
+// Memory and the machine
+
+int cudaMalloc(void** out, size_t size) {
+  *out = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return *out == MAP_FAILED ? cudaErrorMemoryAllocation : 0;
+}
+
+int cudaHostAlloc() __attribute__((alias("cudaMalloc")));
+int cudaMemGetInfo(size_t* spare, size_t* total) { return *spare = *total = kMemory, 0; }
+int cudaGetDeviceCount(int* count) { return *count = 1, 0; }
+int cudaGetDevice(int* device) { return *device = 0; }
+int cudaDriverGetVersion(int* version) { return *version = 13000, 0; }
+int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { return *least = 0, *greatest = -1, 0; }
+int cudaStreamCreateWithPriority(void** stream) { return *stream = malloc(1), 0; }
+int cudaEventCreateWithFlags(void** event) { return *event = malloc(1), 0; }
+int cudaEventElapsedTime(float* milliseconds) { return *milliseconds = 1, 0; }
+int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return *blocks = 2, 0; }
+const char* cudaGetErrorString() { return "refused by the mock"; }
+
+int cudaDeviceGetAttribute(int* value, int attribute) {
+  return *value = attribute == cudaDevAttrMultiProcessorCount ? kProcessors : 1024, 0;
+}
+
+int cudaFuncGetAttributes(struct cudaFuncAttributes* attributes) {
+  memset(attributes, 0, sizeof *attributes);
+  return attributes->maxThreadsPerBlock = 1024, attributes->ptxVersion = 90, 0;
+}
+
+int cudaGetDeviceProperties(struct cudaDeviceProp* device) {
+  memset(device, 0, sizeof *device);
+  strcpy(device->name, "mock GPU");
+  device->major = 9, device->warpSize = 32, device->multiProcessorCount = kProcessors;
+  device->totalGlobalMem = kMemory, device->l2CacheSize = 50 << 20;
+  device->sharedMemPerBlock = 48 << 10;
+  device->sharedMemPerBlockOptin = device->sharedMemPerMultiprocessor = kSharedMemory;
+  device->regsPerBlock = device->regsPerMultiprocessor = 1 << 16;
+  device->maxThreadsPerBlock = 1024, device->maxThreadsPerMultiProcessor = 2048;
+  device->maxBlocksPerMultiProcessor = 32;
+  for (int axis = 0; axis < 3; ++axis) {
+    device->maxGridSize[axis] = axis ? 65535 : 2147483647;
+    device->maxThreadsDim[axis] = axis < 2 ? 1024 : 64;
+  }
+  return 0;
+}
+
+int cudaGetDriverEntryPointByVersion(const char* name, void** function, int version, long flags, int* status) {
+  *function = dlsym(RTLD_DEFAULT, name);
+  if (status) *status = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  return 0;
+}
+
+// The driver, for Triton. `cuda.h` declares these in full, so they get their names from the assembler.
+
+#define DRIVER(name, ...)                 \
+  int mock_##name(__VA_ARGS__) asm(#name); \
+  int mock_##name(__VA_ARGS__)
+
+DRIVER(cuLaunchKernelEx, const CUlaunchConfig* config) { return launch_on(config->hStream); }
+DRIVER(cuDeviceGet, int* device) { return *device = 0; }
+DRIVER(cuDriverGetVersion, int* version) { return cudaDriverGetVersion(version); }
+DRIVER(cuCtxGetCurrent, void** context) { return *context = &capture, 0; }
+DRIVER(cuModuleLoadData, void** module) { return *module = &capture, 0; }
+DRIVER(cuModuleGetFunction, void** function) { return *function = &capture, 0; }
+DRIVER(cuDevicePrimaryCtxGetState, int device, unsigned* flags, int* active) { return *flags = 0, *active = 1, 0; }
+
+DRIVER(cuDeviceGetAttribute, int* value, int attribute) {
+  return *value = attribute == CU_DEVICE_ATTRIBUTE_WARP_SIZE ? 32 : kSharedMemory, 0;
+}
+
+DRIVER(cuFuncGetAttribute, int* value, int attribute) {
+  return *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0, 0;
+}
+
+#define IGNORED(name) \
+  DRIVER(name) { return 0; }
+
+IGNORED(__cudaGetKernel) IGNORED(cudaSetDevice) IGNORED(cudaFree) IGNORED(cudaFreeHost) IGNORED(cudaGraphDestroy)
+IGNORED(cudaGetLastError) IGNORED(cudaPeekAtLastError) IGNORED(cudaFuncSetAttribute)
+IGNORED(cudaEventRecord) IGNORED(cudaEventRecordWithFlags) IGNORED(cudaEventQuery) IGNORED(cudaEventDestroy)
+IGNORED(cudaStreamQuery) IGNORED(cudaStreamWaitEvent)
+IGNORED(cuInit) IGNORED(cuGetErrorString) IGNORED(cuModuleUnload) IGNORED(cuDevicePrimaryCtxRetain)
+IGNORED(cuCtxGetDevice) IGNORED(cuCtxSetCurrent) IGNORED(cuCtxGetLimit) IGNORED(cuCtxSetLimit)
+IGNORED(cuFuncSetAttribute) IGNORED(cuFuncSetCacheConfig) IGNORED(cuOccupancyMaxActiveClusters)
+IGNORED(cuPointerGetAttribute) IGNORED(cuPointerGetAttributes)
+IGNORED(cuTensorMapEncodeTiled) IGNORED(cuTensorMapEncodeIm2col)

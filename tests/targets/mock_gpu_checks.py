@@ -1,0 +1,340 @@
+"""Run by test_mock_gpu.py. Values mean nothing here: tests/runtime/test_replays.py checks those."""
+
+import contextlib
+import ctypes
+import gc
+import os
+from collections import Counter
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from harness import Net, kernel_names
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+import agspeed_oss
+from agspeed_oss import _torch
+from agspeed_oss._compiler.target import TARGETS
+from agspeed_oss._runtime import Executable, race, replays
+from agspeed_oss._targets.gpu import graphs
+from agspeed_oss._trace import tracing
+
+aten = torch.ops.aten
+
+MOCK = ctypes.CDLL(os.environ["LD_PRELOAD"])
+COUNTERS = ("launches", "graph_launches", "captures", "captured_launches", "waits")
+ATTENTION = [
+    f"_scaled_dot_product_{k}_attention{way}"
+    for k in ("flash", "cudnn", "efficient")
+    for way in ("", "_backward")
+]
+
+
+def variable(name):
+    return ctypes.c_long.in_dll(MOCK, name)
+
+
+@contextlib.contextmanager
+def switched_on(name):
+    variable(name).value = 1
+    try:
+        yield
+    finally:
+        variable(name).value = 0
+
+
+def counted(function, *args):
+    before = {name: variable(name).value for name in COUNTERS}
+    function(*args)
+    return Counter({name: variable(name).value - before[name] for name in COUNTERS})
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries():
+    """cuBLAS and fused attention need a real GPU. Each of their calls becomes one launch."""
+
+    def on(device, tensors):
+        def blank(t):
+            return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
+
+        return tree_map_only(torch.Tensor, blank, tensors)
+
+    def call(op, *args, **kwargs):
+        MOCK.launch_on(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+        results = on("cuda", op(*on("meta", args), **kwargs))
+        # This one keeps its seed on the host, unless it is being captured.
+        home = "cuda" if torch.cuda.is_current_stream_capturing() else "cpu"
+        if op is aten._scaled_dot_product_efficient_attention.default:
+            return *results[:2], *on(home, results[2:])
+        if op is aten._scaled_dot_product_efficient_attention_backward.default:
+            assert args[7].device.type == args[8].device.type == home
+        return results
+
+    library = torch.library.Library("aten", "IMPL")
+    for op in (getattr(aten, name).default for name in ("mm", "addmm", *ATTENTION)):
+        library.impl(op, partial(call, op), "CUDA")
+    yield
+
+
+@pytest.fixture(autouse=True)
+def launches_for_a_clock(monkeypatch, tmp_path):
+    def wall_time(function, _device):
+        counts = counted(function)
+        return float(counts["launches"] + counts["graph_launches"])
+
+    monkeypatch.setattr(TARGETS["cuda"], "wall_time", wall_time)
+    monkeypatch.setattr(race, "LEAST_SECONDS", 0)
+    monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
+    replays.release_all()
+
+
+def network():
+    layers = (layer for _ in range(3) for layer in (nn.Linear(32, 32, bias=False), nn.Tanh()))
+    return nn.Sequential(*layers, nn.Dropout(0.5)).cuda()
+
+
+def optimized(backend="triton"):
+    return agspeed_oss.optimize(network(), backend=backend, strict=True)
+
+
+def batch(rows=16):
+    return torch.empty(rows, 32, device="cuda")
+
+
+def step(model, rows=16):
+    model.zero_grad()
+    model(batch(rows)).backward(batch(rows))
+
+
+def warmed_up(model):
+    for _ in range(2):
+        step(model)
+    return model
+
+
+@pytest.fixture(scope="module")
+def shared():
+    return optimized()
+
+
+@pytest.fixture
+def model(shared):
+    """Each of its programs has a graph."""
+    assert counted(step, warmed_up(shared))["graph_launches"] == 2
+    return shared
+
+
+def replays_in(function, *args):
+    counts = counted(function, *args)
+    assert counts["captures"] == counts["waits"] == 0
+    return counts["graph_launches"]
+
+
+def memory_in_pools():
+    gc.collect()
+    torch.cuda.empty_cache()
+    return sum(s["total_size"] for s in torch.cuda.memory_snapshot() if s["segment_pool_id"] != (0, 0))
+
+
+def assert_nothing_is_left_of_a_capture(model):
+    offset = torch.cuda.default_generators[0].get_offset()
+    counts = counted(step, model)
+    assert counts["launches"] and counts.total() == counts["launches"] and kernel_names(model)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.cuda.default_generators[0].get_offset() > offset
+    assert memory_in_pools() == variable("live_graphs").value == 0
+
+
+def test_a_steady_step_is_two_graph_launches():
+    step(model := optimized())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        plain = counted(step, model)
+    capturing, steady = counted(step, model), counted(step, model)
+    assert (capturing["captures"], capturing["captured_launches"]) == (2, plain["launches"])
+    # Each graph has one copy in and one copy out, and two fills set the generator.
+    assert +steady == {"graph_launches": 2, "launches": 6}
+
+
+def test_a_replay_advances_the_generator_as_a_plain_run_does():
+    model, generator, offsets = optimized(), torch.cuda.default_generators[0], []
+    for _ in range(3):
+        torch.manual_seed(0)
+        step(model)
+        offsets.append(generator.get_offset())
+    assert offsets[0] == offsets[1] == offsets[2] > 0
+
+
+def test_held_outputs_and_gradients_are_no_part_of_a_graph(model):
+    held = []
+
+    def accumulate():
+        held.append(model(batch()))
+        held[-1].backward(batch())
+
+    assert [replays_in(accumulate) for _ in range(3)] == [2, 2, 2]
+    assert len({output.data_ptr() for output in held}) == 3
+    pools = [s for s in torch.cuda.memory_snapshot() if s["segment_pool_id"] != (0, 0)]
+    for tensor in (*held, *(parameter.grad for parameter in model.parameters())):
+        assert pools and not any(0 <= tensor.data_ptr() - s["address"] < s["total_size"] for s in pools)
+
+
+def test_a_replay_is_refused_while_the_last_one_is_held(model):
+    outputs = []
+    assert [replays_in(lambda: outputs.append(model(batch()))) for _ in range(2)] == [1, 0]
+    assert replays_in(outputs[1].backward, batch()) == 0
+    assert replays_in(partial(outputs[0].backward, retain_graph=True), batch()) == 1
+    assert replays_in(step, model) == 0
+    assert replays_in(outputs[0].backward, batch()) == 1
+    assert replays_in(step, model) == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_keeps_no_graph_of_its_activations(shared, reentrant):
+    for _ in range(3):
+        checkpoint(shared, batch().requires_grad_(), use_reentrant=reentrant).backward(batch())
+    assert variable("live_graphs").value == 0
+
+
+def test_a_moved_parameter_or_another_stream_gets_new_graphs(model):
+    model[0].weight.data = model[0].weight.data.clone()
+    assert replays_in(step, model) == 0
+    assert sum(counted(step, model)["captures"] for _ in range(8)) == 2
+    assert replays_in(step, model) == 2
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert replays_in(step, model) == 0
+
+
+def test_changing_shapes_are_captured_only_once_they_settle():
+    model = warmed_up(optimized())
+    assert sum(counted(step, model, rows)["captures"] for rows in (48, 64, 80, 64, 64, 48)) == 0
+    assert variable("live_graphs").value == 0, "the graphs for the first shape are of no more use"
+    assert sum(counted(step, model, 64)["captures"] for _ in range(8)) == 2
+    assert [replays_in(step, model, rows) for rows in (64, 48, 64)] == [2, 0, 2]
+
+
+def test_the_users_own_capture_gets_plain_launches(model, monkeypatch):
+    monkeypatch.setattr(graphs.recorder(batch().device), "_user_captures", False)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        counts = counted(step, model)
+    assert counts["captured_launches"] > counts["launches"] == counts["graph_launches"] == 0
+    graph.reset()
+    model.zero_grad()
+
+
+def test_ddp_replays_and_still_reduces_every_gradient(monkeypatch):
+    monkeypatch.setattr(dist.Reducer, "_rebuild_buckets", lambda _: False)  # it reads their order back
+    dist.init_process_group("fake", rank=0, world_size=1, store=dist.HashStore())
+    try:
+        model, buckets = nn.parallel.DistributedDataParallel(optimized(), init_sync=False), []
+
+        def hook(_, bucket):
+            buckets.append(len(bucket.gradients()))
+            (done := torch.futures.Future()).set_result(bucket.buffer())
+            return done
+
+        model.register_comm_hook(None, hook)
+        warmed_up(model)
+        buckets.clear()
+        assert (counted(step, model)["graph_launches"], sum(buckets)) == (2, 3)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_graphs_that_lose_their_race_are_dropped(monkeypatch):
+    monkeypatch.setattr(TARGETS["cuda"], "wall_time", lambda f, _: 1.0 + counted(f)["graph_launches"])
+    assert_nothing_is_left_of_a_capture(warmed_up(optimized()))
+
+
+def test_graphs_count_in_the_race_against_eager(monkeypatch):
+    """Here a launch of ours costs more than one of eager's, as one from Python may."""
+    plain_runs = mock.Mock(side_effect=Executable.run)
+    monkeypatch.setattr(Executable, "run", lambda *args: plain_runs(*args))
+
+    def wall_time(function, _device):
+        plain_runs.reset_mock()
+        return float(counted(function)["launches"] + 100 * plain_runs.call_count)
+
+    monkeypatch.setattr(TARGETS["cuda"], "wall_time", wall_time)
+    model = warmed_up(optimized("auto"))
+    assert replays_in(step, model) == 2
+
+
+def test_a_first_replay_that_differs_is_the_last():
+    step(model := optimized())
+    with switched_on("flags_read_false"), mock.patch.object(replays.log, "warning") as warning:
+        step(model)
+    warning.assert_called_once()
+    assert_nothing_is_left_of_a_capture(model)
+
+
+def test_a_capture_that_fails_halfway_leaves_nothing(monkeypatch):
+    def run_and_wait(*args, run=Executable.run):
+        outputs = run(*args)
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+        return outputs
+
+    monkeypatch.setattr(Executable, "run", run_and_wait)
+    assert_nothing_is_left_of_a_capture(warmed_up(optimized()))
+
+
+def test_a_device_that_cannot_capture_goes_without(monkeypatch):
+    monkeypatch.setattr(graphs, "recorder", graphs.recorder.__wrapped__)
+    with switched_on("capture_is_unsupported"):
+        step(model := optimized())
+        assert_nothing_is_left_of_a_capture(model)
+
+
+def test_a_model_that_fills_half_of_the_memory_gets_no_graphs(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+    assert_nothing_is_left_of_a_capture(warmed_up(optimized()))
+
+
+@pytest.mark.parametrize(
+    "end", [agspeed_oss.restore, nn.Module.cpu, None], ids=["restored", "moved", "deleted"]
+)
+def test_graphs_end_with_their_model(end):
+    model = warmed_up(optimized())
+    assert memory_in_pools()
+    model = end and end(model)
+    assert memory_in_pools() == 0
+
+
+def test_checks_and_tuning_need_little_memory_beyond_a_steady_steps(monkeypatch):
+    monkeypatch.setattr(graphs, "recorder", lambda _: None)
+    model, peaks = agspeed_oss.optimize(nn.LayerNorm(32).cuda(), backend="triton", strict=True), []
+    for _ in range(2):
+        torch.cuda.reset_peak_memory_stats()
+        model(batch(1 << 20).requires_grad_()).backward(batch(1 << 20))
+        peaks.append(torch.cuda.max_memory_allocated() >> 20)
+    assert peaks[0] - 64 < peaks[1] > 512
+
+
+@pytest.mark.parametrize("kind", ["FLASH", "CUDNN", "EFFICIENT"])
+def test_fused_attention_comes_from_the_trace_cache_and_is_replayed(kind, monkeypatch):
+    monkeypatch.setattr(tracing, "WORTH_STORING_FROM", 0)
+    monkeypatch.setattr(_torch, "trace_with_autograd", traced := mock.Mock(wraps=_torch.trace_with_autograd))
+
+    def attend(model, during_backward=contextlib.nullcontext):
+        x = torch.empty(2, 2, 64, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        with sdpa_kernel(getattr(SDPBackend, f"{kind}_ATTENTION")):
+            y = model(x)
+        with during_backward():
+            y.backward(torch.empty_like(x))
+
+    def forward(_net, x):
+        for _ in range(4):
+            x = F.scaled_dot_product_attention(x, x, x)
+        return x
+
+    for _ in range(2):
+        attend(model := agspeed_oss.optimize(Net(forward), backend="triton", strict=True))
+    attend(model)
+    assert (traced.call_count, replays_in(attend, model)) == (1, 2)
+    assert counted(attend, model, torch.autograd.profiler.profile)["graph_launches"] == 1
