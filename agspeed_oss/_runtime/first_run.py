@@ -45,7 +45,6 @@ class FirstRunCheck:
         kernel = visit.step.kernel if isinstance(visit.step, Launch) else None
         if kernel not in self.unchecked:
             return visit.run()
-        visit = _with_lasting_operands(visit)
         if kernel in self._wrong:
             return _through_aten(visit)
         if fault := fault_in(visit, SAMPLED_SLICES):
@@ -57,13 +56,6 @@ class FirstRunCheck:
         return visit.tensors[len(visit.step.reads) :]
 
 
-def _with_lasting_operands(visit: Visit) -> Visit:
-    """A result may take an operand's memory, and ATen must still see what was there before the launch."""
-    operands, results = visit.tensors[: len(visit.step.reads)], visit.tensors[len(visit.step.reads) :]
-    taken = {result.data_ptr() for result in results}
-    return replace(visit, tensors=[*(x.clone() if x.data_ptr() in taken else x for x in operands), *results])
-
-
 def _through_aten(visit: Visit) -> Any:
     assert isinstance(visit.step, Launch)
     for part in slices(visit.step.kernel, visit.tensors, visit.sizes):
@@ -73,7 +65,6 @@ def _through_aten(visit: Visit) -> Any:
 
 def fault_in(visit: Visit, most_slices: int | None = None) -> str | None:
     """Launches the kernel, and says what is wrong with it, if anything."""
-    visit = _with_lasting_operands(visit)
     assert isinstance(visit.step, Launch)
     try:
         visit.run()

@@ -52,7 +52,7 @@ _OVERLAPS = Patch(
 )
 
 
-def _without_stale_views(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _without_views(stock: Callable[..., Any]) -> Callable[..., Any]:
     """Inputs that overlap become one base, on which torch would replay the views taken of an input.
 
     Without a list of views, it goes by the strides and the offset of our result.
@@ -76,7 +76,7 @@ _SHARED_BASES = Patch(
     "overlapping inputs",
     loss="a graph whose inputs share memory runs eagerly",
     wraps={
-        f"{_INNER}.runtime_wrappers:create_synthetic_base_metadata(m, synthetic_base_info)": _without_stale_views
+        f"{_INNER}.runtime_wrappers:create_synthetic_base_metadata(m, synthetic_base_info)": _without_views
     },
 )
 MEMORY_BUDGET = Patch(

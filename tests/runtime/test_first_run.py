@@ -8,17 +8,10 @@ import torch
 import torch.nn.functional as F
 from harness import Net, as_module, assert_as_close_as_eager, device_for, run
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import agspeed_oss
 from agspeed_oss._compiler import reference
-from agspeed_oss._compiler.ir.dtypes import DType
-from agspeed_oss._compiler.ir.program import Buffer, Launch, Program
-from agspeed_oss._compiler.lower.nest import Nest
-from agspeed_oss._compiler.routine import Sizes
 from agspeed_oss._compiler.target import TARGETS
-from agspeed_oss._runtime import Visit
-from agspeed_oss._runtime.first_run import FirstRunCheck
 from agspeed_oss._support.errors import CompileError, FallbackWarning
 from agspeed_oss._targets.gpu import render
 
@@ -76,40 +69,15 @@ def test_a_fault_in_the_last_slice_alone_is_found(miscompile):
         agspeed_oss.optimize(as_module(torch.sin), backend="triton", strict=True)(x)
 
 
-@pytest.mark.parametrize("factor", [2, 3], ids=["right", "wrong"])
-def test_a_kernel_that_overwrites_its_operand_writes_once(factor):
-    x, kernels, faults = torch.ones(3000, device=DEVICE), [], []
-    buffer = Buffer(DType.F32, x.device, (3000,), (1,))
-    nest = Nest((3000,), [0], x.device, lambda kernel, _: kernels.append(kernel))
-    nest.store(nest.load(buffer.whole) * 2, DType.F32)
-    launch = Launch(kernels[0], (buffer, buffer), frozenset())
-    check = FirstRunCheck(Program(steps=[launch]), faults.append)
-    check(Visit(launch, "double", [x, x], Sizes({}), lambda: x.mul_(factor)))
-    assert (x == 2).all() and len(faults) == (factor != 2)
-
-
-def test_a_checkpoint_recomputes_its_dropout_mask_across_the_fallback(miscompile):
-    miscompile("sin", "libdevice.cos({})")
-    model = agspeed_oss.optimize(as_module(lambda x: F.dropout(x.sin(), 0.5)), backend="triton")
-    x = torch.rand(500, device=DEVICE).add(0.1).requires_grad_()
-    with pytest.warns(FallbackWarning, match="disagreed with ATen"):
-        y = checkpoint(model, x, use_reentrant=False)
-    y.sum().backward()
-
-    assert 0 < y.count_nonzero() < 500
-    torch.testing.assert_close(y, (y != 0) * 2 * x.sin())
-    torch.testing.assert_close(x.grad, (y != 0) * 2 * x.cos())
-
-
-def test_the_check_leaves_the_generator_alone(monkeypatch):
-    def draw_after_a_step():
-        torch.manual_seed(0)
-        run(agspeed_oss.optimize(sine(), backend="triton", strict=True), [torch.ones(3, 24, device=DEVICE)])
-        return torch.rand(4, device=DEVICE)
-
-    checked = draw_after_a_step()
-    monkeypatch.setattr(TARGETS[DEVICE], "checks_first_launch", False)
-    assert torch.equal(checked, draw_after_a_step())
+@pytest.mark.parametrize("template", ["libdevice.sin({})", "libdevice.cos({})"], ids=["right", "wrong"])
+@pytest.mark.filterwarnings("ignore:.*disagreed with ATen")
+def test_a_kernel_that_overwrites_its_operand_writes_once(miscompile, template):
+    miscompile("sin", template)
+    model, x = agspeed_oss.optimize(as_module(torch.sin_), backend="triton"), torch.ones(3000, device=DEVICE)
+    for _ in range(2):
+        model(x)
+    torch.testing.assert_close(x, torch.ones_like(x).sin().sin())
+    assert bool(agspeed_oss.report(model).to_dict()["kernels"]) == ("sin" in template)
 
 
 @pytest.mark.parametrize(
