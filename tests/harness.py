@@ -218,7 +218,7 @@ def ours_at_any_size():
         mock.patch.multiple(routines, WORTH_TUNING_FROM=1, WORTH_COMPILING_FROM=1),
         mock.patch.object(product, "OURS_FROM", 1),
         mock.patch.object(unbuilt_logits, "WORTH_JOINING_FROM", 0),
-        mock.patch.object(tuner, "_winner", lambda times: [*times][-1]),
+        mock.patch.object(tuner, "winner", lambda times: [*times][-1]),
     ):
         yield
 

@@ -153,7 +153,7 @@ def test_a_view_that_aten_takes_gets_the_strides_that_were_traced():
         return net.conv(x[: x.shape[0] // 2]).flatten(1).sin()
 
     with mock.patch.object(
-        tuner, "_winner", lambda times: [*times][-1]
+        tuner, "winner", lambda times: [*times][-1]
     ):  # our routine, which is channels-last
         calls = [(torch.randn(size, 1, 10_000),) for size in (6, 2)]
         check_calls(Net(forward, conv=nn.Conv1d(1, 64, 10, 5)), calls, fallbacks=None)

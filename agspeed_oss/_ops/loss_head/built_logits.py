@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 CHUNK_BYTES = 16 << 20
 MOST_CHUNKS = 16
-GPU_COARSENESS = 2  # there chunks are this many times fewer and larger, since each costs three launches
+CHAINED_ON_A_GPU = 4  # products that add to one result, which spares memory; more would round too often
 CLASS_UNIT = 64
 
 _SOFTMAX = aten._log_softmax_backward_data.default
@@ -54,10 +54,7 @@ def chunk_loss_heads(backward: GraphModule) -> GraphModule:
             and uses
             and _follows_softmax(gradient)
         ):
-            count = min(size // CHUNK_BYTES, MOST_CHUNKS)
-            _chunk(
-                gradient, uses, count if target_of(example.device).is_host else -(-count // GPU_COARSENESS)
-            )
+            _chunk(gradient, uses, min(size // CHUNK_BYTES, MOST_CHUNKS))
             backward.graph.eliminate_dead_code()
     return backward
 
@@ -123,14 +120,17 @@ def _chunk(gradient: Node, uses: list[Node], count: int) -> None:
 
     row_sums: dict[Node, Node] = {}
     pieces: dict[Node, list[Node]] = {use: [] for use in uses}
-    for start in range(0, classes, width):
+    chained = 1 if target_of(gradient.meta["val"].device).is_host else CHAINED_ON_A_GPU
+    for number, start in enumerate(range(0, classes, width)):
         end = min(start + width, classes)
         chunk = _Slicer(call, classes, start, end, row_sums)(gradient)
         for use, found in pieces.items():
             if use.target is not aten.mm.default:
                 found.append(call(use.target, chunk, *use.args[1:]))
             elif use.args[0] is gradient:
-                found.append(call(use.target, chunk, call(aten.slice.Tensor, use.args[1], 0, start, end)))
+                rows = call(aten.slice.Tensor, use.args[1], 0, start, end)
+                op, *so_far = (aten.addmm.default, found.pop()) if number % chained else (use.target,)
+                found.append(call(op, *so_far, chunk, rows))
             else:
                 found.append(call(use.target, call(aten.t.default, chunk), use.args[1]))
 
