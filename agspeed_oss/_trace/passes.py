@@ -15,6 +15,7 @@ from agspeed_oss._ops.loss_head.built_logits import chunk_loss_heads, recompute_
 from agspeed_oss._ops.loss_head.unbuilt_logits import join_loss_heads
 from agspeed_oss._ops.losses import pick_before_normalising
 from agspeed_oss._ops.norms.decompositions import expose_hidden_writes
+from agspeed_oss._ops.pooling.op import recompute_pooled_activations
 
 from .absent_gradients import without_gradients
 from .common_values import merge_common_values
@@ -44,6 +45,7 @@ def before_partition(joint: Graph) -> None:
     merge_common_values(joint)
     pick_before_normalising(joint)
     recompute_log_probabilities(joint)
+    recompute_pooled_activations(joint)
 
 
 def share_to_save(joint: Graph, forward_outputs: int, written_inputs: list[Node], budget: float) -> float:

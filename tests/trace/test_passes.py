@@ -342,3 +342,10 @@ def test_what_a_model_leaves_to_libraries(workload, left, context):
 def test_more_layers_bring_no_more_kernels():
     shallow, deep = (trained(tiny_workloads.llama, torch.enable_grad, layers=layers) for layers in (2, 4))
     assert len(shallow["kernels"]) == len(deep["kernels"]) and sum(launches(shallow)) < sum(launches(deep))
+
+
+def test_a_relu_that_is_only_pooled_is_not_saved():
+    layers = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    check(layers, x := torch.randn(2, 3, 12, 12))
+    output = optimize(layers, backend="cpp", strict=True)(x)
+    assert [saved.shape for saved in output.grad_fn.saved_tensors].count((2, 8, 12, 12)) == 1

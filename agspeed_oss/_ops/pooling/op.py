@@ -11,10 +11,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Graph
+from torch.utils.checkpoint import CheckpointPolicy
 
 from agspeed_oss import _torch
 
 from ..registry import define, differentiate, replaces
+
+aten = torch.ops.aten
 
 Sizes = Sequence[int]
 
@@ -137,3 +141,19 @@ def max_pool2d(*args: Any, **kwargs: Any) -> Any:
 @replaces(F.max_pool3d, where=lambda image: image.dtype is not torch.float64)
 def max_pool3d(*args: Any, **kwargs: Any) -> Any:
     return _pooled(3, *args, **kwargs)
+
+
+def recompute_pooled_activations(joint: Graph) -> None:
+    """Our backward does not read a pool's input, so the ReLU before it need not be saved."""
+    for pool in joint.find_nodes(op="call_function", target=max_pool):
+        relu: Any = pool.args[0]
+        copies = [user for user in relu.users if user.target is aten.detach.default]
+        is_only_pooled = relu.target is aten.relu.default and len(relu.users) == len(copies) + 1
+        if is_only_pooled and relu.args[0].op != "placeholder":  # the caller may write to that
+            for node in (
+                relu,
+                *copies,
+                *(user for copy in copies for user in copy.users if user.target is aten.detach.default),
+            ):
+                node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+                node.meta.setdefault("ac_graph_id", 0)
