@@ -77,8 +77,13 @@ def check(kernel: TritonKernel, target_name: str, candidates: bool = False) -> l
             kernel.compile(config, kernel.assumptions(kernel.example_sizes), target)
     except Exception as error:
         found = [f"does not compile: {error}"]
+    # `BUSY_PROGRAMS` is for programs of four warps.
     programs = kernel.programs(default, kernel.example_sizes)
-    if plan.chunks and plan.kernel.traffic >= LARGE_BYTES and programs < BUSY_PROGRAMS:
+    if (
+        plan.chunks
+        and plan.kernel.traffic >= LARGE_BYTES
+        and programs * max(default.warps // 4, 1) < BUSY_PROGRAMS
+    ):
         found.append(f"only {programs} programs share {plan.kernel.traffic >> 20} MB")
     return [f"{kernel.name} ({default}): {fault}" for fault in found]
 

@@ -18,7 +18,7 @@ from .ir.program import Buffer, Launch, Program, Step, Variable, variables_in
 from .ir.sizes import Size, hint, provably_at_most
 
 ALWAYS_AFFORDABLE = 1 << 20  # bytes
-AFFORDABLE_SHARE = 1 / 128  # of the program's inputs and outputs
+AFFORDABLE_SHARE = 1 / 512  # of the program's inputs and outputs
 # Addresses that agree modulo 4096 compete for one set of a cache, so a block is an odd number of these.
 ALIGNMENT = 128
 

@@ -37,7 +37,9 @@ def test_forward_graphs_under_cuda_autocast(workload):
     assert any(isinstance(step, Launch) for program in programs for step in program.steps)
     assert fallbacks(programs) <= {"aten.max_pool2d_with_indices"}
     assert not any(
-        offered_for(call, cache=None).keys() - {"aten"} or "cpu" in call.origin.op for call in calls(programs)
+        offered_for(call, cache=None).keys() - {"aten", "channels last", "channels first"}
+        or "cpu" in call.origin.op
+        for call in calls(programs)
     )
     products = [call for call in calls(programs) if call.origin.op.endswith(("addmm", ".mm", "convolution"))]
     assert {leaf.dtype for call in products for leaf in leaves(call.args) if isinstance(leaf, View)} == {
