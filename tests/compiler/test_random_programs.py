@@ -111,7 +111,7 @@ REDUCTIONS = (
     "{x}.softmax({d})",
     "{x}.log_softmax({d})",
     "F.layer_norm({x}, {x}.shape[{d}:], eps=0.1)",
-    "F.layer_norm({x}, {y}.shape, {y}, {y}, eps=0.1)",
+    "F.layer_norm({x}, {y}.shape, {y}.to({x}.dtype), {y}.to({x}.dtype), eps=0.1)",
     "{x} * ({y} > 0.1).sum(-1, keepdim=True)",
 )
 # What we rewrite, or give a routine. {v} is {x} with four dimensions.
