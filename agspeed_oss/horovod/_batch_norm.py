@@ -1,0 +1,66 @@
+"""Batch normalisation over the batches of all ranks."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ._blocking import allreduce
+from ._handles import untraced
+from ._job import rank, size
+from ._reductions import Sum
+
+
+class SyncBatchNorm(_BatchNorm):
+    """For inputs of two or more dimensions, on any device. The ranks' batches may differ in size."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2 or input.shape[1] != self.num_features:
+            raise ValueError(
+                f"the input's shape must be (batch, {self.num_features}, ...), not {input.shape}"
+            )
+
+    def forward(self, input: Tensor) -> Tensor:
+        if (not self.training and self.running_mean is not None) or size() == 1:
+            return super().forward(input)
+        self._check_input_dim(input)
+        x = input.to(torch.promote_types(input.dtype, torch.float32))
+        mean, variance = self._statistics(x)
+
+        per_channel = (-1, *[1] * (x.dim() - 2))
+        scale = (variance + self.eps).rsqrt()
+        if self.weight is not None:
+            scale = scale * self.weight
+        result = (x - mean.view(per_channel)) * scale.view(per_channel)
+        return (result if self.bias is None else result + self.bias.view(per_channel)).to(input.dtype)
+
+    @untraced
+    def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        others, own_count = [0, *range(2, x.dim())], x.numel() // self.num_features
+        # An empty batch stays in the graph, since its rank must take part in backward.
+        variance, mean = torch.var_mean(x, others, correction=0) if own_count else [x.sum(others)] * 2
+        own = torch.stack([torch.full_like(mean, own_count), mean, variance])
+        # Each rank fills its own row. An all-gather would fail once a rank has joined.
+        table = allreduce(
+            F.pad(own[None], (0, 0, 0, 0, rank(), size() - 1 - rank())), name="batch norm", op=Sum
+        )
+
+        counts, means, variances = table[:, 0].detach(), table[:, 1], table[:, 2]
+        count = counts.sum(0)
+        if own_count < 2 and count[0] < 2:
+            raise ValueError("batch statistics need more than one value for each channel")
+        mean = (counts * means).sum(0) / count
+        variance = (counts * (variances + (means - mean).square())).sum(0) / count
+        if self.training and self.track_running_stats:
+            self._track(mean.detach(), variance.detach() * count / (count - 1))
+        return mean, variance
+
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        assert self.num_batches_tracked is not None
+        self.num_batches_tracked.add_(1)
+        weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        for running, value in ((self.running_mean, mean), (self.running_var, variance)):
+            assert running is not None
+            running.lerp_(value.to(running.dtype), weight)

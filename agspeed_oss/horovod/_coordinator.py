@@ -1,0 +1,184 @@
+"""Starts a process set's operations in one order on all of its ranks, whatever order they came in.
+
+torch.distributed pairs collectives by their order, and Horovod by their names. So a thread on each rank tells
+the others what it has been asked for, in rounds of one small all-gather. An operation needs every rank, so a
+rank with none waiting can stay out of the next round: an idle job sends nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _transfers
+from ._errors import HorovodInternalError
+from ._matching import JOIN, Ledger, Match, Offer
+from ._streams import Streams
+
+_SLOT_BYTES, _LENGTH_BYTES = 1024, 4  # longer news takes a second all-gather
+_PAUSE_SECONDS = 0.005  # after a round without news
+_GRACE_SECONDS = 3  # for what is still under way at shutdown
+
+
+class Started(NamedTuple):
+    match: Match
+    transfer: _transfers.Transfer | None  # a barrier and a join have none
+
+
+class Request:
+    """One rank's side of an operation. The payload is contiguous, and nobody else's until it is done."""
+
+    def __init__(self, offer: Offer, payload: Tensor | None = None) -> None:
+        self.offer, self.payload = offer, payload
+        self.started: Future[Started] = Future()
+        self.made_at = time.monotonic()
+        self.in_callers_stream: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if payload is not None:
+            runtime = torch.get_device_module(payload.device)
+            self.in_callers_stream = runtime.stream(runtime.current_stream(payload.device))
+
+
+class Coordinator:
+    def __init__(self, control: dist.ProcessGroup, streams: Streams, timeout_seconds: float) -> None:
+        self._control, self._streams, self._timeout_seconds = control, streams, timeout_seconds
+        self._rank = dist.get_rank()
+        self._ledger = Ledger(dist.get_process_group_ranks(control))
+        self._under_way: list[dist.Work] = []
+        self.stand_in_device = 0
+
+        self._changed = threading.Condition()  # guards the four below
+        self._waiting: dict[str, deque[Request]] = {}
+        self._untold: list[Offer] = []
+        self._is_closing = False
+        self._failure: str | None = None
+
+        self._thread = threading.Thread(target=self._serve, name="agspeed-horovod", daemon=True)
+        self._thread.start()
+
+    @property
+    def last_to_join(self) -> int:
+        return self._ledger.last_to_join
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._changed:
+            if self._failure:
+                raise HorovodInternalError(self._failure)
+            for request in requests:
+                if request.offer.name is not None and request.offer.title in self._waiting:
+                    raise ValueError(f"{request.offer.title} is still waiting: use another name for this one")
+            for request in requests:
+                self._waiting.setdefault(request.offer.title, deque()).append(request)
+                self._untold.append(request.offer)
+            self._changed.notify()
+
+    def close(self) -> None:
+        """A thread that is still blocked keeps its groups alive, since freeing them would block as well."""
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify()
+        self._thread.join(_GRACE_SECONDS)
+        self._fail("it was shut down")
+        self._thread.join(20 * _PAUSE_SECONDS)
+        if dist.is_initialized():
+            for group in (self._control, *self._streams.groups):
+                dist.destroy_process_group(group)
+
+    def _serve(self) -> None:
+        try:
+            had_news = True
+            while (offers := self._next_offers(pause=not had_news)) is not None:
+                news = _exchange(offers, self._control)
+                had_news = any(news)
+                for match in self._ledger.enter(news):
+                    self._start(match)
+                self._under_way = [work for work in self._under_way if not work.is_completed()]
+        except Exception as error:
+            self._fail(f"a rank is gone or late ({error})")
+        with contextlib.suppress(RuntimeError):  # its handle reports that
+            self._wait_for_transfers()
+
+    def _next_offers(self, pause: bool) -> list[Offer] | None:
+        """Waits until this rank has a reason for a round. None if it will never have one."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._is_closing)
+            if pause:
+                self._changed.wait_for(lambda: self._untold, _PAUSE_SECONDS)
+            if not self._waiting:
+                return None
+            # Rounds go on while each rank waits for something else, so the group's timeout never comes.
+            times = [queue[0].made_at for title, queue in self._waiting.items() if title != JOIN]
+            if times and time.monotonic() - min(times) > self._timeout_seconds:
+                raise TimeoutError(f"no match in {self._timeout_seconds:g} s")
+            offers, self._untold = self._untold, []
+            return offers
+
+    def _start(self, match: Match) -> None:
+        offer, objection = next(iter(match.values())), self._ledger.objection(match)
+        if self._rank not in match:
+            if offer.kind == "allreduce" and not objection:
+                self._transfer(_transfers.stand_in(offer, self.stand_in_device), match)
+            return
+        if offer.kind == JOIN:
+            self._wait_for_transfers()  # no handle waits for a stand-in's
+        with self._changed:
+            queue = self._waiting[offer.title]
+            request = queue.popleft()
+            if not queue:
+                del self._waiting[offer.title]
+        try:
+            if objection:
+                raise HorovodInternalError(objection)
+            with request.in_callers_stream:
+                transfer = None if request.payload is None else self._transfer(request.payload, match)
+            request.started.set_result(Started(match, transfer))
+        except Exception as error:
+            request.started.set_exception(error)
+            if not objection:  # this rank alone may have failed, and would be one collective behind
+                raise
+
+    def _transfer(self, payload: Tensor, match: Match) -> _transfers.Transfer:
+        transfer = _transfers.start(self._streams, payload, match)
+        self._under_way.append(transfer.work)
+        return transfer
+
+    def _wait_for_transfers(self) -> None:
+        while self._under_way:
+            self._under_way.pop().wait()
+
+    def _fail(self, reason: str) -> None:
+        with self._changed:
+            self._failure = self._failure or f"this process set can no longer communicate: {reason}"
+            while self._waiting:
+                title, queue = self._waiting.popitem()
+                missing = [rank for rank in self._ledger.missing(title) if rank != self._rank]
+                message = f"{title} was waiting for ranks {missing}, but {reason}"
+                for request in queue:
+                    request.started.set_exception(HorovodInternalError(message))
+
+
+def _exchange(offers: list[Offer], control: dist.ProcessGroup) -> list[list[Offer]]:
+    """`all_gather_object`, in one collective where it takes two."""
+
+    def gathered(data: bytes, length: int) -> list[bytes]:
+        own = torch.frombuffer(bytearray(data[:length].ljust(length)), dtype=torch.uint8)
+        slots = own.new_empty(control.size(), length)
+        dist.all_gather(list(slots), own, control)
+        return [slot.tobytes() for slot in slots.numpy()]
+
+    body = pickle.dumps(offers)
+    message = (_LENGTH_BYTES + len(body)).to_bytes(_LENGTH_BYTES, "little") + body
+    messages = gathered(message, _SLOT_BYTES)
+    longest = max(int.from_bytes(message[:_LENGTH_BYTES], "little") for message in messages)
+    if longest > _SLOT_BYTES:
+        messages = gathered(message, longest)
+    return [pickle.loads(message[_LENGTH_BYTES:]) for message in messages]
