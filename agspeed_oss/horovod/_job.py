@@ -8,6 +8,7 @@ import socket
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -131,9 +132,9 @@ def _open(process_set: ProcessSet) -> None:
     ranks, timeout = process_set.ranks, _launcher.timeout()
     fixed_count = _launcher.setting("HOROVOD_NUM_NCCL_STREAMS")
     count = 1 if len(ranks) == 1 else fixed_count or max(_streams.COUNTS)
-    control = dist.new_group(ranks, timeout, "gloo")
-    groups = [dist.new_group(ranks, timeout, _backends()) for _ in range(count)]
+    made = [dist.new_group(ranks, timeout, backend) for backend in ["gloo", *[_backends()] * count]]
     if dist.get_rank() in ranks:
+        control, *groups = cast(list[dist.ProcessGroup], made)
         streams = _streams.Streams(groups, fixed_count)
         process_set.coordinator = Coordinator(control, streams, timeout.total_seconds())
     process_set.process_set_id = next(n for n in itertools.count() if n not in _job.process_sets)

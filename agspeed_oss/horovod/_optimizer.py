@@ -44,7 +44,8 @@ def DistributedOptimizer(
     names = {} if named_parameters is None else _checked_names(named_parameters, parameters)
     trained = [parameter for parameter in names or parameters if parameter.requires_grad]
 
-    wrapped: Distributed = object.__new__(_distributed_class(type(optimizer)))
+    base = type(optimizer)
+    wrapped: Distributed = object.__new__(type(base.__name__, (Distributed, base), {}))
     # A scheduler puts a `step` of its own on the instance.
     vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
     wrapped._names, wrapped._route = names, Route(process_set, reduction, compression, sparse_as_dense)
@@ -111,6 +112,13 @@ class Distributed(Optimizer):
         self._require_reduced("zero_grad")
         super().zero_grad(*args, **kwargs)
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """`GradScaler.step` asks this first. It unscales without a trace that the buckets could notice."""
+        self._require_reduced("GradScaler.step")
+        name = "_step_supports_amp_scaling"
+        return bool(vars(self).get(name, getattr(super(), name, False)))
+
     def _run(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
         self.synchronize()
@@ -137,11 +145,6 @@ class Distributed(Optimizer):
         if new and self._has_peers():
             named = {parameter: name for parameter, name in self._names.items() if parameter in new}
             self._reducer.watch(named | {p: f"parameter {n}" for p, n in new.items() if p not in named})
-
-
-@functools.cache
-def _distributed_class(base: type[Optimizer]) -> type[Distributed]:
-    return type(base.__name__, (Distributed, base), {})
 
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -56,7 +57,7 @@ class Reduction(NamedTuple):
         return int(self.op is Product)
 
     def over_rows(self, rows: Tensor) -> Tensor:
-        others = {Min: torch.amin, Max: torch.amax, Product: torch.prod}
+        others: dict[Op, Callable[..., Tensor]] = {Min: torch.amin, Max: torch.amax, Product: torch.prod}
         return others.get(self.op, torch.sum)(rows, 0).to(rows.dtype)
 
     def before(self, tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ Data that is only moved travels as bytes, so the back end need not know its type
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from ._streams import Streams
 
 
 class Transfer(NamedTuple):
-    work: dist.Work
+    work: Any  # a `dist.Work`, which torch's annotations allow to be None
     received: Tensor  # once the work is done
 
 
@@ -68,8 +68,8 @@ def _alltoall(streams: Streams, rows: Tensor, match: Match) -> Transfer:
     coming, going = [counts[place] for counts in splits], splits[place]
     received = rows.new_empty(sum(coming), *rows.shape[1:])
     row_bytes = math.prod(rows.shape[1:]) * rows.element_size()
-    sizes = ([count * row_bytes for count in counts] for counts in (coming, going))
-    work = dist.all_to_all_single(_bytes(received), _bytes(rows), *sizes, group=streams.first, async_op=True)
+    coming, going = ([count * row_bytes for count in counts] for counts in (coming, going))
+    work = dist.all_to_all_single(_bytes(received), _bytes(rows), coming, going, streams.first, async_op=True)
     return Transfer(work, received)
 
 

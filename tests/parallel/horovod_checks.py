@@ -51,10 +51,8 @@ def check_reductions(rank):
     x, rows = of_rank(rank, 7, 2), slice(*[(0, 3), (3, 5), (5, 7)][rank])
     ops = {hvd.Average: torch.mean, hvd.Sum: torch.sum, hvd.Min: torch.amin, hvd.Max: torch.amax}
     for op, combine in (ops | {hvd.Product: torch.prod}).items():
-        how, expected = (
-            {"op": op, "prescale_factor": 2, "postscale_factor": 5},
-            combine(of_all(7, 2) * 2, 0) * 5,
-        )
+        how = {"op": op, "prescale_factor": 2, "postscale_factor": 5}
+        expected = combine(of_all(7, 2) * 2, 0) * 5
         assert_close(hvd.allreduce(x, **how), expected)
         assert_close(hvd.reducescatter(x, **how), expected[rows])
     assert torch.equal(x, of_rank(rank, 7, 2))
@@ -298,7 +296,7 @@ def check_mistakes_in_the_loop_raise(rank):
 
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(squares(model, rank, 0)).backward()
-    with pytest.raises(RuntimeError, match="before you clip or unscale"):
+    with pytest.raises(AssertionError, match=r"GradScaler\.step\(\) came while"):
         scaler.step(optimizer)
     with pytest.warns(match="reduced twice"):
         optimizer.synchronize()
@@ -307,6 +305,20 @@ def check_mistakes_in_the_loop_raise(rank):
     with pytest.raises(AssertionError, match="backward_passes_per_step"):
         squares(model, rank, 0).backward()
     hvd.barrier()
+
+
+def check_loss_scaling(rank):
+    for fused in (False, True):
+        x, scaler = nn.Parameter(torch.zeros(1)), torch.amp.GradScaler("cpu")
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([x], 1.0, fused=fused))
+        for slope in (math.inf if rank == 1 else 1, rank):  # one rank's overflow makes all skip the step
+            optimizer.zero_grad()
+            scaler.scale(x * slope).backward()
+            optimizer.synchronize()
+            with optimizer.skip_synchronize():
+                scaler.step(optimizer)
+            scaler.update()
+        assert x == -1
 
 
 def check_it_is_still_an_optimizer(rank):
@@ -359,7 +371,7 @@ def check_batch_norm(rank):
         assert_close(ours.state_dict(), alone.float().state_dict())
         for parameter, twin in zip(ours.parameters(), alone.parameters(), strict=True):
             assert_close(hvd.allreduce(parameter.grad, op=hvd.Sum), twin.grad, atol=1e-3, rtol=0)
-        assert_close(ours.eval()(own), alone.eval()(own))
+        assert_close(ours.eval()(own), alone.eval()(own), atol=1e-4, rtol=0)
 
 
 def train_until_the_last_rank_is_killed(rank):

@@ -99,11 +99,12 @@ def test_the_example_reports_the_losses_of_one_process(launcher):
     if launcher == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")
     port = free_port()
-    command = {
-        "torchrun": f"-m torch.distributed.run --master-addr=127.0.0.1 --master-port={port} --nproc-per-node=2",
-        "mpirun": "mpirun --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo -n 2",
-    }[launcher].split()
-    command = [*command, sys.executable] if launcher == "mpirun" else [sys.executable, *command]
+    if launcher == "mpirun":
+        flags = "--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo -n 2"
+        command = ["mpirun", *flags.split(), sys.executable]
+    else:
+        flags = f"--master-addr=127.0.0.1 --master-port={port} --nproc-per-node=2"
+        command = [sys.executable, "-m", "torch.distributed.run", *flags.split()]
 
     def losses(command):
         variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_PORT": port}
