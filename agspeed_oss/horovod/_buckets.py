@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from ._compression import Compressor
 from ._handles import Arrival, Handle
 from ._process_sets import ProcessSet
 from ._reductions import Reduction
+from ._transfers import as_bytes
 
 MOST_BYTES = 25 << 20
 _FIRST_BYTES, _GROWTH = 1 << 20, 4
@@ -62,7 +63,8 @@ class Bucket:
         self._slots: list[Tensor] = []
         self._shapes: list[tuple[int, ...]] = []
         self._empty_sparse: dict[Tensor, Tensor] = {}  # sent where a parameter's sparse gradient is absent
-        self._as_sent: list[tuple[Tensor | None, int]] = []
+        self._as_sent: list[_Snapshot] = []
+        self._has_travelled = False
         self._dense: tuple[Handle[Arrival], dict[Tensor, Any]] | None = None
         self._sparse: dict[Tensor, Callable[[], Tensor]] = {}
 
@@ -92,14 +94,14 @@ class Bucket:
                 self._flat, self._shapes, self._name, route.reduction, len(parts), bytes(kinds)
             )
             self._dense = route.process_set.submit([request], lambda arrivals: arrivals[0]), contexts
-        self._as_sent = [_state_of(parameter.grad) for parameter in self.parameters]
+        # A mistake in the loop shows in its first step, so only that one pays for checksums.
+        self._as_sent = [_Snapshot.of(p.grad, with_checksum=not self._has_travelled) for p in self.parameters]
+        self._has_travelled = True
 
     def changed_since_sent(self) -> str | None:
         """The name of a parameter whose gradient has."""
-        for (parameter, name), (gradient, version) in zip(
-            self.parameters.items(), self._as_sent, strict=True
-        ):
-            if parameter.grad is not gradient or _state_of(gradient)[1] != version:
+        for (parameter, name), snapshot in zip(self.parameters.items(), self._as_sent, strict=True):
+            if not snapshot.still_shows(parameter.grad):
                 return name
         return None
 
@@ -145,8 +147,32 @@ class Bucket:
             slot.copy_(part)
 
 
-def _state_of(gradient: Tensor | None) -> tuple[Tensor | None, int]:
-    return gradient, 0 if gradient is None else gradient._version
+class _Snapshot(NamedTuple):
+    """Neither `GradScaler.unscale_` nor a write through `.data` bumps a version. They change a checksum."""
+
+    gradient: Tensor | None
+    version: int = 0
+    checksum: Tensor | None = None
+
+    @classmethod
+    def of(cls, gradient: Tensor | None, with_checksum: bool) -> _Snapshot:
+        if gradient is None:
+            return cls(None)
+        return cls(gradient, gradient._version, _checksum(gradient) if with_checksum else None)
+
+    def still_shows(self, gradient: Tensor | None) -> bool:
+        if gradient is None or gradient is not self.gradient:
+            return gradient is self.gradient
+        return gradient._version == self.version and (
+            self.checksum is None or torch.equal(self.checksum, _checksum(gradient))
+        )
+
+
+def _checksum(gradient: Tensor) -> Tensor:
+    """Of the bits, and in integers: it holds for NaNs, and in whatever order it is summed."""
+    values = gradient._values() if gradient.is_sparse else gradient
+    words = torch.int32 if values.element_size() >= 4 else torch.int16
+    return as_bytes(values.detach().resolve_conj().contiguous()).view(words).sum()
 
 
 def _name_for(parameters: Mapping[Tensor, str], process_set: ProcessSet) -> str:

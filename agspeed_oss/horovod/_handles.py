@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
@@ -10,9 +12,14 @@ from torch import Tensor
 
 from ._coordinator import Request
 from ._errors import HorovodInternalError
+from ._matching import JOIN
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+_STALL_SECONDS = 60
+
+log = logging.getLogger("agspeed_oss")
 
 
 def untraced(function: F) -> F:
@@ -49,6 +56,10 @@ class Handle(Generic[T]):
 
 
 def _arrival(request: Request) -> Arrival | None:
+    # The last rank to join may be an epoch behind the first.
+    if request.offer.kind != JOIN and futures.wait([request.started], _STALL_SECONDS).not_done:
+        message = "%s has waited %g s: another rank is slow, or has not asked for it under that name"
+        log.warning(message, request.offer.title, _STALL_SECONDS)
     match, transfer = request.started.result()
     if transfer is None:
         return None

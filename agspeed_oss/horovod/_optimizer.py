@@ -92,7 +92,7 @@ class Distributed(Optimizer):
     @untraced
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         if closure is not None:
-            options["closure"] = closure if self._skips_synchronize else functools.partial(self._run, closure)
+            options["closure"] = functools.partial(self._run, closure)
         elif self._skips_synchronize:
             self._require_reduced("step")
         else:
@@ -114,13 +114,16 @@ class Distributed(Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler.step` asks this first. It unscales without a trace that the buckets could notice."""
+        """`GradScaler.step` asks this first. It goes on to unscale, and to judge this rank's gradients."""
         self._require_reduced("GradScaler.step")
         name = "_step_supports_amp_scaling"
         return bool(vars(self).get(name, getattr(super(), name, False)))
 
     def _run(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
+        if self._skips_synchronize:
+            self._require_reduced("step")
+            return loss
         self.synchronize()
         if isinstance(self, torch.optim.LBFGS) and self._has_peers():  # it decides by the loss as well
             (loss,) = reduce(

@@ -49,7 +49,7 @@ def _allreduce(streams: Streams, flat: Tensor, match: Match) -> Transfer:
 
 def _broadcast(streams: Streams, tensor: Tensor, match: Match) -> Transfer:
     root = next(iter(match.values())).terms["root"]
-    return Transfer(dist.broadcast(_bytes(tensor), root, streams.first, async_op=True), tensor)
+    return Transfer(dist.broadcast(as_bytes(tensor), root, streams.first, async_op=True), tensor)
 
 
 def _allgather(streams: Streams, rows: Tensor, match: Match) -> Transfer:
@@ -58,7 +58,7 @@ def _allgather(streams: Streams, rows: Tensor, match: Match) -> Transfer:
     slabs = rows.new_empty(len(match), longest, *rows.shape[1:])
     if len(rows) < longest:
         rows = torch.cat([rows, rows.new_zeros(longest - len(rows), *rows.shape[1:])])
-    work = dist.all_gather([_bytes(slab) for slab in slabs], _bytes(rows), streams.first, async_op=True)
+    work = dist.all_gather([as_bytes(slab) for slab in slabs], as_bytes(rows), streams.first, async_op=True)
     return Transfer(work, slabs)
 
 
@@ -69,11 +69,13 @@ def _alltoall(streams: Streams, rows: Tensor, match: Match) -> Transfer:
     received = rows.new_empty(sum(coming), *rows.shape[1:])
     row_bytes = math.prod(rows.shape[1:]) * rows.element_size()
     coming, going = ([count * row_bytes for count in counts] for counts in (coming, going))
-    work = dist.all_to_all_single(_bytes(received), _bytes(rows), coming, going, streams.first, async_op=True)
+    work = dist.all_to_all_single(
+        as_bytes(received), as_bytes(rows), coming, going, streams.first, async_op=True
+    )
     return Transfer(work, received)
 
 
-def _bytes(contiguous: Tensor) -> Tensor:
+def as_bytes(contiguous: Tensor) -> Tensor:
     # Not `view(-1)`: a tensor of one element is contiguous whatever its stride.
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 

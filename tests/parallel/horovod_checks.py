@@ -125,6 +125,16 @@ def check_names_match_in_any_order(rank):
     assert hvd.synchronize(handle).tolist() == [0, 1, 2]
 
 
+def check_a_stall_is_logged(rank):
+    with mock.patch.multiple("agspeed_oss.horovod._handles", _STALL_SECONDS=0, log=(log := mock.Mock())):
+        if rank == 0:  # the others wait for this rank's warning
+            log.warning.side_effect = lambda *_: dist.barrier()
+        else:
+            dist.barrier()
+        assert hvd.allreduce(torch.tensor(rank), name="late") == 1
+    assert rank or log.warning.call_args.args[1] == "allreduce 'late'"
+
+
 def check_disagreements_raise_on_every_rank(rank):
     x, odd = torch.ones(2), rank == 2
     for message, call in {
@@ -294,6 +304,10 @@ def check_mistakes_in_the_loop_raise(rank):
     with pytest.raises(RuntimeError, match="before you clip or unscale"):
         optimizer.step()
 
+    with pytest.raises(AssertionError, match=r"step\(\) came while"), optimizer.skip_synchronize():
+        optimizer.step(lambda: squares(model, rank, 0).backward())
+    optimizer.synchronize()
+
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(squares(model, rank, 0)).backward()
     with pytest.raises(AssertionError, match=r"GradScaler\.step\(\) came while"):
@@ -305,6 +319,16 @@ def check_mistakes_in_the_loop_raise(rank):
     with pytest.raises(AssertionError, match="backward_passes_per_step"):
         squares(model, rank, 0).backward()
     hvd.barrier()
+
+
+def check_writes_that_bump_no_version_raise(rank):
+    for write in (lambda: scaler.unscale_(optimizer), lambda: x.grad.data.clamp_(max=1)):
+        x, scaler = nn.Parameter(torch.zeros(3)), torch.amp.GradScaler("cpu")
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([x]))
+        scaler.scale(x @ torch.tensor([1, math.nan, 2])).backward()
+        write()
+        with pytest.raises(RuntimeError, match="before you clip or unscale"):
+            optimizer.synchronize()
 
 
 def check_loss_scaling(rank):
