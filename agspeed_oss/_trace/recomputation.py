@@ -41,6 +41,8 @@ def prepare_for_budget(
     for node in forward:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not _is_attention(node):
             _must_save(node)
+        if "c10d" in str(node.target) and "recompute" not in node.meta:  # another rank may choose otherwise
+            _must_save(node)
     activations = [node for node in forward if _owner(node) is node and node.op == "call_function"]
     kept = _narrow_places(forward, activations)
     for node in kept:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ._blocking import allreduce
-from ._handles import untraced
+from ._collectives import allreduce_async
 from ._job import rank, size
 from ._reductions import Sum
 
@@ -36,16 +37,13 @@ class SyncBatchNorm(_BatchNorm):
         result = (x - mean.view(per_channel)) * scale.view(per_channel)
         return (result if self.bias is None else result + self.bias.view(per_channel)).to(input.dtype)
 
-    @untraced
     def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
         others, own_count = [0, *range(2, x.dim())], x.numel() // self.num_features
         # An empty batch stays in the graph, since its rank must take part in backward.
         variance, mean = torch.var_mean(x, others, correction=0) if own_count else [x.sum(others)] * 2
         own = torch.stack([torch.full_like(mean, own_count), mean, variance])
         # Each rank fills its own row. An all-gather would fail once a rank has joined.
-        table = allreduce(
-            F.pad(own[None], (0, 0, 0, 0, rank(), size() - 1 - rank())), name="batch norm", op=Sum
-        )
+        table = _sum_over_ranks(F.pad(own[None], (0, 0, 0, 0, rank(), size() - 1 - rank())), "batch norm")
 
         counts, means, variances = table[:, 0].detach(), table[:, 1], table[:, 2]
         count = counts.sum(0)
@@ -60,7 +58,28 @@ class SyncBatchNorm(_BatchNorm):
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         assert self.num_batches_tracked is not None
         self.num_batches_tracked.add_(1)
-        weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
         for running, value in ((self.running_mean, mean), (self.running_var, variance)):
             assert running is not None
-            running.lerp_(value.to(running.dtype), weight)
+            gap = value - running
+            running.add_(gap / self.num_batches_tracked if self.momentum is None else gap * self.momentum)
+
+
+# An op stays in the graph, where a call would break it at every layer. "c10d" in its name keeps the compiler
+# from running it again on one rank alone.
+@torch.library.custom_op("agspeed_c10d::sum_over_ranks", mutates_args=())
+def _sum_over_ranks(tensor: Tensor, name: str) -> Tensor:
+    return allreduce_async(tensor, name=name, op=Sum).result()
+
+
+@_sum_over_ranks.register_fake
+def _(tensor: Tensor, name: str) -> Tensor:
+    return tensor.new_empty(tensor.shape)
+
+
+def _keep_name(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+    ctx.name_in_backward = f"gradient of {inputs[1]}"
+
+
+_sum_over_ranks.register_autograd(
+    lambda ctx, gradient: (_sum_over_ranks(gradient, ctx.name_in_backward), None), setup_context=_keep_name
+)

@@ -398,6 +398,23 @@ def check_batch_norm(rank):
         assert_close(ours.eval()(own), alone.eval()(own), atol=1e-4, rtol=0)
 
 
+def check_batch_norm_stays_in_the_graph(rank):
+    """Only rank 0 compiles, so a collective that it repeated or reordered would meet the wrong one."""
+
+    def net(norm):
+        return Net(lambda net, x: net.a(x).sin() * net.b(x.exp()), a=norm(4), b=norm(4, momentum=None))
+
+    ours, alone = net(hvd.SyncBatchNorm), net(nn.BatchNorm1d)
+    if rank == 0:
+        agspeed_oss.optimize(ours, backend="cpp", strict=True, memory_budget=0)
+    own, whole = of_rank(rank, 5, 4).requires_grad_(), of_all(5, 4).requires_grad_()
+    ours(own).backward(of_rank(9, 3, 5, 4)[rank])
+    alone(whole.flatten(0, 1)).backward(of_rank(9, 15, 4))
+    assert_close(own.grad, whole.grad[rank], atol=1e-4, rtol=0)
+    assert_close(ours.state_dict(), alone.state_dict())
+    assert rank or (kernel_names(ours) and len(agspeed_oss.report(ours).to_dict()["graphs"]) == 1)
+
+
 def train_until_the_last_rank_is_killed(rank):
     model = nn.Linear(37, 1)
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters()))
