@@ -322,11 +322,11 @@ def check_mistakes_in_the_loop_raise(rank):
 
 
 def check_writes_that_bump_no_version_raise(rank):
-    for write in (lambda: scaler.unscale_(optimizer), lambda: x.grad.data.clamp_(max=1)):
+    for unscales in (True, False):
         x, scaler = nn.Parameter(torch.zeros(3)), torch.amp.GradScaler("cpu")
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD([x]))
         scaler.scale(x @ torch.tensor([1, math.nan, 2])).backward()
-        write()
+        scaler.unscale_(optimizer) if unscales else x.grad.data.clamp_(max=1)
         with pytest.raises(RuntimeError, match="before you clip or unscale"):
             optimizer.synchronize()
 
