@@ -52,6 +52,7 @@ from .recording import (
     stop_allocating_to,
     users_of,
 )
+from .recurrent_layers import capture_recurrent_op
 from .shortcuts import Shortcuts
 from .state import (
     another_tracer_is_active,

@@ -20,7 +20,7 @@ from torch.fx import GraphModule
 
 from agspeed_oss._support.errors import CompileError
 
-from . import bookkeeping, changing_floats, eager_layers, needless_breaks
+from . import bookkeeping, changing_floats, eager_layers, needless_breaks, recurrent_layers
 from .imports import imports_uninterrupted
 from .node_watch import NodeWatch
 from .patches import Patch
@@ -155,6 +155,7 @@ def capture(
                 bookkeeping.NEVER_INLINED.applied(),
                 changing_floats.SHARED_BY_CHECKPOINTS.applied(),
                 changing_floats.FIXED_PER_TRACE.applied(),
+                recurrent_layers.CAPTURED.applied(),
                 watch.watching(),
                 old_objects_frozen(),
             ):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import Node
@@ -14,9 +14,6 @@ from agspeed_oss._support.errors import CompileError
 
 from .changing_floats import would_be_fixed
 from .patches import Patch
-
-# Traced, they are unrolled over time. Dynamo's own way out gives up the rest of the frame too.
-_RECURRENT_OPS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 class NodeWatch:
@@ -28,15 +25,13 @@ class NodeWatch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with _WATCH.applied(self), _RECURRENT_LAYERS.applied():
+        with _WATCH.applied(self):
             yield
 
     def see(self, node: Node) -> None:
         self._count()
-        if node.target in _RECURRENT_OPS:
-            _break_graph("A recurrent layer runs eagerly")
         if self._breaks_at_floats and would_be_fixed(node):
-            _break_graph("A float that keeps changing goes to an op that takes no tensor in its place")
+            break_graph("A float that keeps changing goes to an op that takes no tensor in its place")
 
     def _count(self) -> None:
         self._nodes[attempt := torch._guards.CompileContext.current_trace_id()] += 1
@@ -45,7 +40,7 @@ class NodeWatch:
             raise CompileError(self.refusal)
 
 
-def _break_graph(reason: str) -> None:
+def break_graph(reason: str) -> NoReturn:
     torch._dynamo.exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
 
 
@@ -65,10 +60,4 @@ _WATCH = Patch(
         "torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",
         "torch._guards:CompileContext.current_trace_id",
     ),
-)
-_RECURRENT_LAYERS = Patch(
-    "recurrent layers",
-    loss="the code around an LSTM, GRU or RNN may run eagerly too",
-    settings={"torch._dynamo.config:allow_rnn": True},
-    builds_on=_WATCH,  # which stops at the op itself
 )

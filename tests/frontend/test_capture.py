@@ -118,15 +118,14 @@ def test_a_huge_graph_is_refused_before_its_trace_ends(monkeypatch):
 
 def recurrent(kind):
     def forward(net, x):
-        hidden, _ = net.recurrent(net.before(x))
-        return net.after(hidden)
+        hidden, _ = net.recurrent(net.before(x).double())  # in which it stays outside the graph
+        return net.after(hidden.to(x.dtype))
 
-    return Net(forward, before=block(), recurrent=kind(37, 37), after=block())
+    return Net(forward, before=block(), recurrent=kind(37, 37).double(), after=block())
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-def test_the_layers_around_a_recurrent_one_are_compiled(kind):
-    found = check(recurrent(kind), torch.randn(5, 4, 37), fallbacks=[kind.__name__])
+def test_the_layers_around_an_eager_recurrent_one_are_compiled():
+    found = check(recurrent(nn.GRU), torch.randn(5, 4, 37), fallbacks=["GRU"])
     assert [graph["gradient_rules"] for graph in found["graphs"]] == [["gelu"], ["gelu"]]
 
 

@@ -14,7 +14,6 @@ SAMPLES_PER_GRAPH = 8
 MOST_SAMPLES = {"nn_LinearCrossEntropyLoss": 32}  # it has hundreds, and they are slow to trace
 # By the start of the name, each with its reason.
 KNOWN_DIFFERENCES = {
-    ("nn_GRU", "nn_LSTM", "nn_RNN"): "Dynamo does not trace recurrent modules, so they run eagerly",
     ("nn_Lazy",): "each copy draws its own weights in its first call",
     ("nn_FractionalMaxPool", "nn_RReLU"): "it draws random numbers",
 }
@@ -48,14 +47,14 @@ def built(info, sample):
     for part in module.modules():  # our masks differ from eager's
         if isinstance(part, nn.Dropout):
             part.p = 0.0
-        elif isinstance(part, nn.MultiheadAttention):
+        elif isinstance(part, nn.MultiheadAttention | nn.RNNBase):
             part.dropout = 0.0
     return module
 
 
 def test_samples(name, exhaustive):
     for names, reason in KNOWN_DIFFERENCES.items():
-        if name.startswith(names) and "Cell" not in name:
+        if name.startswith(names):
             pytest.skip(reason)
     info = module_infos()[name]
     samples = info.module_inputs_func(

@@ -1,0 +1,85 @@
+"""The routines for a recurrence on a CPU: `recurrence.cpp`, with two ways of sharing it among threads."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from agspeed_oss._compiler.ir.program import Call, View
+from agspeed_oss._compiler.ir.sizes import hint
+from agspeed_oss._compiler.lower.layout import dense_strides, has_strides
+from agspeed_oss._compiler.lower.library_calls import call as call_library
+from agspeed_oss._compiler.lower.site import Site, lowers
+from agspeed_oss._compiler.routine import Offers, Sizes, Work, in_python, offers
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._targets.cpu import routines
+from agspeed_oss._targets.cpu.binaries import in_passes, integers
+from agspeed_oss._targets.cpu.routines import Binary, Source
+
+from ..product.matrix import MATRIX_H, TILES_H
+from ..product.tasks import ROW_UNIT, share_of
+from .loops import CELLS, MALFORMED
+from .op import recurrence, recurrence_backward
+
+WORTH_A_HAND_OFF = 1 << 19  # multiply-adds for each thread
+
+
+class Recurrence(ctypes.Structure):
+    """See recurrence.cpp."""
+
+    _fields_ = (
+        *integers("cell", "reverse", "projects", "rows", "steps", "batch", "units", "width"),
+        *integers("task_sequences", "workers", "shares_steps"),
+    )
+
+
+SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("recurrence.cpp")), (Recurrence,))
+
+
+@lowers(recurrence, recurrence_backward)
+def _with_dense_operands(site: Site, *args: Any) -> Any:
+    given = [site.restride(arg, dense_strides(arg.sizes)) if isinstance(arg, View) else arg for arg in args]
+    return call_library(site, given, {})
+
+
+def _state_and_weight(call: Call) -> Any:
+    return call.args[1:4:2] if call.target is recurrence else call.args[3:6:2]
+
+
+@offers(recurrence, recurrence_backward, on="cpu")
+def _recurrence_routines(call: Call, cache: Cache) -> Offers:
+    """Ours is the default at any size, since the other pays for Python in every step."""
+    if not all(has_strides(operand, dense_strides(operand.sizes)) for operand in call.operands):
+        return {}
+    state, weight = _state_and_weight(call)
+    found: Offers = {"ours": routines.compiled(SOURCE, call, cache, prepare)}
+    if hint(state.sizes[0]) * routines.elements(weight) >= WORTH_A_HAND_OFF and torch.get_num_threads() > 1:
+        found["ours, sharing each step"] = routines.compiled(
+            SOURCE, call, cache, partial(prepare, shares_steps=True)
+        )
+    return found | {"aten": in_python(call, call.target)}
+
+
+def prepare(binary: Binary, call: Call, sizes: Sizes, shares_steps: bool = False) -> Work:
+    """Threads that take whole sequences never meet. Those that share each step each keep less of the weight."""
+    *tensors, cell, reverse = call.args
+    projection, batch_sizes = tensors[-2:]
+    rows, (state, weight) = sizes(tensors[0].sizes[0]), sizes(_state_and_weight(call))
+    (batch, width), units = state.sizes, weight.sizes[0] // CELLS[cell].gates
+    steps = sizes(batch_sizes.sizes[0]) if batch_sizes else rows // batch
+    multiply_adds = (max(batch, ROW_UNIT) if shares_steps else rows) * weight.sizes[0] * width
+    workers = max(min(torch.get_num_threads(), multiply_adds // WORTH_A_HAND_OFF), 1)
+    problem = Recurrence(
+        *([*CELLS].index(cell), reverse, projection is not None, rows, steps, batch, units, width),
+        *(share_of(batch, 1 if shares_steps else workers, ROW_UNIT), workers, shares_steps),
+    )
+    name = "recurrence" if call.target is recurrence else "recurrence_backward"
+    results = [*call.writes, None, None, None][:5]
+    passes = [binary.pass_of(name, problem, *routines.positions(call, *tensors, *results))]
+    if batch_sizes:
+        passes.insert(0, binary.pass_of("check_batch_sizes", problem, *routines.positions(call, batch_sizes)))
+    return in_passes(passes, MALFORMED)

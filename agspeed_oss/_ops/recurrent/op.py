@@ -1,0 +1,97 @@
+"""The loop over time as one op, and its gradient as another. `loops` says what they take and give."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agspeed_oss._compiler.lower.library_calls import leave_to_the_library
+
+from ..registry import define, differentiate
+from . import loops
+from .loops import CELLS
+
+
+def _units(weight: Tensor, cell: str) -> int:
+    return weight.shape[0] // CELLS[cell].gates
+
+
+def _fake(inputs: Tensor, hidden: Tensor, memory: Tensor | None, weight: Tensor, *rest: Any) -> list[Tensor]:
+    rows, cell = inputs.shape[0], rest[-2]
+    widths = hidden.shape[1], hidden.shape[1], CELLS[cell].kept * _units(weight, cell)
+    states = [state.shape for state in (hidden, memory) if state is not None]
+    return [inputs.new_empty(shape) for shape in (*((rows, width) for width in widths), *states)]
+
+
+def _fake_backward(kept: Tensor, previous: Tensor, _grad: Tensor | None, *rest: Any) -> list[Tensor]:
+    hidden, memory, weight, projection, _, cell, _ = rest
+    rows, units = kept.shape[0], _units(weight, cell)
+    states = [state.shape for state in (hidden, memory) if state is not None]
+    factors = [] if projection is None else [previous.shape, (rows, units)]
+    return [kept.new_empty(shape) for shape in ((rows, CELLS[cell].gradients * units), *states, *factors)]
+
+
+_SHARED = "Tensor? projection, Tensor? batch_sizes, str cell, bool reverse"
+recurrence = define(
+    f"recurrence(Tensor inputs, Tensor hidden, Tensor? memory, Tensor weight, Tensor? bias, {_SHARED})"
+    " -> Tensor[]",
+    loops.forward,
+    _fake,
+)
+recurrence_backward = define(
+    "recurrence_backward(Tensor kept, Tensor previous, Tensor? grad, Tensor grad_hidden, "
+    f"Tensor? grad_memory, Tensor weight, {_SHARED}) -> Tensor[]",
+    loops.backward,
+    _fake_backward,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    """A traced graph keeps only those that its backward reads."""
+    ctx.mark_non_differentiable(*output[1:3])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:3], *inputs[:7])
+    ctx.settings = inputs[7:]
+
+
+def _gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    previous, kept, *arguments = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        return _differentiable_gradients([*arguments, *ctx.settings], grads)
+    inputs, hidden, memory, weight, bias, projection, batch_sizes = arguments
+    grad, _, _, grad_hidden, grad_memory = [*grads, None][:5]
+    for_last = [
+        state.new_zeros(state.shape) if given is None and state is not None else given
+        for state, given in ((hidden, grad_hidden), (memory, grad_memory))
+    ]
+    for_gates, for_hidden, *rest = recurrence_backward(
+        kept, previous, grad, *for_last, weight, projection, batch_sizes, *ctx.settings
+    )
+    fed_back = loops.recurrent_part(for_gates, ctx.settings[0])
+    for_weight = [part.T @ previous for part in fed_back]
+    return (
+        for_gates[:, : inputs.shape[1]],
+        for_hidden,
+        None if memory is None else rest[0],
+        torch.cat(for_weight) if len(for_weight) > 1 else for_weight[0],
+        None if bias is None else fed_back[-1].sum(0),
+        None if projection is None else rest[1].T @ rest[2],
+        *[None] * 3,
+    )
+
+
+def _differentiable_gradients(arguments: list[Any], grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """For `create_graph=True`. What forward kept would be a constant to it, so the loop runs again."""
+    # Through views of its own, since one argument may also be, or be computed from, another.
+    sources = {n: x.view_as(x) for n, x in enumerate(arguments) if getattr(x, "requires_grad", False)}
+    results = loops.forward(*(sources.get(n, x) for n, x in enumerate(arguments)))
+    used = [(result, grad) for result, grad in zip(results, grads, strict=True) if grad is not None]
+    roots, upstream = zip(*used, strict=True)
+    found = torch.autograd.grad(roots, [*sources.values()], upstream, create_graph=True, allow_unused=True)
+    return tuple(map(dict(zip(sources, found, strict=True)).get, range(len(arguments))))
+
+
+differentiate(recurrence, _gradients, _save)
+leave_to_the_library(recurrence, recurrence_backward)

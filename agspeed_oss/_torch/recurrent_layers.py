@@ -1,0 +1,83 @@
+"""Lets Dynamo capture nn.RNN, nn.GRU and nn.LSTM, each as one node.
+
+By itself it finds such a node's example values by unrolling it over time, which is slow and fixes the length.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from .node_watch import break_graph
+from .patches import Patch
+from .state import is_plain_example
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {}
+
+
+def capture_recurrent_op(op: Any, stand_in: Callable[..., Any]) -> None:
+    """`stand_in` gives the op's results without a loop, or None for a call that must stay out of the graph."""
+    _STAND_INS[op] = stand_in
+
+
+def _with_stand_ins(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def run_node(tracer: Any, node: Node, args: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
+        if node.op != "call_function" or node.target not in _STAND_INS:
+            return stock(tracer, node, args, kwargs, *more, **named)
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+        is_plain = not kwargs and all(map(is_plain_example, tensors))
+        # Dynamo's own way out, with `allow_rnn` off, gives up the rest of the frame too.
+        return (is_plain and _STAND_INS[node.target](*args)) or break_graph("A recurrent layer runs eagerly")
+
+    return run_node
+
+
+def _knowing_packed_batches(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A layer reads the number of packed sequences from a tensor. It becomes a guarded size, like any other."""
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GetItemSource
+    from torch._dynamo.variables import VariableTracker
+
+    def wrap_fx_proxy_cls(target_cls: Any, tx: Any, proxy: Any, *more: Any, **named: Any) -> Any:
+        node = proxy.node
+        is_in_a_layer = getattr(tx, "f_globals", None) is vars(torch.nn.modules.rnn)
+        if is_in_a_layer and node.target is operator.getitem and node.args[1] == 0:
+            sizes = tx.symbolic_locals.get("batch_sizes")
+            if (
+                sizes is not None
+                and sizes.source
+                and node.args[0].meta.get("example_value") is _example(sizes)
+            ):
+                node.graph.erase_node(node)
+                first = GetItemSource(CallFunctionNoArgsSource(AttrSource(sizes.source, "tolist")), 0)
+                count = eval(first.name, {"L": tx.output.local_scope, "G": tx.output.global_scope})
+                return VariableTracker.build(tx, count, first).realize()
+        return stock(target_cls, tx, proxy, *more, **named)
+
+    return wrap_fx_proxy_cls
+
+
+def _example(variable: Any) -> Any:
+    return variable.as_proxy().node.meta["example_value"] if variable.is_tensor() else variable
+
+
+CAPTURED = Patch(
+    "recurrent layers",
+    loss="an LSTM, GRU or RNN runs eagerly, and the code around it may too",
+    wraps={
+        "torch._dynamo.utils:run_node(tracer, node, args, kwargs)": _with_stand_ins,
+        "torch._dynamo.variables.builder:wrap_fx_proxy_cls(target_cls, tx, proxy)": _knowing_packed_batches,
+    },
+    settings={"torch._dynamo.config:allow_rnn": True},
+    needs=(
+        "torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",
+        "torch._dynamo.source:AttrSource(base, member)",
+        "torch._dynamo.source:CallFunctionNoArgsSource(base)",
+        "torch._dynamo.source:GetItemSource(base, index)",
+        "torch._dynamo.variables:VariableTracker.build(tx, value, source)",
+    ),
+)
