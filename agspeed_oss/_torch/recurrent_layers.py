@@ -21,7 +21,7 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {}
 
 
 def capture_recurrent_op(op: Any, stand_in: Callable[..., Any]) -> None:
-    """`stand_in` gives the op's results without a loop, or None for a call that must stay out of the graph."""
+    """`stand_in` gives the op's results without a loop, or None for a call that must run eagerly."""
     _STAND_INS[op] = stand_in
 
 
@@ -38,7 +38,7 @@ def _with_stand_ins(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _knowing_packed_batches(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """A layer reads the number of packed sequences from a tensor. It becomes a guarded size, like any other."""
+    """A layer reads the number of packed sequences from a tensor. It becomes a guarded size."""
     from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GetItemSource
     from torch._dynamo.variables import VariableTracker
 

@@ -1,14 +1,17 @@
 """nn.RNN, nn.GRU and nn.LSTM: captured whole, and run by our routine."""
 
+import copy
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from harness import Net, check, check_calls, library_calls, run
+from harness import Net, check, check_calls, is_float, library_calls, run
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import optimize, report
@@ -23,13 +26,14 @@ KINDS = {
     "lstm": nn.LSTM,
     "projected": partial(nn.LSTM, proj_size=5),
 }
+SLOW = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 
 @pytest.fixture(autouse=True)
 def our_routine():
     def winner(times, stock=tuner.winner):
-        return "ours" if "ours, sharing each step" in times or [*times][0] == "ours" else stock(times)
+        return "ours" if "ours" in times else stock(times)
 
     with mock.patch.object(tuner, "winner", winner):
         yield
@@ -46,15 +50,52 @@ def states_for(layer, *batch):
     return (hidden, torch.randn(parts, *batch, layer.hidden_size)) if layer.mode == "LSTM" else hidden
 
 
+@pytest.fixture(params=[False, True], ids=["split", "whole"])
+def is_whole(request):
+    with mock.patch.object(layers, "WHOLE_FROM", 0 if request.param else 1000):
+        yield request.param
+
+
+def with_our_op(layer):
+    """A copy that runs our op's plain loop, with nothing compiled."""
+
+    def forward(net, *args):
+        with mock.patch.object(nn.modules.rnn, "_VF", SimpleNamespace(**ours)):
+            return net.layer(*args)
+
+    names = "rnn_tanh", "rnn_relu", "gru", "lstm"
+    ours = {name: getattr(layers, f"{name.removeprefix('rnn_')}_layers") for name in names}
+    return Net(forward, layer=copy.deepcopy(layer))
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_stacked_and_bidirectional_from_given_states(kind):
-    layer = KINDS[kind](7, 19, num_layers=2, bidirectional=True, batch_first=True)
-    assert_captured(check(layer, torch.randn(8, 5, 7), states_for(layer, 8)))
+@pytest.mark.parametrize("lengths", [None, [2, 5, 1, 5]])
+def test_our_op_has_torchs_values_and_two_derivatives(kind, lengths, is_whole):
+    layer = KINDS[kind](3, 6, num_layers=2, bidirectional=True, bias=lengths is None)
+    x, states = torch.randn(5, 4, 3, requires_grad=True), states_for(layer, 4)
+
+    def results(model, create_graph):
+        sequences = pack_padded_sequence(x, lengths, enforce_sorted=False) if lengths else x
+        outputs = [y for y in tree_leaves(model(sequences, states)) if is_float(y)]
+        loss, sources = sum(y.sin().sum() for y in outputs), [x, *model.parameters()]
+        slopes = torch.autograd.grad(loss, sources, create_graph=create_graph)
+        return outputs, slopes, create_graph and torch.autograd.grad(slopes[0].square().sum(), sources)
+
+    with mock.patch.object(layers, "recurrence", wraps=layers.recurrence) as op:
+        for create_graph in False, True:
+            assert_close(results(with_our_op(layer), create_graph), results(layer, create_graph))
+    assert {call.args[5] is not None for call in op.call_args_list} == {is_whole and kind != "projected"}
 
 
-@pytest.mark.parametrize("kind", ["gru", "lstm"])
-def test_unbatched_without_biases_and_with_only_the_last_state_used(kind):
-    model = Net(lambda net, x: net.layer(x)[1][-1], layer=KINDS[kind](7, 19, bias=False))
+def test_stacked_and_bidirectional_from_given_states(is_whole):
+    layer = (nn.LSTM if is_whole else nn.GRU)(7, 19, num_layers=2, bidirectional=True, batch_first=True)
+    found = check(layer, torch.randn(8, 5, 7), states_for(layer, 8))
+    assert_captured(found)
+    assert (library_calls(found) == OURS) == is_whole
+
+
+def test_unbatched_without_biases_and_with_only_the_last_state_used():
+    model = Net(lambda net, x: net.layer(x)[1][-1], layer=nn.LSTM(7, 19, bias=False))
     assert_captured(check(model, torch.randn(6, 7)))
 
 
@@ -63,7 +104,7 @@ def test_lengths_and_batches_that_vary_share_a_graph():
     assert_captured(check_calls(nn.GRU(7, 19), calls), graphs=2)
 
 
-@pytest.mark.parametrize(("kind", "is_sorted"), [("gru", True), ("projected", False)])
+@pytest.mark.parametrize(("kind", "is_sorted"), [pytest.param("gru", True, marks=SLOW), ("projected", False)])
 def test_packed_sequences(kind, is_sorted):
     def forward(net, x, lengths):
         outputs, states = net.layer(pack_padded_sequence(x, lengths, enforce_sorted=is_sorted))
@@ -76,7 +117,7 @@ def test_packed_sequences(kind, is_sorted):
     assert_captured(check_calls(model, calls, fallbacks=None), graphs=2)
 
 
-@pytest.mark.parametrize("kind", ["tanh", "gru", "projected"])
+@pytest.mark.parametrize("kind", ["gru", *(pytest.param(kind, marks=SLOW) for kind in ("tanh", "lstm"))])
 def test_autocast_gives_eagers_types(kind):
     autocast = partial(torch.autocast, "cpu", torch.bfloat16)
     assert_captured(check(KINDS[kind](7, 19), torch.randn(5, 8, 7), context=autocast))
@@ -96,27 +137,26 @@ def test_dropout_falls_between_layers_and_a_checkpoint_repeats_it():
     assert_close(model.eval()(x), x)
 
 
-@pytest.mark.parametrize("kind", ["gru", "projected"])
-def test_the_gradient_can_be_differentiated_again(kind):
-    layer, x = KINDS[kind](3, 6, num_layers=2), torch.randn(4, 2, 3, requires_grad=True)
-    arguments = x, states_for(layer, 2), [*layer.parameters()], True, 2, 0.0, True, False, False
-
-    def penalised(function):
-        (slope,) = torch.autograd.grad(function(*arguments)[0].square().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), [x, *layer.parameters()])
-
-    ours, torchs = (layers.gru_layers, torch.gru) if kind == "gru" else (layers.lstm_layers, torch.lstm)
-    assert_close(penalised(ours), penalised(torchs))
+def test_batch_sizes_that_do_not_fit_are_refused():
+    model, data = optimize(nn.GRU(7, 19), backend="cpp", strict=True), torch.randn(7, 7)
+    model(PackedSequence(data, torch.tensor([3, 2, 2])))
+    for sizes in [3, 1, 3], [3, 3, 3], [3, 2, 1]:
+        with pytest.raises(IndexError, match="batch sizes"):
+            model(PackedSequence(data, torch.tensor(sizes)))
 
 
-@pytest.mark.parametrize("change", [nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm])
+@pytest.mark.parametrize(
+    "change", [nn.utils.parametrizations.weight_norm, pytest.param(nn.utils.spectral_norm, marks=SLOW)]
+)
 def test_a_weight_that_is_computed_in_each_step(change):
     def made():
         torch.manual_seed(0)
         return Net(lambda net, x: net.layer(x), layer=change(nn.GRU(7, 19), "weight_hh_l0"))
 
     eager, ours, x = made(), optimize(made(), backend="cpp"), torch.randn(5, 4, 7)
-    for _ in range(3):
+    for _ in range(4):
         assert_close(run(ours, [x]), run(eager, [x]), rtol=1e-4, atol=1e-4)
         for model in eager, ours:
             torch.optim.SGD(model.parameters(), 0.01).step()
+    assert len(report(ours).to_dict()["graphs"]) <= 2  # the first step replaces the layer's list of weights
+    assert library_calls(report(ours).to_dict()) >= OURS

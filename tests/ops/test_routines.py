@@ -1,10 +1,11 @@
-"""The hand-written products, convolutions and attention, called directly and compared with fp64."""
+"""The hand-written routines, called directly and compared with torch's ops in a wider type."""
 
 import ctypes
 import functools
 import itertools
 import math
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,9 @@ from agspeed_oss._ops.attention import cpu as attention
 from agspeed_oss._ops.convolution import cpu as convolution
 from agspeed_oss._ops.dropout import seeded_mask
 from agspeed_oss._ops.product import cpu as product
+from agspeed_oss._ops.recurrent import cpu as recurrent
+from agspeed_oss._ops.recurrent.loops import CELLS
+from agspeed_oss._ops.recurrent.op import recurrence, recurrence_backward
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
@@ -300,3 +304,47 @@ def test_a_structure_that_differs_from_its_namesake_does_not_compile():
 
     with pytest.raises(CompileError, match="Python has another ag::Settings"):
         binaries.load("", [Settings], Cache.open(None))
+
+
+@EXAMPLES
+@given(st.data())
+def test_recurrence(build, data):
+    dtype, compiled = build
+    cell, reverse = data.draw(st.sampled_from([*CELLS])), data.draw(st.booleans())
+    forms = ["split", "shares steps", *["whole"] * 2 * (dtype is torch.float32)]
+    form = data.draw(st.sampled_from(forms))
+    units, features, projected = (data.draw(st.sampled_from([1, 5, 16, 33, 70])) for _ in range(3))
+    projects = cell == "lstm" and form != "whole" and data.draw(st.booleans())
+    counts = sorted(data.draw(st.lists(st.integers(1, 40), min_size=1, max_size=4)), reverse=True)
+    batch_sizes = torch.tensor(counts) if data.draw(st.booleans()) else None
+    rows = len(counts) * counts[0] if batch_sizes is None else sum(counts)
+    gates, width = CELLS[cell].gates * units, projected if projects else units
+
+    def numbers(*shape, present=True, scale=1.0):
+        return (torch.randn(shape) * scale).to(dtype) if present else None
+
+    def states():
+        return numbers(counts[0], width), numbers(counts[0], units, present=cell == "lstm")
+
+    def compared(op, *args):
+        wide = op(*tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, args))
+        results = tree_map_only(torch.Tensor, lambda x: unwritten(x, dtype), wide)
+        prepare = functools.partial(recurrent.prepare, shares_steps=form == "shares steps")
+        with (
+            mock.patch.object(recurrent, "WORTH_A_HAND_OFF", 1),
+            mock.patch("torch.get_num_threads", lambda: 3),
+        ):
+            by_routine(prepare, compiled(recurrent.SOURCE), op, results, *args)
+        for found, exact in zip(results, wide, strict=True):
+            if exact is not None:
+                assert_rounded(found, exact.double(), roundings=4)
+        return results
+
+    inputs = numbers(rows, features if form == "whole" else gates)
+    weight, bias = numbers(gates, width, scale=width**-0.5), numbers(CELLS[cell].sums * units)
+    input_weight = numbers(gates, features, present=form == "whole", scale=features**-0.5)
+    rest = numbers(width, units, present=projects, scale=units**-0.5), batch_sizes, cell, reverse
+    _, previous, kept, *_ = compared(recurrence, inputs, *states(), weight, bias, input_weight, *rest)
+    grad = numbers(rows, width, present=data.draw(st.booleans()))
+    whole = inputs if form == "whole" else None, input_weight if data.draw(st.booleans()) else None
+    compared(recurrence_backward, kept, previous, grad, *states(), weight, *whole, *rest)

@@ -338,3 +338,17 @@ def test_fused_attention_comes_from_the_trace_cache_and_is_replayed(kind, monkey
     attend(model)
     assert (traced.call_count, replays_in(attend, model)) == (1, 2)
     assert counted(attend, model, torch.autograd.profiler.profile)["graph_launches"] == 1
+
+
+def test_a_recurrent_layer_stays_with_torch():
+    def forward(net, x):
+        net.layer.flatten_parameters()
+        return net.layer(x.sin())[0].cos()
+
+    with torch.backends.cudnn.flags(enabled=False):  # it needs a real GPU
+        model = agspeed_oss.optimize(Net(forward, layer=nn.RNN(32, 32)).cuda(), backend="triton")
+        step(model)
+    found = agspeed_oss.report(model).to_dict()
+    assert [fallback["op"] for fallback in found["fallbacks"]] == ["RNN"]
+    assert len(found["graphs"]) == 2
+    assert not found["library_calls"]

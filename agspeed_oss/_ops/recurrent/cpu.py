@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from agspeed_oss._compiler.ir.program import Call, View
+from agspeed_oss._compiler.ir.program import Call, View, leaves
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import dense_strides, has_strides
 from agspeed_oss._compiler.lower.library_calls import call as call_library
@@ -32,7 +32,7 @@ class Recurrence(ctypes.Structure):
     """See recurrence.cpp."""
 
     _fields_ = (
-        *integers("cell", "reverse", "projects", "rows", "steps", "batch", "units", "width"),
+        *integers("cell", "reverse", "projects", "rows", "steps", "batch", "units", "width", "features"),
         *integers("task_sequences", "workers", "shares_steps"),
     )
 
@@ -46,8 +46,9 @@ def _with_dense_operands(site: Site, *args: Any) -> Any:
     return call_library(site, given, {})
 
 
-def _state_and_weight(call: Call) -> Any:
-    return call.args[1:4:2] if call.target is recurrence else call.args[3:6:2]
+def _main_operands(call: Call) -> Any:
+    """The state or its gradient, the recurrent weight, and a whole layer's matrix of features."""
+    return [call.args[position] for position in ((1, 3, 5) if call.target is recurrence else (3, 5, 6))]
 
 
 @offers(recurrence, recurrence_backward, on="cpu")
@@ -55,9 +56,10 @@ def _recurrence_routines(call: Call, cache: Cache) -> Offers:
     """Ours is the default at any size, since the other pays for Python in every step."""
     if not all(has_strides(operand, dense_strides(operand.sizes)) for operand in call.operands):
         return {}
-    state, weight = _state_and_weight(call)
+    state, weight, of_whole = _main_operands(call)
     found: Offers = {"ours": routines.compiled(SOURCE, call, cache, prepare)}
-    if hint(state.sizes[0]) * routines.elements(weight) >= WORTH_A_HAND_OFF and torch.get_num_threads() > 1:
+    has_large_steps = hint(state.sizes[0]) * routines.elements(weight) >= WORTH_A_HAND_OFF
+    if has_large_steps and not of_whole and torch.get_num_threads() > 1:
         found["ours, sharing each step"] = routines.compiled(
             SOURCE, call, cache, partial(prepare, shares_steps=True)
         )
@@ -65,20 +67,21 @@ def _recurrence_routines(call: Call, cache: Cache) -> Offers:
 
 
 def prepare(binary: Binary, call: Call, sizes: Sizes, shares_steps: bool = False) -> Work:
-    """Threads that take whole sequences never meet. Those that share each step each keep less of the weight."""
+    """Threads with sequences of their own never meet. Those that share steps keep less of the weight."""
     *tensors, cell, reverse = call.args
     projection, batch_sizes = tensors[-2:]
-    rows, (state, weight) = sizes(tensors[0].sizes[0]), sizes(_state_and_weight(call))
+    rows, (state, weight, of_whole) = sizes(tensors[0].sizes[0]), sizes(_main_operands(call))
     (batch, width), units = state.sizes, weight.sizes[0] // CELLS[cell].gates
     steps = sizes(batch_sizes.sizes[0]) if batch_sizes else rows // batch
     multiply_adds = (max(batch, ROW_UNIT) if shares_steps else rows) * weight.sizes[0] * width
     workers = max(min(torch.get_num_threads(), multiply_adds // WORTH_A_HAND_OFF), 1)
     problem = Recurrence(
         *([*CELLS].index(cell), reverse, projection is not None, rows, steps, batch, units, width),
+        of_whole.sizes[1] if of_whole else 0,
         *(share_of(batch, 1 if shares_steps else workers, ROW_UNIT), workers, shares_steps),
     )
     name = "recurrence" if call.target is recurrence else "recurrence_backward"
-    results = [*call.writes, None, None, None][:5]
+    results = [*call.writes, None][:5] if call.target is recurrence else leaves(call.results)
     passes = [binary.pass_of(name, problem, *routines.positions(call, *tensors, *results))]
     if batch_sizes:
         passes.insert(0, binary.pass_of("check_batch_sizes", problem, *routines.positions(call, batch_sizes)))

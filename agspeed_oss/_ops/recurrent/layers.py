@@ -20,6 +20,9 @@ from ..registry import is_narrow_on_a_cpu, replaces
 from .loops import CELLS
 from .op import recurrence
 
+WHOLE_UP_TO = 1 << 16  # weights, which with their gradients fill half of a 1 MB cache
+WHOLE_FROM = 12  # sequences for each thread
+
 _OPS: dict[str, Any] = {"tanh": torch.rnn_tanh, "relu": torch.rnn_relu, "gru": torch.gru, "lstm": torch.lstm}
 
 
@@ -129,22 +132,35 @@ def _types_under_autocast(
         return None
 
 
+def _bias_of_each_sum(weights: _Weights, cell: str) -> Tensor:
+    units = weights.hidden.shape[0] // CELLS[cell].gates
+    if not weights.biases:
+        return weights.hidden.new_zeros(CELLS[cell].sums * units)
+    if cell != "gru":
+        return weights.biases[0] + weights.biases[1]
+    (first, last), (back_first, back_last) = (bias.split([2 * units, units]) for bias in weights.biases)
+    return torch.cat([first + back_first, last, back_last])
+
+
+def _is_better_whole(stack: _Stack, weights: _Weights, rows: Tensor) -> bool:
+    """Whether the loop should do the other products too, while their operands are in cache."""
+    batch, size = stack.states[0].shape[1], weights.input.numel() + weights.hidden.numel()
+    if rows.dtype is not torch.float32 or torch.is_autocast_enabled("cpu") or stack.projects:
+        return False
+    is_static = isinstance(batch, int) and isinstance(size, int)  # so that the choice adds no guard
+    return is_static and size <= WHOLE_UP_TO and batch >= WHOLE_FROM * torch.get_num_threads()
+
+
 def _one_direction(stack: _Stack, rows: Tensor, number: int) -> list[Tensor]:
     """Its outputs, and its last states."""
-    weights, inner_bias = stack.weights(number), None
-    if not weights.biases:
-        bias = None
-    elif stack.cell == "gru":  # the reset gate scales the last third of the recurrent bias
-        units = weights.hidden.shape[1]
-        outer_bias, inner_bias = weights.biases[1].split([2 * units, units])
-        bias = weights.biases[0] + F.pad(outer_bias, (0, units))
-    else:
-        bias = weights.biases[0] + weights.biases[1]
-    inputs = F.linear(rows, weights.input, bias)
+    weights = stack.weights(number)
+    is_whole = _is_better_whole(stack, weights, rows)
+    inputs, input_weight = (rows, weights.input) if is_whole else (F.linear(rows, weights.input), None)
     hidden, memory = [*(state[number] for state in stack.states), None][:2]
+    bias = _bias_of_each_sum(weights, stack.cell)
     operands = [  # autocast knows nothing of our op
         None if operand is None else operand.to(inputs.dtype)
-        for operand in (hidden, memory, weights.hidden, inner_bias, weights.projection)
+        for operand in (hidden, memory, weights.hidden, bias, input_weight, weights.projection)
     ]
     reverse = number % stack.directions == 1
     outputs, _, _, *states = recurrence(inputs, *operands, stack.batch_sizes, stack.cell, reverse)

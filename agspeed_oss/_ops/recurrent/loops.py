@@ -6,7 +6,7 @@ Rows are ordered as in a packed sequence: by step, and within a step from the lo
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ class Cell(NamedTuple):
 
     gates: int
     kept: int  # for backward
-    gradients: int  # a GRU's last gate has one for its input, and one for its recurrent part
+    sums: int  # a GRU's last gate has one for its input, and then one for its recurrent part
 
 
 CELLS = {"tanh": Cell(1, 1, 1), "relu": Cell(1, 1, 1), "gru": Cell(3, 4, 4), "lstm": Cell(4, 5, 4)}
@@ -49,7 +49,8 @@ def forward(
     hidden: Tensor,
     memory: Tensor | None,
     weight: Tensor,
-    bias: Tensor | None,
+    bias: Tensor,
+    input_weight: Tensor | None,
     projection: Tensor | None,
     batch_sizes: Tensor | None,
     cell: str,
@@ -57,13 +58,16 @@ def forward(
 ) -> list[Tensor]:
     """The outputs, the state before each step, what else backward needs, and the last states.
 
-    `inputs` are already multiplied by their weight, and have every bias but that inside a GRU's last gate.
+    With `input_weight` it is a *whole* layer. Otherwise `inputs` are already multiplied by that.
+    There is a bias for each of the cell's sums.
     """
     found: list[tuple[Tensor, ...]] = []
     hidden, weight = hidden.float(), weight.float()
+    bias, inner_bias = bias.float().tensor_split([weight.shape[0]])
+    biased = (inputs if input_weight is None else inputs @ input_weight.T) + bias
     memory, projection = (None if x is None else x.float() for x in (memory, projection))
     for first, count in _steps(inputs.shape[0], hidden.shape[0], batch_sizes, reverse):
-        given, before = inputs[first : first + count], hidden[:count]
+        given, before = biased[first : first + count], hidden[:count]
         fed_back = before @ weight.T
         if memory is not None:
             i, f, g, o = (given + fed_back).chunk(4, 1)
@@ -75,7 +79,7 @@ def forward(
         elif cell == "gru":
             (r, z, n), (back_r, back_z, back_n) = given.chunk(3, 1), fed_back.chunk(3, 1)
             r, z = (r + back_r).sigmoid(), (z + back_z).sigmoid()
-            back_n = back_n if bias is None else back_n + bias
+            back_n = back_n + inner_bias
             n = (n + r * back_n).tanh()
             kept, after = torch.cat([r, z, n, back_n], 1), n + z * (before - n)
         else:
@@ -85,10 +89,29 @@ def forward(
     return [x.to(inputs.dtype) for x in (*_joined(found, reverse), hidden, memory) if x is not None]
 
 
-def recurrent_part(for_gates: Tensor, cell: str) -> list[Tensor]:
-    """The columns of the gates' gradient that flow into the recurrent weight, in its order."""
-    units = for_gates.shape[1] // CELLS[cell].gradients
-    return [for_gates[:, : 2 * units], for_gates[:, 3 * units :]] if cell == "gru" else [for_gates]
+def _recurrent_part(for_sums: Tensor, cell: str) -> list[Tensor]:
+    """The columns of the sums' gradient that flow into the recurrent weight, in its order."""
+    units = for_sums.shape[1] // CELLS[cell].sums
+    return [for_sums[:, : 2 * units], for_sums[:, 3 * units :]] if cell == "gru" else [for_sums]
+
+
+class Gradients(NamedTuple):
+    """Each may be None. A whole layer gives the last four, and any other the three before them."""
+
+    hidden: Any
+    memory: Any
+    sums: Any = None
+    projected: Any = None  # these two are the factors of a projection's gradient
+    unprojected: Any = None
+    inputs: Any = None
+    input_weight: Any = None
+    weight: Any = None
+    bias: Any = None
+
+
+def for_weight_and_bias(for_sums: Tensor, previous: Tensor, cell: str) -> tuple[Tensor, Tensor]:
+    parts = [part.T @ previous for part in _recurrent_part(for_sums, cell)]
+    return torch.cat(parts) if len(parts) > 1 else parts[0], for_sums.sum(0)
 
 
 def backward(
@@ -98,12 +121,14 @@ def backward(
     grad_hidden: Tensor,
     grad_memory: Tensor | None,
     weight: Tensor,
+    inputs: Tensor | None,
+    input_weight: Tensor | None,
     projection: Tensor | None,
     batch_sizes: Tensor | None,
     cell: str,
     reverse: bool,
-) -> list[Tensor]:
-    """The gradients of the gates and of the first states. Then the two factors of a projection's."""
+) -> Gradients:
+    """A whole layer is given its `inputs`, and their weight if they need a gradient."""
     found: list[tuple[Tensor, ...]] = []
     hidden, weight = grad_hidden.float(), weight.float()
     memory, projection = (None if x is None else x.float() for x in (grad_memory, projection))
@@ -130,9 +155,14 @@ def backward(
             parts = [for_after * (1 - gates[0] * gates[0])]
         else:
             parts = [for_after.masked_fill(gates[0] <= 0, 0)]
-        for_gates = torch.cat(parts, 1)
-        for_before = torch.cat(recurrent_part(for_gates, cell), 1) @ weight
+        for_sums = torch.cat(parts, 1)
+        for_before = torch.cat(_recurrent_part(for_sums, cell), 1) @ weight
         hidden = _updated(hidden, for_before + for_after * gates[1] if cell == "gru" else for_before)
-        found.append((for_gates, *factors))
-    for_gates, *both_factors = _joined(found, not reverse)
-    return [x.to(kept.dtype) for x in (for_gates, hidden, memory, *both_factors) if x is not None]
+        found.append((for_sums, *factors))
+    joined = Gradients(hidden, memory, *_joined(found, not reverse))
+    if inputs is None:
+        return Gradients(*(None if x is None else x.to(kept.dtype) for x in joined))
+    for_product = joined.sums[:, : weight.shape[0]]
+    for_inputs = None if input_weight is None else for_product @ input_weight
+    for_parameters = for_product.T @ inputs, *for_weight_and_bias(joined.sums, previous, cell)
+    return Gradients(hidden, memory, None, None, None, for_inputs, *for_parameters)

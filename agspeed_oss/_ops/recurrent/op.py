@@ -11,7 +11,7 @@ from agspeed_oss._compiler.lower.library_calls import leave_to_the_library
 
 from ..registry import define, differentiate
 from . import loops
-from .loops import CELLS
+from .loops import CELLS, Gradients
 
 
 def _units(weight: Tensor, cell: str) -> int:
@@ -25,24 +25,34 @@ def _fake(inputs: Tensor, hidden: Tensor, memory: Tensor | None, weight: Tensor,
     return [inputs.new_empty(shape) for shape in (*((rows, width) for width in widths), *states)]
 
 
-def _fake_backward(kept: Tensor, previous: Tensor, _grad: Tensor | None, *rest: Any) -> list[Tensor]:
-    hidden, memory, weight, projection, _, cell, _ = rest
+def _fake_backward(kept: Tensor, previous: Tensor, _grad: Tensor | None, *rest: Any) -> tuple[Any, ...]:
+    hidden, memory, weight, inputs, input_weight, projection, _, cell, _ = rest
     rows, units = kept.shape[0], _units(weight, cell)
-    states = [state.shape for state in (hidden, memory) if state is not None]
-    factors = [] if projection is None else [previous.shape, (rows, units)]
-    return [kept.new_empty(shape) for shape in ((rows, CELLS[cell].gradients * units), *states, *factors)]
+    shapes, sums = Gradients(hidden.shape, None if memory is None else memory.shape), CELLS[cell].sums * units
+    if inputs is None:
+        shapes = shapes._replace(sums=(rows, sums))
+    else:
+        shapes = shapes._replace(
+            input_weight=(weight.shape[0], inputs.shape[1]), weight=weight.shape, bias=(sums,)
+        )
+    if input_weight is not None:
+        shapes = shapes._replace(inputs=inputs.shape)
+    if projection is not None:
+        shapes = shapes._replace(projected=previous.shape, unprojected=(rows, units))
+    return tuple(None if shape is None else kept.new_empty(shape) for shape in shapes)
 
 
-_SHARED = "Tensor? projection, Tensor? batch_sizes, str cell, bool reverse"
+_SHARED = "Tensor? input_weight, Tensor? projection, Tensor? batch_sizes, str cell, bool reverse"
 recurrence = define(
-    f"recurrence(Tensor inputs, Tensor hidden, Tensor? memory, Tensor weight, Tensor? bias, {_SHARED})"
+    f"recurrence(Tensor inputs, Tensor hidden, Tensor? memory, Tensor weight, Tensor bias, {_SHARED})"
     " -> Tensor[]",
     loops.forward,
     _fake,
 )
 recurrence_backward = define(
     "recurrence_backward(Tensor kept, Tensor previous, Tensor? grad, Tensor grad_hidden, "
-    f"Tensor? grad_memory, Tensor weight, {_SHARED}) -> Tensor[]",
+    f"Tensor? grad_memory, Tensor weight, Tensor? inputs, {_SHARED})"
+    f" -> ({', '.join(['Tensor'] * len(Gradients._fields))})",
     loops.backward,
     _fake_backward,
 )
@@ -52,34 +62,31 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     """A traced graph keeps only those that its backward reads."""
     ctx.mark_non_differentiable(*output[1:3])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[1:3], *inputs[:7])
-    ctx.settings = inputs[7:]
+    ctx.save_for_backward(*output[1:3], *inputs[:8])
+    ctx.settings = inputs[8:]
 
 
 def _gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     previous, kept, *arguments = ctx.saved_tensors
     if torch.is_grad_enabled():
         return _differentiable_gradients([*arguments, *ctx.settings], grads)
-    inputs, hidden, memory, weight, bias, projection, batch_sizes = arguments
+    inputs, hidden, memory, weight, _, input_weight, projection, batch_sizes = arguments
     grad, _, _, grad_hidden, grad_memory = [*grads, None][:5]
     for_last = [
         state.new_zeros(state.shape) if given is None and state is not None else given
         for state, given in ((hidden, grad_hidden), (memory, grad_memory))
     ]
-    for_gates, for_hidden, *rest = recurrence_backward(
-        kept, previous, grad, *for_last, weight, projection, batch_sizes, *ctx.settings
+    whole = (
+        (None, None) if input_weight is None else (inputs, input_weight if ctx.needs_input_grad[0] else None)
     )
-    fed_back = loops.recurrent_part(for_gates, ctx.settings[0])
-    for_weight = [part.T @ previous for part in fed_back]
-    return (
-        for_gates[:, : inputs.shape[1]],
-        for_hidden,
-        None if memory is None else rest[0],
-        torch.cat(for_weight) if len(for_weight) > 1 else for_weight[0],
-        None if bias is None else fed_back[-1].sum(0),
-        None if projection is None else rest[1].T @ rest[2],
-        *[None] * 3,
-    )
+    rest = *whole, projection, batch_sizes, *ctx.settings
+    found = Gradients(*recurrence_backward(kept, previous, grad, *for_last, weight, *rest))
+    if input_weight is None:
+        for_weight, for_bias = loops.for_weight_and_bias(found.sums, previous, ctx.settings[0])
+        found = found._replace(inputs=found.sums[:, : inputs.shape[1]], weight=for_weight, bias=for_bias)
+    for_projection = None if projection is None else found.projected.T @ found.unprojected
+    for_parameters = found.weight, found.bias, found.input_weight, for_projection
+    return found.inputs, found.hidden, found.memory, *for_parameters, None, None, None
 
 
 def _differentiable_gradients(arguments: list[Any], grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
