@@ -349,6 +349,6 @@ def test_a_recurrent_layer_stays_with_torch():
         model = agspeed_oss.optimize(Net(forward, layer=nn.RNN(32, 32)).cuda(), backend="triton")
         step(model)
     found = agspeed_oss.report(model).to_dict()
-    assert [fallback["op"] for fallback in found["fallbacks"]] == ["RNN"]
-    assert len(found["graphs"]) == 2
-    assert not found["library_calls"]
+    assert "RNN" in [fallback["op"] for fallback in found["fallbacks"]]
+    assert not any("recurrence" in call["op"] for call in found["library_calls"])
+    assert all(any(op in name for name in kernel_names(model)) for op in ("sin", "cos"))

@@ -53,7 +53,8 @@ class _Stack(NamedTuple):
     @staticmethod
     def of(cell: str, input: Tensor, *rest: Any) -> _Stack:
         is_packed = isinstance(rest[2], list | tuple)  # the parameters come one place later
-        batch_sizes, states, *settings = rest if is_packed else (None, *rest)
+        arguments: Sequence[Any] = rest if is_packed else (None, *rest)
+        batch_sizes, states, *settings = arguments
         return _Stack(cell, input, batch_sizes, states if cell == "lstm" else [states], *settings)
 
     @property
