@@ -16,6 +16,7 @@ from agspeed_oss._ops.loss_head.unbuilt_logits import join_loss_heads
 from agspeed_oss._ops.losses import pick_before_normalising
 from agspeed_oss._ops.norms.decompositions import expose_hidden_writes
 from agspeed_oss._ops.pooling.op import recompute_pooled_activations
+from agspeed_oss._ops.recurrent.layers import refuse_other_recurrent_ops
 
 from .absent_gradients import without_gradients
 from .common_values import merge_common_values
@@ -29,6 +30,7 @@ def before_autograd(module: GraphModule) -> list[str]:
     if not any(_torch.opens_transform(part.graph) for part in _torch.graphs_in(module)):
         registry.replace_ops(module)
         join_loss_heads(module)
+    refuse_other_recurrent_ops(module)
     return rules
 
 

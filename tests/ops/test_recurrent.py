@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from agspeed_oss import optimize, report
 from agspeed_oss._ops.recurrent import layers
 from agspeed_oss._runtime import tuner
+from agspeed_oss._support.errors import FallbackWarning
 
 OURS = {"agspeed_graph.recurrence", "agspeed_graph.recurrence_backward"}
 KINDS = {
@@ -135,6 +136,16 @@ def test_dropout_falls_between_layers_and_a_checkpoint_repeats_it():
     assert_close(x.grad, output)
     assert_captured(report(model).to_dict())
     assert_close(model.eval()(x), x)
+
+
+def test_dropout_is_kept_beside_a_transform():
+    eager = Net(lambda net, x: torch.vmap(torch.sin)(net.layer(x)[0]), layer=nn.GRU(7, 19, 2, dropout=0.5))
+    ours, x, outputs = optimize(copy.deepcopy(eager), backend="cpp"), torch.randn(3, 4, 7), []
+    with pytest.warns(FallbackWarning, match="recurrent layer"):
+        for model in ours, eager:
+            torch.manual_seed(0)
+            outputs.append(model(x))
+    assert_close(*outputs)
 
 
 def test_batch_sizes_that_do_not_fit_are_refused():

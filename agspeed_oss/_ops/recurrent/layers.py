@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 
 from agspeed_oss import _torch
+from agspeed_oss._support.errors import CompileError
 
 from ..registry import is_narrow_on_a_cpu, replaces
 from .loops import CELLS
@@ -24,6 +25,7 @@ WHOLE_UP_TO = 1 << 16  # weights, which with their gradients fill half of a 1 MB
 WHOLE_FROM = 12  # sequences for each thread
 
 _OPS: dict[str, Any] = {"tanh": torch.rnn_tanh, "relu": torch.rnn_relu, "gru": torch.gru, "lstm": torch.lstm}
+_NOT_COVERED = "it has a recurrent layer that we cannot trace, such as one beside a torch.func transform"
 
 
 class _Weights(NamedTuple):
@@ -182,6 +184,12 @@ def _run(stack: _Stack, types: Sequence[torch.dtype]) -> tuple[Tensor, ...]:
     return output.transpose(0, 1) if stack.is_batch_first else output, *map(Tensor.to, states, types[1:])
 
 
+def refuse_other_recurrent_ops(module: fx.GraphModule) -> None:
+    """Those that were not replaced. torch would trace them unrolled, and without their dropout."""
+    if any(node.target in _OPS.values() for part in _torch.graphs_in(module) for node in part.graph.nodes):
+        raise CompileError(_NOT_COVERED)
+
+
 def _register(cell: str) -> Callable[..., Any]:
     def if_covered(*args: Any) -> tuple[Tensor, ...] | None:
         stack = _Stack.of(cell, *args)
@@ -190,7 +198,9 @@ def _register(cell: str) -> Callable[..., Any]:
         return _run(stack, types) if is_covered and (types := stack.result_types()) else None
 
     def layers(*args: Any) -> Any:
-        return if_covered(*args) or _OPS[cell](*args)
+        if (results := if_covered(*args)) is None:
+            raise CompileError(_NOT_COVERED)
+        return results
 
     layers.__name__ = layers.__qualname__ = f"{cell}_layers"  # fx prints it by name
     _torch.capture_recurrent_op(_OPS[cell], if_covered)
