@@ -23,12 +23,12 @@ from agspeed_oss._trace.tracing import trace
 
 from . import overlaps
 from .programs import Programs
+from .second_derivatives import SecondDerivatives
 from .session import COMPILING, Session
 
 log = logging.getLogger(__name__)
 
 MOST_NODES = 50_000  # a Llama of 126 layers has a quarter of that
-_PURE_NAMESPACES = ("aten", "prims", "agspeed_graph")
 
 
 def capture(session: Session) -> Callable[..., Any]:
@@ -43,7 +43,11 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
         return module.forward  # arithmetic on a step counter, say
     location = next(filter(None, map(_torch.source_line, module.graph.nodes)), None)
     record = GraphRecord(f"graph {len(session.record.graphs)}", location, session.recompile_cause)
-    eager = module.forward
+    eager = _torch.as_in_eager(module)
+    if _torch.may_be_differentiated_within(module):  # as one node of autograd, it has no inside
+        record.eager_because = "torch.autograd.grad may need the path between two of its results"
+        session.record.graphs.append(record)
+        return eager
     try:
         with session.stage(f"deriving the backward pass of {record.name}"):
             traced = Graph(session, record, module, inputs, eager)
@@ -62,7 +66,7 @@ def _for_another_overlap(session: Session, name: str, module: GraphModule, trace
     if traces < _torch.recompile_limit():
         return partial(capture(session), module)
     session.fall_back(name, "its inputs keep overlapping in new ways, and it reached the recompile limit")
-    return module.forward
+    return _torch.as_in_eager(module)
 
 
 def _only_counts(module: GraphModule) -> bool:
@@ -103,6 +107,7 @@ class Graph:
             module, inputs, self._programs, session.cache, session.options.memory_budget
         )
         _torch.accept_batched_gradients(self._programs.inputs)
+        self._second_derivatives = SecondDerivatives(session, record, module, inputs, self._programs)
         self._long_way = self._traced
         if (
             len(self._programs.gradient_positions) > 1
@@ -121,10 +126,12 @@ class Graph:
                 return self._traced(*inputs)
             with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted():
                 self._run = self._run or self._prepare(inputs)
+                self._programs.backward_has_run = False  # the race's does not count
                 return self.call(*inputs)
         self._record.calls += 1
         self._session.compiled_calls += self._run is not self._eager
-        return self._run(*inputs)
+        second = self._second_derivatives
+        return second.in_eager(*inputs) if second.are_due() else self._run(*inputs)
 
     def _compiled(self, *inputs: Any) -> Any:
         node = self._node
@@ -164,11 +171,7 @@ class Graph:
             and len(programs.inputs.mutated) == len(inputs)
             and all(isinstance(value, torch.Tensor | int) for value in inputs)
             and any(isinstance(value, torch.Tensor) for value in inputs)
-            and all(
-                getattr(n.target, "namespace", "aten") in _PURE_NAMESPACES
-                for m in modules
-                for n in _torch.nodes_in(m)
-            )
+            and not any(map(_torch.has_opaque_ops, modules))
         )
 
     def _race(self, inputs: Sequence[Any]) -> str:

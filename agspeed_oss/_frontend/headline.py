@@ -13,6 +13,7 @@ def outcome(record: Record) -> str:
     text += f" ({eager} left to eager)" * bool(eager)
     if uncaptured := record.eager_layers | record.fallbacks.keys() - {graph.name for graph in record.graphs}:
         text += f"; not compiled: {', '.join(sorted(uncaptured))}"
+    text += "; second derivatives run in eager" * any(graph.reruns for graph in record.graphs)
     races = [graph.race for graph in record.graphs if graph.race and graph.race.seconds["eager"]]
     if races:
         before = sum(race.seconds["eager"] or 0 for race in races)

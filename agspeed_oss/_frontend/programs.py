@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.lower import Layouts, SymbolTable, require_functional
 from agspeed_oss._compiler.pipeline import compile_graph
-from agspeed_oss._runtime import Executable, anomaly, replays
+from agspeed_oss._runtime import Executable, anomaly, draws, replays
 from agspeed_oss._runtime.autograd_node import AutogradNode, Wiring, qualify
 from agspeed_oss._runtime.first_run import FirstRunCheck
 from agspeed_oss._support.record import GraphRecord, ProgramRecord
@@ -35,6 +36,9 @@ class Programs:
         self.replays = replays.Replays(session.tuner)
         self.backward_module: GraphModule | None = None
         self.gradient_positions: list[int] = []
+        self.backward_has_run = False
+        self.drawn: list[Node] = []  # the nodes of forward whose values `take_draws` gives
+        self._this_thread = threading.local()
 
     def set_forward(
         self, module: GraphModule, visible_outputs: int | None, inputs: _torch.TracedInputs
@@ -53,9 +57,12 @@ class Programs:
     def compile_forward(self) -> None:
         if self.backward_module is not None:
             require_functional(self.backward_module)  # while eager is still an option
-        self._forward, self._saved = self._compile(
-            "forward", self.forward_module, visible_outputs=self.visible_outputs
-        )
+        module = draws.returning_draws(self.forward_module) if self.drawn else self.forward_module
+        self._forward, self._saved = self._compile("forward", module, visible_outputs=self.visible_outputs)
+
+    def take_draws(self) -> Sequence[Any]:
+        """Those of the forward that this thread has just run."""
+        return vars(self._this_thread).pop("draws", ())
 
     @property
     def are_settled(self) -> bool:
@@ -139,9 +146,13 @@ class Programs:
             self._session.fall_back(self._record.name, reason)
 
     def _run_forward(self, inputs: list[Any]) -> Sequence[Any]:
-        return self._run(self._forward, inputs)
+        outputs = self._run(self._forward, inputs)
+        if count := len(self.drawn):
+            outputs, self._this_thread.draws = outputs[:-count], outputs[-count:]
+        return outputs
 
     def _run_backward(self, inputs: list[Any]) -> Sequence[Any]:
+        self.backward_has_run = True
         absent = tuple(
             p for p in self.gradient_positions if inputs[p] is None or _torch.is_zero_tensor(inputs[p])
         )

@@ -68,6 +68,8 @@ fresh_seed = define(
     lambda like: like.new_empty((), dtype=torch.int64),
     RANDOM,
 )
+# An unused dropout keeps its place, so the nth seed is the nth dropout's.
+torch.fx.has_side_effect(fresh_seed)
 # True where dropout keeps an element. Only the shape and layout of `like` matter.
 seeded_mask = define(
     "seeded_mask(Tensor like, Tensor seed, float probability) -> Tensor", _seeded_mask, _mask_like
@@ -86,7 +88,11 @@ decompose_as_torch_does("native_dropout_backward")
 def dropout(x: Tensor, probability: float, train: bool | None) -> Any:
     if train is False or not 0 < probability < 1:
         return NotImplemented
-    kept = seeded_mask(x, fresh_seed(x), probability)
+    return dropout_from(fresh_seed(x), x, probability)
+
+
+def dropout_from(seed: Tensor, x: Tensor, probability: float) -> tuple[Tensor, Tensor]:
+    kept = seeded_mask(x, seed, probability)
     return x * kept * (1 / (1 - probability)), kept
 
 

@@ -28,12 +28,17 @@ from .dynamo import (
     run_while_tracing,
     summary,
 )
+from .eager_graphs import as_in_eager, may_be_differentiated_within
 from .graphs import (
+    example_bytes,
     example_size,
     example_size_of,
     graphs_in,
+    has_opaque_ops,
     is_in_dispatcher,
+    memory_owner,
     module_of,
+    needed_for,
     nodes_in,
     overwrites_an_input,
     schema_of,
@@ -42,6 +47,7 @@ from .graphs import (
 )
 from .imports import imports_uninterrupted
 from .insertion import insert
+from .interception import belongs_to_a_module, differentiate_with_history, draws_made_by, versions_of
 from .patches import PATCHES, torch_version
 from .recording import (
     backward_is_running,

@@ -52,6 +52,25 @@ class TracedInputs:
         )
         return [info.requires_grad for info in meta.output_info] if is_simple else None
 
+    def autograd_function(self) -> Any:
+        """The class of the graph's nodes in autograd. None if it has no backward."""
+        functions = torch.autograd.Function.__subclasses__()
+        return next((each for each in functions if vars(each).get("metadata") is self.metadata), None)
+
+    def outputs_of_node(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """From an eager run of the graph, what its node returns: new values of inputs, outputs, and bases.
+
+        An output that is an alias is made outside the node, from one of those. It is None here.
+        """
+        meta, own, bases = self.metadata, list[Any](), dict[int, Any]()
+        for output, info in zip(outputs, meta.output_info, strict=True):
+            kind = info.output_type.name
+            own.append(None if kind == "is_input" or kind.startswith("alias_of") else output)
+            if kind == "alias_of_intermediate_save_as_output":
+                bases[info.base_idx] = output._base
+        written = (inputs[n] for n in meta.mutated_inp_runtime_indices)
+        return [*written, *own, *(bases[n] for n in range(meta.num_intermediate_bases))]
+
     def keep_absent_gradients_absent(self, outputs: Iterable[Any]) -> None:
         """Have autograd pass None, not zeros, for those of a call's outputs that get no gradient."""
         for output in outputs:

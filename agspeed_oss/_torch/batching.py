@@ -29,11 +29,8 @@ _current = threading.local()
 
 def accept_batched_gradients(traced: TracedInputs) -> None:
     """Given a batch of gradients, this graph's backward will run once for each."""
-    if _UNBATCHING.obstacle:
-        return
-    for function in torch.autograd.Function.__subclasses__():
-        if vars(function).get("metadata") is traced.metadata:
-            function.backward = staticmethod(_unbatching(function.backward))  # type: ignore[method-assign]
+    if not _UNBATCHING.obstacle and (function := traced.autograd_function()):
+        function.backward = staticmethod(_unbatching(function.backward))
 
 
 def _unbatching(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,5 +73,5 @@ def _op_without_batching_rule(arguments: int, results: int) -> Any:
     name, parameters = f"run_{arguments}_{results}", ", ".join(f"Tensor t{n}" for n in range(arguments))
     _LIBRARY.define(f"{name}({parameters}) -> ({', '.join(['Tensor'] * results)})")
     _LIBRARY.impl(name, lambda *sample: _current.run(*sample), "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # so double backward still raises
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return getattr(torch.ops.agspeed_batching, name)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,21 @@ def source_line(node: Node) -> str | None:
     """The innermost line outside torch that the node came from."""
     if "source_line" in node.meta:  # restored from the cache
         return node.meta["source_line"]
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     ours = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
-    return next((f"{file}:{line}" for file, line in reversed(frames) if not file.startswith(ours)), None)
+    return next(
+        (f"{file}:{line}" for file, line in reversed(frames_of(node)) if not file.startswith(ours)), None
+    )
+
+
+def frames_of(node: Node) -> list[tuple[str, int]]:
+    """The files and lines that it came from, outermost first."""
+    return [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+
+
+def has_opaque_ops(module: GraphModule) -> bool:
+    """Custom ops, collectives and higher-order ops, which may do more than their schemas say."""
+    namespaces = {getattr(node.target, "namespace", "aten") for node in nodes_in(module)}
+    return not namespaces <= {"aten", "prims", "agspeed_graph"}
 
 
 def example_size(expression: Any, shape_env: Any) -> int | None:
@@ -31,6 +45,29 @@ def example_size(expression: Any, shape_env: Any) -> int | None:
 
 def example_size_of(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else example_size(size.node.expr, size.node.shape_env) or 0
+
+
+def example_bytes(node: Node) -> int:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor):
+        return 0
+    return math.prod(map(example_size_of, value.shape)) * value.itemsize
+
+
+def memory_owner(node: Node) -> Node:
+    """The node whose memory this one is a view of, or itself."""
+    source = node.all_input_nodes[0] if node.all_input_nodes else node
+    maker = source if node.target is operator.getitem else node
+    is_view = getattr(maker.target, "is_view", False) or maker.target is torch.ops.aten._unsafe_view.default
+    return memory_owner(source) if is_view else node
+
+
+def needed_for(outputs: Iterable[object], graph: torch.fx.Graph) -> set[Node]:
+    needed = {output for output in outputs if isinstance(output, Node)}
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return needed
 
 
 def module_of(root: Any, graph: torch.fx.Graph) -> GraphModule:

@@ -7,7 +7,6 @@ are saved, and recomputation never reaches back past one of them.
 
 from __future__ import annotations
 
-import math
 import operator
 from bisect import bisect_right
 from itertools import accumulate, pairwise
@@ -18,6 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
+from agspeed_oss._torch import example_bytes, memory_owner
 
 LEAST_BUDGET = 1e-3  # at zero, the partitioner would draw random numbers again
 SAVED_SHARE = 0.5  # of what forward computes, a training step keeps about this much
@@ -31,24 +31,25 @@ def prepare_for_budget(
         readers = [
             user for user in written.users if user.op != "output" and not _torch.overwrites_an_input(user)
         ]
-        if readers and _bytes(written):
+        if readers and example_bytes(written):
             original = _torch.insert(min(readers), torch.ops.aten.clone.default, written)
             _must_save(original)
             for reader in readers:
                 reader.replace_input_with(written, original)
 
-    forward = _needed_for(list(leaves(joint.output_node().args))[:forward_outputs], joint)
+    needed = _torch.needed_for(list(leaves(joint.output_node().args))[:forward_outputs], joint)
+    forward = [node for node in joint.nodes if node in needed]
     for node in forward:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not _is_attention(node):
             _must_save(node)
         if "c10d" in str(node.target) and "recompute" not in node.meta:  # another rank may choose otherwise
             _must_save(node)
-    activations = [node for node in forward if _owner(node) is node and node.op == "call_function"]
+    activations = [node for node in forward if memory_owner(node) is node and node.op == "call_function"]
     kept = _narrow_places(forward, activations)
     for node in kept:
         _must_save(node)
-    usual = SAVED_SHARE * sum(map(_bytes, activations))
-    return max(budget - sum(map(_bytes, kept)) / max(usual, 1), LEAST_BUDGET)
+    usual = SAVED_SHARE * sum(map(example_bytes, activations))
+    return max(budget - sum(map(example_bytes, kept)) / max(usual, 1), LEAST_BUDGET)
 
 
 def _narrow_places(forward: list[Node], activations: list[Node]) -> set[Node]:
@@ -56,13 +57,13 @@ def _narrow_places(forward: list[Node], activations: list[Node]) -> set[Node]:
     position = {node: number for number, node in enumerate(forward)}
     last_read: dict[Node, int] = {}
     for node in forward:
-        last_read |= dict.fromkeys(map(_owner, node.all_input_nodes), position[node])
+        last_read |= dict.fromkeys(map(memory_owner, node.all_input_nodes), position[node])
     lives = {node: range(position[node], last_read[node]) for node in activations if node in last_read}
     changes, made = [0] * len(forward), [0] * len(forward)
     for node, life in lives.items():
-        made[life.start] = _bytes(node)
-        changes[life.start] += _bytes(node)
-        changes[life.stop] -= _bytes(node)
+        made[life.start] = example_bytes(node)
+        changes[life.start] += example_bytes(node)
+        changes[life.stop] -= example_bytes(node)
     alive, total = list(accumulate(changes)), sum(made)
     # While the results of one op are still being picked out of its tuple, the count is short.
     places = [
@@ -88,23 +89,9 @@ def _narrow_places(forward: list[Node], activations: list[Node]) -> set[Node]:
         return sum(alive[place] for place in chosen) + SAVED_SHARE * max(end - start for start, end in ends)
 
     chosen = min((cuts(total / 1.1**step) for step in range(55)), key=peak)  # up to some 200 stretches
-    return {node for node, life in lives.items() if _bytes(node) and any(place in life for place in chosen)}
-
-
-def _needed_for(outputs: list[object], joint: Graph) -> list[Node]:
-    needed = {output for output in outputs if isinstance(output, Node)}
-    for node in reversed(joint.nodes):
-        if node in needed:
-            needed.update(node.all_input_nodes)
-    return [node for node in joint.nodes if node in needed]
-
-
-def _owner(node: Node) -> Node:
-    """The node whose memory this one is a view of, or itself."""
-    source = node.all_input_nodes[0] if node.all_input_nodes else node
-    maker = source if node.target is operator.getitem else node
-    is_view = getattr(maker.target, "is_view", False) or maker.target is torch.ops.aten._unsafe_view.default
-    return _owner(source) if is_view else node
+    return {
+        node for node, life in lives.items() if example_bytes(node) and any(place in life for place in chosen)
+    }
 
 
 def _is_attention(node: Node) -> bool:
@@ -113,13 +100,6 @@ def _is_attention(node: Node) -> bool:
         return False
     arguments = node.normalized_arguments(node.graph.owning_module, normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
     return arguments is not None and arguments.kwargs.get("dropout_p") == 0
-
-
-def _bytes(node: Node) -> int:
-    value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor):
-        return 0
-    return math.prod(map(_torch.example_size_of, value.shape)) * value.itemsize
 
 
 def _must_save(node: Node) -> None:

@@ -44,13 +44,6 @@ def test_backward_twice_and_two_pending_forwards():
     assert_same_gradients(*models)
 
 
-def test_double_backward_raises():
-    x = torch.randn(8, 37, requires_grad=True)
-    (slope,) = torch.autograd.grad(compiled(block())(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        slope.square().sum().backward()
-
-
 def test_a_write_through_a_view_reaches_the_caller():
     def forward(net, x, log):
         hidden = net.layers(x)

@@ -173,11 +173,11 @@ def test_batched_gradients_for_one_of_two_outputs_and_no_retained_graph():
     assert kernel_names(ours)
 
 
-def test_double_backward_through_batched_gradients_raises():
-    model, x = compiled(block()), torch.randn(2, 37, requires_grad=True)
-    slopes = torch.autograd.functional.jacobian(model, x, create_graph=True, vectorize=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        (slopes.square().sum() + x.sum()).backward()
+def test_double_backward_through_batched_gradients():
+    eager, x = block(), torch.randn(2, 37, requires_grad=True)
+    jacobian = partial(torch.autograd.functional.jacobian, inputs=x, create_graph=True, vectorize=True)
+    slopes = [jacobian(model) for model in (compiled(copy.deepcopy(eager)), eager)]
+    assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in slopes))
 
 
 INTERRUPTED = """

@@ -13,6 +13,7 @@ def facts(record: Record) -> dict[str, Any]:
     library_calls = sum((program.library_calls for program in programs), Counter[str]())
     fallbacks = {op: reason for program in programs for op, reason in program.fallbacks.items()}
     fallbacks |= {graph.name: graph.eager_because for graph in record.graphs if graph.eager_because}
+    fallbacks |= {f"second derivatives of {g.name}": _reruns(g) for g in record.graphs if g.reruns}
     fallbacks |= dict.fromkeys(sorted(record.eager_layers), "the graph breaks at it, so it runs eagerly")
     seconds = _seconds_by_name(programs)
     return {
@@ -28,6 +29,13 @@ def facts(record: Record) -> dict[str, Any]:
         ],
         "tuning": {"done": record.tuning_done, "choices": [_choice(choice) for choice in record.choices]},
     }
+
+
+def _reruns(graph: GraphRecord) -> str:
+    return (
+        f"backward ran with create_graph=True, so of {graph.calls} calls, {graph.reruns} ran again in eager "
+        f"and {graph.calls_left_to_eager} went straight to eager"
+    )
 
 
 def _seconds_by_name(programs: list[ProgramRecord]) -> dict[str, float]:
