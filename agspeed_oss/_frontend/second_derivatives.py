@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.target import TARGETS
+from agspeed_oss._ops.registry import correction_for
 from agspeed_oss._runtime import draws
 from agspeed_oss._runtime.kept_inputs import Keeping, Kept, NotKept
 from agspeed_oss._support.record import GraphRecord
@@ -37,7 +38,9 @@ class SecondDerivatives:
         """Call this in the autocast state that the graph was captured in, which Dynamo guards."""
         self._session, self._record, self._programs = session, record, programs
         self._eager = _torch.as_in_eager(module)
-        self._rerun = _torch.as_in_eager(module, recomputes=False)
+        # To meet the random ops that tracing met, the rerun goes through torch's decompositions too.
+        corrections = {node: found for node in _torch.nodes_in(module) if (found := correction_for(node))}
+        self._rerun = _torch.as_in_eager(module, recomputes=False, targets=corrections)
         self._casts = {
             kind: torch.get_autocast_dtype(kind) for kind in TARGETS if torch.is_autocast_enabled(kind)
         }

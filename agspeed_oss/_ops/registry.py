@@ -53,19 +53,23 @@ def decompose_as_torch_does(names: str) -> None:
 class _Replacement(NamedTuple):
     function: Callable[..., Any]
     suits: Callable[[Tensor], bool]
+    corrects_torch: bool
 
 
 REPLACEMENTS: dict[Any, _Replacement] = {}
 
 
-def replaces(target: Any, where: Callable[[Tensor], bool] = lambda _: True) -> Callable[[Function], Function]:
+def replaces(
+    target: Any, where: Callable[[Tensor], bool] = lambda _: True, *, corrects_torch: bool = False
+) -> Callable[[Function], Function]:
     """AOTAutograd traces through the function in the target's place, if `where` holds for all its tensors.
 
-    The function takes torch's arguments, and leaves to torch what it does not cover.
+    The function takes torch's arguments, and leaves to torch what it does not cover. It `corrects_torch` if
+    torch's decomposition of the target differs from eager. Then it must have a second derivative.
     """
 
     def register(function: Function) -> Function:
-        REPLACEMENTS[target] = _Replacement(function, where)
+        REPLACEMENTS[target] = _Replacement(function, where, corrects_torch)
         return function
 
     return register
@@ -87,20 +91,26 @@ def replace_within(callers: Iterable[Any], target: Any) -> None:
 def replace_ops(module: fx.GraphModule) -> None:
     """Rewrites a Dynamo graph in place, checkpointed blocks included."""
     for part in _torch.graphs_in(module):
-        if sum(map(_replace, part.graph.nodes)):
+        nodes = list(filter(_is_replaced, part.graph.nodes))
+        for node in nodes:
+            node.target = REPLACEMENTS[node.target].function
+        if nodes:
             part.recompile()
 
 
-def _replace(node: fx.Node) -> bool:
+def correction_for(node: fx.Node) -> Callable[..., Any] | None:
+    """What takes the place of its target wherever torch's decompositions are in force."""
+    is_corrected = _is_replaced(node) and REPLACEMENTS[node.target].corrects_torch
+    return REPLACEMENTS[node.target].function if is_corrected else None
+
+
+def _is_replaced(node: fx.Node) -> bool:
     if node.op != "call_function" or node.target not in REPLACEMENTS:
         return False
-    function, suits = REPLACEMENTS[node.target]
+    suits = REPLACEMENTS[node.target].suits
     examples = [source.meta.get("example_value") for source in node.all_input_nodes]
     tensors: list[Any] = [example for example in examples if example is None or isinstance(example, Tensor)]
-    if not all(_torch.is_plain_example(tensor) and suits(tensor) for tensor in tensors):
-        return False
-    node.target = function
-    return True
+    return all(_torch.is_plain_example(tensor) and suits(tensor) for tensor in tensors)
 
 
 # What several families' rules are written with

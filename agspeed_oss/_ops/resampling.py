@@ -67,10 +67,15 @@ differentiate(
     lambda ctx, grad: (resample_backward(grad, *ctx.settings), *[None] * 4),
     _keep_settings,
 )
+differentiate(
+    resample_backward,
+    lambda ctx, grad: (resample(grad, *ctx.settings), *[None] * 4),
+    _keep_settings,
+)
 leave_to_the_library(resample, resample_backward)
 
 
-@replaces(F.interpolate)
+@replaces(F.interpolate, corrects_torch=True)
 def interpolate(
     input: Tensor,
     size: Any = None,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any, cast
 
@@ -32,12 +32,17 @@ _MINDS_GRAD_MODE = {
 }
 
 
-def as_in_eager(module: GraphModule, *, recomputes: bool = True) -> Callable[..., Any]:
-    """Unless it `recomputes`, a checkpointed block saves its activations like any other."""
-    if len(graphs_in(module)) == 1:
+def as_in_eager(
+    module: GraphModule, *, recomputes: bool = True, targets: Mapping[Node, Any] | None = None
+) -> Callable[..., Any]:
+    """Unless it `recomputes`, a checkpointed block saves its activations like any other.
+
+    The nodes in `targets` call those in place of their own.
+    """
+    if len(graphs_in(module)) == 1 and not targets:
         return module.forward
     code = vars(module).setdefault("traced_code", torch._guards.TracingContext.get_traced_code() or ())
-    corrected = functools.cache(lambda: _corrected(module, recomputes, code))  # most are never run
+    corrected = functools.cache(lambda: _corrected(module, recomputes, targets or {}, code))  # seldom run
     return lambda *inputs: corrected()(*inputs)
 
 
@@ -51,13 +56,15 @@ def may_be_differentiated_within(module: GraphModule) -> bool:
     return any(node in earlier and node.op != "placeholder" for node in outputs)
 
 
-def _corrected(module: GraphModule, recomputes: bool, code: Code) -> GraphModule:
+def _corrected(module: GraphModule, recomputes: bool, targets: Mapping[Node, Any], code: Code) -> GraphModule:
     duplicate = module_of(module, copy.deepcopy(module.graph))
     for name, child in duplicate.named_children():
         if isinstance(child, GraphModule):
-            setattr(duplicate, name, _corrected(child, recomputes, code))
-    for node in duplicate.graph.nodes:
-        if node.op == "call_function" and node.target.__name__ == "tag_activation_checkpoint":
+            setattr(duplicate, name, _corrected(child, recomputes, targets, code))
+    for original, node in zip(module.graph.nodes, duplicate.graph.nodes, strict=True):
+        if original in targets:
+            node.target = targets[original]
+        elif node.op == "call_function" and node.target.__name__ == "tag_activation_checkpoint":
             node.target, node.kwargs = _checkpointed if recomputes else _inlined, {}
         elif node.op == "call_function" and node.target.__name__ == "autograd_function_apply":
             forward, backward = (body.target for body in node.args[:2])

@@ -32,7 +32,11 @@ def is_compiled(output):
     return "Compiled" in output.grad_fn.name()
 
 
-def penalty(model, x, context=contextlib.nullcontext, call=lambda model, x: model(x)):
+def directly(model, x):
+    return model(x)
+
+
+def penalty(model, x, context=contextlib.nullcontext, call=directly):
     """The slope, the gradients of a loss with a penalty on it, and the buffers."""
     model.zero_grad()
     x = x.clone().requires_grad_()
@@ -232,6 +236,30 @@ def test_attention(probability):
     expected = torch.autograd.grad(out, x, upstream, retain_graph=True)
     assert_close(slope := grad(out, x, upstream), expected)
     assert grad(slope[0].square().sum(), x)[0].any()
+
+
+@pytest.mark.parametrize(
+    ("layer", "probability", "call"),
+    [(nn.LSTM, 1.0, directly), (nn.GRU, 0.4, directly), (nn.RNN, 0.4, recomputed)],
+)
+def test_dropout_between_recurrent_layers(layer, probability, call):
+    eager = Net(lambda net, x: call(net.a, x)[0], a=layer(6, 6, 2, dropout=probability))
+    ours, x = twins(eager)[0], torch.randn(5, 3, 6, requires_grad=True)
+    out, sources = ours(x), [x, *ours.parameters()]
+    expected = torch.autograd.grad(out.square().sum(), sources, retain_graph=True)
+    assert is_compiled(out)
+    assert_close(grad(out.square().sum(), sources), expected)
+    if probability == 1:  # the only mask that eager draws too
+        assert_close(*(penalty(model, x.detach()) for model in twins(eager)))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_interpolation_beside_a_random_op_picks_eagers_pixels(mode):
+    def forward(_, x):
+        return F.interpolate(x.sin(), scale_factor=1.05, mode=mode) + F.dropout(x, 1.0).sum()
+
+    x = torch.randn(2, 3, 18, 18)
+    assert_close(*(penalty(model, x) for model in twins(Net(forward))))
 
 
 def test_an_input_that_was_written_since_is_an_error():
