@@ -9,6 +9,7 @@ session     what one model's graphs share, and how failures are reported
 graph       one Dynamo graph: traced, raced against eager, then called
 overlaps    a trace for each way in which its written inputs overlap
 programs    its forward and backward, compiled when they first run
+hidden_writes  writes that eager does not count
 second_derivatives  a backward that is itself differentiated
 headline    the gain, in one line
 """

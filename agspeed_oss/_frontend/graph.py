@@ -21,7 +21,7 @@ from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord
 from agspeed_oss._trace.tracing import trace
 
-from . import overlaps
+from . import hidden_writes, overlaps
 from .programs import Programs
 from .second_derivatives import SecondDerivatives
 from .session import COMPILING, Session
@@ -115,6 +115,7 @@ class Graph:
             and self._programs.inputs.are_plain
         ):
             self._long_way = partial(_without_zero_gradients, self._traced, self._programs.inputs)
+        self._long_way = hidden_writes.kept_hidden(self._long_way, module, self._programs.inputs)
         self._node: AutogradNode | None = None
         self._may_become_a_node = self._backward_is_linear
         self.written_inputs = self._programs.inputs.mutated
@@ -130,8 +131,7 @@ class Graph:
                 return self.call(*inputs)
         self._record.calls += 1
         self._session.compiled_calls += self._run is not self._eager
-        second = self._second_derivatives
-        return second.in_eager(*inputs) if second.are_due() else self._run(*inputs)
+        return self._eager(*inputs) if self._second_derivatives.are_due() else self._run(*inputs)
 
     def _compiled(self, *inputs: Any) -> Any:
         node = self._node
@@ -158,6 +158,8 @@ class Graph:
         ):
             self._record.eager_because = "eager is faster"
             return self._eager
+        if self._programs.backward_module is not None:
+            hidden_writes.note_reads(inputs, self._programs.inputs)
         return self._compiled
 
     def _can_rehearse(self, inputs: Sequence[Any]) -> bool:

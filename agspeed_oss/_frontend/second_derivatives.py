@@ -37,7 +37,6 @@ class SecondDerivatives:
     ) -> None:
         """Call this in the autocast state that the graph was captured in, which Dynamo guards."""
         self._session, self._record, self._programs = session, record, programs
-        self._eager = _torch.as_in_eager(module)
         # To meet the random ops that tracing met, the rerun goes through torch's decompositions too.
         corrections = {node: found for node in _torch.nodes_in(module) if (found := correction_for(node))}
         self._rerun = _torch.as_in_eager(module, recomputes=False, targets=corrections)
@@ -66,13 +65,6 @@ class SecondDerivatives:
             return False
         self._record.calls_left_to_eager += 1
         return True
-
-    def in_eager(self, *inputs: Any) -> Any:
-        """Eager's BatchNorm saves its running statistics, and must not notice a compiled call's update."""
-        statistics = self._keeping.statistics if self._keeping else []
-        torch.autograd.graph.increment_version([inputs[n] for n in statistics])
-        aliases = {n: inputs[n].data for n in statistics}  # each counts writes by itself
-        return self._eager(*(aliases.get(n, value) for n, value in enumerate(inputs)))
 
     def _leave_calls_to_eager(self) -> None:
         """Nothing shows how eager's calls are differentiated, so ours are tried again, ever more seldom."""

@@ -52,7 +52,6 @@ class Keeping:
         self.copied = [
             n for n in self.tensors if written[n] and (names[n] in needed or inputs[n].requires_grad)
         ]
-        self.statistics = [n for n in lasting if written[n] and n not in self.copied]
         self.overwritten = [
             n for n in self.tensors if written[n] and n not in lasting and n not in self.copied
         ]

@@ -47,7 +47,14 @@ from .graphs import (
 )
 from .imports import imports_uninterrupted
 from .insertion import insert
-from .interception import belongs_to_a_module, differentiate_with_history, draws_made_by, versions_of
+from .interception import (
+    belongs_to_a_module,
+    counts_a_write_to,
+    differentiate_with_history,
+    draws_made_by,
+    versions_of,
+    writes_uncounted,
+)
 from .patches import PATCHES, torch_version
 from .recording import (
     backward_is_running,

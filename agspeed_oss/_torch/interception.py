@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .autograd import TracedInputs
@@ -68,6 +69,16 @@ def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
         return [tensor._version for tensor in tensors]
     except RuntimeError:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def counts_a_write_to(module: GraphModule) -> list[bool]:
+    """For each input of a Dynamo graph, whether eager may. Dynamo has run the graph on its examples."""
+    examples = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    return [not isinstance(x, torch.Tensor) or x.is_inference() or x._version > 0 for x in examples]
+
+
+def writes_uncounted(tensors: tuple[torch.Tensor, ...]) -> contextlib.AbstractContextManager[None]:
+    return torch.autograd._unsafe_preserve_version_counter(tensors)
 
 
 class _Draws(TorchDispatchMode):

@@ -159,6 +159,38 @@ def test_a_short_batch_is_compiled_only_if_it_is_usual(sizes, count):
     assert len(graphs(model)) == count and is_compiled(outputs[-1]) == (count == 2)
 
 
+def clipped(net, x):
+    net.a.weight.data.clamp_(-0.1, 0.1)
+    return net.a(x).tanh()
+
+
+@pytest.mark.usefixtures("always_faster")
+@pytest.mark.parametrize("hides_a_write", ["batch norm", "data"])
+def test_a_compiled_call_between_a_short_batch_and_its_backward(hides_a_write):
+    eager = nn.BatchNorm1d(37) if hides_a_write == "batch norm" else Net(clipped, a=nn.Linear(37, 37))
+    ours, results = optimize(copy.deepcopy(eager), strict=True), []
+    batches = [torch.randn(size, 37, requires_grad=True) for size in (8, 3, 8)]
+    for model in ours, eager:
+        outputs = [model(x) for x in batches]
+        assert [*map(is_compiled, outputs)] == [model is ours, False, model is ours]
+        loss = torch.cat(outputs).sin().sum()
+        results.append((torch.autograd.grad(loss, [*batches, *model.parameters()]), model.state_dict()))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_write_that_would_spoil_a_backward_is_counted(is_hidden):
+    """Eager counts the one. The other is to an input that a compiled backward reads."""
+    x, scale = torch.randn(8, 37, requires_grad=True), torch.randn(37)
+    reader, writer = torch.mul, lambda scale: (scale.data if is_hidden else scale).add_(1)
+    if is_hidden:
+        reader = optimize(lambda x, scale: x * scale, backend="cpp", strict=True)
+    out = reader(x, scale)
+    optimize(writer, backend="cpp", strict=True)(scale)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 @pytest.mark.usefixtures("always_faster")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_takes_a_short_batch_the_same_way_twice(reentrant):
