@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -82,6 +83,7 @@ def torch_version() -> tuple[int, int]:
 
 def locate(target: str) -> tuple[Any, str]:
     """The module or class that holds the target, and its name there."""
+    importlib.import_module("torch._dynamo")  # its import cycles resolve only when they are entered here
     module, _, path = target.partition("(")[0].partition(":")
     holder, _, name = path.rpartition(".")
     return resolve_name(f"{module}:{holder}"), name

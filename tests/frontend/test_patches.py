@@ -1,6 +1,8 @@
 """Where torch has changed under one of our patches, training stays right, and the doctor says so."""
 
 import copy
+import subprocess
+import sys
 import threading
 import warnings
 
@@ -62,7 +64,9 @@ def trained(function=lambda x: x, context=torch.enable_grad):
 
 
 def test_every_patch_fits_this_torch():
-    assert [patch.obstacle for patch in patches.PATCHES if patch.obstacle] == []
+    """In a new process, where nothing has imported Dynamo yet."""
+    code = "from agspeed_oss._torch import PATCHES; print([p.obstacle for p in PATCHES if p.obstacle])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
 @pytest.mark.parametrize("name", PATCHES)
