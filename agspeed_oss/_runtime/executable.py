@@ -79,7 +79,7 @@ class Executable:
             if _torch.profiler_is_active():
                 observer = self._label
             elif self._runs in TIMED_RUNS:
-                self._record.laps, observer = [], self._time
+                self._record.laps, self._record.aten_laps, observer = [], [], self._time
         return self.run(inputs, observer)
 
     def run(self, inputs: list[Any], observer: Observer | None = None) -> list[Any]:
@@ -173,6 +173,8 @@ class Executable:
         device = visit.tensors[0].device
         result, seconds = target_of(device).lap(visit.run, device)
         self._record.laps.append((visit.name, seconds))
+        if visit.step not in self._slots or self._slots[visit.step].is_left_to_aten:
+            self._record.aten_laps.append((visit.name, seconds))
         return result
 
 

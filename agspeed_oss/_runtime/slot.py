@@ -28,6 +28,8 @@ SAMPLES = 4096
 # In a real step, unlike in a timing loop, the code of Python and of ATen is in no cache.
 PYTHON_SECONDS, ATEN_SECONDS = 2e-4, 2e-5
 
+OUR_ROUTINES = ("ours", "winograd")  # how their names begin; the others are made of ATen's ops
+
 Trial = Callable[[], tuple[float, Sequence[Tensor]]]
 
 
@@ -39,7 +41,11 @@ class Slot:
     ) -> None:
         self.name, self.is_kernel = name, is_kernel
         self._tuner, self._key, self._candidates = tuner, key, candidates
-        self._winner = next(iter(candidates.values())) if len(candidates) == 1 else None
+        self._winner = next(iter(candidates)) if len(candidates) == 1 else None
+
+    @property
+    def is_left_to_aten(self) -> bool:
+        return not (self.is_kernel or (self._winner or "").startswith(OUR_ROUTINES))
 
     def prepare(self, step: Step, tensors: Sequence[Tensor], sizes: Sizes) -> Work:
         if self._winner is None:
@@ -50,8 +56,8 @@ class Slot:
             choice = self._tuner.choose(
                 self.name, (self._key, size_bucket), device, trials, partial(self._measure, trials)
             )
-            self._winner = self._candidates[choice.winner]
-        return self._winner(sizes)
+            self._winner = choice.winner
+        return self._candidates[self._winner](sizes)
 
     def _trial(self, routine: Routine, step: Step, tensors: Sequence[Tensor], sizes: Sizes) -> Trial:
         """A step's results hold nothing yet, so running it again has no side effect."""

@@ -36,6 +36,7 @@ class ProgramRecord:
     library_calls: Counter[str] = field(default_factory=Counter)
     fallbacks: dict[str, str] = field(default_factory=dict)
     laps: list[tuple[str, Callable[[], float]]] = field(default_factory=list)  # each step's name and seconds
+    aten_laps: list[tuple[str, Callable[[], float]]] = field(default_factory=list)  # those that ATen did
 
 
 @dataclass

@@ -9,12 +9,15 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import Net, block, kernel_names
 from torch import nn
 
 from agspeed_oss import optimize, report
 from agspeed_oss.__main__ import main
+from agspeed_oss._runtime import tuner
 from agspeed_oss._support import logs
+from agspeed_oss._targets.cpu import Cpu
 
 
 def gated(net, x):
@@ -41,6 +44,28 @@ def test_times_lines_and_recompiles():
     assert all(item["seconds"] > 0 for key in ("graphs", "kernels", "library_calls") for item in found[key])
     assert all(line_of(gated, 2) in k["lines"] for k in found["kernels"] if "aten.sigmoid" in k["ops"])
     assert any("aten.sigmoid" in k["ops"] for k in found["kernels"])
+
+
+def test_what_is_left_to_aten_is_ranked_by_its_share(monkeypatch, tmp_path):
+    def forward(x):
+        return (
+            F.scaled_dot_product_attention(x, x, x, dropout_p=0.1).sort()[0] + x.kthvalue(2, keepdim=True)[0]
+        )
+
+    monkeypatch.setattr(Cpu, "lap", lambda _, run, __: (run(), lambda: 1.0))
+    model, x = optimize(lambda x: forward(x).sort(2)[0], backend="cpp"), torch.randn(2, 4, 64, 32)
+    monkeypatch.setattr(tuner, "winner", lambda times: "ours" if "ours" in times else next(iter(times)))
+    model(x)
+    assert {call["aten_share"] for call in report(model).to_dict()["library_calls"]} == {None}
+    model(x)
+    shares = {call["op"]: call["aten_share"] for call in report(model).to_dict()["library_calls"]}
+    assert shares["agspeed_graph.attention"] == 0 < 2 * shares["aten.kthvalue"] == shares["aten.sort"] < 0.5
+    report(model).save(tmp_path / "report.html")
+    for shown in str(report(model)), (tmp_path / "report.html").read_text():
+        ranking = shown.partition("eft to ATen")[2]
+        assert (
+            ranking.index("aten.sort") < ranking.index(f"{shares['aten.sort']:.1%}") < ranking.index("kthv")
+        )
 
 
 def test_the_page_stands_alone_and_escapes_the_users_text(tmp_path):

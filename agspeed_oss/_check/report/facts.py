@@ -15,12 +15,18 @@ def facts(record: Record) -> dict[str, Any]:
     fallbacks |= {graph.name: graph.eager_because for graph in record.graphs if graph.eager_because}
     fallbacks |= {f"second derivatives of {g.name}": _reruns(g) for g in record.graphs if g.reruns}
     fallbacks |= dict.fromkeys(sorted(record.eager_layers), "the graph breaks at it, so it runs eagerly")
-    seconds = _seconds_by_name(programs)
+    seconds, in_aten = _seconds_by_name(programs), _seconds_by_name(programs, in_aten=True)
+    total = sum(seconds.values())
     return {
         "graphs": [_graph(graph) for graph in record.graphs],
         "kernels": [kernel for program in programs for kernel in _kernels(program)],
         "library_calls": [
-            {"op": op, "calls": calls, "seconds": seconds.get(op)}
+            {
+                "op": op,
+                "calls": calls,
+                "seconds": seconds.get(op),
+                "aten_share": in_aten.get(op, 0.0) / total if seconds.get(op) else None,
+            }
             for op, calls in library_calls.most_common()
         ],
         "fallbacks": [{"op": op, "reason": reason} for op, reason in (fallbacks | record.fallbacks).items()],
@@ -38,10 +44,10 @@ def _reruns(graph: GraphRecord) -> str:
     )
 
 
-def _seconds_by_name(programs: list[ProgramRecord]) -> dict[str, float]:
+def _seconds_by_name(programs: list[ProgramRecord], in_aten: bool = False) -> dict[str, float]:
     totals = defaultdict[str, float](float)
     for program in programs:
-        for name, seconds in program.laps:
+        for name, seconds in program.aten_laps if in_aten else program.laps:
             totals[name] += seconds()
     return dict(totals)
 

@@ -22,6 +22,7 @@ def render(model: str, outcome: str, facts: dict[str, Any]) -> str:
         model=model,
         outcome=outcome,
         bars=_bars(facts),
+        left_to_aten=text.left_to_aten(facts),
         findings=text.findings(facts),
         kernels=text.by_weight(facts["kernels"]),
     )

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 KERNELS_SHOWN = 12
+OPS_SHOWN = 8
 
 
 def table(headline: str, facts: dict[str, Any]) -> str:
@@ -31,6 +32,11 @@ def table(headline: str, facts: dict[str, Any]) -> str:
         lines.append(f"  ... and {len(rows) - KERNELS_SHOWN} more")
     calls = ", ".join(f"{call['op']} x{call['calls']}" for call in facts["library_calls"])
     lines.append(f"library calls: {calls or 'none'}")
+    if left := left_to_aten(facts):
+        lines.append(f"left to ATen: {sum(share for _, share in left):.1%} of the compiled graphs' time")
+        lines += _aligned([(op, f"{share:5.1%}") for op, share in left[:OPS_SHOWN]])
+    if len(left) > OPS_SHOWN:
+        lines.append(f"  ... and {len(left) - OPS_SHOWN} more")
     lines += [": ".join(finding) for finding in findings(facts)]
     choices = facts["tuning"]["choices"]
     changed = sum(choice["winner"] != choice["candidates"][0] for choice in choices)
@@ -48,6 +54,12 @@ def findings(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
             if graph["recompiled_because"]
         ),
     ]
+
+
+def left_to_aten(facts: dict[str, Any]) -> list[tuple[str, float]]:
+    """Each op and its share, the largest first."""
+    shares = [(call["op"], call["aten_share"]) for call in facts["library_calls"] if call["aten_share"]]
+    return sorted(shares, key=lambda each: -each[1])
 
 
 def by_weight(kernels: list[dict[str, Any]]) -> list[dict[str, Any]]:
