@@ -16,7 +16,7 @@ namespace agspeed {
 // One call of a kernel or a routine. They all have this signature: see `_targets/cpu/kernel.h`.
 struct Pass {
   struct Failure {
-    int64_t happened, culprit;
+    int64_t check, culprit;  // Checks count from 1, and 0 means that none failed.
   };
   using Entry = Failure (*)(void* const* pointers, const void* settings, void* scratch);
 
@@ -28,6 +28,25 @@ struct Pass {
   static Pass read(Field f) {
     const int64_t entry = f[0], settings = f[1];
     return {reinterpret_cast<Entry>(entry), reinterpret_cast<const void*>(settings), f[2], f[3].each<int64_t>()};
+  }
+};
+
+// What is raised for an index that a pass finds out of range, which takes the place of any "{}".
+struct Complaint {
+  bool is_index_error;
+  std::string text;
+
+  static Complaint read(Field f) {
+    return {f[0], f[1].value().toStringRef()};
+  }
+
+  void raise(int64_t culprit) const {
+    std::string message = text;
+    if (const size_t place = message.find("{}"); place != std::string::npos) {
+      message.replace(place, 2, std::to_string(culprit));
+    }
+    TORCH_CHECK_INDEX(!is_index_error, message);
+    TORCH_CHECK(false, message);
   }
 };
 
@@ -49,7 +68,7 @@ struct Way : torch::CustomClassHolder {
   bool fills;  // It writes into results that it is given. If not, it returns its own.
   std::optional<c10::OperatorHandle> op;
   std::optional<std::vector<Pass>> passes;
-  std::string complaint;  // For an index that a pass finds out of range, which takes the place of "{}".
+  std::vector<Complaint> complaints;  // One for each check.
 
   static c10::intrusive_ptr<Way> in_python(bool fills) {
     auto way = c10::make_intrusive<Way>();
@@ -63,10 +82,10 @@ struct Way : torch::CustomClassHolder {
     return way;
   }
 
-  static c10::intrusive_ptr<Way> in_passes(const c10::IValue& passes, std::string complaint) {
+  static c10::intrusive_ptr<Way> in_passes(const c10::IValue& passes, const c10::IValue& complaints) {
     auto way = in_python(true);
     way->passes = Field(passes).each<Pass>();
-    way->complaint = std::move(complaint);
+    way->complaints = Field(complaints).each<Complaint>();
     return way;
   }
 
@@ -81,8 +100,9 @@ struct Way : torch::CustomClassHolder {
         chosen.push_back(position == kNone ? nullptr : all.at(position));
       }
       const Pass::Failure failure = pass.entry(chosen.data(), pass.settings, scratch_of_at_least(pass.scratch_bytes));
-      TORCH_CHECK_INDEX(
-          !failure.happened, std::string(complaint).replace(complaint.find("{}"), 2, std::to_string(failure.culprit)));
+      if (failure.check) {
+        complaints.at(failure.check - 1).raise(failure.culprit);
+      }
     }
   }
 

@@ -201,7 +201,8 @@ def _all_at_once(target, built, kernel, sizes):
 @contextlib.contextmanager
 def lowered_as_for_a_gpu():
     """CPU tensors get the kernels and calls that a GPU's would, so that their values can be checked."""
-    choices = {name: getattr(TARGETS["cuda"], name) for name in ("is_host", "busy_rows", "busy_chunks")}
+    facts = ("is_host", "busy_rows", "busy_chunks", "scatters_in_order")
+    choices = {name: getattr(TARGETS["cuda"], name) for name in facts}
     with (
         mock.patch.multiple(
             TARGETS["cpu"], **choices, batch_launches=partial(batching.batch_launches, kind="cpu")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .ir.dtypes import DType
 from .ir.index import Axis, Index
-from .ir.kernel import Kernel, Store
+from .ir.kernel import Kernel, Scatter, Store
 from .ir.values import Apply, Cast, Checked, Constant, Inside, Load, Position, Reduce, Value, identity
 from .lower.layout import TORCH_DTYPES
 from .routine import Sizes
@@ -79,8 +79,8 @@ class Slice:
         ]
 
     def comparisons(self, noise: torch.Generator) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """A large slice is cut once more, across its column reductions, whose pieces are then combined."""
-        partials = {n: store.partial for n, store in enumerate(self.kernel.stores) if store.partial}
+        """A large slice is cut once more, across what its stores accumulate. The pieces are combined."""
+        partials = {n: s.accumulation for n, s in enumerate(self.kernel.stores) if s.accumulation}
         across = [
             axis
             for axis in self.ranges
@@ -106,7 +106,7 @@ class Slice:
         """What each store should leave. With `noise`, every rounding errs at random by as much as it may."""
         values: dict[Value, Tensor] = {}
         uses = Counter(operand for value in self.kernel.values for operand in value.operands)
-        uses.update(store.value for store in self.kernel.stores)
+        uses.update(operand for store in self.kernel.stores for operand in store.operands)
         for value in self.kernel.values:
             values[value] = self._compute(value, [values[operand] for operand in value.operands], noise)
             for operand in value.operands:
@@ -116,6 +116,8 @@ class Slice:
 
         def stored(store: Store) -> Tensor:
             result, partial = values[store.value], store.partial
+            if store.scatter:
+                return self._scatter(store, store.scatter, values[store.scatter.position], result, noise)
             if partial:
                 result = self._reduce(partial.combine, result, partial.across, noise)
             return result.expand(self.shape(store.index.axes))
@@ -124,8 +126,14 @@ class Slice:
 
     def found(self) -> list[Tensor]:
         """What each store did leave. Chunks are combined, since a column reduction cuts them as it likes."""
-        copies = [(store.partial, self._destination(store)) for store in self.kernel.stores]
-        return [_REDUCTIONS[p.combine](copy, 0).to(copy.dtype) if p else copy[0] for p, copy in copies]
+
+        def left(store: Store) -> Tensor:
+            copies = self._destination(store)
+            if store.partial:
+                return _REDUCTIONS[store.partial.combine](copies, 0).to(copies.dtype)
+            return copies if store.scatter else copies[0]
+
+        return [left(store) for store in self.kernel.stores]
 
     def write(self) -> None:
         """Do the kernel's work in its place."""
@@ -133,7 +141,7 @@ class Slice:
             copies = self._destination(store)
             if store.partial:
                 copies.copy_(self._compute(identity(store.partial.combine, store.value.dtype), [], None))
-            copies[0] = result
+            (copies if store.scatter else copies[0]).copy_(result)
 
     def _compute(self, value: Value, operands: list[Tensor], noise: torch.Generator | None) -> Tensor:
         dtype = _DTYPES[value.dtype]
@@ -142,11 +150,11 @@ class Slice:
                 exact = torch.float64 if value.dtype.is_float else torch.int64
                 result = torch.full(self.shape(()), value.number, dtype=exact, device=self._device)
             case Position(index=index):
-                result = self._position(index)
+                result = self._position(index, operands)
             case Inside(index=index):
                 result = self._inside(index)
             case Load():
-                result = self._load(value)
+                result = self._load(value, operands)
             case Checked():
                 result = operands[0]
             case Cast():
@@ -173,24 +181,50 @@ class Slice:
             result = result + (_blurred(scale, ROUNDINGS * torch.finfo(terms.dtype).eps, noise) - scale)
         return result
 
-    def _load(self, load: Load) -> Tensor:
+    def _scatter(
+        self, store: Store, scatter: Scatter, positions: Tensor, terms: Tensor, noise: torch.Generator | None
+    ) -> Tensor:
+        """With one more dimension in front, for the positions."""
+        extent, kept, whole = (
+            self._number(scatter.extent),
+            self.shape(store.index.axes),
+            self.shape(store.axes),
+        )
+        width = torch.Size(kept).numel()
+        rows = torch.where((positions >= 0) & (positions < extent), positions.long(), extent)  # one to spare
+        places = (rows * width + torch.arange(width, device=self._device).view(kept)).expand(whole).flatten()
+
+        def combined(terms: Tensor) -> Tensor:
+            start = self._compute(identity(scatter.combine, store.value.dtype), [], None).flatten()
+            how = _REDUCTIONS[scatter.combine].__name__
+            result = start.repeat((extent + 1) * width).scatter_reduce_(
+                0, places, terms.expand(whole).flatten(), how
+            )
+            return result.view(extent + 1, *kept)[:extent]
+
+        result = combined(terms)
+        if noise and scatter.combine == "add" and terms.is_floating_point():
+            scale = combined(terms.abs())  # they are added one by one, in any order
+            result = result + (_blurred(scale, ROUNDINGS * torch.finfo(terms.dtype).eps, noise) - scale)
+        return result
+
+    def _load(self, load: Load, looked_up: Sequence[Tensor]) -> Tensor:
         tensor = self._tensors[load.parameter]
-        if not load.index.windows:
+        if load.index is load.index.flat:
             return self._view(tensor, load.index)
         span = 1 + sum(
             (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         )
         inside = self._inside(load.index)
-        positions = torch.where(inside, self._position(load.index), 0)
+        positions = torch.where(inside, self._position(load.index, looked_up), 0)
         return tensor.as_strided([span], [1])[positions].masked_fill(~inside, 0)
 
     def _destination(self, store: Store) -> Tensor:
-        """With one more dimension in front, for the chunks."""
-        chunks, stride = (
-            (store.partial.chunks, self._number(store.partial.stride)) if store.partial else (1, 0)
-        )
+        """With one more dimension in front, for the chunks or the positions."""
+        count = store.partial.chunks if store.partial else store.scatter.extent if store.scatter else 1
+        count, stride = self._number((count, store.accumulation.stride if store.accumulation else 0))
         view = self._view(self._tensors[store.parameter], store.index)
-        return view.as_strided([chunks, *view.shape], [stride, *view.stride()])
+        return view.as_strided([count, *view.shape], [stride, *view.stride()])
 
     def _view(self, tensor: Tensor, index: Index) -> Tensor:
         strides = [self._number(index.stride(axis)) for axis in self.ranges]
@@ -200,9 +234,11 @@ class Slice:
         offset = tensor.storage_offset() + self._number(index.flat.offset) + skipped
         return tensor.as_strided(self.shape(index.axes), strides, offset)
 
-    def _position(self, index: Index) -> Tensor:
+    def _position(self, index: Index, looked_up: Sequence[Tensor] = ()) -> Tensor:
         position = torch.full(self.shape(()), self._number(index.flat.offset), device=self._device)
-        for axis in index.axes:
+        for at, stride in zip(looked_up, index.lookups.values(), strict=True):
+            position = position + at.long() * self._number(stride)
+        for axis in index.flat.axes:
             steps = torch.arange(self.ranges[axis].start, self.ranges[axis].stop, device=self._device)
             position = position + steps.view(self.shape([axis])) * self._number(index.stride(axis))
         return position

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from .ir.index import Axis, points
-from .ir.kernel import Kernel
+from .ir.kernel import Kernel, Scatter, Store, is_contiguous
 from .ir.plan import Plan, Sweep
-from .ir.sizes import hint, provably_at_most
+from .ir.sizes import exact_quotient, hint, provably_at_most
 from .ir.values import Reduce, Value
 
 MOST_VALUES = 400  # keeps compile times and register pressure in hand
@@ -28,6 +28,11 @@ class Refusal:
 def schedule(kernel: Kernel) -> Plan | Refusal:
     if len(kernel.values) > MOST_VALUES or len(kernel.parameters) > MOST_PARAMETERS:
         return Refusal("the kernel would be too large")
+    if any(store.scatter for store in kernel.stores):
+        store, *others = kernel.stores
+        if others or kernel.reductions or not store.scatter:
+            return Refusal("a scatter shares its loops with nothing")
+        return _scattering(kernel, store, store.scatter)
     row_reductions = {reduction.over for reduction in kernel.reductions}
     column_reductions = {(s.partial.across, s.partial.chunks) for s in kernel.stores if s.partial}
     if len(row_reductions) > 1 or len(column_reductions) > 1:
@@ -59,11 +64,20 @@ def schedule(kernel: Kernel) -> Plan | Refusal:
     )
 
 
+def _scattering(kernel: Kernel, store: Store, scatter: Scatter) -> Plan:
+    """The batch axes are those that lie outside the computed position in the result."""
+    batch = tuple(axis for axis in kernel.axes if exact_quotient(store.index.stride(axis), scatter.stride))
+    lane = _most_contiguous(kernel, frozenset(kernel.axes).difference(batch))
+    rows = tuple(axis for axis in kernel.axes if axis not in batch and axis is not lane)
+    return Plan(kernel, batch, rows, reduced=(), lane=lane, chunks=None, sweeps=(), closing=(store,))
+
+
 def _most_contiguous(kernel: Kernel, allowed: frozenset[Axis]) -> Axis | None:
     def waste(axis: Axis) -> float:
         # Lanes that are not neighbours in memory move one at a time, whatever their width.
-        strided = (a for a in kernel.accesses if a.index.stride(axis) not in (0, 1))
-        scattered = sum(hint(points(a.index.axes)) * STRIDED_BYTES for a in strided)
+        strided = (a for a in kernel.accesses if not is_contiguous(a, axis))
+        moved = (a.index.axes if isinstance(a, Store) and a.partial else a.axes for a in strided)
+        scattered = sum(hint(points(axes)) * STRIDED_BYTES for axes in moved)
         idle_lanes = max(1.0, TYPICAL_VECTOR / max(hint(axis.extent), 1))
         return (kernel.traffic + scattered) * idle_lanes
 

@@ -64,6 +64,7 @@ class Target(ABC):
     busy_chunks: int
     channels_last_dtypes: Collection[DType]  # in which its convolutions prefer that layout
     is_host: bool  # if not, each launch and each pass over memory is costly, and reading a value is a wait
+    scatters_in_order: bool  # if not, it adds atomically, and two runs may round differently
     checks_first_launch: bool  # of each kernel, against ATen
 
     # Building

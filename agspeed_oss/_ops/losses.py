@@ -10,7 +10,7 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import View
 from agspeed_oss._compiler.ir.sizes import Size
-from agspeed_oss._compiler.ir.values import Checked, apply, where
+from agspeed_oss._compiler.ir.values import Checked, Complaint, apply, where
 from agspeed_oss._compiler.lower.site import Site, lowers
 
 from .registry import along_channels, decompose_as_torch_does, decomposes, define, widened
@@ -18,7 +18,7 @@ from .registry import along_channels, decompose_as_torch_does, decomposes, defin
 aten = torch.ops.aten
 
 _NONE, _MEAN = 0, 1  # ATen's codes for how a loss is reduced
-_COMPLAINT = "Target {} is out of bounds."
+_COMPLAINT = Complaint(IndexError, "Target {} is out of bounds.")
 
 decompose_as_torch_does("""
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
@@ -29,7 +29,7 @@ decompose_as_torch_does("""
 def _checked_labels(labels: Tensor, classes: int, ignored: int) -> Tensor:
     invalid = labels[(labels != ignored) & ((labels < 0) | (labels >= classes))]
     if invalid.numel():
-        raise IndexError(_COMPLAINT.format(int(invalid[0])))
+        raise IndexError(_COMPLAINT.text.format(int(invalid[0])))
     return labels.to(torch.int32).masked_fill(labels == ignored, -1)
 
 

@@ -4,9 +4,19 @@ import operator
 
 import torch
 
-from agspeed_oss._compiler.ir.index import Window
+from agspeed_oss._compiler.ir.index import Lookup, Window
 from agspeed_oss._compiler.ir.sizes import hint
-from agspeed_oss._compiler.ir.values import Apply, Cast, Constant, Inside, Load, Position, Reduce, identity
+from agspeed_oss._compiler.ir.values import (
+    Apply,
+    Cast,
+    Checked,
+    Constant,
+    Inside,
+    Load,
+    Position,
+    Reduce,
+    identity,
+)
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 
 OPS = {
@@ -32,11 +42,12 @@ def interpret(kernel, *arguments):
     )
 
     def position(index):
-        terms = (
-            hint(s) * (position(a.position) if isinstance(a, Window) else coordinates[a])
-            for a, s in index.terms
-        )
-        return sum(terms, torch.full(shape, hint(index.offset)))
+        return sum((hint(s) * coordinate(a) for a, s in index.terms), torch.full(shape, hint(index.offset)))
+
+    def coordinate(atom):
+        if isinstance(atom, Lookup):
+            return known[atom.position].long()
+        return position(atom.position) if isinstance(atom, Window) else coordinates[atom]
 
     def inside(index):
         result = torch.full(shape, True)
@@ -71,6 +82,9 @@ def interpret(kernel, *arguments):
                 return memory(value.parameter, addresses)[addresses].masked_fill(
                     ~inside(value.index), UNDEFINED
                 )
+            case Checked():
+                assert operands[1].all(), f"a good index is refused in\n{kernel}"
+                return operands[0]
             case Cast():
                 return operands[0]
             case Reduce():
@@ -87,4 +101,13 @@ def interpret(kernel, *arguments):
         if partial := store.partial:  # the first chunk may as well take all rows
             arguments[store.parameter.number].fill_(identity(partial.combine, store.value.dtype).number)
             result = reduce(partial.combine, result, partial.across).to(result.dtype)
-        memory(store.parameter, addresses)[addresses] = result
+        if scatter := store.scatter:
+            at = known[scatter.position].long()
+            counts = (at >= 0) & (at < hint(scatter.extent))
+            addresses = (addresses + at * hint(scatter.stride))[counts]
+            total = memory(store.parameter, addresses).fill_(
+                identity(scatter.combine, store.value.dtype).number
+            )
+            total.scatter_reduce_(0, addresses, result[counts], REDUCTIONS[scatter.combine].__name__)
+        else:
+            memory(store.parameter, addresses)[addresses] = result

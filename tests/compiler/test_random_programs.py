@@ -114,6 +114,21 @@ REDUCTIONS = (
     "F.layer_norm({x}, {y}.shape, {y}.to({x}.dtype), {y}.to({x}.dtype), eps=0.1)",
     "{x} * ({y} > 0.1).sum(-1, keepdim=True)",
 )
+# `picks(x, d, *shape)` has indices along dimension `d`, some of them equal.
+INDEXINGS = (
+    "{x}.index_select({d}, picks({x}, {d}, {k} * 5))",
+    "{x}.gather({d}, picks({x}, {d}, *{x}.shape))",
+    "{x}.gather({d}, picks({x}, {d}, *{x}.sum({d}, keepdim=True).shape))",
+    "{x}[{skip}picks({x}, {d}, {n}, {k}) - {m}]",
+    "{x}[picks({x}, 0, {k}, 1), ..., picks({x}, -1, 7)]",
+    "F.embedding(picks({x}, 0, 3, {k}), {x}.flatten(1), padding_idx={i})",
+    "{x}.index_add({d}, picks({x}, {d}, {y}.shape[{d}]), {y}.to({x}.dtype), alpha={n})",
+    "torch.zeros_like({x}).index_add({d}, picks({x}, {d}, 9), {x}[{skip}picks({x}, {d}, 10)[1:]])",
+    "{x}.scatter_add({d}, picks({x}, {d}, *{x}.shape), {x}.sin())",
+    "{x}.scatter_reduce({d}, picks({x}, {d}, *{x}.shape), {x}.cos(), 'sum', include_self={m} == 1)",
+    "{x}.scatter({d}, picks({x}, {d}, *{x}.shape), 0.5)",
+    "{x}.index_put((picks({x}, 0, 6), picks({x}, 1, {n}, 6)), {y}.mean().to({x}.dtype), accumulate=True)",
+)
 # What we rewrite, or give a routine. {v} is {x} with four dimensions.
 LAYERS = (
     "F.max_pool2d({v}, {n})",
@@ -146,7 +161,7 @@ WRITES = (
 )
 # A reduction inside the graph makes the gradient before it a constant, or a broadcast.
 ENDINGS = ("", "", "", ".sum()", ".sum(-1)", ".sum(0, keepdim=True)")
-PURE = (VIEWS, VIEWS, VIEWS, MAPS, MAPS, ASSEMBLIES, REDUCTIONS, REDUCTIONS)
+PURE = (VIEWS, VIEWS, VIEWS, MAPS, MAPS, ASSEMBLIES, REDUCTIONS, REDUCTIONS, INDEXINGS)
 
 
 def zeros(x):
@@ -154,7 +169,12 @@ def zeros(x):
     return torch.zeros_like(x[..., 0], dtype=torch.int64).flatten()
 
 
-NAMES = {"torch": torch, "F": F, "zeros": zeros}
+def picks(x, dim, *shape):
+    numbers = torch.arange(math.prod(shape), device=x.device)
+    return (numbers * numbers // 3 % x.shape[dim]).view(shape)
+
+
+NAMES = {"torch": torch, "F": F, "zeros": zeros, "picks": picks}
 
 
 @dataclass(frozen=True)
@@ -212,7 +232,7 @@ def draw_statement(random, template, new, tensors):
 def try_statement(statement, new, tensors):
     """Its result, or None if eager refuses it or it is of no use."""
     scope = NAMES | tensors
-    with contextlib.suppress(RuntimeError, IndexError, ValueError):
+    with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
         exec(statement, scope)
         result = scope[new]
         if result.numel() <= MOST_ELEMENTS and result.dim() <= 5 and (result.abs() < 200).all():

@@ -32,6 +32,8 @@ OPS = """
     transpose unbind unfold unsqueeze view
     bfloat16 bool byte half int long
     addmm bmm copysign mm
+    __getitem__ gather index_add index_copy index_put index_select scatter scatter_add scatter_reduce.amax
+    scatter_reduce.amin scatter_reduce.mean scatter_reduce.sum take_along_dim
 """
 FUNCTIONAL = """
     batch_norm binary_cross_entropy binary_cross_entropy_with_logits celu cross_entropy elu gelu glu
@@ -46,7 +48,12 @@ QUICK_NAMES = ["constant_pad_nd", "pow", "slice_scatter", "var_mean", "nn.functi
 SAMPLES_PER_GRAPH = 8
 MOST_SAMPLES = {"nn.functional.max_pool2d": 64, "nn.functional.max_pool3d": 64}  # of over a thousand
 SLACKS = {"nn.functional.nll_loss": 32}  # its samples have both signs, so a loss is small beside its terms
-DECLINED = {"a tensor is empty", "its step does not divide the dimension"}  # the only excuses for a fallback
+DECLINED = {  # the only excuses for a fallback
+    "a tensor is empty",
+    "a tensor has no dimensions",
+    "its step does not divide the dimension",
+    "its indices span only part of the tensor",
+}
 LEFT_TO_ATEN = {
     "copysign": {"aten.copysign"},  # these two are here for their layouts
     "rrelu": {"aten.rrelu_with_noise_functional", "aten.rrelu_with_noise_backward"},
@@ -206,8 +213,8 @@ def test_samples(name, backend, exhaustive):
     if name.endswith(("nll_loss", "cross_entropy")):  # ATen keeps a loss that has no batch dimension
         samples = [sample for sample in samples if sample.input.dim() > 1]
     op = F.scaled_dot_product_attention if name.endswith("attention") else info.op  # torch's reseeds
-    # Our masks differ from eager's, and the last three change the weight, or the kind of its gradient.
-    unlike_eager = ("dropout_p", "max_norm", "sparse", "scale_grad_by_freq")
+    # Our masks differ from eager's, and the last two change the weight, or the kind of its gradient.
+    unlike_eager = ("dropout_p", "max_norm", "sparse")
     samples = [sample for sample in samples if not any(map(sample.kwargs.get, unlike_eager))]
     random.Random(0).shuffle(samples)
     # The first reads its input's memory, and ATen's backward of the second refuses other layouts.

@@ -331,7 +331,7 @@ ATTENTION = {"_scaled_dot_product_flash_attention_for_cpu" + suffix for suffix i
 @pytest.mark.parametrize(
     ("workload", "left"),
     [
-        (tiny_workloads.llama, {"mm", "embedding", "embedding_dense_backward", *ATTENTION}),
+        (tiny_workloads.llama, {"mm", *ATTENTION}),
         (tiny_workloads.efficientnet_b0, {"mm", "addmm", "convolution", "convolution_backward"}),
     ],
 )

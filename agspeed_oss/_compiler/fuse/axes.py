@@ -95,6 +95,8 @@ class Alignment:
 
     def unify(self, first: Index, second: Index, numbers: Iterator[int]) -> Alignment | None:
         """Extend this so that the first kernel's index equals the second's."""
+        if first.lookups or second.lookups:
+            return None
         first, second = first.substitute(self.substitution), second.substitute(self.substitution)
         if first is second:
             return self

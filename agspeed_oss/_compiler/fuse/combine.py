@@ -3,12 +3,12 @@
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 
-from ..ir.index import ZERO, Axis, Index
+from ..ir.index import ZERO, Axis, Index, affine, points
 from ..ir.kernel import Kernel, Store, canonical
 from ..ir.program import Buffer, Launch, Variable
-from ..ir.values import Checked, Load, Parameter, Rewrite, Value
+from ..ir.values import Load, Parameter, Rewrite, Value
 from ..schedule import Refusal, schedule
-from .axes import Alignment, Split, fresh_numbers, invert
+from .axes import Alignment, Split, Substitution, fresh_numbers, invert
 
 # A kernel, and for each of its parameters a position in the joint list of both launches' buffers.
 Outcome = tuple[Kernel, tuple[int, ...]] | Refusal
@@ -84,10 +84,26 @@ def _inline(producer: Kernel, consumer: Kernel, positions: tuple[int, ...]) -> O
     for load, solution in zip(loads, solutions, strict=True):
         if not isinstance(solution, dict):
             return Refusal("the consumer's index is not affine in the producer's axes")
-        if load.index.windows and any(isinstance(value, Checked) for value in producer.values):
-            return Refusal("a bounds check would see positions outside its tensor")
+        if not all(_visits_all(check.axes, solution) for check in producer.checks):
+            return Refusal("a bounds check would not see exactly the indices of its tensor")
+        guards = (window.position for index in producer.indices for window in index.windows)
+        if any(solution[axis].lookups for guard in guards for axis in guard.axes):
+            return Refusal("a window would move with the data")
         recomputed[load] = Rewrite(solution)(store.value)
-    return _scheduled(_rewritten(consumer, Rewrite({}, lambda load: recomputed.get(load, load))).stores)
+    rewrite = Rewrite({}, lambda load: recomputed.get(load, load))
+    fused = _rewritten(consumer, rewrite)
+    if any(rewrite(position) not in fused.values for load in loads for position in load.index.lookups):
+        return Refusal("the producer is the same wherever it is looked up, so a bounds check would be lost")
+    return _scheduled(fused.stores)
+
+
+def _visits_all(axes: frozenset[Axis], solution: Substitution) -> bool:
+    """Whether the consumer reaches each point of these axes of the producer, and no other."""
+    reached = [solution[axis] for axis in axes]
+    return points(affine((at, 1) for at in reached).axes) == points(axes) and all(
+        at is at.flat and (at.offset, at.largest) == (0, axis.extent - 1)
+        for axis, at in zip(axes, reached, strict=True)
+    )
 
 
 @lru_cache(maxsize=16384)
@@ -100,8 +116,8 @@ def _merge(first: Kernel, second: Kernel, positions: tuple[int, ...]) -> Outcome
     alignment = Alignment({})
     for load in second.loads:
         if store := written.get(load.parameter):
-            if store.partial:
-                return Refusal("a column reduction is incomplete until its kernel ends")
+            if store.accumulation:
+                return Refusal("a column reduction or a scatter is incomplete until its kernel ends")
             extended = alignment.unify(store.index, load.index, numbers)
             if extended is None:
                 return Refusal("the consumer reads elements that other iterations write")

@@ -18,6 +18,7 @@ RECOMPUTE_BUDGET = 10  # extra instructions per element that are cheaper than a 
 LAUNCH_BOUND_BYTES = 4 << 20  # below this, one launch fewer is gain enough
 LEAST_SAVING = 0.02
 SHORT_LANE = 32  # a loop of fewer elements leaves much of its vectors idle
+GATHER_COST = 8  # instructions that one more load at a computed position is worth, in cache misses
 BROADCAST_FROM = 16  # times as many points in the consumer
 MERGE_REACH = 48  # how many steps back to look for a partner; farther ones would stretch lifetimes
 
@@ -151,7 +152,7 @@ def _has_effects(step: Step) -> bool:
 
 def _extra_work(producer: Launch, consumers: list[Launch]) -> float:
     """Instructions per element that inlining adds, by computing an element more than once."""
-    evaluations = 0
+    evaluations, is_gathered = 0, False
     for consumer in consumers:
         axes = consumer.kernel.axes
         for load in consumer.kernel.loads:
@@ -159,8 +160,11 @@ def _extra_work(producer: Launch, consumers: list[Launch]) -> float:
                 # A value is hoisted out of the inner loops that it does not vary along.
                 depth = max((axes.index(axis) + 1 for axis in load.axes), default=0)
                 evaluations += hint(points(axes[:depth]))
+                is_gathered |= bool(load.index.lookups)
     elements = max(hint(points(producer.kernel.axes)), 1)
-    return cost(producer.kernel.values) * (evaluations / elements - 1)
+    loads = producer.kernel.loads
+    gathers = len(loads[1:]) if is_gathered else sum(bool(load.index.lookups) for load in loads)
+    return (cost(producer.kernel.values) + GATHER_COST * gathers) * (evaluations / elements - 1)
 
 
 def _worth_recomputing(producer: Launch, consumers: list[Launch]) -> bool:

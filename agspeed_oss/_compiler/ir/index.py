@@ -1,13 +1,17 @@
-"""Affine indices: `offset + stride * atom + ...`, with strides that are never negative."""
+"""Indices: `offset + stride * atom + ...`, with strides that are never negative."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from .interning import Interned
 from .sizes import Size, product
+
+if TYPE_CHECKING:
+    from .values import Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +51,25 @@ class Window(metaclass=Interned):
         return f"({self.position} in :{self.extent})"
 
 
-Atom = Axis | Window
+@dataclass(frozen=True, eq=False)
+class Lookup(metaclass=Interned):
+    """A position that is computed, so that a load at it is a gather. Build one with `lookup`.
+
+    That confines it to `range(extent)` whatever the data are, so range analysis can treat it like an axis.
+    """
+
+    position: Value
+    extent: Size
+
+    @cached_property
+    def index(self) -> Index:
+        return Index(0, ((self, 1),))
+
+    def __str__(self) -> str:
+        return f"(? in :{self.extent})"
+
+
+Atom = Axis | Window | Lookup
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,18 +90,34 @@ class Index(metaclass=Interned):
         return tuple(dict.fromkeys(w for window in direct for w in (*window.position.windows, window)))
 
     @cached_property
+    def lookups(self) -> dict[Value, Size]:
+        """Each computed position, with its stride. A window may hold none."""
+        strides: dict[Value, Size] = {}
+        for atom, stride in self.terms:
+            if isinstance(atom, Lookup):
+                strides[atom.position] = strides.get(atom.position, 0) + stride
+        return strides
+
+    @cached_property
     def flat(self) -> Index:
-        """The same number without its guards: a function of axes alone."""
-        if not self.windows:
+        """The same number without its guards and its lookups: an affine function of axes alone."""
+        if not self.windows and not self.lookups:
             return self
         parts = (
-            (atom.position.flat if isinstance(atom, Window) else atom.index, s) for atom, s in self.terms
+            (atom.position.flat if isinstance(atom, Window) else atom.index, stride)
+            for atom, stride in self.terms
+            if not isinstance(atom, Lookup)
         )
         return affine(parts, self.offset)
 
     @cached_property
+    def irregular_axes(self) -> frozenset[Axis]:
+        """Those along which a lookup varies."""
+        return frozenset().union(*(position.axes for position in self.lookups))
+
+    @cached_property
     def axes(self) -> frozenset[Axis]:
-        return frozenset(atom for atom, _ in self.flat.terms if isinstance(atom, Axis))
+        return self.irregular_axes.union(atom for atom, _ in self.flat.terms if isinstance(atom, Axis))
 
     @cached_property
     def largest(self) -> Size:
@@ -88,8 +126,15 @@ class Index(metaclass=Interned):
     def stride(self, axis: Axis | None) -> Size:
         return self.flat.strides.get(axis, 0) if axis else 0
 
-    def substitute(self, mapping: Mapping[Axis, Index]) -> Index:
+    def substitute(
+        self, mapping: Mapping[Axis, Index], rewrite: Callable[[Value], Value] | None = None
+    ) -> Index:
+        """An index with lookups needs `rewrite`, which does the same to their positions."""
+
         def image(atom: Atom) -> Index:
+            if isinstance(atom, Lookup):
+                assert rewrite
+                return Lookup(rewrite(atom.position), atom.extent).index
             if isinstance(atom, Window):
                 return Window(atom.position.substitute(mapping), atom.extent).index
             return mapping.get(atom, atom.index)

@@ -7,10 +7,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from .index import ZERO, Axis, Index, in_order, points
+from .index import ZERO, Axis, Index, Lookup, in_order, points
 from .interning import Interned
 from .sizes import Size, Symbol, hint, symbols_of
-from .values import Apply, Combine, Constant, Indexed, Load, Parameter, Reduce, Rewrite, Value, topological
+from .values import (
+    Apply,
+    Checked,
+    Combine,
+    Complaint,
+    Constant,
+    Indexed,
+    Load,
+    Parameter,
+    Reduce,
+    Rewrite,
+    Value,
+    topological,
+)
 
 
 @dataclass(frozen=True)
@@ -29,19 +42,47 @@ class Partial:
 
 
 @dataclass(frozen=True)
+class Scatter:
+    """Makes a store accumulate at a computed position, which adds `position * stride` to its index.
+
+    The result is dense, and starts from the identity. Several points of `across` may meet in one element.
+    A point whose position is outside `range(extent)` is left out.
+    """
+
+    combine: Combine
+    across: frozenset[Axis]
+    position: Value
+    extent: Size
+    stride: Size
+
+
+@dataclass(frozen=True)
 class Store:
     parameter: Parameter
     index: Index
     value: Value
     partial: Partial | None = None
+    scatter: Scatter | None = None
+
+    @property
+    def accumulation(self) -> Partial | Scatter | None:
+        return self.partial or self.scatter
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.scatter.position, self.value) if self.scatter else (self.value,)
 
     @property
     def axes(self) -> frozenset[Axis]:
-        return self.index.axes | self.partial.across if self.partial else self.index.axes
+        return self.index.axes | self.accumulation.across if self.accumulation else self.index.axes
 
     def rewritten(self, rewrite: Rewrite, parameter: Parameter | None = None) -> Store:
         partial = self.partial and replace(self.partial, across=rewrite.axes(self.partial.across))
-        return Store(parameter or self.parameter, rewrite.index(self.index), rewrite(self.value), partial)
+        scatter = self.scatter and replace(
+            self.scatter, across=rewrite.axes(self.scatter.across), position=rewrite(self.scatter.position)
+        )
+        index, value = rewrite.index(self.index), rewrite(self.value)
+        return Store(parameter or self.parameter, index, value, partial, scatter)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +91,7 @@ class Kernel(metaclass=Interned):
 
     @cached_property
     def values(self) -> list[Value]:
-        return topological(store.value for store in self.stores)
+        return topological(operand for store in self.stores for operand in store.operands)
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -59,6 +100,14 @@ class Kernel(metaclass=Interned):
     @cached_property
     def reductions(self) -> list[Reduce]:
         return [value for value in self.values if isinstance(value, Reduce)]
+
+    @cached_property
+    def checks(self) -> list[Checked]:
+        return [value for value in self.values if isinstance(value, Checked)]
+
+    @cached_property
+    def complaints(self) -> list[Complaint]:
+        return list(dict.fromkeys(check.complaint for check in self.checks))
 
     @cached_property
     def accesses(self) -> list[Store | Load]:
@@ -78,7 +127,8 @@ class Kernel(metaclass=Interned):
 
     @cached_property
     def reduced_sets(self) -> set[frozenset[Axis]]:
-        return {r.over for r in self.reductions} | {s.partial.across for s in self.stores if s.partial}
+        across = {store.accumulation.across for store in self.stores if store.accumulation}
+        return across | {reduction.over for reduction in self.reductions}
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -87,7 +137,8 @@ class Kernel(metaclass=Interned):
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        sizes = [axis.extent for axis in self.axes] + [s.partial.stride for s in self.stores if s.partial]
+        sizes = [axis.extent for axis in self.axes] + [s.scatter.extent for s in self.stores if s.scatter]
+        sizes += [store.accumulation.stride for store in self.stores if store.accumulation]
         for index in self.indices:
             sizes += [index.offset, *index.strides.values(), *(window.extent for window in index.windows)]
         return tuple(sorted(symbols_of(sizes)))
@@ -105,16 +156,41 @@ class Kernel(metaclass=Interned):
             how = ""
             if partial := store.partial:
                 how = f" ({partial.combine} across {_listed(partial.across)} in {partial.chunks} chunks)"
+            elif scatter := store.scatter:
+                at = f"{scatter.stride}*({names[scatter.position]} in :{scatter.extent})"
+                how = f" ({scatter.combine} across {_listed(scatter.across)} at {at})"
             lines.append(f"  {store.parameter}[{store.index}] = {names[store.value]}{how}")
         return "\n".join(lines)
 
 
 def footprint(access: Store | Load) -> int:
-    return hint(points(access.index.axes)) * access.parameter.dtype.bits // 8
+    elements = points(access.index.axes)
+    if isinstance(access, Store) and access.scatter:
+        elements = elements * (access.scatter.extent + points(access.scatter.across))
+    return hint(elements) * access.parameter.dtype.bits // 8
+
+
+def is_contiguous(access: Store | Load, axis: Axis | None) -> bool:
+    """Whether neighbours along the axis are one element, or neighbours in memory."""
+    if (
+        isinstance(access, Store)
+        and access.scatter
+        and axis in access.scatter.across | access.scatter.position.axes
+    ):
+        return False
+    return access.index.stride(axis) in (0, 1) and axis not in access.index.irregular_axes
 
 
 def _listed(axes: Iterable[Axis]) -> str:
     return " ".join(map(str, in_order(axes)))
+
+
+def _spelled(index: Index, names: dict[Value, str]) -> str:
+    text = str(index)
+    for atom in index.strides:
+        if isinstance(atom, Lookup):
+            text = text.replace("?", names[atom.position], 1)
+    return text
 
 
 def _describe(value: Value, names: dict[Value, str]) -> str:
@@ -123,9 +199,11 @@ def _describe(value: Value, names: dict[Value, str]) -> str:
         case Constant():
             return value.literal
         case Load():
-            return f"{value.parameter}[{value.index}]"
+            return f"{value.parameter}[{_spelled(value.index, names)}]"
         case Indexed():
-            operands = str(value.index)
+            operands = _spelled(value.index, names)
+        case Checked(complaint=complaint):
+            operands += f", {complaint.error.__name__}({complaint.about('{}', complaint.size)!r})"
         case Apply():
             return f"{value.op}({operands})"
         case Reduce():
@@ -158,7 +236,12 @@ def _contiguous_runs(kernel: Kernel) -> Sequence[list[Axis]]:
         )
 
     widest = max((access.index for access in kernel.accesses), key=lambda index: len(index.axes))
-    ordered = sorted(kernel.axes, key=lambda axis: (axis in widest.axes, -hint(widest.stride(axis))))
+
+    def spacing(axis: Axis) -> int:
+        jumps = (stride for position, stride in widest.lookups.items() if axis in position.axes)
+        return hint(sum(jumps, widest.stride(axis)))
+
+    ordered = sorted(kernel.axes, key=lambda axis: (axis in widest.axes, -spacing(axis)))
     runs = [ordered[:1]] if ordered else []
     for outer, inner in itertools.pairwise(ordered):
         if nests(outer, inner):

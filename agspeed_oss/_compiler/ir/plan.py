@@ -6,12 +6,14 @@ for batch, chunk:                     in parallel
             for each sweep:
                 for reduced: accumulate the sweep's reductions, do its stores
             do the closing stores
+
+A scatter is alone in its kernel. Its batches have separate parts of the result, and its rows may meet.
 """
 
 from dataclasses import dataclass
 
 from .index import Axis
-from .kernel import Kernel, Store
+from .kernel import Kernel, Scatter, Store
 from .values import Reduce
 
 
@@ -26,7 +28,7 @@ class Sweep:
 @dataclass(frozen=True)
 class Plan:
     kernel: Kernel
-    batch: tuple[Axis, ...]  # kept apart by partial stores
+    batch: tuple[Axis, ...]  # kept apart by partial stores, or by a scatter
     rows: tuple[Axis, ...]
     reduced: tuple[Axis, ...]
     lane: Axis | None  # the most contiguous axis, along which vectors lie; None if there are no axes
@@ -45,7 +47,13 @@ class Plan:
         return [store for store in self.kernel.stores if store.partial]
 
     @property
+    def scatter(self) -> Scatter | None:
+        return self.kernel.stores[0].scatter
+
+    @property
     def family(self) -> str:
+        if self.scatter:
+            return "scatter"
         if self.chunks:
             return "row+column" if self.reduced else "column"
         return ("map", "row", "outer")[min(len(self.reduced), 2)]

@@ -14,9 +14,9 @@ from functools import cached_property
 from typing import Literal
 
 from .dtypes import DType
-from .index import Axis, Index, affine
+from .index import Axis, Index, Lookup, affine
 from .interning import Interned
-from .sizes import Polynomial
+from .sizes import Polynomial, Size
 
 Combine = Literal["add", "maximum", "minimum"]
 
@@ -135,6 +135,10 @@ class Constant(Value):
 class Indexed(Value):
     index: Index
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return tuple(self.index.lookups)
+
     @cached_property
     def axes(self) -> frozenset[Axis]:
         return self.index.axes
@@ -189,13 +193,25 @@ class Apply(Value):
         return self.arguments
 
 
+@dataclass(frozen=True)
+class Complaint:
+    """What eager raises for an index that is out of range."""
+
+    error: type[IndexError] | type[RuntimeError]
+    text: str  # it may have "{}" for the index, and "{size}"
+    size: Size = 0
+
+    def about(self, index: object, size: object) -> str:
+        return self.text.format(index, size=size)
+
+
 @dataclass(frozen=True, eq=False)
 class Checked(Value):
-    """An integer label. Where `valid` is false, the launch fails with an index error."""
+    """An index or a label, in 64 bits. Where `valid` is false, the launch fails once it has ended."""
 
     label: Value
     valid: Value
-    complaint: str  # with "{}" for the label
+    complaint: Complaint
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -236,6 +252,11 @@ def inside(coordinates: Iterable[Index]) -> Value:
     return Inside(DType.BOOL, affine((at, 1) for at in coordinates if at.windows))
 
 
+def lookup(position: Value, extent: Size) -> Index:
+    """A computed integer as a coordinate. Outside `range(extent)` it counts as 0."""
+    return Lookup(where((position >= 0) & (position < extent), position, 0), extent).index
+
+
 def identity(combine: Combine, dtype: DType) -> Value:
     """What a reduction starts from."""
     largest = math.inf if dtype.is_float else 2 ** (dtype.bits - 1) - 1
@@ -271,7 +292,8 @@ class Rewrite:
         self._done: dict[Value, Value] = {}
 
     def index(self, index: Index) -> Index:
-        return index if index.axes.isdisjoint(self.mapping) else index.substitute(self.mapping)
+        is_untouched = index.axes.isdisjoint(self.mapping) and not index.lookups
+        return index if is_untouched else index.substitute(self.mapping, self)
 
     def axes(self, axes: frozenset[Axis]) -> frozenset[Axis]:
         return frozenset().union(*(self.mapping.get(axis, axis.index).axes for axis in axes))

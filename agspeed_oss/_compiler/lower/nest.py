@@ -1,4 +1,4 @@
-"""The vocabulary in which lowering rules are written: load, compute, reduce, store."""
+"""The vocabulary in which lowering rules are written: load, compute, reduce, scatter, store."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ import torch
 
 from ..ir.dtypes import DType
 from ..ir.index import ZERO, Axis, Index, affine, points, row_major
-from ..ir.kernel import Kernel, Partial, Store, canonical
+from ..ir.kernel import Kernel, Partial, Scatter, Store, canonical
 from ..ir.program import Buffer, View
-from ..ir.sizes import Size, hint, product
+from ..ir.sizes import Size, hint, product, provably_at_most
 from ..ir.values import (
     Combine,
     Load,
     Operand,
     Parameter,
+    Position,
     Reduce,
     Rewrite,
     Value,
@@ -33,6 +34,7 @@ Emit = Callable[[Kernel, tuple[Buffer, ...]], None]
 SHORT_COLUMN = 32  # up to here, partial sums would cost more than they save
 CHUNK_ROWS = (16, 1024)  # fewer make the partial sums too large; more lose precision in one running sum
 LONG_ROW, SHORTEST_PIECE = 16384, 1024
+FEW_SOURCES, FEW_PLACES = 4, 8  # up to either, a scatter compares each source with each place
 LONGEST_SHIFTED_SUM = 4096  # at worst, it loses this many units in the last place
 
 
@@ -74,7 +76,7 @@ class Nest:
     def load_at(self, view: View, coordinates: Sequence[Index], outside: Operand | None = 0) -> Value:
         """The view's element, or `outside` where a coordinate leaves its window. None lets it be anything."""
         dims = zip(coordinates, view.sizes, view.strides, strict=True)
-        index = affine(((at, stride) for at, size, stride in dims if size != 1), view.offset)
+        index = affine(((at, stride) for at, size, stride in dims if size != 1 or at.lookups), view.offset)
         value = Load(view.dtype, index, self._parameter(view.buffer)).to(view.dtype.widened)
         if outside is None or not any(at.windows for at in coordinates):
             return value
@@ -86,12 +88,38 @@ class Nest:
         self, value: Value, dtype: DType, dims: Collection[int] | None = None, strides: Sizes | None = None
     ) -> View:
         """Write to a new buffer that spans `dims` and has size 1 elsewhere, by default in loop order."""
-        sizes = tuple(size if dims is None or dim in dims else 1 for dim, size in enumerate(self.sizes))
-        buffer = Buffer(dtype, self._device, sizes, strides or dense_strides(sizes, self._order))
-        spanned = (dim for dim in self._axes if sizes[dim] != 1)
-        index = affine((self._axes[dim].index, buffer.strides[dim]) for dim in spanned)
-        self._launch(Store(self._parameter(buffer), index, value.to(dtype)))
+        dims = self.others(()) if dims is None else dims
+        buffer = self._buffer(dtype, dims, strides)
+        self._launch(Store(self._parameter(buffer), self._index(buffer, dims), value.to(dtype)))
         return buffer.whole
+
+    def scatter(
+        self, combine: Combine, value: Value, position: Value, dims: Collection[int], into: int
+    ) -> View:
+        """For each place along `into`, the values along `dims` whose `position` it is, combined.
+
+        Neither varies along `into`. The result has size 1 in `dims`.
+        """
+        kept = self.others(dims)
+        if self._scatters_by_comparing(dims, into):
+            is_here = apply("eq", position, Position(position.dtype, self.coordinates[into]))
+            terms = where(is_here, value, identity(combine, value.dtype))
+            return self.store(self.reduce(combine, terms, dims), value.dtype, kept)
+        buffer, across = self._buffer(value.dtype, kept), frozenset(self._over_and_kept(dims)[0])
+        how = Scatter(combine, across, position, self.sizes[into], buffer.strides[into])
+        index = self._index(buffer, self.others([*dims, into]))
+        self._launch(Store(self._parameter(buffer), index, value, scatter=how))
+        return buffer.whole
+
+    def scatters_in_order(self, dims: Collection[int], into: int) -> bool:
+        """Whether two runs of such a scatter round alike."""
+        return self._target.scatters_in_order or self._scatters_by_comparing(dims, into)
+
+    def _scatters_by_comparing(self, dims: Collection[int], into: int) -> bool:
+        """Then it is a map or a reduction, which fuses with its neighbours."""
+        return provably_at_most(self.count(dims), FEW_SOURCES) or provably_at_most(
+            self.sizes[into], FEW_PLACES
+        )
 
     def once(self, value: Value) -> Value:
         """The same value, computed only along the axes that it varies along."""
@@ -198,6 +226,13 @@ class Nest:
         parameter = self._temporary(value.dtype, axes)
         self._launch(Store(parameter, row_major(axes), value))
         return Load(value.dtype, row_major(axes), parameter)
+
+    def _buffer(self, dtype: DType, dims: Collection[int], strides: Sizes | None = None) -> Buffer:
+        sizes = tuple(size if dim in dims else 1 for dim, size in enumerate(self.sizes))
+        return Buffer(dtype, self._device, sizes, strides or dense_strides(sizes, self._order))
+
+    def _index(self, buffer: Buffer, dims: Collection[int]) -> Index:
+        return affine((axis.index, buffer.strides[dim]) for dim, axis in self._axes.items() if dim in dims)
 
     def _temporary(self, dtype: DType, axes: list[Axis]) -> Parameter:
         return self._parameter(Buffer(dtype, self._device, (points(axes),), (1,)))

@@ -31,6 +31,7 @@ class Cpu(Target):
     busy_rows, busy_chunks = 4, 64
     channels_last_dtypes = (DType.F16, DType.BF16, DType.F32)
     is_host = True
+    scatters_in_order = True
     checks_first_launch = False
     long_step_seconds = 0.02
 

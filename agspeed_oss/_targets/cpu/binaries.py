@@ -29,8 +29,8 @@ class Pass(NamedTuple):
     scratch_bytes: int = 0
 
 
-def in_passes(passes: Sequence[Pass], complaint: str = "{}") -> Work:
-    """`complaint` is the message for an index that is out of range."""
+def in_passes(passes: Sequence[Pass], complaints: Iterable[tuple[type[Exception], str]] = ()) -> Work:
+    """`complaints` has what each check raises, with "{}" for the index that is out of range."""
     encoded = tuple(
         (
             ctypes.cast(each.function, ctypes.c_void_p).value,
@@ -40,7 +40,8 @@ def in_passes(passes: Sequence[Pass], complaint: str = "{}") -> Work:
         )
         for each in passes
     )
-    way = torch.classes.agspeed_executor.Way.in_passes(encoded, complaint)
+    raised = tuple((error is IndexError, text) for error, text in complaints)
+    way = torch.classes.agspeed_executor.Way.in_passes(encoded, raised)
 
     def run(tensors: Sequence[torch.Tensor], _kept_alive: object = passes) -> None:
         way.run_passes(tensors)

@@ -79,6 +79,11 @@ struct Reduction {
   }
 };
 
+template <class V, V (*combine)(V, V), class T>
+AG_INLINE void accumulate(T& total, T value) {
+  total = combine(splat(total), splat(value))[0];
+}
+
 // A row of values that one sweep leaves for the next.
 template <class V>
 struct Carried {
@@ -98,16 +103,17 @@ struct Settings {
   const f64* numbers;  // those on which the kernels that share this function disagree
 };
 
-// Whether an index was out of range, and which.
+// Which check first found an index out of range, counting from 1, and that index.
 struct Failure {
-  i64 happened, culprit;
+  i64 check, culprit;
 
-  AG_ALWAYS i64x check(i64x indices, Mask valid, int count) {
+  __attribute__((cold, noinline)) void report(i64 number, i64 index) {
+    i64 none = 0;
+    if (__atomic_compare_exchange_n(&check, &none, number, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) culprit = index;
+  }
+  AG_ALWAYS i64x unless(Mask valid, i64 number, i64x indices, int count) {
     for (int lane = 0; lane < count; ++lane)
-      if (!valid[lane]) {
-        __atomic_store_n(&culprit, indices[lane], __ATOMIC_RELAXED);
-        __atomic_store_n(&happened, 1, __ATOMIC_RELAXED);
-      }
+      if (!valid[lane]) report(number, indices[lane]);
     return indices;
   }
 };
@@ -142,11 +148,14 @@ template <class... Extents>
 Odometer(i64, Extents...) -> Odometer<sizeof...(Extents)>;
 
 // How a launch is cut into tasks: batches, each into chunks of rows, each into blocks of lanes.
+// For a scatter these are rows of its result, so that no two tasks meet, and the order of a sum is fixed.
 struct Grid {
   i64 batches, rows, chunks, lanes, span;
 
   struct Tile {
     i64 batch, chunk, first_row, last_row, first_lane, last_lane;
+
+    bool owns(i64 row) const { return u64(row - first_row) < u64(last_row - first_row); }
   };
 
   i64 blocks() const { return (lanes + span - 1) / span; }

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from agspeed_oss._compiler.ir.index import points
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.sizes import hint
-from agspeed_oss._compiler.ir.values import Checked, cost
+from agspeed_oss._compiler.ir.values import cost
 from agspeed_oss._compiler.routine import Sizes, Work
 from agspeed_oss._compiler.target import BuiltKernel
 from agspeed_oss._support import ranks, workers
@@ -75,7 +77,7 @@ def build(plans: Mapping[str, Plan], cache: Cache) -> list[BuiltKernel]:
 def configs(plan: Plan) -> list[Config]:
     kernel, lane = plan.kernel, plan.free_lane
     chunks = plan.chunks or max(1, min(hint(points(plan.rows)), TASKS))
-    lanes = hint(lane.extent) if lane else 1
+    lanes = hint(lane.extent) if lane and not plan.scatter else 1
     blocks = TASKS // (8 * chunks * hint(points(plan.batch)))
     spans = [WHOLE if blocks < 2 or lanes <= SPAN_UNIT else -(-lanes // (blocks * SPAN_UNIT)) * SPAN_UNIT]
     if lanes > SPAN_UNIT and plan.rows and any(a.index.stride(lane) not in (0, 1) for a in kernel.accesses):
@@ -91,11 +93,13 @@ def configs(plan: Plan) -> list[Config]:
 
 
 def _prepare(function: Any, plan: Plan, numbers: Sequence[float], config: Config, sizes: Sizes) -> Work:
-    kernel = plan.kernel
+    kernel, chunks = plan.kernel, config.chunks
+    if plan.scatter and config.threaded:  # each chunk reads all positions, so there are as few as will do
+        chunks = -(-torch.get_num_threads() // max(sizes(points(plan.batch)), 1))
     settings = Settings(
-        *(config.chunks, config.span, config.threaded),
+        *(chunks, config.span, config.threaded),
         (ctypes.c_int64 * len(kernel.symbols))(*(sizes.values[symbol] for symbol in kernel.symbols)),
         (ctypes.c_double * len(numbers))(*numbers),
     )
-    complaint = next((value.complaint for value in kernel.values if isinstance(value, Checked)), "{}")
-    return binaries.in_passes([binaries.Pass(function, settings, range(len(kernel.parameters)))], complaint)
+    complaints = [(each.error, each.about("{}", sizes(each.size))) for each in kernel.complaints]
+    return binaries.in_passes([binaries.Pass(function, settings, range(len(kernel.parameters)))], complaints)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from agspeed_oss._compiler.ir.dtypes import DType
-from agspeed_oss._compiler.ir.index import Axis, Index, points
-from agspeed_oss._compiler.ir.kernel import Store
+from agspeed_oss._compiler.ir.index import Axis, Index, affine, points
+from agspeed_oss._compiler.ir.kernel import Scatter, Store, is_contiguous
 from agspeed_oss._compiler.ir.plan import Plan, Sweep
 from agspeed_oss._compiler.ir.sizes import Size
 from agspeed_oss._compiler.ir.values import (
@@ -60,8 +60,9 @@ def render(plan: Plan) -> str:
     symbols = "".join(
         f"\n  const i64 {s.name} = settings.symbols[{n}];" for n, s in enumerate(kernel.symbols)
     )
+    shared_out = plan.scatter.extent if plan.scatter else points(plan.rows)
     batches, rows, lanes = map(
-        _spelled, (points(plan.batch), points(plan.rows), points(filter(None, [plan.free_lane])))
+        _spelled, (points(plan.batch), shared_out, points(filter(None, [plan.free_lane])))
     )
     chunks = _spelled(plan.chunks) if plan.chunks else "settings.chunks"
     body = "\n".join(f"  {line}" for line in _Renderer(plan).tasks())
@@ -133,26 +134,55 @@ class _Renderer(Emitter):
         with self.nested("for (i64 task = begin; task < end; ++task) {", "}", plan.batch):
             self.line("const Grid::Tile tile = grid.tile(task);")
             self.unflatten("tile.batch", plan.batch)
-            if plan.partial_stores:
-                with self._loops(plan.reduced), self._free_lane():
-                    for store in plan.partial_stores:
-                        assert store.partial
-                        self._write(store, self.name(identity(store.partial.combine, store.value.dtype)))
-            with self._rows(), self._free_lane():
-                for sweep in plan.sweeps:
-                    self._sweep(sweep)
-                for store in plan.closing if plan.overwrites else ():
-                    self.name(store.value)  # so that every load precedes every store
-                for store in plan.closing:
-                    self._store(store)
+            if plan.scatter:
+                self._scatter(plan.closing[0], plan.scatter)
+            else:
+                self._tile()
         return self.scopes[0].lines
 
+    def _tile(self) -> None:
+        plan = self.plan
+        if plan.partial_stores:
+            with self._loops(plan.reduced), self._free_lane():
+                for store in plan.partial_stores:
+                    assert store.partial
+                    self._write(store, self.name(identity(store.partial.combine, store.value.dtype)))
+        with self._rows("tile.first_row", "tile.last_row"), self._free_lane():
+            for sweep in plan.sweeps:
+                self._sweep(sweep)
+            for store in plan.closing if plan.overwrites else ():
+                self.name(store.value)  # so that every load precedes every store
+            for store in plan.closing:
+                self._store(store)
+
+    def _scatter(self, store: Store, scatter: Scatter) -> None:
+        """A task clears the rows of the result that it owns, and then skips whatever goes to others."""
+        plan, dtype, stride = self.plan, store.value.dtype, _spelled(scatter.stride)
+        element, combine = _ELEMENT[dtype], scatter.combine
+        corner = _spelled(affine((axis.index, store.index.stride(axis)) for axis in plan.batch))
+        owned = f"tile.first_row * {stride}, tile.last_row * {stride}"
+        start = self.name(identity(combine, dtype))
+        self.line(f"fill<{element}>({store.parameter} + ({corner}), {owned}, {start});")
+        with self._rows("0", _spelled(points(plan.rows))):
+            if plan.lane not in scatter.position.axes:
+                self.line(f"if (!tile.owns({self.name(scatter.position)}[0])) continue;")
+            with self._free_lane():
+                position, value = map(self.name, store.operands)
+                if is_contiguous(store, plan.lane):
+                    address = f"{stride} * i64({position}[0]) + {self._address(store)}"
+                    self.line(f"store<{element}>({address}, {combine}(load<{element}>({address}), {value}));")
+                else:
+                    place = f"{self._place(store.index, 'lane')} + {stride} * i64({position}[lane])"
+                    total = f"{store.parameter}[{place}]"
+                    self.line(f"for (int lane = 0; lane < count; ++lane) if (tile.owns({position}[lane]))")
+                    self.line(f"  accumulate<{_vector(dtype)}, {combine}>({total}, {value}[lane]);")
+
     @contextmanager
-    def _rows(self) -> Iterator[None]:
+    def _rows(self, first: str, last: str) -> Iterator[None]:
         """Rows may be short, so their axes are counted up, which is far cheaper than dividing."""
         axes = self.plan.rows
-        self.line(f"Odometer row(tile.first_row{''.join(f', {_spelled(axis.extent)}' for axis in axes)});")
-        loop = "for (i64 left = tile.last_row - tile.first_row; left > 0; --left, row.advance()) {"
+        self.line(f"Odometer row({first}{''.join(f', {_spelled(axis.extent)}' for axis in axes)});")
+        loop = f"for (i64 left = {last} - {first}; left > 0; --left, row.advance()) {{"
         with self.nested(loop, "}", axes):
             for place, axis in enumerate(axes):
                 self.line(self.assignment(str(axis), f"row.digits[{place}]"))
@@ -258,6 +288,14 @@ class _Renderer(Emitter):
         chunk = f" + tile.chunk * {_spelled(store.partial.stride)}" if store.partial else ""
         return f"{store.parameter}{chunk} + ({_spelled(store.index)}), {self._lanes_of(store.index)}"
 
+    def _place(self, index: Index, lane: str = "0") -> str:
+        """The index in one lane, but for its windows."""
+        terms = [_spelled(index.flat)]
+        if lane != "0" and (step := index.stride(self.plan.lane)) != 0:
+            terms.append(f"{_spelled(step)} * i64({lane})")
+        terms += (f"{_spelled(s)} * i64({self.name(at)}[{lane}])" for at, s in index.lookups.items())
+        return " + ".join(terms)
+
     def _lanes_of(self, index: Index) -> str:
         """The stride between lanes, and how many of them to touch."""
         return f"{_spelled(index.stride(self.plan.lane))}, count" if self.plan.lane in index.axes else "0, 1"
@@ -273,10 +311,10 @@ class _Renderer(Emitter):
             case Constant():
                 return f"splat<{scalar}>({_literal(value)})"
             case Position(index=index):
-                first, step = f"splat<{scalar}>({_spelled(index.flat)})", index.stride(self.plan.lane)
-                return (
-                    first if step == 0 else f"{first} + lane_numbers<{scalar}>() * {scalar}({_spelled(step)})"
-                )
+                steps = [(f"lane_numbers<{scalar}>()", index.stride(self.plan.lane))]
+                steps += ((f"convert<{scalar}>({self.name(at)})", s) for at, s in index.lookups.items())
+                rest = "".join(f" + {each} * {scalar}({_spelled(step)})" for each, step in steps if step != 0)
+                return f"splat<{scalar}>({_spelled(index.flat)}){rest}"
             case Inside(index=index):
                 return " & ".join(f"{window}.mask()" for window in self._windows(index))
             case Load():
@@ -285,7 +323,8 @@ class _Renderer(Emitter):
                 return _cast(operands[0], source.dtype, value.dtype)
             case Checked():
                 count = "count" if self.plan.lane in value.axes else "1"
-                return f"failure->check({operands[0]}, {operands[1]}, {count})"
+                number = self.plan.kernel.complaints.index(value.complaint) + 1
+                return f"failure->unless({operands[1]}, {number}, {operands[0]}, {count})"
             case Apply(op="mul") if value.dtype.is_float:
                 return f"rounded_product({', '.join(operands)})"
             case Apply(op=op) if op in _INFIX:
@@ -299,14 +338,18 @@ class _Renderer(Emitter):
 
     def _load(self, load: Load) -> str:
         element, index = _ELEMENT[load.dtype], load.index
+        if self.plan.lane in index.irregular_axes:
+            place = f"[&](int lane) AG_ALWAYS {{ return {self._place(index, 'lane')}; }}"
+            arguments = [str(load.parameter), place, "count", *self._windows(index)]
+            return f"gather<{element}>({', '.join(arguments)})"
         if index.windows:
             count = "count" if self.plan.lane in index.axes else "W"
             lanes = f"{_spelled(index.stride(self.plan.lane))}, {count}"
             windows = ", ".join(self._windows(index))
-            return f"load_inside<{element}>({load.parameter}, {_spelled(index.flat)}, {lanes}, {windows})"
+            return f"load_inside<{element}>({load.parameter}, {self._place(index)}, {lanes}, {windows})"
         if self.plan.lane in index.axes:
-            return f"load<{element}>({load.parameter} + ({_spelled(index)}), {self._lanes_of(index)})"
-        return f"load_one<{element}>({load.parameter} + ({_spelled(index)}))"
+            return f"load<{element}>({load.parameter} + ({self._place(index)}), {self._lanes_of(index)})"
+        return f"load_one<{element}>({load.parameter} + ({self._place(index)}))"
 
 
 def _cast(operand: str, source: DType, target: DType) -> str:

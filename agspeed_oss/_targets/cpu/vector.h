@@ -195,6 +195,12 @@ AG_INLINE void store(typename Type::Stored* to, i64 stride, int count, V value) 
   AG_EACH_LANE if (lane < count) to[lane * stride] = stored[lane];
 }
 
+template <class Type, class V>
+AG_INLINE void fill(typename Type::Stored* base, i64 begin, i64 end, V value) {
+  for (; begin + W <= end; begin += W) store<Type>(base + begin, 1, W, value);
+  store<Type>(base + begin, 1, end - begin, value);
+}
+
 // Lane n is at position `first + n * step`, which must lie in [0, extent).
 struct Window {
   i64 first, step, extent;
@@ -218,6 +224,13 @@ AG_INLINE auto load_inside(const typename Type::Stored* base, i64 at, i64 stride
     for (int lane = 0; lane < count; ++lane)
       if ((windows.holds(lane) && ...)) stored[lane] = base[at + lane * stride];
   }
+  return widen<Type>(stored);
+}
+
+template <class Type, class Place, class... Windows>
+AG_INLINE auto gather(const typename Type::Stored* base, Place place_of, int count, Windows... windows) {
+  Vector<typename Type::Stored> stored{};
+  AG_EACH_LANE if (lane < count && (windows.holds(lane) && ...)) stored[lane] = base[place_of(lane)];
   return widen<Type>(stored);
 }
 

@@ -40,6 +40,7 @@ class Gpu(Target):
     busy_rows, busy_chunks = 256, 1024
     channels_last_dtypes = (DType.F16, DType.BF16)  # those of tensor cores
     is_host = False
+    scatters_in_order = False
     checks_first_launch = True  # the kernel may never have met this GPU
     races_in_turns = True
 

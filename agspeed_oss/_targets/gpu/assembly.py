@@ -52,20 +52,21 @@ def faults(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[str]
 def streamed(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[Parameter]:
     """The buffers that are contiguous and aligned along the lane, with a full vector for every thread."""
     tiling, lane = kernel.tiling, kernel.tiling.plan.lane
-    if lane is None:
+    if lane is None or tiling.plan.scatter:
         return []
     run = config.columns if lane in tiling.column_axes else config.rows
 
     def is_vector(index: Index, length: int) -> bool:
         rows = 1 if index.axes.isdisjoint(tiling.row_axes) else config.rows
         columns = 1 if index.axes.isdisjoint(tiling.column_axes) else config.columns
-        sizes: list[Size] = [run, lane.extent]
+        sizes: list[Size] = [run, lane.extent, *index.lookups.values()]
         for form in index, *(window.position for window in index.windows):
             if form.stride(lane):
                 sizes += [form.flat.offset, *(step for axis, step in form.flat.terms if axis is not lane)]
         sizes += [window.extent for window in index.windows if window.position.stride(lane)]
         return (
             index.stride(lane) == 1
+            and lane not in index.irregular_axes
             and rows * columns >= length * config.warps * target.warp_size
             and all(exact_quotient(size, length) is not None for size in sizes)
         )

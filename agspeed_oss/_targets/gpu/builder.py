@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import wait
 
 import torch
@@ -12,6 +12,7 @@ from triton.runtime import driver
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.plan import Plan
+from agspeed_oss._compiler.ir.values import Constant, identity
 from agspeed_oss._compiler.routine import Routine, Sizes, Work
 from agspeed_oss._compiler.target import BuiltKernel
 from agspeed_oss._support import ranks, workers
@@ -40,9 +41,18 @@ def build(plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.dev
 
 
 def _routine(kernel: TritonKernel, launch: Callable[..., None]) -> Routine:
+    plan = kernel.tiling.plan
+    start = plan.scatter and identity(plan.scatter.combine, plan.closing[0].value.dtype)
+
     def prepare(sizes: Sizes) -> Work:
-        values = [sizes.values[symbol] for symbol in kernel.tiling.plan.kernel.symbols]
-        return Work(lambda tensors: launch(*tensors, *values))
+        values = [sizes.values[symbol] for symbol in plan.kernel.symbols]
+
+        def run(tensors: Sequence[torch.Tensor]) -> None:
+            if isinstance(start, Constant):  # no program of a scatter could tell when all others have cleared
+                tensors[-1].fill_(start.number)
+            launch(*tensors, *values)
+
+        return Work(run)
 
     return prepare
 

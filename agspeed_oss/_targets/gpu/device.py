@@ -8,7 +8,16 @@ if triton.knobs.runtime.interpret:
 else:
     from triton.language.extra import libdevice  # type: ignore[no-redef]
 
-__all__ = ["checked", "combine_max", "combine_min", "libdevice", "maximum", "minimum", "online_softmax"]
+__all__ = [
+    "checked",
+    "combine_max",
+    "combine_min",
+    "libdevice",
+    "maximum",
+    "minimum",
+    "online_softmax",
+    "with_nans_signed",
+]
 
 
 @triton.jit
@@ -46,6 +55,14 @@ def online_softmax(largest: tl.tensor, total: tl.tensor, x: tl.tensor):  # type:
 
 
 @triton.jit
-def checked(label: tl.tensor, valid: tl.tensor) -> tl.tensor:
-    tl.device_assert(valid, "Target is out of bounds.")
+def checked(label: tl.tensor, valid: tl.tensor, complaint: tl.constexpr) -> tl.tensor:
+    tl.device_assert(valid, complaint)
     return label
+
+
+@triton.jit
+def with_nans_signed(x: tl.tensor, negative: tl.constexpr) -> tl.tensor:
+    """Atomics compare floats by their bits, so a NaN wins a maximum if positive, and a minimum if not."""
+    bits = x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
+    nan = tl.full([1, 1], -1 if negative else 2 ** (x.dtype.primitive_bitwidth - 1) - 1, bits.dtype)
+    return tl.where(x != x, nan, bits).to(x.dtype, bitcast=True)

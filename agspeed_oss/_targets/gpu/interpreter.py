@@ -1,7 +1,8 @@
 """Closes the gaps between Triton's interpreter and a GPU, so that one source runs on both.
 
 Imported only under TRITON_INTERPRET=1. The interpreter has no libdevice, truncates to bf16 where a GPU
-rounds, and ignores `device_assert`. In Triton 3.6, a loop bound fails under recent NumPy.
+rounds, ignores `device_assert`, and takes an atomic's operands for contiguous.
+In Triton 3.6, a loop bound fails under recent NumPy.
 """
 
 import dataclasses
@@ -45,6 +46,16 @@ def _cast(source: Any, target: Any) -> Any:
     return interpreter.TensorHandle(data.numpy(), target.scalar)
 
 
+_stock_atomic = _builder.create_atomic_rmw
+
+
+def _atomic(op: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+    tiles = (
+        interpreter.TensorHandle(tile.data.copy(order="C"), tile.dtype) for tile in (pointers, values, mask)
+    )
+    return _stock_atomic(op, *tiles, *rest)
+
+
 _stock_patch = interpreter._patch_lang_tensor
 
 
@@ -54,5 +65,5 @@ def _patch_tensor(tensor: type, scope: Any) -> None:
 
 
 interpreter._patch_lang_tensor = _patch_tensor
-_builder.cast_impl = _cast
+_builder.cast_impl, _builder.create_atomic_rmw = _cast, _atomic
 _builder.options = dataclasses.replace(_builder.options, debug=True, sanitize_overflow=False)

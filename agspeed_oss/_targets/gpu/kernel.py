@@ -18,7 +18,6 @@ from triton.compiler import ASTSource
 
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.plan import Plan
-from agspeed_oss._compiler.ir.values import Checked
 from agspeed_oss._compiler.routine import Sizes
 from agspeed_oss._support.cache import Cache, digest
 
@@ -84,7 +83,7 @@ class TritonKernel:
             "num_warps": config.warps,
             "enable_fp_fusion": False,  # with it, `x * s - max(x * s)` would not be 0 at the maximum
             "enable_reflect_ftz": False,  # NVIDIA's libdevice would flush denormals, which ATen keeps
-            "debug": any(isinstance(value, Checked) for value in kernel.values),  # keeps device_assert
+            "debug": bool(kernel.checks),  # keeps device_assert
             "sanitize_overflow": False,  # the dropout generator wraps around on purpose
         }
         return triton.compile(ASTSource(self.function, signature, constants, attributes), target, options)

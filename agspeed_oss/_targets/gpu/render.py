@@ -8,13 +8,14 @@ from contextlib import contextmanager
 
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.index import Axis, Index
-from agspeed_oss._compiler.ir.kernel import Store
+from agspeed_oss._compiler.ir.kernel import Scatter, Store
 from agspeed_oss._compiler.ir.plan import Sweep
 from agspeed_oss._compiler.ir.values import (
     Apply,
     Cast,
     Checked,
     Combine,
+    Complaint,
     Constant,
     Inside,
     Load,
@@ -201,13 +202,26 @@ class _Renderer(Emitter):
         if store.partial:
             self._accumulate(totals[store], "row_exists", store.value, store.partial.combine)
             return
+        if store.scatter:
+            self._scatter(store, store.scatter)
+            return
         pointer = f"{store.parameter} + {self._position(store.index)}"
         self.line(
             f"tl.store({pointer}, {self.name(store.value)}, {' & '.join(self._exists(store.axes)) or None})"
         )
 
+    def _scatter(self, store: Store, scatter: Scatter) -> None:
+        position, value = map(self.name, store.operands)
+        if scatter.combine != "add" and store.value.dtype.is_float:
+            value = f"with_nans_signed({value}, {scatter.combine == 'minimum'})"
+        place = f"{self._position(store.index)} + {position}.to(INDEX) * {scatter.stride}"
+        pointer = f"{store.parameter} + tl.broadcast_to({place}, [ROWS, COLUMNS])"
+        mask = f"row_exists & column_exists & ({position} >= 0) & ({position} < {scatter.extent})"
+        self.line(f'tl.atomic_{scatter.combine[:3]}({pointer}, {value}, {mask}, sem="relaxed")')
+
     def _position(self, index: Index) -> str:
-        return f"(origin + {index.flat})"
+        looked_up = "".join(f" + {self.name(at)}.to(INDEX) * {step}" for at, step in index.lookups.items())
+        return f"(origin + {index.flat}{looked_up})"
 
     def _exists(self, axes: Iterable[Axis]) -> list[str]:
         dimensions = {"row_exists": self.tiling.row_axes, "column_exists": self.tiling.column_axes}
@@ -233,7 +247,7 @@ class _Renderer(Emitter):
                 return _cast(operands[0], source.dtype, value.dtype)
             case Checked():
                 excused = "".join(f" | ~{mask}" for mask in self._exists(value.axes))
-                return f"checked({operands[0]}, {operands[1]}{excused})"
+                return f"checked({operands[0]}, {operands[1]}{excused}, {_in_general(value.complaint)!r})"
             case Apply(
                 DType.F32, "div", (_, Apply(_, "add", (Constant(_, "1.0"), Apply(_, "exp", (power,)))))
             ):
@@ -244,6 +258,11 @@ class _Renderer(Emitter):
             case Apply(op=op):
                 return _TEMPLATES.get(op, f"libdevice.{op}({', '.join(operands)})").format(*operands)
         raise AssertionError("a reduction is used before its sweep")
+
+
+def _in_general(complaint: Complaint) -> str:
+    """A device assertion cannot name the index."""
+    return complaint.about("", complaint.size).replace("  ", " ")
 
 
 def _constant(constant: Constant) -> str:

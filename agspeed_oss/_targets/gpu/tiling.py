@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agspeed_oss._compiler.ir.index import Axis, points
 from agspeed_oss._compiler.ir.kernel import footprint
@@ -45,6 +45,8 @@ class Tiling:
     @staticmethod
     def of(plan: Plan) -> Tiling:
         lane = (plan.free_lane,) if plan.free_lane else ()
+        if plan.scatter:  # atomics need nothing kept apart
+            return Tiling(replace(plan, batch=()), plan.batch + plan.rows, lane, resident=False)
         if not plan.reduced:
             return Tiling(plan, plan.rows, lane, resident=False)
         longest = LONGEST_RESIDENT_STRIDED_ROW if lane else LONGEST_RESIDENT_ROW
@@ -65,6 +67,8 @@ class Tiling:
         kernel = self.plan.kernel
         sizes = [points(kernel.axes), *(symbol.size for symbol in kernel.symbols)]
         sizes += [size for index in kernel.indices for size in (index.flat.offset, index.flat.largest)]
+        sizes += [index.largest for index in kernel.indices if index.lookups]
+        sizes += [s.index.largest + s.scatter.extent * s.scatter.stride for s in kernel.stores if s.scatter]
         sizes += [store.partial.chunks * store.partial.stride for store in kernel.stores if store.partial]
         return list(dict.fromkeys(sizes))
 
@@ -94,6 +98,8 @@ class Tiling:
     def _vector(self) -> int:
         """How many elements a thread needs for each of its contiguous accesses to be of full width."""
         along = (a for a in self.plan.kernel.accesses if a.index.stride(self.plan.lane) == 1)
+        if self.plan.scatter:  # atomics move one element each, so neighbours belong in neighbouring threads
+            return 1
         # `sin` and `cos` need so many registers that eight at a time spill.
         has_angles = any(isinstance(v, Apply) and v.op in ("sin", "cos") for v in self.plan.kernel.values)
         return VECTOR_BITS // min(

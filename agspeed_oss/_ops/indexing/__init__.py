@@ -1,0 +1,7 @@
+"""Ops that address a tensor by the contents of another.
+
+selection  which elements an op means, and the check of its indices
+gathers    reading them
+scatters   writing to them, or accumulating there
+bags       `EmbeddingBag`, as a gather that feeds a scatter
+"""

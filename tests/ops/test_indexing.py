@@ -1,0 +1,105 @@
+"""Gathers and scatters: what fuses, what a bad index does, and that a CPU's sums keep their order."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import as_module, check, check_calls, device_for, launches, library_calls
+
+import agspeed_oss
+
+pytestmark = pytest.mark.usefixtures("every_configuration")
+
+
+def messages(x, edges):
+    """A mean over each node's neighbours, as PyTorch Geometric writes it."""
+    sent, receivers = x.index_select(0, edges[0]), edges[1]
+    degrees = x.new_zeros(len(x)).scatter_add_(0, receivers, x.new_ones(len(receivers)))
+    total = torch.zeros_like(x).scatter_add_(0, receivers[:, None].expand_as(sent), sent)
+    return total / degrees.clamp(min=1)[:, None]
+
+
+def test_message_passing_builds_no_tensor_of_edges_by_features(backend, caplog):
+    calls = [(torch.randn(nodes, 37), torch.randint(nodes, (2, 101 + nodes))) for nodes in (19, 23, 50)]
+    with caplog.at_level("DEBUG", "agspeed_oss"):
+        report = check_calls(messages, calls, backend=backend)
+    assert len(report["graphs"]) == 2 and not library_calls(report)
+    assert "f32[19 37;" in caplog.text and "f32[120 37;" not in caplog.text
+
+
+def test_a_pick_from_each_row_fuses_both_ways(backend):
+    def log_probability(logits, actions):
+        return logits.log_softmax(1).gather(1, actions[:, None]).exp()
+
+    report = check(log_probability, torch.randn(19, 37), torch.randint(37, (19,)), backend=backend)
+    assert not library_calls(report) and not any(k["name"].startswith("scatter") for k in report["kernels"])
+    assert launches(report) == (1, 1)
+
+
+def test_nan_and_the_last_writer_win(backend):
+    def function(base, indices, source):
+        spread = indices[:, None].expand_as(source)
+        extremes = [base.scatter_reduce(0, spread, source, how) for how in ("amax", "amin")]
+        return [y.detach() for y in (*extremes, base.index_copy(0, indices, source))]
+
+    source = torch.randn(40, 19)
+    source[3, 2], source[20, 5], source[7, 0] = math.nan, -math.nan, -math.inf
+    with torch._dynamo.config.patch(assume_static_by_default=True):
+        check(function, torch.randn(11, 19), torch.randint(10, (40,)), source, backend=backend)
+
+
+def test_a_sum_has_the_same_bits_on_any_number_of_threads():
+    def function(x, indices, source):
+        return torch.zeros_like(x).index_add(0, indices, source)
+
+    inputs, threads = (
+        (torch.randn(50, 67), torch.randint(50, (9000,)), torch.randn(9000, 67)),
+        torch.get_num_threads(),
+    )
+    expected = torch.zeros(50, 67)
+    for index, row in zip(*inputs[1:], strict=True):
+        expected[index] += row
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert torch.equal(
+                agspeed_oss.optimize(as_module(function), backend="cpp", strict=True)(*inputs), expected
+            )
+    finally:
+        torch.set_num_threads(threads)
+
+
+INDEXED = {
+    "a slice of an embedding": lambda x, i: F.embedding(i, x)[:-1] * 2,
+    "a table of one row": lambda x, i: F.embedding(i, x[:1]),
+    "a constant table": lambda x, i: torch.ones_like(x)[i] + x[0],
+    "a broadcast table": lambda x, i: x[0].expand(12, -1)[i, :1],
+    "two checks in one kernel": lambda x, i: x[:, 0][i * 0] + x[0].gather(0, i),
+    "index_select": lambda x, i: x.index_select(1, i),
+    "index_add": lambda x, i: x.index_add(0, i, x[:7]),
+    "scatter": lambda x, i: x.scatter(1, i[None].expand(12, -1), 1.0),
+    "index_put": lambda x, i: x.index_put((i * 0, i), x[0, :7], accumulate=True),
+}
+
+
+@pytest.mark.parametrize("name", INDEXED)
+def test_an_index_out_of_range_raises_what_eager_raises(name):
+    function, x = INDEXED[name], torch.randn(12, 19)
+    ours = agspeed_oss.optimize(as_module(function), backend="cpp", strict=True)
+    for bad in (19, -20, 2**32, -(2**63)):
+        indices = torch.tensor([0, 0, 0, 0, 0, 0, bad])
+        with pytest.raises((IndexError, RuntimeError)) as expected:
+            function(x, indices)
+        with pytest.raises(expected.type) as found:
+            ours(x, indices)
+        assert str(found.value) == str(expected.value)
+    torch.testing.assert_close(ours(x, indices * 0), function(x, indices * 0))
+    assert not library_calls(agspeed_oss.report(ours).to_dict())
+
+
+@pytest.mark.skipif(device_for("triton") != "cpu", reason="on a GPU, as in eager, it ends the process")
+def test_under_triton_it_is_an_assertion():
+    ours = agspeed_oss.optimize(as_module(INDEXED["index_add"]), backend="triton", strict=True)
+    with pytest.raises(Exception, match="index is out of bounds for dimension 0 with size 12"):
+        ours(torch.randn(12, 19), torch.arange(6, 13))
