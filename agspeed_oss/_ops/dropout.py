@@ -13,9 +13,10 @@ from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.index import affine
 from agspeed_oss._compiler.ir.program import Call, View
 from agspeed_oss._compiler.ir.sizes import provably_at_most
-from agspeed_oss._compiler.ir.values import Position
+from agspeed_oss._compiler.ir.values import Position, Value
 from agspeed_oss._compiler.lower.layout import dense_strides
 from agspeed_oss._compiler.lower.library_calls import variable_for
+from agspeed_oss._compiler.lower.nest import Nest
 from agspeed_oss._compiler.lower.site import Site, lowers
 
 from .registry import decompose_as_torch_does, decomposes, define
@@ -49,13 +50,16 @@ def _mask_like(like: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(like, dtype=torch.bool)
 
 
-def _seeded_mask(like: Tensor, seed: Tensor, probability: float) -> Tensor:
+def seeded_bits(like: Tensor, seed: Tensor) -> Tensor:
     def wrap(word: Tensor) -> Tensor:
         return word & 0xFFFFFFFF
 
     position = torch.arange(like.numel(), device=like.device).view(like.shape)
-    bits = scramble(wrap(position), wrap(seed), wrap((seed >> 32) + (position >> 32)), wrap)
-    return _mask_like(like).copy_(bits >> 1 >= drop_threshold(probability))
+    return scramble(wrap(position), wrap(seed), wrap((seed >> 32) + (position >> 32)), wrap)
+
+
+def _seeded_mask(like: Tensor, seed: Tensor, probability: float) -> Tensor:
+    return _mask_like(like).copy_(seeded_bits(like, seed) >> 1 >= drop_threshold(probability))
 
 
 def _seeds(count: int, device: torch.device) -> Tensor:
@@ -124,12 +128,15 @@ def _lower_seeds(site: Site, count: int, device: torch.device) -> View:
 
 @lowers(seeded_mask)
 def _lower_mask(site: Site, _like: View, seed: View, probability: float) -> View:
-    """A function of the seed and the element's logical position, so no layout or tiling can change it."""
     nest = site.nest()
+    return site.store(nest, (bits_in_kernel(nest, seed) >> 1).to(DType.I32) >= drop_threshold(probability))
+
+
+def bits_in_kernel(nest: Nest, seed: View) -> Value:
+    """A function of the seed and the element's logical position, so no layout or tiling can change it."""
     position = affine(zip(nest.coordinates, dense_strides(nest.sizes), strict=True))
     key = nest.load(seed)
     low_key, high_key = key.to(DType.U32), (key >> 32).to(DType.U32)
     if not provably_at_most(position.largest, 2**32 - 1):
         high_key = high_key + (Position(DType.I64, position) >> 32).to(DType.U32)
-    bits = scramble(Position(DType.U32, position), low_key, high_key, wrap=lambda word: word)
-    return site.store(nest, (bits >> 1).to(DType.I32) >= drop_threshold(probability))
+    return scramble(Position(DType.U32, position), low_key, high_key, wrap=lambda word: word)

@@ -119,10 +119,10 @@ def test_a_checkpoint_recomputes_the_same_dropout_mask(inside):
 
 @pytest.mark.parametrize(
     "draw",
-    [lambda x: torch.rand(x.shape), torch.randn_like, lambda x: x.new_empty(len(x), 1).bernoulli_(0.5)],
-    ids=["rand", "randn_like", "bernoulli"],
+    [lambda x: torch.rand(x.shape), torch.randn_like, lambda x: x.new_empty(len(x), 1).exponential_()],
+    ids=["rand", "randn_like", "exponential"],
 )
-def test_a_checkpoint_replays_torchs_own_draws(draw):
+def test_a_checkpoint_repeats_its_draws(draw):
     model = compiled(
         Net(lambda _, x: checkpoint(lambda x: (x.exp() * draw(x)).square(), x, use_reentrant=False))
     )

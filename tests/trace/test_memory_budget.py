@@ -13,7 +13,7 @@ from benchmarks.memory import peak_bytes
 
 def residual(net, x):
     for layer in net.layers:
-        x = x + layer(x) * (torch.rand(len(x), 1) > 0.2)  # stochastic depth, from torch's own generator
+        x = x + layer(x) * (torch.randint(5, (len(x), 1)) > 0)  # stochastic depth, drawn by ATen
     return x
 
 
