@@ -63,6 +63,7 @@ lint: install
 
 gpu-build: install
 	$(BIN)/python -m benchmarks.assembly $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.assembly --workloads benchmarks/indexing_workloads.py)
 
 gpu-counts: install
 	$(BIN)/python -m benchmarks.counts $(ARGS)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .ir.dtypes import DType
 from .ir.index import Axis, Index
 from .ir.kernel import Kernel, Scatter, Store
-from .ir.values import Apply, Cast, Checked, Constant, Inside, Load, Position, Reduce, Value, identity
+from .ir.values import Apply, Cast, Checked, Constant, Inside, Load, Position, Reduce, Scan, Value, identity
 from .lower.layout import TORCH_DTYPES
 from .routine import Sizes
 
@@ -27,6 +27,11 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "add": torch.sum,
     "maximum": torch.amax,
     "minimum": torch.amin,
+}
+_SCANS: dict[str, Callable[..., Tensor]] = {
+    "add": torch.cumsum,
+    "mul": torch.cumprod,
+    "logaddexp": torch.logcumsumexp,
 }
 
 
@@ -85,7 +90,7 @@ class Slice:
             axis
             for axis in self.ranges
             if all(axis in partial.across for partial in partials.values())
-            and not any(axis in reduction.over for reduction in self.kernel.reductions)
+            and not any(axis in axes for axes in self.kernel.row_sets)
         ]
         totals: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         for piece in self.cut(across):
@@ -163,6 +168,8 @@ class Slice:
                     result = _blurred(result, torch.finfo(dtype).eps, noise)
             case Reduce():
                 result = self._reduce(value.combine, operands[0], value.over, noise)
+            case Scan():
+                result = self._scan(value, operands[0], noise)
             case Apply(op=op):
                 result = (_RENAMED.get(op) or getattr(torch, op))(*operands)
                 if value.dtype.is_float and op != "where":
@@ -180,6 +187,18 @@ class Slice:
             scale = torch.linalg.vector_norm(terms, dim=dims, keepdim=True) + result.abs()
             result = result + (_blurred(scale, ROUNDINGS * torch.finfo(terms.dtype).eps, noise) - scale)
         return result
+
+    def _scan(self, scan: Scan, terms: Tensor, noise: torch.Generator | None) -> Tensor:
+        (dim,) = (dim for dim, axis in enumerate(self.ranges) if axis in scan.index.axes)
+        terms = terms.expand(self.shape(scan.axes))
+        result = _SCANS[scan.combine](terms, dim)
+        if not noise or not terms.is_floating_point():
+            return result
+        share = ROUNDINGS * torch.finfo(terms.dtype).eps
+        if scan.combine == "mul":  # the error grows with each factor
+            return _blurred(result, share * terms.shape[dim] ** 0.5, noise)
+        scale = terms.abs().cumsum(dim) if scan.combine == "add" else result.abs() + 1
+        return result + (_blurred(scale, share, noise) - scale).nan_to_num(0, 0, 0)
 
     def _scatter(
         self, store: Store, scatter: Scatter, positions: Tensor, terms: Tensor, noise: torch.Generator | None

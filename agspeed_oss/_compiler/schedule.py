@@ -30,14 +30,15 @@ def schedule(kernel: Kernel) -> Plan | Refusal:
         return Refusal("the kernel would be too large")
     if any(store.scatter for store in kernel.stores):
         store, *others = kernel.stores
-        if others or kernel.reductions or not store.scatter:
+        if others or kernel.row_sets or not store.scatter:
             return Refusal("a scatter shares its loops with nothing")
         return _scattering(kernel, store, store.scatter)
-    row_reductions = {reduction.over for reduction in kernel.reductions}
+    if any(len(scan.index.terms) != 1 for scan in kernel.scans):
+        return Refusal("a scan would run over several axes")
     column_reductions = {(s.partial.across, s.partial.chunks) for s in kernel.stores if s.partial}
-    if len(row_reductions) > 1 or len(column_reductions) > 1:
+    if len(kernel.row_sets) > 1 or len(column_reductions) > 1:
         return Refusal("reductions run over different axes")
-    reduced: frozenset[Axis] = next(iter(row_reductions), frozenset())
+    reduced: frozenset[Axis] = next(iter(kernel.row_sets), frozenset())
     across, chunks = next(iter(column_reductions), (frozenset(), None))
 
     everything = frozenset(kernel.axes)
@@ -94,6 +95,7 @@ def _sweeps(kernel: Kernel, reduced: frozenset[Axis]) -> tuple[Sweep, ...]:
         Sweep(
             tuple(reduction for reduction in kernel.reductions if needs[reduction.source] == number),
             tuple(store for store in kernel.stores if store.axes & reduced and needs[store.value] == number),
+            tuple(scan for scan in kernel.scans if needs[scan] <= number),
         )
         for number in range(max(needs.values()) + 1)
     )

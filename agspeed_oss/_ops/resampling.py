@@ -1,4 +1,4 @@
-"""Interpolation as ATen's own routines.
+"""Interpolation as one op, which is lowered to kernels or left to ATen.
 
 Traced as it is, it becomes a gather and a scatter for each tap, leaves channels-last, and picks other pixels.
 """
@@ -12,9 +12,11 @@ from torch import Tensor
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import View
+from agspeed_oss._compiler.ir.sizes import provably_at_most
 from agspeed_oss._compiler.lower.library_calls import follow_channels_last, leave_to_the_library
 from agspeed_oss._compiler.lower.site import Declined, Site, lowers
 
+from .indexing import interpolation
 from .registry import define, differentiate, replace_within, replaces
 
 Sizes = Sequence[int]
@@ -132,4 +134,17 @@ replace_within([F.upsample, F.upsample_nearest, F.upsample_bilinear], F.interpol
 def _lower(site: Site, image: View, pixels: Any, mode: str, aligned: bool, scales: Any) -> Any:
     if mode == "nearest" and any(scale % 1 for scale in scales or ()):
         raise Declined("ATen picks other pixels in each layout")
-    return follow_channels_last(site, image, pixels, mode, aligned, scales)
+    is_forward = site.node.target is resample
+    before, after = (image.sizes, site.traced.sizes) if is_forward else (site.traced.sizes, image.sizes)
+    stretches = [
+        interpolation.Stretch(dim, before[dim], after[dim], mode == "bicubic", aligned, factor)
+        for dim, factor in enumerate(scales or [None] * len(pixels), start=2)
+    ]
+    # If a factor leaves a size as it is, some of ATen's routines copy and some interpolate.
+    is_unclear = any(
+        1 < (s.factor or 1) < 2 and not provably_at_most(s.before + 1, s.after) for s in stretches
+    )
+    stretches = [stretch for stretch in stretches if stretch.before != stretch.after]
+    if "nearest" in mode or is_unclear or not stretches or not image.dtype.is_float:
+        return follow_channels_last(site, image, pixels, mode, aligned, scales)
+    return (interpolation.interpolated if is_forward else interpolation.gradient)(site, image, stretches)

@@ -11,6 +11,7 @@ from agspeed_oss._ops import registry
 from agspeed_oss._ops.dropout import draw_seeds_together
 from agspeed_oss._ops.eager_layouts import with_eager_layouts
 from agspeed_oss._ops.gradient_rules import swap_in_gradient_rules
+from agspeed_oss._ops.indexing.gathers import recompute_gathered_rows
 from agspeed_oss._ops.loss_head.built_logits import chunk_loss_heads, recompute_log_probabilities
 from agspeed_oss._ops.loss_head.unbuilt_logits import join_loss_heads
 from agspeed_oss._ops.losses import pick_before_normalising
@@ -48,6 +49,7 @@ def before_partition(joint: Graph) -> None:
     pick_before_normalising(joint)
     recompute_log_probabilities(joint)
     recompute_pooled_activations(joint)
+    recompute_gathered_rows(joint)
 
 
 def share_to_save(joint: Graph, forward_outputs: int, written_inputs: list[Node], budget: float) -> float:

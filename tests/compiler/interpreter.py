@@ -15,6 +15,7 @@ from agspeed_oss._compiler.ir.values import (
     Load,
     Position,
     Reduce,
+    Scan,
     identity,
 )
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
@@ -26,6 +27,7 @@ OPS = {
     "not": operator.invert,
     "rint": torch.round,
 }
+SCANS = {"add": torch.cumsum, "mul": torch.cumprod, "logaddexp": torch.logcumsumexp}
 REDUCTIONS = {"add": torch.sum, "maximum": torch.amax, "minimum": torch.amin}
 UNDEFINED = 77  # for a load outside its window, which nothing may depend on
 
@@ -85,6 +87,9 @@ def interpret(kernel, *arguments):
             case Checked():
                 assert operands[1].all(), f"a good index is refused in\n{kernel}"
                 return operands[0]
+            case Scan():
+                dim = kernel.axes.index(*value.index.axes)
+                return SCANS[value.combine](operands[0].expand(shape), dim)
             case Cast():
                 return operands[0]
             case Reduce():

@@ -128,10 +128,19 @@ INDEXINGS = (
     "{x}.scatter_reduce({d}, picks({x}, {d}, *{x}.shape), {x}.cos(), 'sum', include_self={m} == 1)",
     "{x}.scatter({d}, picks({x}, {d}, *{x}.shape), 0.5)",
     "{x}.index_put((picks({x}, 0, 6), picks({x}, 1, {n}, 6)), {y}.mean().to({x}.dtype), accumulate=True)",
+    "{x}.flip({d})",
+    "{x}.roll({m} - 1, {d})",
+    "{x}.cumsum({d})",
+    "{x}.logcumsumexp({d})",
+    "F.pad({x}[None], ({m}, 1), mode='reflect')",
+    "F.pad({x}[None], ({m}, {n}, 1, 0), mode='replicate')",
 )
 # What we rewrite, or give a routine. {v} is {x} with four dimensions.
 LAYERS = (
     "F.max_pool2d({v}, {n})",
+    "{x}.cos().cumprod({d})",
+    "F.interpolate({v}, scale_factor=({n}, 0.7 * {k}), mode='bicubic')",
+    "F.embedding_bag(picks({x}, 0, 9), {x}.flatten(1), torch.arange(3, device={x}.device) * {k})",
     "F.max_pool2d({v}, ({n}, 2), ({k}, {n}), (0, {m}))",
     "F.max_pool2d({v}, 3, {n}, 1)",
     "F.max_pool2d({v}[..., :{k}, :3], 2)",

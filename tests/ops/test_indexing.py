@@ -1,11 +1,14 @@
 """Gathers and scatters: what fuses, what a bad index does, and that a CPU's sums keep their order."""
 
+import copy
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import as_module, check, check_calls, device_for, launches, library_calls
+from harness import Net, as_module, check, check_calls, device_for, launches, library_calls, run
+from torch import nn
 
 import agspeed_oss
 
@@ -20,12 +23,84 @@ def messages(x, edges):
     return total / degrees.clamp(min=1)[:, None]
 
 
-def test_message_passing_builds_no_tensor_of_edges_by_features(backend, caplog):
-    calls = [(torch.randn(nodes, 37), torch.randint(nodes, (2, 101 + nodes))) for nodes in (19, 23, 50)]
+def weighted_messages(x, edges):
+    """The gradient of a weight needs the row that was sent."""
+    x = x.sin()
+    weights = x.mean(1, keepdim=True).index_select(0, edges[1]).sigmoid()
+    return torch.zeros_like(x).index_add(0, edges[1], x.index_select(0, edges[0]) * weights)
+
+
+@pytest.mark.parametrize("function", [messages, weighted_messages])
+def test_message_passing_builds_no_tensor_of_edges_by_features(function, backend, caplog):
     with caplog.at_level("DEBUG", "agspeed_oss"):
-        report = check_calls(messages, calls, backend=backend)
-    assert len(report["graphs"]) == 2 and not library_calls(report)
-    assert "f32[19 37;" in caplog.text and "f32[120 37;" not in caplog.text
+        report = check(function, torch.randn(19, 37), torch.randint(19, (2, 120)), backend=backend)
+    assert not library_calls(report)
+    assert "f32[19 37;" in caplog.text and not re.search(r"f32\[(120 37|4440);", caplog.text)
+
+
+def test_a_graph_that_keeps_changing_is_compiled_twice():
+    calls = [(torch.randn(nodes, 37), torch.randint(nodes, (2, 101 + nodes))) for nodes in (19, 23, 50, 2)]
+    assert len(check_calls(messages, calls)["graphs"]) == 2
+
+
+def test_indices_may_be_negative_equal_or_absent(backend):
+    def function(x, indices, source):
+        return x[:, indices], x.index_put((indices,), source, accumulate=True)
+
+    x, source = torch.randn(12, 19), torch.randn(7, 19)
+    check(function, x, torch.tensor([-1, 11, -12, 0, 3, 3, -9]), source, backend=backend)
+    check(function, x, torch.zeros(0, dtype=torch.int64), source[:0], backend=backend, fallbacks=None)
+
+
+IDS, OFFSETS = torch.tensor([4, 4, 0, 11, 2, 2, 4, 7, 2, 9, 1]), torch.tensor([0, 0, 3, 4, 6, 6, 11, 11])
+
+
+def test_bags_may_be_empty_weighted_or_padded():
+    def function(table, ids, offsets, scales):
+        return (
+            F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=scales),
+            F.embedding_bag(ids, table, offsets, include_last_offset=True, padding_idx=-10),
+        )
+
+    assert not library_calls(check(function, torch.randn(12, 19), IDS, OFFSETS, torch.randn(11)))
+
+
+def test_sparse_gradients_stay_sparse():
+    eager = Net(
+        lambda net, ids, offsets: (net.bag(ids, offsets), net.words(ids).tanh()),
+        bag=nn.EmbeddingBag(12, 19, sparse=True),
+        words=nn.Embedding(12, 19, sparse=True),
+    )
+    ours = agspeed_oss.optimize(copy.deepcopy(eager), backend="cpp", strict=True)
+    torch.testing.assert_close(run(ours, (IDS, OFFSETS)), run(eager, (IDS, OFFSETS)))
+    assert ours.bag.weight.grad.is_sparse
+    assert library_calls(agspeed_oss.report(ours).to_dict()) == {"_sparse_coo_tensor_with_dims_and_tensors"}
+
+
+def test_a_bag_refuses_bad_indices_and_offsets():
+    eager = nn.EmbeddingBag(12, 19)
+    ours = agspeed_oss.optimize(copy.deepcopy(eager), backend="cpp", strict=True)
+    unordered = OFFSETS[[0, 1, 4, 3, 2, 5, 6, 7]]
+    for bad in (
+        (IDS + 1, OFFSETS),
+        (IDS - 1, OFFSETS),
+        (IDS, OFFSETS.clamp(min=1)),
+        (IDS, OFFSETS * 2),
+        (IDS, unordered),
+    ):
+        with pytest.raises(RuntimeError):
+            eager(*bad)
+        with pytest.raises(RuntimeError, match="embedding_bag: "):
+            ours(*bad)
+    torch.testing.assert_close(ours(IDS, OFFSETS), eager(IDS, OFFSETS))
+
+
+def test_rolling_padding_and_interpolating_are_kernels(backend):
+    def function(x):
+        padded = F.pad(x.roll((1, -3), (2, 3)), (2, 3, 1, 0), mode="reflect")
+        return F.interpolate(padded, size=(17, 33), mode="bilinear").flip(1)
+
+    assert not library_calls(check(function, torch.randn(1, 2, 9, 40), backend=backend))
 
 
 def test_a_pick_from_each_row_fuses_both_ways(backend):

@@ -34,13 +34,15 @@ OPS = """
     addmm bmm copysign mm
     __getitem__ gather index_add index_copy index_put index_select scatter scatter_add scatter_reduce.amax
     scatter_reduce.amin scatter_reduce.mean scatter_reduce.sum take_along_dim
+    cumprod cumsum flip logcumsumexp roll
 """
 FUNCTIONAL = """
     batch_norm binary_cross_entropy binary_cross_entropy_with_logits celu cross_entropy elu gelu glu
     group_norm hardsigmoid hardswish hardtanh huber_loss instance_norm layer_norm leaky_relu logsigmoid mish
     mse_loss nll_loss normalize prelu relu relu6 rms_norm silu smooth_l1_loss softplus threshold
     interpolate.bicubic interpolate.bilinear interpolate.linear interpolate.nearest interpolate.nearest-exact
-    interpolate.trilinear upsample_bilinear upsample_nearest max_pool2d max_pool3d embedding
+    interpolate.trilinear upsample_bilinear upsample_nearest max_pool2d max_pool3d embedding embedding_bag
+    pad.circular pad.reflect pad.replicate pad.replicate_negative
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention
 """
 NAMES = [*OPS.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())]
@@ -53,8 +55,11 @@ DECLINED = {  # the only excuses for a fallback
     "a tensor has no dimensions",
     "its step does not divide the dimension",
     "its indices span only part of the tensor",
+    "it rolls the flattened tensor",
 }
 LEFT_TO_ATEN = {
+    "cumprod": {"aten.max", "aten.prod"},  # in its gradient
+    "nn.functional.embedding_bag": {"aten._embedding_bag", "aten._embedding_bag_backward"},  # for maxima
     "copysign": {"aten.copysign"},  # these two are here for their layouts
     "rrelu": {"aten.rrelu_with_noise_functional", "aten.rrelu_with_noise_backward"},
     # With dilation, with a large window, with `ceil_mode`, or without a batch.

@@ -105,7 +105,7 @@ RESAMPLINGS = [
 
 
 @pytest.mark.parametrize("context", [pytest.param(torch.enable_grad, marks=pytest.mark.slow), AUTOCAST])
-def test_interpolation_is_one_call_in_either_layout(context):
+def test_only_nearest_interpolation_is_a_call_in_either_layout(context):
     def forward(net, x):
         images = [F.interpolate(image, **how) for image in (x, net.conv(x)) for how in RESAMPLINGS]
         volume = F.interpolate(net.conv(x)[..., None], scale_factor=2, mode="trilinear")
@@ -307,7 +307,7 @@ def test_equal_values_are_computed_once_but_results_stay_apart():
 
 
 def test_a_library_call_on_constants_runs_at_compile_time():
-    assert library_calls(check(lambda x: x * torch.arange(9).cumsum(0), torch.randn(9))) == set()
+    assert library_calls(check(lambda x: x * torch.arange(9).flip(0).argsort(), torch.randn(9))) == set()
 
 
 def trained(workload, context, **changes):

@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ..ir.index import points
-from ..ir.kernel import footprint
+from ..ir.kernel import Kernel, footprint
 from ..ir.program import Call, Launch, Program, Step, Variable, variables_in
 from ..ir.sizes import hint
-from ..ir.values import cost
+from ..ir.values import cost, topological
 from ..schedule import Refusal, schedule
 from .combine import inline, keep_only, merge
 
@@ -18,7 +18,7 @@ RECOMPUTE_BUDGET = 10  # extra instructions per element that are cheaper than a 
 LAUNCH_BOUND_BYTES = 4 << 20  # below this, one launch fewer is gain enough
 LEAST_SAVING = 0.02
 SHORT_LANE = 32  # a loop of fewer elements leaves much of its vectors idle
-GATHER_COST = 8  # instructions that one more load at a computed position is worth, in cache misses
+GATHER_COST = 8  # instructions that a load at a computed position is worth
 BROADCAST_FROM = 16  # times as many points in the consumer
 MERGE_REACH = 48  # how many steps back to look for a partner; farther ones would stretch lifetimes
 
@@ -162,9 +162,17 @@ def _extra_work(producer: Launch, consumers: list[Launch]) -> float:
                 evaluations += hint(points(axes[:depth]))
                 is_gathered |= bool(load.index.lookups)
     elements = max(hint(points(producer.kernel.axes)), 1)
-    loads = producer.kernel.loads
-    gathers = len(loads[1:]) if is_gathered else sum(bool(load.index.lookups) for load in loads)
-    return (cost(producer.kernel.values) + GATHER_COST * gathers) * (evaluations / elements - 1)
+    return _cost_of_an_element(producer.kernel, is_gathered) * (evaluations / elements - 1)
+
+
+def _cost_of_an_element(kernel: Kernel, is_gathered: bool) -> int:
+    """If it `is_gathered`, each of its loads becomes a gather. A position that a whole row shares is free."""
+    innermost = frozenset(kernel.axes[-1:])
+    positions = (position for load in kernel.loads for position in load.index.lookups)
+    free = set(topological(position for position in positions if innermost.isdisjoint(position.axes)))
+    loads = [load for load in kernel.loads if load not in free]
+    gathers = loads[1:] if is_gathered else [load for load in loads if innermost & load.index.irregular_axes]
+    return cost(value for value in kernel.values if value not in free) + GATHER_COST * len(gathers)
 
 
 def _worth_recomputing(producer: Launch, consumers: list[Launch]) -> bool:

@@ -21,6 +21,7 @@ from .values import (
     Parameter,
     Reduce,
     Rewrite,
+    Scan,
     Value,
     topological,
 )
@@ -102,6 +103,10 @@ class Kernel(metaclass=Interned):
         return [value for value in self.values if isinstance(value, Reduce)]
 
     @cached_property
+    def scans(self) -> list[Scan]:
+        return [value for value in self.values if isinstance(value, Scan)]
+
+    @cached_property
     def checks(self) -> list[Checked]:
         return [value for value in self.values if isinstance(value, Checked)]
 
@@ -128,7 +133,12 @@ class Kernel(metaclass=Interned):
     @cached_property
     def reduced_sets(self) -> set[frozenset[Axis]]:
         across = {store.accumulation.across for store in self.stores if store.accumulation}
-        return across | {reduction.over for reduction in self.reductions}
+        return across | self.row_sets
+
+    @cached_property
+    def row_sets(self) -> set[frozenset[Axis]]:
+        """The axes of each reduction and scan."""
+        return {reduction.over for reduction in self.reductions} | {scan.index.axes for scan in self.scans}
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -200,6 +210,8 @@ def _describe(value: Value, names: dict[Value, str]) -> str:
             return value.literal
         case Load():
             return f"{value.parameter}[{_spelled(value.index, names)}]"
+        case Scan():
+            return f"running {value.combine}({operands}) along {value.index}"
         case Indexed():
             operands = _spelled(value.index, names)
         case Checked(complaint=complaint):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from .index import Axis
 from .kernel import Kernel, Scatter, Store
-from .values import Reduce
+from .values import Reduce, Scan
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Sweep:
 
     reductions: tuple[Reduce, ...]
     stores: tuple[Store, ...]
+    scans: tuple[Scan, ...]  # those that it could compute, each after the ones that it depends on
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from .interning import Interned
 from .sizes import Polynomial, Size
 
 Combine = Literal["add", "maximum", "minimum"]
+Running = Literal["add", "mul", "logaddexp"]
 
 # Every operation that `Apply` can name, with its rough cost in vector instructions.
 COSTS = {
@@ -30,6 +31,7 @@ COSTS = {
     **dict.fromkeys(["tanh", "erf", "sin", "cos"], 30),
     "pow": 200,
 }
+SCAN_COST = 64
 COMPARISONS = ("eq", "ne", "lt", "le")
 
 
@@ -160,6 +162,22 @@ class Load(Indexed):
 
 
 @dataclass(frozen=True, eq=False)
+class Scan(Indexed):
+    """The source, combined over the points up to this one. The index counts them, in their order."""
+
+    source: Value
+    combine: Running
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.source,)
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return self.source.axes | self.index.axes
+
+
+@dataclass(frozen=True, eq=False)
 class Unary(Value):
     source: Value
 
@@ -257,11 +275,13 @@ def lookup(position: Value, extent: Size) -> Index:
     return Lookup(where((position >= 0) & (position < extent), position, 0), extent).index
 
 
-def identity(combine: Combine, dtype: DType) -> Value:
-    """What a reduction starts from."""
+def identity(combine: Combine | Running, dtype: DType) -> Value:
+    """What a reduction or a scan starts from."""
     largest = math.inf if dtype.is_float else 2 ** (dtype.bits - 1) - 1
     smallest = -math.inf if dtype.is_float else -largest - 1
-    return lift({"add": 0, "maximum": smallest, "minimum": largest}[combine], dtype)
+    return lift(
+        {"add": 0, "mul": 1, "logaddexp": smallest, "maximum": smallest, "minimum": largest}[combine], dtype
+    )
 
 
 def topological(roots: Iterable[Value]) -> list[Value]:
@@ -280,7 +300,7 @@ def topological(roots: Iterable[Value]) -> list[Value]:
 
 
 def cost(values: Iterable[Value]) -> int:
-    return sum(COSTS[value.op] for value in values if isinstance(value, Apply))
+    return sum(COSTS[v.op] if isinstance(v, Apply) else SCAN_COST * isinstance(v, Scan) for v in values)
 
 
 class Rewrite:
@@ -310,6 +330,8 @@ class Rewrite:
             case Load(dtype, index, parameter):
                 load = Load(dtype, self.index(index), parameter)
                 return self.on_load(load) if self.on_load else load
+            case Scan(dtype, index, source, combine):
+                return Scan(dtype, self.index(index), self(source), combine)
             case Indexed(dtype, index):
                 return type(value)(dtype, self.index(index))
             case Cast(dtype, source):

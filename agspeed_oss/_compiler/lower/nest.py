@@ -1,4 +1,4 @@
-"""The vocabulary in which lowering rules are written: load, compute, reduce, scatter, store."""
+"""The vocabulary in which lowering rules are written: load, compute, reduce, scan, scatter, store."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from ..ir.values import (
     Position,
     Reduce,
     Rewrite,
+    Running,
+    Scan,
     Value,
     apply,
     identity,
@@ -43,7 +45,7 @@ class Nest:
 
     def __init__(self, sizes: Sizes, order: Sequence[int], device: torch.device, emit: Emit) -> None:
         self.sizes = sizes
-        self._order = order
+        self.order = order
         self._device = device
         self._target = target_of(device)
         self._emit = emit
@@ -56,7 +58,7 @@ class Nest:
 
     def split(self, dim: int, outer: Size, inner: Size) -> Nest:
         """The same loops, with one dimension as two."""
-        order = [d + (d > dim) for d in self._order]
+        order = [d + (d > dim) for d in self.order]
         order.insert(order.index(dim) + 1, dim + 1)
         return Nest(
             (*self.sizes[:dim], outer, inner, *self.sizes[dim + 1 :]), order, self._device, self._emit
@@ -149,6 +151,13 @@ class Nest:
                 over = cut.pieces
         return self._reduce_rows(combine, value, over, kept)
 
+    def scan(self, combine: Running, value: Value, dim: int) -> Value:
+        return Scan(value.dtype, self._axes[dim].index, value, combine) if dim in self._axes else value
+
+    def has_few_long_rows(self, dims: Collection[int]) -> bool:
+        over, kept = self._over_and_kept(dims)
+        return hint(points(kept)) < self._target.busy_rows and hint(points(over)) >= LONG_ROW
+
     def moments(self, x: Value, dims: Collection[int]) -> tuple[Value, Value]:
         """The mean, and the sum of squared distances from it. A large mean cannot ruin the second."""
         over, kept = self._over_and_kept(dims)
@@ -229,7 +238,7 @@ class Nest:
 
     def _buffer(self, dtype: DType, dims: Collection[int], strides: Sizes | None = None) -> Buffer:
         sizes = tuple(size if dim in dims else 1 for dim, size in enumerate(self.sizes))
-        return Buffer(dtype, self._device, sizes, strides or dense_strides(sizes, self._order))
+        return Buffer(dtype, self._device, sizes, strides or dense_strides(sizes, self.order))
 
     def _index(self, buffer: Buffer, dims: Collection[int]) -> Index:
         return affine((axis.index, buffer.strides[dim]) for dim, axis in self._axes.items() if dim in dims)

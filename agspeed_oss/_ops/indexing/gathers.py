@@ -1,9 +1,13 @@
 """Reading at indices: `embedding`, `index_select`, `gather` and subscripts."""
 
+import math
 from typing import Any
 
 import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
+from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import View
 from agspeed_oss._compiler.ir.values import Complaint, lookup
 from agspeed_oss._compiler.lower.library_calls import leave_to_the_library
@@ -54,3 +58,22 @@ def gather(site: Site, table: View, dim: int, indices: View, _sparse_grad: bool)
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(site: Site, table: View, indices: list[View | None]) -> View:
     return _gather(site, table, selection.subscripted(table.sizes, indices))
+
+
+def recompute_gathered_rows(joint: Graph) -> None:
+    """Backward gathers again from a table that is smaller than its result, as nodes are fewer than edges."""
+    for node in joint.find_nodes(op="call_function", target=aten.index_select.default):
+        table: Any = node.args[0]
+        if _elements(node) > 2 * _elements(table) and not _is_of_an_input(table):  # which may be written to
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+            node.meta.setdefault("ac_graph_id", 0)
+
+
+def _elements(node: Node) -> int:
+    return math.prod(map(_torch.example_size_of, node.meta["val"].shape))
+
+
+def _is_of_an_input(node: Node) -> bool:
+    memory = node.meta["val"].untyped_storage()
+    inputs = (each.meta.get("val") for each in node.graph.find_nodes(op="placeholder"))
+    return any(_torch.is_plain_example(x) and x.untyped_storage() is memory for x in inputs)

@@ -13,7 +13,7 @@ from agspeed_oss._compiler.ir.index import ZERO, affine
 from agspeed_oss._compiler.ir.program import View
 from agspeed_oss._compiler.ir.sizes import Size, product, provably_at_most
 from agspeed_oss._compiler.ir.values import Combine, Complaint, Position, Value, apply, lift, lookup, where
-from agspeed_oss._compiler.lower.layout import dense_strides, memory_order
+from agspeed_oss._compiler.lower.layout import dense_strides
 from agspeed_oss._compiler.lower.library_calls import leave_to_the_library
 from agspeed_oss._compiler.lower.nest import Nest
 from agspeed_oss._compiler.lower.site import Declined, Site, lowers
@@ -37,20 +37,15 @@ def require_order(nest: Nest, dims: list[int], into: int, eager_keeps_it: bool =
         raise Declined("atomics would add in any order")
 
 
-class _Scatter:
+class Scatter:
     """Loops over what is selected, behind one more dimension for all the places that it may go to."""
 
     def __init__(self, site: Site, chosen: Selection, skipped: Size | None = None) -> None:
-        table = site.traced
-        if any(
-            chosen.sizes[d] != n for d, n in zip(chosen.along, table.sizes, strict=True) if isinstance(d, int)
-        ):
-            raise Declined("its indices span only part of the tensor")
         self._site, self._chosen, self._skipped = site, chosen, skipped
         self._extents = tuple(subscript.extent for subscript in chosen.subscripts)
         self._across = [1 + dim for dim in chosen.indexed_dims]
         order: list[int] = []
-        for dim in reversed(memory_order(table.sizes, table.strides)):
+        for dim in reversed(site.nest().order):
             each = chosen.along[dim]
             order[:0] = [1 + each] if isinstance(each, int) else [] if 0 in order else [*self._across, 0]
         self._order = order
@@ -125,7 +120,7 @@ def _number(nest: Nest, source: View | float, dtype: DType) -> Value:
     return value.to(DType.I32 if dtype is DType.BOOL else dtype.widened)
 
 
-def _finished(site: Site, total: View) -> View:
+def finished(site: Site, total: View) -> View:
     if total.dtype is site.traced.dtype:
         return total
     nest = site.nest()
@@ -136,16 +131,16 @@ def _add(
     site: Site, base: View, chosen: Selection, source: View | float, alpha: Any = 1, in_order: bool = False
 ) -> View:
     dtype, source = base.dtype, _spanning(site, source, chosen)
-    total = _Scatter(site, chosen).values("add", lambda nest: _number(nest, source, dtype) * alpha, in_order)
+    total = Scatter(site, chosen).values("add", lambda nest: _number(nest, source, dtype) * alpha, in_order)
     if site.node.all_input_nodes[0].target in _ZEROS:
-        return _finished(site, total)
+        return finished(site, total)
     nest = site.nest()
     return site.store(nest, _number(nest, base, dtype) + nest.load(total))
 
 
 def _overwrite(site: Site, base: View, chosen: Selection, source: View | float) -> View:
     """Of several elements that go to one place, the last stays. So each place finds that one, and gathers."""
-    source, last = _spanning(site, source, chosen), _Scatter(site, chosen).last_sources()
+    source, last = _spanning(site, source, chosen), Scatter(site, chosen).last_sources()
     nest = site.nest()
     number = nest.load(last)
     if isinstance(source, View):
@@ -171,6 +166,13 @@ def _cut_to(source: View | float, indices: View) -> View | float:
     return replace(source, sizes=indices.sizes)
 
 
+def _elements(base: View, dim: int, indices: View) -> Selection:
+    chosen = selection.elements(base.sizes, dim, indices)
+    if any(chosen.sizes[d] != base.sizes[d] for d in chosen.along if isinstance(d, int)):
+        raise Declined("its indices span only part of the tensor")
+    return chosen
+
+
 def _slices(site: Site, dim: int, indices: View, complaint: Complaint, source: Any = None) -> Selection:
     indices = site.reshape(indices, (product(indices.sizes),))
     chosen = selection.slices(site.traced.sizes, dim, indices, complaint)
@@ -186,7 +188,7 @@ def embedding_backward(
     if grad.dtype is not grad.dtype.widened:
         raise Declined("its sums would take a second table, in 32 bits")
     chosen = selection.slices(site.traced.sizes, 0, indices, None)
-    scatter = _Scatter(site, chosen, skipped=None if padding == -1 else padding)
+    scatter = Scatter(site, chosen, skipped=None if padding == -1 else padding)
     total = scatter.values("add", lambda nest: nest.load(grad), eager_keeps_order=True)
     if not by_frequency:
         return total
@@ -219,12 +221,12 @@ def index_put(site: Site, base: View, indices: list[View | None], source: View, 
 
 @lowers(aten.scatter.src, aten.scatter.value)
 def scatter(site: Site, base: View, dim: int, indices: View, source: View | float) -> View:
-    return _overwrite(site, base, selection.elements(base.sizes, dim, indices), _cut_to(source, indices))
+    return _overwrite(site, base, _elements(base, dim, indices), _cut_to(source, indices))
 
 
 @lowers(aten.scatter_add.default)
 def scatter_add(site: Site, base: View, dim: int, indices: View, source: View) -> View:
-    return _add(site, base, selection.elements(base.sizes, dim, indices), _cut_to(source, indices))
+    return _add(site, base, _elements(base, dim, indices), _cut_to(source, indices))
 
 
 @lowers(aten.scatter_reduce.two)
@@ -233,8 +235,8 @@ def scatter_reduce(
 ) -> View:
     if how not in _COMBINES or (how == "mean" and not base.dtype.is_float):
         raise Declined("it has no kernel for products, or for means of integers")
-    chosen = selection.elements(base.sizes, dim, indices)
-    terms, scatter = _spanning(site, _cut_to(source, indices), chosen), _Scatter(site, chosen)
+    chosen = _elements(base, dim, indices)
+    terms, scatter = _spanning(site, _cut_to(source, indices), chosen), Scatter(site, chosen)
     total = scatter.values(_COMBINES[how], lambda nest: _number(nest, terms, base.dtype))
     counts, nest = scatter.counts(), site.nest()
     old, new, count = _number(nest, base, base.dtype), nest.load(total), nest.load(counts)

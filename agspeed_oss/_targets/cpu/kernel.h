@@ -79,10 +79,32 @@ struct Reduction {
   }
 };
 
-template <class V, V (*combine)(V, V), class T>
-AG_INLINE void accumulate(T& total, T value) {
-  total = combine(splat(total), splat(value))[0];
-}
+enum class Running { add, mul, logaddexp };
+
+// It takes one element after another, and so rounds as ATen does.
+template <class V, Running how>
+struct Scan {
+  V total;
+
+  template <class T>
+  static AG_ALWAYS T combine(T a, T b) {
+    if constexpr (how == Running::add) return a + b;
+    else if constexpr (how == Running::mul) return a * b;
+    else if (a == b && a - b != 0) return a;  // two infinities
+    else return (a > b ? a : b) + __builtin_log1p(__builtin_exp(-__builtin_fabs(a - b)));
+  }
+  AG_ALWAYS V in_each_lane(V value) {
+    if constexpr (how == Running::logaddexp) for (int lane = 0; lane < W; ++lane) total[lane] = combine(total[lane], value[lane]);
+    else total = combine(total, value);
+    return total;
+  }
+  AG_ALWAYS V across_lanes(V value) {
+    auto so_far = total[0];
+    for (int lane = 0; lane < W; ++lane) value[lane] = so_far = combine(so_far, value[lane]);
+    total[0] = so_far;
+    return value;
+  }
+};
 
 // A row of values that one sweep leaves for the next.
 template <class V>
@@ -174,5 +196,26 @@ struct Grid {
     agspeed_parallel_for(0, tasks, 1, call, &body);
   }
 };
+
+template <class Type>
+using Combine = Vector<typename Type::Lane>(Vector<typename Type::Lane>, Vector<typename Type::Lane>);
+
+template <class Type, Combine<Type> combine, class V>
+AG_INLINE void accumulate(typename Type::Stored* totals, i64 stride, int count, V value) {
+  store<Type>(totals, stride, count, combine(load<Type>(totals, stride, count), value));
+}
+
+// Lane n goes to `totals[n * step + positions[n] * stride]`, if the tile owns that position.
+template <class Type, Combine<Type> combine, class Positions, class V>
+AG_INLINE void accumulate_each(
+    const Grid::Tile& tile, typename Type::Stored* totals, i64 step, Positions positions, i64 stride, int count, V value) {
+  if (step == 0 && stride == 1 && are_consecutive(positions, count) && tile.owns(positions[0]) && tile.owns(positions[W - 1]))
+    return accumulate<Type, combine>(totals + positions[0], 1, W, value);
+  for (int lane = 0; lane < count; ++lane) {
+    if (!tile.owns(positions[lane])) continue;
+    auto& total = totals[lane * step + positions[lane] * stride];
+    total = combine(splat(total), splat(value[lane]))[0];
+  }
+}
 
 }  // namespace ag

@@ -1,14 +1,15 @@
 """Renders a plan as C++.
 
 Every value is a vector. One that does not vary along the lane axis holds the same number in each lane,
-so there is no separate scalar code.
+so there is next to no scalar code.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.index import Axis, Index, affine, points
@@ -24,6 +25,7 @@ from agspeed_oss._compiler.ir.values import (
     Inside,
     Load,
     Position,
+    Scan,
     Value,
     cost,
     identity,
@@ -46,6 +48,7 @@ _INFIX = {
 _PREFIX = {"neg": "-", "not": "~"}
 
 WORTH_CARRYING = 8  # instructions; a cheaper value is computed again in the next sweep
+ROWS_AHEAD = 8  # by so many does a scatter prefetch
 
 
 def render(plan: Plan) -> str:
@@ -120,6 +123,7 @@ class _Renderer(Emitter):
         super().__init__(plan)
         self.carried = {value: self.fresh("carried") for value in self._worth_carrying()}
         self.filled: set[Value] = set()
+        self.running: dict[Value, str] = {}  # each scan's total, in this sweep
 
     def assignment(self, name: str, expression: str) -> str:
         return f"const auto {name} = {expression};"
@@ -163,29 +167,58 @@ class _Renderer(Emitter):
         owned = f"tile.first_row * {stride}, tile.last_row * {stride}"
         start = self.name(identity(combine, dtype))
         self.line(f"fill<{element}>({store.parameter} + ({corner}), {owned}, {start});")
-        with self._rows("0", _spelled(points(plan.rows))):
+        is_by_rows = is_contiguous(store, plan.lane)
+        ahead = partial(self._prefetch, store, scatter) if is_by_rows else None
+        with self._rows("0", _spelled(points(plan.rows)), ahead):
             if plan.lane not in scatter.position.axes:
                 self.line(f"if (!tile.owns({self.name(scatter.position)}[0])) continue;")
             with self._free_lane():
                 position, value = map(self.name, store.operands)
-                if is_contiguous(store, plan.lane):
-                    address = f"{stride} * i64({position}[0]) + {self._address(store)}"
-                    self.line(f"store<{element}>({address}, {combine}(load<{element}>({address}), {value}));")
+                base, how = f"{store.parameter} + ({self._place(store.index)})", f"{element}, {combine}"
+                if is_by_rows:
+                    row = f"{base} + {stride} * i64({position}[0])"
+                    self.line(f"accumulate<{how}>({row}, {self._lanes_of(store.index)}, {value});")
                 else:
-                    place = f"{self._place(store.index, 'lane')} + {stride} * i64({position}[lane])"
-                    total = f"{store.parameter}[{place}]"
-                    self.line(f"for (int lane = 0; lane < count; ++lane) if (tile.owns({position}[lane]))")
-                    self.line(f"  accumulate<{_vector(dtype)}, {combine}>({total}, {value}[lane]);")
+                    steps = f"{_spelled(store.index.stride(plan.lane))}, {position}, {stride}"
+                    self.line(f"accumulate_each<{how}>(tile, {base}, {steps}, count, {value});")
+
+    def _prefetch(self, store: Store, scatter: Scatter) -> None:
+        """The processor cannot see that far itself, since it cannot predict whose a row is."""
+        lane, position = self.plan.lane, self.name(scatter.position)
+        assert lane
+        with self.nested(f"if (tile.owns({position}[0])) {{", "}"):
+            self.line(f"const i64 {lane} = 0;")
+            jump = f"{_spelled(scatter.stride)} * i64({position}[0])"
+            rows = [f"{store.parameter} + {self._place(store.index)} + {jump}"]
+            for load in self.plan.kernel.loads:
+                if load.index.lookups and load.index.stride(lane) == 1 and is_contiguous(load, lane):
+                    rows.append(f"{load.parameter} + {self._place(load.index)}")
+            for row in rows:
+                self.line(f"prefetch({row}, {_spelled(lane.extent)});")
 
     @contextmanager
-    def _rows(self, first: str, last: str) -> Iterator[None]:
-        """Rows may be short, so their axes are counted up, which is far cheaper than dividing."""
-        axes = self.plan.rows
-        self.line(f"Odometer row({first}{''.join(f', {_spelled(axis.extent)}' for axis in axes)});")
-        loop = f"for (i64 left = {last} - {first}; left > 0; --left, row.advance()) {{"
-        with self.nested(loop, "}", axes):
-            for place, axis in enumerate(axes):
-                self.line(self.assignment(str(axis), f"row.digits[{place}]"))
+    def _rows(self, first: str, last: str, ahead: Callable[[], None] | None = None) -> Iterator[None]:
+        """Rows may be short, so their axes are counted up, which is far cheaper than dividing.
+
+        `ahead` writes what to do for a row some time before its turn.
+        """
+        extents = "".join(f", {_spelled(axis.extent)}" for axis in self.plan.rows)
+        self.line(f"Odometer row({first}{extents});")
+        if ahead:
+            self.line(f"Odometer later({first} + {ROWS_AHEAD}{extents});")
+        with self.nested(f"for (i64 left = {last} - {first}; left > 0; --left, row.advance()) {{", "}"):
+            if ahead:
+                with self._row("later", f"if (left > {ROWS_AHEAD}) {{"):
+                    ahead()
+                    self.line("later.advance();")
+            with self._row("row"):
+                yield
+
+    @contextmanager
+    def _row(self, odometer: str, opening: str | None = None) -> Iterator[None]:
+        with self.nested(opening, opening and "}", self.plan.rows):
+            for place, axis in enumerate(self.plan.rows):
+                self.line(self.assignment(str(axis), f"{odometer}.digits[{place}]"))
             yield
 
     @contextmanager
@@ -221,6 +254,11 @@ class _Renderer(Emitter):
             start = self.name(identity(reduction.combine, reduction.dtype))
             self.line(f"Reduction<{_vector(reduction.dtype)}, {reduction.combine}> {total}{{{start}}};")
         computed, reused = self._work(sweep, self.filled)
+        for scan in (scan for scan in sweep.scans if scan in computed):
+            start, self.running[scan] = self.name(identity(scan.combine, scan.dtype)), self.fresh("total")
+            self.line(
+                f"Scan<{_vector(scan.dtype)}, Running::{scan.combine}> {self.running[scan]}{{{start}}};"
+            )
         kept = [value for value in computed if value in self.carried]
         self.filled.update(kept)
         slot = self.fresh("slot")
@@ -307,6 +345,8 @@ class _Renderer(Emitter):
 
     def expression(self, value: Value, operands: list[str]) -> str:
         scalar = _scalar(value.dtype)
+        if self.plan.lane not in value.axes and (once := _in_one_lane(value, operands)):
+            return f"splat<{scalar}>({once})"
         match value:
             case Constant():
                 return f"splat<{scalar}>({_literal(value)})"
@@ -319,6 +359,9 @@ class _Renderer(Emitter):
                 return " & ".join(f"{window}.mask()" for window in self._windows(index))
             case Load():
                 return self._load(value)
+            case Scan():
+                way = "in_each_lane" if self.plan.free_lane else "across_lanes"
+                return f"{self.running[value]}.{way}({operands[0]})"
             case Cast(source=source):
                 return _cast(operands[0], source.dtype, value.dtype)
             case Checked():
@@ -341,7 +384,12 @@ class _Renderer(Emitter):
         if self.plan.lane in index.irregular_axes:
             place = f"[&](int lane) AG_ALWAYS {{ return {self._place(index, 'lane')}; }}"
             arguments = [str(load.parameter), place, "count", *self._windows(index)]
-            return f"gather<{element}>({', '.join(arguments)})"
+            each = f"gather<{element}>({', '.join(arguments)})"
+            at, *others = (at for at in index.lookups if self.plan.lane in at.axes)
+            if others or index.lookups[at] != 1 or index.stride(self.plan.lane) != 0 or index.windows:
+                return each
+            run = f"load<{element}>({load.parameter} + ({self._place(index)}), 1, W)"
+            return f"are_consecutive({self.name(at)}, count) ? {run} : {each}"
         if index.windows:
             count = "count" if self.plan.lane in index.axes else "W"
             lanes = f"{_spelled(index.stride(self.plan.lane))}, {count}"
@@ -350,6 +398,22 @@ class _Renderer(Emitter):
         if self.plan.lane in index.axes:
             return f"load<{element}>({load.parameter} + ({self._place(index)}), {self._lanes_of(index)})"
         return f"load_one<{element}>({load.parameter} + ({self._place(index)}))"
+
+
+def _in_one_lane(value: Value, operands: list[str]) -> str | None:
+    """Arithmetic on an index that all lanes share. The compiler then never makes its vectors."""
+    if any(each.dtype.is_float or each.dtype is not each.dtype.widened for each in (value, *value.operands)):
+        return None
+    firsts = [f"{operand}[0]" for operand in operands]
+    match value:
+        case Cast(source=source) if DType.BOOL not in (source.dtype, value.dtype):
+            return firsts[0]
+        case Apply(op="where"):
+            return "{} ? {} : {}".format(*firsts)
+        case Apply(op=op) if op in _INFIX:
+            text = f" {_INFIX[op]} ".join(firsts)
+            return f"-({text})" if op in COMPARISONS else text
+    return None
 
 
 def _cast(operand: str, source: DType, target: DType) -> str:

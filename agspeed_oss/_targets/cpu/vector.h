@@ -227,6 +227,22 @@ AG_INLINE auto load_inside(const typename Type::Stored* base, i64 at, i64 stride
   return widen<Type>(stored);
 }
 
+// As most are when a row is padded or rolled. A whole vector can then move at once.
+template <class V>
+AG_INLINE bool are_consecutive(V positions, int count) {
+  using Words = Vector<u64, sizeof(V) / 8>;
+  const Words gaps = (Words)(positions - positions[0] - __builtin_convertvector(lane_numbers<i32>(), V));
+  u64 any = count != W;
+  _Pragma("GCC unroll 16") for (unsigned word = 0; word < sizeof(V) / 8; ++word) any |= gaps[word];
+  return !any;
+}
+
+// The start of a row. The processor follows a longer one by itself.
+template <class T>
+AG_INLINE void prefetch(const T* row, i64 length) {
+  for (i64 byte = 0; byte < length * i64(sizeof(T)) && byte < 512; byte += 64) __builtin_prefetch((const char*)row + byte, 0, 2);
+}
+
 template <class Type, class Place, class... Windows>
 AG_INLINE auto gather(const typename Type::Stored* base, Place place_of, int count, Windows... windows) {
   Vector<typename Type::Stored> stored{};

@@ -12,10 +12,13 @@ __all__ = [
     "checked",
     "combine_max",
     "combine_min",
+    "last_column",
     "libdevice",
+    "logaddexp",
     "maximum",
     "minimum",
     "online_softmax",
+    "running",
     "with_nans_signed",
 ]
 
@@ -52,6 +55,28 @@ def online_softmax(largest: tl.tensor, total: tl.tensor, x: tl.tensor):  # type:
     grows = x > largest
     weight = tl.where(x == float("-inf"), 0, libdevice.exp(tl.where(grows, largest - x, x - largest)))
     return maximum(largest, x), tl.where(grows, total * weight + 1, total + weight)
+
+
+@triton.jit
+def logaddexp(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    gap = tl.where(a == b, 0, tl.abs(a - b))  # two infinities have none
+    return maximum(a, b) + libdevice.log1p(libdevice.exp(-gap))
+
+
+@triton.jit
+def running(tile: tl.tensor, combine: tl.constexpr) -> tl.tensor:
+    if combine == "add":
+        return tl.cumsum(tile, 1)
+    elif combine == "mul":
+        return tl.cumprod(tile, 1)
+    else:
+        return tl.associative_scan(tile, 1, logaddexp)
+
+
+@triton.jit
+def last_column(tile: tl.tensor) -> tl.tensor:
+    is_last = tl.arange(0, tile.shape[1])[None, :] == tile.shape[1] - 1
+    return tl.sum(tl.where(is_last, tile, 0), 1, keep_dims=True)
 
 
 @triton.jit

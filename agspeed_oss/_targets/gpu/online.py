@@ -17,7 +17,7 @@ def with_online_sums(sweeps: Sequence[Sweep]) -> Iterator[tuple[Sweep, dict[Redu
         online = {largest: total for largest, total in sums.items() if total in pending}
         pending -= set(online.values())
         if reductions or sweep.stores:
-            yield Sweep(reductions, sweep.stores), online
+            yield Sweep(reductions, sweep.stores, sweep.scans), online
 
 
 def _sum_of_weights(largest: Reduce) -> Reduce:

@@ -21,6 +21,7 @@ from agspeed_oss._compiler.ir.values import (
     Load,
     Position,
     Reduce,
+    Scan,
     Value,
     identity,
 )
@@ -49,7 +50,7 @@ _TEMPLATES = {
     "neg": "{} * -1",  # Triton's own negation is 0 - x, which loses the sign of zero
     "rint": "libdevice.nearbyint({})",  # AMD's libdevice has no rint in Triton 3.6
     **{"abs": "tl.abs({})", "where": "tl.where({}, {}, {})"},
-    **{"maximum": "maximum({}, {})", "minimum": "minimum({}, {})"},
+    **{"maximum": "maximum({}, {})", "minimum": "minimum({}, {})", "logaddexp": "logaddexp({}, {})"},
 }
 # In fp32, the plain forms of these two are approximations.
 _ROUNDED_EXACTLY = {"div": ("tl.div_rn({}, {})", "{} / {}"), "sqrt": ("tl.sqrt_rn({})", "tl.sqrt({})")}
@@ -169,7 +170,16 @@ class _Renderer(Emitter):
             reduction: self._accumulator(reduction.combine, reduction.dtype) for reduction in sweep.reductions
         }
         sums = {maximum: self._accumulator("add", maximum.dtype) for maximum in online}
+        carries = {scan: self.fresh("carry") for scan in sweep.scans}
+        for scan, carry in carries.items():
+            self.line(
+                f"{carry} = tl.broadcast_to({self.name(identity(scan.combine, scan.dtype))}, [ROWS, 1])"
+            )
         with self._columns("first_column", f"for first_column in range(0, {self.tiling.columns}, COLUMNS):"):
+            for scan, carry in carries.items():
+                in_tile = self.expression(scan, [self.name(scan.source)])
+                so_far = self.define(scan, _TEMPLATES[scan.combine].format(carry, in_tile))
+                self.line(f"{carry} = last_column({so_far})")
             for reduction, total in totals.items():
                 if reduction in online:
                     both, x = (
@@ -243,6 +253,8 @@ class _Renderer(Emitter):
             case Load(index=index):
                 mask = " & ".join(self._exists(index.axes) + self._inside(index))
                 return f"tl.load({value.parameter} + {self._position(index)}{f', {mask}, 0' if mask else ''})"
+            case Scan(combine=combine):
+                return f"running(tl.broadcast_to({operands[0]}, [ROWS, COLUMNS]), {combine!r})"
             case Cast(source=source):
                 return _cast(operands[0], source.dtype, value.dtype)
             case Checked():
