@@ -203,6 +203,6 @@ def _replacing_as_on_a_gpu() -> AbstractContextManager[Any]:
     shared = {
         op: each
         for op, each in registry.REPLACEMENTS.items()
-        if each.suits is not registry.is_narrow_on_a_cpu
+        if each.suits not in (registry.is_on_a_cpu, registry.is_narrow_on_a_cpu)
     }
     return mock.patch.object(registry, "REPLACEMENTS", shared)

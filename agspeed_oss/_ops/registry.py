@@ -124,5 +124,9 @@ def along_channels(vector: Tensor, rank: int) -> Tensor:
     return vector.view(-1, *[1] * (rank - 2))
 
 
+def is_on_a_cpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
 def is_narrow_on_a_cpu(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype is not torch.float64

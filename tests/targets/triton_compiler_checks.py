@@ -15,7 +15,7 @@ from triton.runtime import driver
 import agspeed_oss
 from agspeed_oss._compiler import target as targets
 from agspeed_oss._compiler.ir.dtypes import DType
-from agspeed_oss._compiler.ir.values import COSTS, apply, where
+from agspeed_oss._compiler.ir.values import COSTS, Checked, Complaint, Position, apply, where
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError, FallbackWarning
 from agspeed_oss._targets.gpu import render
@@ -100,6 +100,29 @@ def test_reductions_compile_with_symbolic_sizes(combine, dtype, target):
         nest.reduce(combine, x.to(DType.I64) if dtype is DType.BOOL else x, [1])
 
     assert default_binary(plan_of((symbol(300), symbol(77, "s1")), compute, dtype), target).kernel
+
+
+@pytest.mark.parametrize("target", VENDORS)
+@pytest.mark.parametrize("length", [100, symbol(5000)], ids=["resident", "looped"])
+def test_scans_compile(length, target):
+    def compute(nest, x):
+        for combine in ("add", "mul", "logaddexp"):
+            x = nest.scan(combine, x, 1)
+        nest.store(x, DType.F32)
+
+    assert check(kernel_of(plan_of((4096, length), compute, DType.F32)), target) == []
+
+
+@pytest.mark.parametrize("target", VENDORS)
+@pytest.mark.parametrize(
+    ("combine", "dtype"), [("add", DType.F32), ("maximum", DType.F32), ("minimum", DType.F64)]
+)
+def test_checked_scatters_compile(combine, dtype, target):
+    def compute(nest, x):
+        at = Position(DType.I64, nest.coordinates[1]) * 7
+        nest.scatter(combine, x, Checked(DType.I64, at, at < 50, Complaint(IndexError, "{}")), [1], into=0)
+
+    assert check(kernel_of(plan_of((50, symbol(900), 64), compute, dtype, strides=(0, 64, 1))), target) == []
 
 
 @pytest.mark.parametrize("target", [TARGETS[name] for name in VENDORS], ids=VENDORS)

@@ -12,7 +12,7 @@ from agspeed_oss._compiler.ir.program import View
 from agspeed_oss._compiler.ir.values import Checked, Complaint
 from agspeed_oss._compiler.lower.site import Site, lowers
 
-from ..registry import define, replaces
+from ..registry import define, is_on_a_cpu, replaces
 
 _BAD_INDEX = "embedding_bag: Expected idx >= 0 && idx < num_embeddings but found idx to be {}"
 _BAD_OFFSET = "embedding_bag: offsets must rise from 0 to the input's length, but one is {}"
@@ -39,7 +39,7 @@ def _lower_check(site: Site, numbers: View, valid: View, complaint: str) -> View
     return site.store(nest, Checked(DType.I64, number, nest.load(valid), Complaint(RuntimeError, complaint)))
 
 
-@replaces(F.embedding_bag, where=lambda tensor: tensor.is_cpu)
+@replaces(F.embedding_bag, where=is_on_a_cpu)
 def embedding_bag(
     input: Tensor,
     weight: Tensor,

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from agspeed_oss._compiler.ir.index import points
+from agspeed_oss._compiler.ir.kernel import is_contiguous
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.ir.values import cost
@@ -94,8 +95,10 @@ def configs(plan: Plan) -> list[Config]:
 
 def _prepare(function: Any, plan: Plan, numbers: Sequence[float], config: Config, sizes: Sizes) -> Work:
     kernel, chunks = plan.kernel, config.chunks
-    if plan.scatter and config.threaded:  # each chunk reads all positions, so there are as few as will do
-        chunks = -(-torch.get_num_threads() // max(sizes(points(plan.batch)), 1))
+    if plan.scatter and config.threaded:
+        # Each chunk reads all positions, which pays only if it can then skip whole rows.
+        tasks = torch.get_num_threads() if is_contiguous(plan.closing[0], plan.lane) else 1
+        chunks = -(-tasks // max(sizes(points(plan.batch)), 1))
     settings = Settings(
         *(chunks, config.span, config.threaded),
         (ctypes.c_int64 * len(kernel.symbols))(*(sizes.values[symbol] for symbol in kernel.symbols)),

@@ -82,7 +82,7 @@ def streamed(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[Pa
 def access_widths(kernel: TritonKernel, binary: Any) -> dict[str, int]:
     """The narrowest instruction that touches each buffer, in bits. Line numbers say which one it touches."""
     text = binary.asm["ptx" if binary.metadata.target.backend == "cuda" else "amdgcn"]
-    source = f"{HEADER}\n\n{kernel.source}".splitlines()
+    source = dict(enumerate(f"{HEADER}\n\n{kernel.source}".splitlines(), start=1))
     file_name = Path(kernel.function.fn.__code__.co_filename).name
     ours = {number for number, path in _FILE.findall(text) if Path(path).name == file_name}
     # Inside inline assembly, the numbers count that assembly's own lines.
@@ -90,7 +90,8 @@ def access_widths(kernel: TritonKernel, binary: Any) -> dict[str, int]:
     widths, buffer = defaultdict(list), None
     for instruction in text.splitlines():
         if (place := _PLACE.search(instruction)) and place[1] in ours:
-            access = int(place[2]) and re.search(r"tl\.(?:load|store)\((\w+)", source[int(place[2]) - 1])
+            line = source.get(int(place[2]), "")  # an assertion keeps its number from another file
+            access = re.search(r"tl\.(?:load|store)\((\w+)", line)
             buffer = access[1] if access else None
         elif bits := _bits_moved(instruction):
             widths[buffer].append(bits)
