@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from .ir.index import Axis, points
-from .ir.kernel import Kernel, Scatter, Store, is_contiguous
+from .ir.kernel import Kernel, Scatter, Store, footprint, is_contiguous
 from .ir.plan import Plan, Sweep
 from .ir.sizes import exact_quotient, hint, provably_at_most
 from .ir.values import Reduce, Value
@@ -69,8 +69,12 @@ def _scattering(kernel: Kernel, store: Store, scatter: Scatter) -> Plan:
     """The batch axes are those that lie outside the computed position in the result."""
     batch = tuple(axis for axis in kernel.axes if exact_quotient(store.index.stride(axis), scatter.stride))
     lane = _most_contiguous(kernel, frozenset(kernel.axes).difference(batch))
-    rows = tuple(axis for axis in kernel.axes if axis not in batch and axis is not lane)
-    return Plan(kernel, batch, rows, reduced=(), lane=lane, chunks=None, sweeps=(), closing=(store,))
+    # What is read most is read once: the axes along which it repeats go innermost.
+    streamed = max(kernel.loads, key=footprint).axes if kernel.loads else frozenset()
+    rows = sorted(
+        (a for a in kernel.axes if a not in batch and a is not lane), key=lambda a: a not in streamed
+    )
+    return Plan(kernel, batch, tuple(rows), reduced=(), lane=lane, chunks=None, sweeps=(), closing=(store,))
 
 
 def _most_contiguous(kernel: Kernel, allowed: frozenset[Axis]) -> Axis | None:

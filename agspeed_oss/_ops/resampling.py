@@ -12,14 +12,17 @@ from torch import Tensor
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import View
-from agspeed_oss._compiler.ir.sizes import provably_at_most
+from agspeed_oss._compiler.ir.sizes import hint, provably_at_most
 from agspeed_oss._compiler.lower.library_calls import follow_channels_last, leave_to_the_library
 from agspeed_oss._compiler.lower.site import Declined, Site, lowers
+from agspeed_oss._compiler.target import target_of
 
 from .indexing import interpolation
 from .registry import define, differentiate, replace_within, replaces
 
 Sizes = Sequence[int]
+
+WIDE_PIXEL = 32  # from so many adjacent channels, ATen's one pass on a CPU beats our one for each dimension
 
 # ATen's op for each of `F.interpolate`'s modes, by the number of dimensions that it resamples.
 RESAMPLERS = {
@@ -145,6 +148,9 @@ def _lower(site: Site, image: View, pixels: Any, mode: str, aligned: bool, scale
         1 < (s.factor or 1) < 2 and not provably_at_most(s.before + 1, s.after) for s in stretches
     )
     stretches = [stretch for stretch in stretches if stretch.before != stretch.after]
-    if "nearest" in mode or is_unclear or not stretches or not image.dtype.is_float:
+    is_wide = (
+        target_of(site.traced.device).is_host and image.strides[1] == 1 and hint(image.sizes[1]) >= WIDE_PIXEL
+    )
+    if "nearest" in mode or is_unclear or is_wide or not stretches or not image.dtype.is_float:
         return follow_channels_last(site, image, pixels, mode, aligned, scales)
     return (interpolation.interpolated if is_forward else interpolation.gradient)(site, image, stretches)

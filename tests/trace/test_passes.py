@@ -307,7 +307,7 @@ def test_equal_values_are_computed_once_but_results_stay_apart():
 
 
 def test_a_library_call_on_constants_runs_at_compile_time():
-    assert library_calls(check(lambda x: x * torch.arange(9).flip(0).argsort(), torch.randn(9))) == set()
+    assert library_calls(check(lambda x: x * torch.arange(9).remainder(4), torch.randn(9))) == set()
 
 
 def trained(workload, context, **changes):

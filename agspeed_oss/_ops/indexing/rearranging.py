@@ -36,7 +36,7 @@ def _put_back(site: Site, grad: View, sources: Sources) -> View:
         nest = site.nest_over(shape, range(len(shape)))
         at = Position(position_type(2 * shape[0] + sizes[dim]), nest.coordinates[0])
         along[dim] = Subscript(nest.store(source(at), at.dtype), sizes[dim], complaint=None)
-    scatter = Scatter(site, Selection(grad.sizes, tuple(along)))
+    scatter = Scatter(site, Selection(grad.sizes, tuple(along)), like=grad)
     return finished(site, scatter.values("add", lambda nest: nest.load(grad)))
 
 

@@ -38,14 +38,19 @@ def require_order(nest: Nest, dims: list[int], into: int, eager_keeps_it: bool =
 
 
 class Scatter:
-    """Loops over what is selected, behind one more dimension for all the places that it may go to."""
+    """Loops over what is selected, behind one more dimension for all the places that it may go to.
 
-    def __init__(self, site: Site, chosen: Selection, skipped: Size | None = None) -> None:
+    The result is laid out as `like`, by default as the node's.
+    """
+
+    def __init__(
+        self, site: Site, chosen: Selection, skipped: Size | None = None, like: View | None = None
+    ) -> None:
         self._site, self._chosen, self._skipped = site, chosen, skipped
         self._extents = tuple(subscript.extent for subscript in chosen.subscripts)
         self._across = [1 + dim for dim in chosen.indexed_dims]
         order: list[int] = []
-        for dim in reversed(site.nest().order):
+        for dim in reversed(site.nest(like).order):
             each = chosen.along[dim]
             order[:0] = [1 + each] if isinstance(each, int) else [] if 0 in order else [*self._across, 0]
         self._order = order

@@ -134,6 +134,7 @@ struct Failure {
     if (__atomic_compare_exchange_n(&check, &none, number, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) culprit = index;
   }
   AG_ALWAYS i64x unless(Mask valid, i64 number, i64x indices, int count) {
+    if (count == W && is_zero(~valid)) return indices;
     for (int lane = 0; lane < count; ++lane)
       if (!valid[lane]) report(number, indices[lane]);
     return indices;

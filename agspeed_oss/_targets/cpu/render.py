@@ -370,6 +370,9 @@ class _Renderer(Emitter):
                 return f"failure->unless({operands[1]}, {number}, {operands[0]}, {count})"
             case Apply(op="mul") if value.dtype.is_float:
                 return f"rounded_product({', '.join(operands)})"
+            case Apply(op=op) if op in COMPARISONS and value.operands[0].dtype.bits == 64:
+                relation = f"[](auto a, auto b) AG_ALWAYS {{ return a {_INFIX[op]} b; }}"
+                return f"compare({', '.join(operands)}, {relation})"
             case Apply(op=op) if op in _INFIX:
                 text = f" {_INFIX[op]} ".join(operands)
                 return f"convert<i32>({text})" if op in COMPARISONS else text
@@ -382,14 +385,7 @@ class _Renderer(Emitter):
     def _load(self, load: Load) -> str:
         element, index = _ELEMENT[load.dtype], load.index
         if self.plan.lane in index.irregular_axes:
-            place = f"[&](int lane) AG_ALWAYS {{ return {self._place(index, 'lane')}; }}"
-            arguments = [str(load.parameter), place, "count", *self._windows(index)]
-            each = f"gather<{element}>({', '.join(arguments)})"
-            at, *others = (at for at in index.lookups if self.plan.lane in at.axes)
-            if others or index.lookups[at] != 1 or index.stride(self.plan.lane) != 0 or index.windows:
-                return each
-            run = f"load<{element}>({load.parameter} + ({self._place(index)}), 1, W)"
-            return f"are_consecutive({self.name(at)}, count) ? {run} : {each}"
+            return self._gather(load)
         if index.windows:
             count = "count" if self.plan.lane in index.axes else "W"
             lanes = f"{_spelled(index.stride(self.plan.lane))}, {count}"
@@ -398,6 +394,16 @@ class _Renderer(Emitter):
         if self.plan.lane in index.axes:
             return f"load<{element}>({load.parameter} + ({self._place(index)}), {self._lanes_of(index)})"
         return f"load_one<{element}>({load.parameter} + ({self._place(index)}))"
+
+    def _gather(self, load: Load) -> str:
+        element, index, lane = _ELEMENT[load.dtype], load.index, self.plan.lane
+        at, *others = (at for at in index.lookups if lane in at.axes)
+        if others or index.lookups[at] != 1 or index.stride(lane) != 0 or index.windows:
+            place = f"[&](int lane) AG_ALWAYS {{ return {self._place(index, 'lane')}; }}"
+            arguments = [str(load.parameter), place, "count", *self._windows(index)]
+            return f"gather<{element}>({', '.join(arguments)})"
+        row = f"{load.parameter} + ({self._place(index)} - {self.name(at)}[0])"
+        return f"gather_in_row<{element}>({row}, {self.name(at)}, count)"
 
 
 def _in_one_lane(value: Value, operands: list[str]) -> str | None:

@@ -75,6 +75,25 @@ AG_INLINE V select(Mask condition, V if_true, V if_false) {
   }
 }
 
+// GCC compares a vector that is wider than a register lane by lane, so such a one is compared in halves.
+template <class V, class Relation>
+AG_INLINE Mask compare(V a, V b, Relation holds) {
+  using Half = Vector<decltype(+a[0]), W / 2>;
+  union { V whole; Half halves[2]; } x{a}, y{b};
+  union { Vector<i32, W / 2> halves[2]; Mask whole; } result;
+  _Pragma("GCC unroll 2") for (int n = 0; n < 2; ++n)
+    result.halves[n] = __builtin_convertvector(holds(x.halves[n], y.halves[n]), Vector<i32, W / 2>);
+  return result.whole;
+}
+
+template <class V>
+AG_INLINE bool is_zero(V value) {
+  const auto words = (Vector<u64, sizeof(V) / 8>)value;
+  u64 any = 0;
+  _Pragma("GCC unroll 16") for (unsigned word = 0; word < sizeof(V) / 8; ++word) any |= words[word];
+  return !any;
+}
+
 // Element types. Each says what lies in memory, how its bits in a full lane are decoded, and how it narrows again.
 
 template <class T, class Register = T>
@@ -230,11 +249,8 @@ AG_INLINE auto load_inside(const typename Type::Stored* base, i64 at, i64 stride
 // As most are when a row is padded or rolled. A whole vector can then move at once.
 template <class V>
 AG_INLINE bool are_consecutive(V positions, int count) {
-  using Words = Vector<u64, sizeof(V) / 8>;
-  const Words gaps = (Words)(positions - positions[0] - __builtin_convertvector(lane_numbers<i32>(), V));
-  u64 any = count != W;
-  _Pragma("GCC unroll 16") for (unsigned word = 0; word < sizeof(V) / 8; ++word) any |= gaps[word];
-  return !any;
+  return count == W && positions[1] == positions[0] + 1 &&
+      is_zero(positions - positions[0] - __builtin_convertvector(lane_numbers<i32>(), V));
 }
 
 // The start of a row. The processor follows a longer one by itself.
@@ -248,6 +264,12 @@ AG_INLINE auto gather(const typename Type::Stored* base, Place place_of, int cou
   Vector<typename Type::Stored> stored{};
   AG_EACH_LANE if (lane < count && (windows.holds(lane) && ...)) stored[lane] = base[place_of(lane)];
   return widen<Type>(stored);
+}
+
+template <class Type, class Positions>
+AG_INLINE auto gather_in_row(const typename Type::Stored* row, Positions positions, int count) {
+  if (are_consecutive(positions, count)) return load<Type>(row + positions[0], 1, W);
+  return gather<Type>(row, [&](int lane) AG_ALWAYS { return positions[lane]; }, count);
 }
 
 }  // namespace ag
