@@ -1,7 +1,7 @@
 """The intermediate representation. It knows nothing of torch.
 
 sizes     integers that may be symbolic
-index     affine functions of loop axes
+index     affine functions of loop axes and of computed positions
 values    the interned expression DAG
 kernel    a list of stores: what one launch computes
 plan      the loop nest that computes it

@@ -70,7 +70,7 @@ def _rolled(shift: Size, size: Size) -> Callable[[Value], Value]:
 
 
 def _reflected(before: Size, last: Size, at: Value) -> Value:
-    return last - apply("abs", last - apply("abs", at - before))
+    return apply("sub", last, apply("abs", apply("abs", at - before) - last))
 
 
 def _replicated(before: Size, last: Size, at: Value) -> Value:
