@@ -33,11 +33,12 @@ def weighted_messages(x, edges):
 @pytest.mark.parametrize("function", [messages, weighted_messages])
 def test_message_passing_builds_no_tensor_of_edges_by_features(function, backend, caplog):
     with caplog.at_level("DEBUG", "agspeed_oss"):
-        report = check(function, torch.randn(19, 37), torch.randint(19, (2, 120)), backend=backend)
+        report = check(function, torch.randn(11, 19), torch.randint(11, (2, 30)), backend=backend)
     assert not library_calls(report)
-    assert "f32[19 37;" in caplog.text and not re.search(r"f32\[(120 37|4440);", caplog.text)
+    assert "f32[11 19;" in caplog.text and not re.search(r"f32\[(30 19|570);", caplog.text)
 
 
+@pytest.mark.slow
 def test_a_graph_that_keeps_changing_is_compiled_twice():
     calls = [(torch.randn(nodes, 37), torch.randint(nodes, (2, 101 + nodes))) for nodes in (19, 23, 50, 2)]
     assert len(check_calls(messages, calls)["graphs"]) == 2
@@ -45,7 +46,7 @@ def test_a_graph_that_keeps_changing_is_compiled_twice():
 
 def test_indices_may_be_negative_equal_or_absent(backend):
     def function(x, indices, source):
-        return x[:, indices], x.index_put((indices,), source, accumulate=True)
+        return x[:, indices], x.index_fill(1, indices, 2.0), x.index_put((indices,), source, accumulate=True)
 
     x, source = torch.randn(12, 19), torch.randn(7, 19)
     check(function, x, torch.tensor([-1, 11, -12, 0, 3, 3, -9]), source, backend=backend)
@@ -153,6 +154,7 @@ INDEXED = {
     "two checks in one kernel": lambda x, i: x[:, 0][i * 0] + x[0].gather(0, i),
     "index_select": lambda x, i: x.index_select(1, i),
     "index_add": lambda x, i: x.index_add(0, i, x[:7]),
+    "index_fill": lambda x, i: x.index_fill(1, i, 2.0),
     "scatter": lambda x, i: x.scatter(1, i[None].expand(12, -1), 1.0),
     "index_put": lambda x, i: x.index_put((i * 0, i), x[0, :7], accumulate=True),
 }

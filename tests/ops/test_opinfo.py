@@ -217,6 +217,8 @@ def test_samples(name, backend, exhaustive):
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd))
     if name.endswith(("nll_loss", "cross_entropy")):  # ATen keeps a loss that has no batch dimension
         samples = [sample for sample in samples if sample.input.dim() > 1]
+    if name == "index_put":  # with a mask, the size of its gradient depends on the data
+        samples = [sample for sample in samples if sample.args[0][0].dtype is not torch.bool]
     op = F.scaled_dot_product_attention if name.endswith("attention") else info.op  # torch's reseeds
     # Our masks differ from eager's, and the last two change the weight, or the kind of its gradient.
     unlike_eager = ("dropout_p", "max_norm", "sparse")

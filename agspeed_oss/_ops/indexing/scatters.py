@@ -216,6 +216,16 @@ def index_copy(site: Site, base: View, dim: int, indices: View, source: View) ->
     return _overwrite(site, base, _slices(site, dim, indices, complaint, source), source)
 
 
+@lowers(aten.index_fill.int_Scalar)
+def index_fill(site: Site, base: View, dim: int, indices: View, number: float) -> View:
+    dim = selection.dimension(base.sizes, dim)
+    indices, complaint = (
+        site.reshape(indices, (product(indices.sizes),)),
+        out_of_bounds(IndexError, dim, base.sizes[dim]),
+    )
+    return _overwrite(site, base, selection.slices(base.sizes, dim, indices, complaint, wraps=True), number)
+
+
 @lowers(aten.index_put.default, aten._unsafe_index_put.default)
 def index_put(site: Site, base: View, indices: list[View | None], source: View, accumulates: bool) -> View:
     chosen = selection.subscripted(base.sizes, indices)

@@ -74,9 +74,11 @@ def dimension(table: Sizes, dim: int) -> int:
     return dim % len(table)
 
 
-def slices(table: Sizes, dim: int, indices: View, complaint: Complaint | None) -> Selection:
+def slices(
+    table: Sizes, dim: int, indices: View, complaint: Complaint | None, wraps: bool = False
+) -> Selection:
     """As in `index_select` and `embedding`: the indices' dimensions take the place of one."""
-    return _blocks(table, {dim: Subscript(indices, table[dim], complaint)})
+    return _blocks(table, {dim: Subscript(indices, table[dim], complaint, wraps)})
 
 
 def elements(table: Sizes, dim: int, indices: View) -> Selection:
