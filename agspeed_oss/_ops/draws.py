@@ -4,6 +4,8 @@ ATen keeps a draw with a generator of its own, with tensors for parameters, in f
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +19,9 @@ from .dropout import bits_in_kernel, fresh_seed, seeded_bits, seeded_mask
 from .registry import decomposes, define
 
 aten = torch.ops.aten
+
+Seeds = Callable[[Tensor], Tensor]  # the next seed on a tensor's device
+Rule = Callable[..., Any]  # takes `Seeds` and an op's arguments, and may return NotImplemented
 
 _DIGITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24}
 
@@ -47,40 +52,54 @@ def _is_covered(like: Tensor, generator: Any, *parameters: Any) -> bool:
     return are_numbers and generator is None and like.dtype in _DIGITS and bool(like.numel() > 1)
 
 
-@decomposes(aten.uniform.default)
-def uniform(like: Tensor, low: float = 0, high: float = 1, *, generator: Any = None) -> Any:
+def _uniform(seed_for: Seeds, like: Tensor, low: float = 0, high: float = 1, *, generator: Any = None) -> Any:
     if not _is_covered(like, generator, low, high) or not 0 <= high - low <= torch.finfo(like.dtype).max:
         return NotImplemented
-    fraction = seeded_fraction(like, fresh_seed(like), _DIGITS[like.dtype])
+    fraction = seeded_fraction(like, seed_for(like), _DIGITS[like.dtype])
     if (low, high) == (0, 1):
         return fraction.to(like.dtype)
     drawn = (fraction * (high - low) + low).to(like.dtype)
     return torch.where(drawn >= high, low, drawn)  # rounding may reach the end that is left out
 
 
-@decomposes(aten.normal_functional.default)
-def normal(like: Tensor, mean: float = 0, std: float = 1, *, generator: Any = None) -> Any:
+def _normal(seed_for: Seeds, like: Tensor, mean: float = 0, std: float = 1, *, generator: Any = None) -> Any:
     """By Box and Muller's transform."""
     if not _is_covered(like, generator, mean, std) or std < 0:
         return NotImplemented
-    far, turn = (seeded_fraction(like, fresh_seed(like), _DIGITS[torch.float32]) for _ in range(2))
+    far, turn = (seeded_fraction(like, seed_for(like), _DIGITS[torch.float32]) for _ in range(2))
     return ((torch.log1p(-far) * -2).sqrt() * (turn * math.tau).cos() * std + mean).to(like.dtype)
 
 
-@decomposes(aten.bernoulli.p)
-def bernoulli(like: Tensor, p: float, *, generator: Any = None) -> Any:
+def _bernoulli(seed_for: Seeds, like: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
     if not _is_covered(like, generator, p) or not 0 < p < 1:
         return NotImplemented
-    return (~seeded_mask(like, fresh_seed(like), p)).to(like.dtype)
+    return (~seeded_mask(like, seed_for(like), p)).to(like.dtype)
 
 
-def _fills(draw: Any, make: Any, op: Any) -> None:
-    @decomposes(op)
-    def rule(shape: Any, **how: Any) -> Any:
-        return NotImplemented if how.get("pin_memory") else draw(make(shape, **how))
+def _new(rule: Rule, make: Any, seed_for: Seeds, shape: Any, **how: Any) -> Any:
+    return NotImplemented if how.get("pin_memory") else rule(seed_for, make(shape, **how))
 
 
-_fills(uniform, aten.empty.memory_format, aten.rand.default)
-_fills(uniform, aten.empty_like.default, aten.rand_like.default)
-_fills(normal, aten.empty.memory_format, aten.randn.default)
-_fills(normal, aten.empty_like.default, aten.randn_like.default)
+def _in_place(rule: Rule, seed_for: Seeds, like: Tensor, *args: Any, **kwargs: Any) -> Any:
+    drawn = rule(seed_for, like, *args, **kwargs)
+    return drawn if drawn is NotImplemented else like.copy_(drawn)
+
+
+_TRACED: dict[Any, Rule] = {
+    aten.uniform.default: _uniform,
+    aten.normal_functional.default: _normal,
+    aten.bernoulli.p: _bernoulli,
+    aten.rand.default: partial(_new, _uniform, aten.empty.memory_format),
+    aten.rand_like.default: partial(_new, _uniform, aten.empty_like.default),
+    aten.randn.default: partial(_new, _normal, aten.empty.memory_format),
+    aten.randn_like.default: partial(_new, _normal, aten.empty_like.default),
+}
+for _op, _rule in _TRACED.items():
+    decomposes(_op)(partial(_rule, fresh_seed))
+
+# An eager run that must draw what a compiled one drew meets these.
+FROM_SEEDS: dict[Any, Rule] = _TRACED | {
+    aten.uniform_.default: partial(_in_place, _uniform),
+    aten.normal_.default: partial(_in_place, _normal),
+    aten.bernoulli_.float: partial(_in_place, _bernoulli),
+}

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.target import TARGETS, private_draws, target_of
+from agspeed_oss._ops.draws import FROM_SEEDS
 from agspeed_oss._ops.dropout import RANDOM, dropout_from, seeds
 
 aten = torch.ops.aten
@@ -75,15 +76,23 @@ class Draws:
         seeds_on = {value.device: deque(value) for op, value in drawn if op is seeds}
         others = deque((op, value) for op, value in drawn if op is not seeds)
 
+        def next_seed(like: Tensor) -> Tensor:
+            if not seeds_on.get(like.device):
+                raise OtherDraws
+            return seeds_on[like.device].popleft()
+
         def draw(op: Any, *args: Any, **kwargs: Any) -> Any:
             if op is aten.native_dropout.default:
                 x, probability, train = args
                 if train is False or not 0 < probability < 1:
                     with private_draws(self._devices):
                         return op(*args)
-                if not seeds_on.get(x.device):
-                    raise OtherDraws
-                return dropout_from(seeds_on[x.device].popleft(), x, probability)
+                return dropout_from(next_seed(x), x, probability)
+            if (
+                op in FROM_SEEDS
+                and (ours := FROM_SEEDS[op](next_seed, *args, **kwargs)) is not NotImplemented
+            ):
+                return ours
             with private_draws(self._devices):
                 result = op(*args, **kwargs)
             traced, value = others.popleft() if others else (None, None)

@@ -199,7 +199,7 @@ def test_a_derivative_inside_forward(by_an_input):
 def noisy(x):
     F.dropout(x, 0.1)  # unused, yet drawn
     gate = F.dropout(x.exp(), 0.5) * F.dropout1d(x.exp(), 0.3)
-    return F.dropout(gate, 0.2) * torch.randn_like(x)
+    return F.dropout(gate, 0.2) * torch.randn_like(x) * torch.empty(x.shape).exponential_()
 
 
 @pytest.mark.parametrize("where", ["nowhere", "inside", "around"])
