@@ -3,5 +3,6 @@
 from ._check.report import report
 from ._check.verify import verify
 from ._frontend.optimize import optimize, restore
+from ._parallel.distribute import distribute
 
-__all__ = ["optimize", "report", "restore", "verify"]
+__all__ = ["distribute", "optimize", "report", "restore", "verify"]

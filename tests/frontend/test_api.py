@@ -23,7 +23,7 @@ def step(model, rows=8):
 
 
 def test_the_public_names():
-    assert agspeed_oss.__all__ == ["optimize", "report", "restore", "verify"]
+    assert agspeed_oss.__all__ == ["distribute", "optimize", "report", "restore", "verify"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,167 @@
+"""The steps from a plain model to a distributed one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from agspeed_oss._compiler.target import target_of
+from agspeed_oss._frontend.optimize import optimize, restore
+from agspeed_oss._support import logs
+from agspeed_oss._support.cache import digest
+from agspeed_oss._support.options import Options
+
+from . import heads, job, tensor
+from .blocks import blocks_of, is_within
+from .choose import choose
+from .driver import Driver
+from .plan import Meshes, Plan, require_count
+from .schedule import Pipeline
+from .skeleton import skeleton_of
+from .splitter import Splitter
+from .stages import Layout, Stage, lay_out
+from .survey import Step, Survey, step_on
+from .weights import Loader
+
+_distributed: WeakSet[nn.Module] = WeakSet()
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `distribute`."""
+
+    degrees: dict[str, int]
+    offload: bool
+    example: Any
+    memory: int | None
+    loss: Callable[[Any, Any], Tensor] | None
+    microbatches: int | None
+    find_unused_parameters: bool
+    options: dict[str, Any]
+
+    @property
+    def step(self) -> Step | None:
+        return None if self.example is None else step_on(self.example)
+
+
+def apply(model: nn.Module, request: Request) -> None:
+    device = job.join()
+    with job.failing_together():
+        plan = _checked(model, request)
+    job.require_alike("plan", str(plan) if request.degrees else "none")
+    job.require_alike("model", _summary(model))
+    blocks = blocks_of(restore(model))
+    if not request.degrees:
+        plan = choose(model, blocks, request.step, request.memory, request.offload, device)
+
+    # All that can be refused is refused before the model is changed.
+    with job.failing_together():
+        skeleton = skeleton_of(model) if plan.tensor * plan.context * plan.pipeline > 1 else None
+        for name in blocks:
+            heads.require_divisible(heads.declared_heads(model.get_submodule(name)), name, plan.tensor, plan.context)
+        sides = tensor.sides_of(model, blocks, plan.tensor) if plan.tensor > 1 else {}
+        layout = _layout(skeleton, blocks, plan, request.step, device) if skeleton is not None else None
+    meshes, loader = Meshes(plan, device), Loader(model, device)
+    driver = Driver(model, device, loader, blocks, skeleton, splits_sequences=plan.context > 1)
+    stage, own_blocks = None, blocks
+    if layout := job.from_every_rank(layout)[0]:
+        stage = Stage(model, layout, meshes.pipeline.get_local_rank(), device)
+        own_blocks = layout.blocks_in(stage.number)
+        logs.announce(f"{plan}: stages begin at {', '.join(layout.order[cut - 1] for cut in layout.cuts)}")
+
+    # One block at a time is whole on the device. FSDP wants the root last.
+    for part, without in [("", blocks), *((name, []) for name in blocks)]:
+        loader.load(part, without)
+        if stage:
+            stage.drop_others_weights(part, without)
+        if plan.tensor > 1:
+            _split_layers(model, part, without, sides, meshes)
+        if plan.uses_fsdp and part in own_blocks:
+            _shard(model.get_submodule(part), plan, meshes, device)
+    if stage:
+        stage.take_over()
+        driver.pipeline = Pipeline(stage, driver.call_plainly, meshes, device, request.loss, request.microbatches)
+    if plan.uses_fsdp:
+        _shard(model, plan, meshes, device)
+    elif plan.copies > 1:
+        group = meshes.copies.get_group()
+        driver.replicate(process_group=group, find_unused_parameters=request.find_unused_parameters)
+    if skeleton is not None and plan.tensor * plan.context > 1:
+        driver.splitter = Splitter(model, skeleton, own_blocks, list(sides), plan, meshes)
+
+    options = dict(request.options)
+    if plan.tensor > 1:
+        # What these ranks compute twice, they must compute alike. Eager would draw other masks than we do.
+        _share_generators(meshes.tensor.get_group(), device)
+        if options.get("backend", "auto") == "auto":
+            options["backend"] = target_of(device).backend
+    optimize(model, **options)
+    driver.install()
+    _distributed.add(model)
+
+
+def _checked(model: nn.Module, request: Request) -> Plan:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    is_wrapped = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    if is_wrapped or model in _distributed or any(isinstance(p, DTensor) for p in model.parameters()):
+        raise ValueError(f"this {type(model).__name__} is distributed already")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("call a model with lazy layers once before distribute, so that they have sizes")
+    logs.set_up(Options.read(**request.options).log_level)
+    plan = Plan(offload=request.offload, **request.degrees)
+    if request.degrees:
+        plan.require_ranks(dist.get_world_size())
+    for name in ("memory", "microbatches"):
+        if (value := getattr(request, name)) is not None:
+            require_count(name, value)
+    if plan.pipeline == 1 and (request.loss or request.microbatches):
+        raise ValueError("loss and microbatches are for a pipeline of at least two stages")
+    _ = request.step
+    return plan
+
+
+def _summary(model: nn.Module) -> str:
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    layout = digest([(name, x.shape, x.dtype) for name, x in tensors])[:6]
+    return f"{sum(p.numel() for p in model.parameters())} parameters (layout {layout})"
+
+
+def _layout(
+    skeleton: nn.Module, blocks: list[str], plan: Plan, step: Step | None, device: torch.device
+) -> Layout | None:
+    """Rank 0 alone measures, and so has the host's cores to itself."""
+    if plan.pipeline == 1 or dist.get_rank():
+        return None
+    survey = Survey(skeleton, blocks, step, device) if step else None
+    return lay_out(skeleton, blocks, plan.pipeline, survey, device)
+
+
+def _split_layers(
+    model: nn.Module, part: str, without: Sequence[str], sides: dict[str, str], meshes: Meshes
+) -> None:
+    made: dict[Tensor, Tensor] = {}
+    for name, module in model.get_submodule(part).named_modules(prefix=part):
+        if not any(is_within(name, block) for block in without):
+            tensor.split_module(module, sides.get(name), meshes.tensor, made)
+
+
+def _shard(part: nn.Module, plan: Plan, meshes: Meshes, device: torch.device) -> None:
+    for parameter in part.parameters():
+        if not parameter.is_contiguous():  # FSDP refuses channels-last
+            parameter.data = parameter.data.contiguous()
+    policy = CPUOffloadPolicy(pin_memory=not target_of(device).is_host) if plan.offload else OffloadPolicy()
+    fully_shard(part, mesh=meshes.fsdp, offload_policy=policy)
+
+
+def _share_generators(group: dist.ProcessGroup, device: torch.device) -> None:
+    module = torch if target_of(device).is_host else torch.get_device_module(device)
+    module.set_rng_state(job.from_every_rank(module.get_rng_state(), group)[0])

@@ -1,0 +1,58 @@
+"""This rank's device, and how ranks fail together: one that raised alone would leave the others waiting."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def join() -> torch.device:
+    """Starts the process group, unless the user has. Returns this rank's device."""
+    accelerator, host = torch.accelerator.current_accelerator(check_available=True), torch.device("cpu")
+    if not dist.is_initialized():
+        if "RANK" not in os.environ:
+            raise RuntimeError(
+                "distribute needs a job: start it with torchrun, or call init_process_group() first"
+            )
+        if accelerator:
+            torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
+        dist.init_process_group(dist.get_default_backend_for_device(accelerator or host))
+    if not accelerator or dist.get_default_backend_for_device(accelerator) not in dist.get_backend_config():
+        return host
+    if not torch.accelerator.current_device_index() and "LOCAL_RANK" in os.environ:
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def from_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """If the block raises on any rank, it does on all. It must not communicate beyond its own stage."""
+    try:
+        yield
+    except Exception as error:
+        from_every_rank((isinstance(error, ValueError), str(error)))
+        raise
+    for rank, failure in enumerate(from_every_rank(None)):
+        if failure:
+            is_misuse, message = failure
+            raise (ValueError if is_misuse else RuntimeError)(f"on rank {rank}: {message}")
+
+
+def require_alike(what: str, value: str) -> None:
+    first, *others = from_every_rank(value)
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            raise ValueError(f"all ranks need the same {what}: rank 0 has {first}, and rank {rank} has {other}")

@@ -1,0 +1,103 @@
+"""The peak memory of a training step under a plan, from one step on fake tensors. It assumes Adam."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from agspeed_oss._compiler.target import target_of
+from agspeed_oss._torch.distributed import DispatchMode, tensors_in
+
+from .plan import Plan
+from .schedule import loss_in
+from .skeleton import skeleton_of
+from .survey import Step, faked
+
+MOMENTS = 2  # of Adam, for each weight
+
+
+@dataclass(eq=False)
+class _Allocation:
+    size: int
+    gradient_of: str | None = None  # a block, or "" for the rest of the model
+
+
+class Estimate:
+    def __init__(self, model: nn.Module, blocks: Sequence[str], step: Step | None, device: torch.device) -> None:
+        """Without a step, it knows of no activations."""
+        parameters = list(model.parameters())
+        trained = [p for p in parameters if p.requires_grad]
+        self._weights, self._gradients = _size(parameters), _size(trained)
+        self._buffers = _size(model.buffers())
+        self._blocks = [_size(model.get_submodule(name).parameters()) for name in blocks]
+        # On a host, Adam updates one weight at a time. Elsewhere it takes all their square roots at once.
+        largest = max((_size([p]) for p in trained), default=0)
+        self._update = 2 * largest if target_of(device).is_host else self._gradients
+        self._is_host = target_of(device).is_host
+        self._changes = _changes_in(step, skeleton_of(model), blocks, device) if step else []
+
+    def peak(self, plan: Plan) -> int:
+        """In bytes on each rank's device, for a plan of `data`, `shard` and `offload`."""
+        share = 0 if plan.offload and not self._is_host else 1 / plan.shard
+        always = self._buffers + share * (self._weights + MOMENTS * self._gradients)
+        updating = share * (self._gradients + self._update)
+        if not plan.uses_fsdp:
+            if plan.data == 1:
+                return int(always + max(updating, self._most_alive(1, 1)))
+            return int(always + max(updating, self._gradients + self._most_alive(0, 0)))  # in DDP's buckets
+        # The rest of the model stays gathered, and so do the block that is running and the next.
+        rest, block = self._weights - sum(self._blocks), max(self._blocks, default=0)
+        passes = rest + 3 * block + self._most_alive(share, 1)
+        reducing = share * self._gradients + 2 * max(rest, block)
+        return int(always + max(updating, passes, reducing))
+
+    def _most_alive(self, of_blocks: float, of_the_rest: float) -> float:
+        """Activations and temporaries, and those shares of the gradients."""
+        shares = {None: 1, "": of_the_rest}
+        changes = (sign * each.size * shares.get(each.gradient_of, of_blocks) for sign, each in self._changes)
+        return max(accumulate(changes, initial=0.0))
+
+
+def _size(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
+
+
+def _changes_in(
+    step: Step, skeleton: nn.Module, blocks: Sequence[str], device: torch.device
+) -> list[tuple[int, _Allocation]]:
+    with faked(skeleton, device) as model, torch.enable_grad(), _Allocations() as seen:
+        output = step(model)
+        roots = [x for x in tensors_in(output if loss_in(output) is None else loss_in(output)) if x.requires_grad]
+        del output
+        torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+    for name in ("", *blocks):
+        for parameter in model.get_submodule(name).parameters():
+            if parameter.grad is not None and not parameter.grad.is_sparse:
+                seen.alive[parameter.grad.untyped_storage()].gradient_of = name
+    return list(seen.changes)
+
+
+class _Allocations(DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.changes: list[tuple[int, _Allocation]] = []
+        self.alive: weakref.WeakKeyDictionary[Any, _Allocation] = weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        for storage in _storages(result) - _storages((args, kwargs)):
+            if storage not in self.alive:
+                self.alive[storage] = allocation = _Allocation(storage.nbytes())
+                self.changes.append((1, allocation))
+                weakref.finalize(storage, self.changes.append, (-1, allocation))
+        return result
+
+
+def _storages(nested: Any) -> set[Any]:
+    return {x.untyped_storage() for x in tensors_in(nested) if x.layout is torch.strided}

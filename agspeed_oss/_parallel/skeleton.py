@@ -1,0 +1,53 @@
+"""Copies of a model without its weights, on which to try things."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+T = TypeVar("T")
+
+
+def rebuilt(module: nn.Module, make: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A copy with `make(tensor)` for each parameter and buffer. Tied ones stay tied."""
+    replacements: dict[int, Any] = {
+        id(tensor): in_place_of(tensor, make(tensor)) for tensor in chain(module.parameters(), module.buffers())
+    }
+    return copied(module, replacements)
+
+
+def copied(original: T, replacements: dict[int, Any]) -> T:
+    """A deep copy, with replacements by `id`."""
+    with _WithoutHistory():
+        return copy.deepcopy(original, replacements)
+
+
+class _WithoutHistory(TorchFunctionMode):
+    """torch refuses to copy a tensor that has a history, such as one in a key-value cache."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+
+
+def skeleton_of(model: nn.Module) -> nn.Module:
+    return rebuilt(model, lambda tensor: blank(tensor, "meta"))
+
+
+def blank(like: Tensor, device: torch.device | str) -> Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def in_place_of(old: Tensor, new: Tensor) -> Tensor:
+    return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers, without its children's."""
+    how: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+    return dict(chain(module.named_parameters(**how), module.named_buffers(**how)))

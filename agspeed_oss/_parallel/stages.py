@@ -1,0 +1,217 @@
+"""Where a pipeline is cut, and how one stage runs alone.
+
+A stage runs the model's own forward. Earlier stages' weights are zeros that take no memory, and their blocks
+are skipped. What the previous stage sent is written over the arguments of this stage's first block, and the
+next stage's first block ends the pass. So masks and rotations are computed where they are used.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from agspeed_oss._compiler.target import private_draws, target_of
+from agspeed_oss._torch.distributed import map_tensors, tensors_in
+
+from .blocks import is_within, joined
+from .skeleton import own_tensors
+from .survey import Survey
+
+
+@dataclass(frozen=True)
+class Layout:
+    order: list[str]  # of the blocks
+    cuts: list[int]  # the segments at which the stages after the first begin
+    holders: dict[str, set[int]]  # for each parameter and buffer, the stages that keep it
+
+    def stage_of(self, segment: int) -> int:
+        return bisect.bisect_right(self.cuts, segment)
+
+    def blocks_in(self, stage: int) -> list[str]:
+        return [name for segment, name in enumerate(self.order, 1) if self.stage_of(segment) == stage]
+
+
+def lay_out(
+    model: nn.Module, blocks: list[str], stages: int, survey: Survey | None, device: torch.device
+) -> Layout:
+    """Without a survey, it goes by the order in which modules were registered, and by their sizes."""
+    order = survey.order if survey else blocks
+    if len(set(order)) < len(order):
+        raise ValueError(f"pipeline={stages} needs blocks that run once, and {max(order, key=order.count)} repeats")
+    readers = _readers_by_position(model, order)
+    if survey:
+        readers = {name: survey.segments_reading(name) or guess for name, guess in readers.items()}
+    costs = _measured_costs(survey, device) if survey else _costs_by_size(model, readers, len(order))
+    places = [s for s in range(2, len(order) + 1) if not survey or survey.crossing(s)]
+    if len(places) < stages - 1:
+        raise ValueError(
+            f"pipeline={stages} needs {stages - 1} places to cut, and {type(model).__name__} has {len(places)} "
+            f"between its {len(order)} blocks"
+        )
+    layout = Layout(order, balanced_cuts(costs, places, stages), {})
+    by_tensor: dict[Tensor, set[int]] = {}  # a tied weight stays under all its names
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for key, tensor in own_tensors(module).items():
+            name = joined(prefix, key)
+            is_state = isinstance(tensor, nn.Parameter) or hasattr(module, "track_running_stats")
+            is_constant = not (is_state or any(is_within(name, block) for block in order))
+            layout.holders[name] = by_tensor.setdefault(tensor, set())
+            layout.holders[name].update(range(stages) if is_constant else map(layout.stage_of, readers[name]))
+    return layout
+
+
+def _readers_by_position(model: nn.Module, order: list[str]) -> dict[str, set[int]]:
+    """A stem or an embedding belongs to the start. A parameter beside the list may serve either end."""
+    readers, segment = {}, 0
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        segment = order.index(prefix) + 1 if prefix in order else segment
+        segments = {segment}
+        if any(is_within(block, prefix) and block != prefix for block in order):
+            segments = {0, len(order)}
+        elif isinstance(module, nn.Embedding) and segment == len(order) and not is_within(prefix, order[-1]):
+            segments = {0}
+        readers |= {joined(prefix, key): segments for key in own_tensors(module)}
+    return readers
+
+
+def _costs_by_size(model: nn.Module, readers: dict[str, set[int]], blocks: int) -> list[float]:
+    costs = [0.0] * (blocks + 1)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if not isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding | nn.EmbeddingBag):
+            costs[max(readers[name])] += weight.numel()
+    return costs
+
+
+def _measured_costs(survey: Survey, device: torch.device) -> list[float]:
+    """Seconds of forward. Each distinct op is timed by itself, so the model need not fit on one device."""
+    times: dict[str, float] = {}
+
+    def seconds(op: Any, args: Any, kwargs: Any) -> float:
+        key = repr((op, map_tensors(lambda x: (x.shape, x.dtype), (args, kwargs))))
+        if key not in times and not op.is_view:
+            zeros = map_tensors(lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), (args, kwargs))
+            run = functools.partial(op, *zeros[0], **zeros[1])
+            try:
+                times[key] = min(target_of(device).device_time(run, device) for _ in range(3))
+            except (RuntimeError, IndexError):  # zeros do not suit it, as in an integer division
+                times[key] = 0.0
+        return times.get(key, 0.0)
+
+    with torch.no_grad(), private_draws([device]):
+        return [sum(itertools.starmap(seconds, survey.calls[s])) for s in range(len(survey.order) + 1)]
+
+
+def balanced_cuts(costs: Sequence[float], places: Sequence[int], stages: int) -> list[int]:
+    """Those of the places that make the dearest stage cheapest."""
+    before = [0, *itertools.accumulate(costs)]
+
+    @functools.cache
+    def best(start: int, count: int) -> tuple[float, list[int]]:
+        if count == 1:
+            return before[-1] - before[start], []
+        rests = ((cut, *best(cut, count - 1)) for cut in places if cut > start)
+        ways = ((max(before[cut] - before[start], cost), [cut, *cuts]) for cut, cost, cuts in rests)
+        return min(ways, default=(float("inf"), []))
+
+    return best(0, stages)[1]
+
+
+class _Ends(Exception):
+    """The next stage's first block was reached."""
+
+
+class Stage:
+    """It takes the place of the model's forward. The last gives the model's output, the others what to send."""
+
+    def __init__(self, model: nn.Module, layout: Layout, number: int, device: torch.device) -> None:
+        self.layout, self.number, self._device = layout, number, device
+        self.is_last = number == len(layout.cuts)
+        self.received: Sequence[Tensor] = ()
+        self.route = Route({}, [], [])
+        self._model, self._forward = model, model.forward
+        self._sent: list[Tensor] = []
+
+    def drop_others_weights(self, part: str, without: Sequence[str] = ()) -> None:
+        for prefix, module in self._model.get_submodule(part).named_modules(prefix=part):
+            for key, tensor in own_tensors(module).items():
+                name = joined(prefix, key)
+                if self.number not in self.layout.holders[name] and not any(is_within(name, b) for b in without):
+                    delattr(module, key)
+                    zero = torch.zeros((), dtype=tensor.dtype, device=self._device)
+                    # Batch norm writes to its statistics, so those need their memory.
+                    vars(module)[key] = zero.expand(tensor.shape) if tensor.dim() > 1 else zero.repeat(tensor.shape)
+
+    def take_over(self) -> None:
+        for segment, name in enumerate(self.layout.order, 1):
+            block, stage = self._model.get_submodule(name), self.layout.stage_of(segment)
+            if stage != self.number:
+                block.forward = functools.partial(self._skip, name) if stage < self.number else self._send
+            elif segment in self.layout.cuts:
+                block.register_forward_pre_hook(self._receive, with_kwargs=True, prepend=True)
+        self._model.forward = functools.update_wrapper(functools.partial(self._run), self._forward)
+
+    def route_from(self, survey: Survey) -> Route:
+        """Raises if this batch takes a way through the model that the layout does not allow."""
+        layout, advice = self.layout, "give distribute an example=, or one like this batch"
+        if survey.order != layout.order:
+            pairs = itertools.zip_longest(survey.order, layout.order, fillvalue="none")
+            found, expected = next(pair for pair in pairs if pair[0] != pair[1])
+            raise ValueError(f"the pipeline expected the block {expected}, and {found} ran: {advice}")
+        for name, holders in layout.holders.items():
+            if strangers := set(map(layout.stage_of, survey.segments_reading(name))) - holders:
+                raise ValueError(f"stage {min(strangers)} reads {name}, which stage {min(holders)} has: {advice}")
+        crossings: list[list[tuple[int, Tensor]]] = [[]]
+        for cut in layout.cuts:
+            block = layout.order[cut - 1]
+            if not (positions := survey.crossing(cut)):
+                raise ValueError(
+                    f"a pipeline cannot be cut before {block}, since more than its arguments gets past: {advice}"
+                )
+            crossings.append([(position, survey.arguments[block][position]) for position in positions])
+        skipped = {name: map_tensors(self._zeros_like, output) for name, output in survey.outputs.items()}
+        incoming, outgoing = (
+            [(position, self._zeros_like(x)) for position, x in crossing]
+            for crossing in [*crossings, []][self.number : self.number + 2]
+        )
+        return Route(skipped, incoming, outgoing)
+
+    def _zeros_like(self, x: Tensor) -> Tensor:
+        return torch.zeros((), dtype=x.dtype, device=self._device).expand(x.shape)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._forward(*args, **kwargs)
+        except _Ends:
+            sent, self._sent = self._sent, []
+            return tuple(sent)
+
+    def _skip(self, name: str, /, *_args: Any, **_kwargs: Any) -> Any:
+        return map_tensors(torch.zeros_like, self.route.skipped[name])
+
+    def _receive(self, _block: nn.Module, args: Any, kwargs: Any) -> None:
+        """In place, for whatever else holds these tensors."""
+        arguments, received, self.received = tensors_in((args, kwargs)), self.received, ()
+        if received:  # not when a checkpoint runs the block again
+            for (position, _), x in zip(self.route.incoming, received, strict=True):
+                arguments[position].copy_(x)
+
+    def _send(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = tensors_in((args, kwargs))
+        self._sent = [arguments[position] for position, _ in self.route.outgoing]
+        raise _Ends
+
+
+@dataclass(frozen=True)
+class Route:
+    """What a stage needs to know about one kind of microbatch. Its tensors are only shapes and types."""
+
+    skipped: dict[str, Any]  # each block's output
+    incoming: list[tuple[int, Tensor]]  # by position among a block's tensor arguments
+    outgoing: list[tuple[int, Tensor]]

@@ -1,0 +1,184 @@
+"""Linear layers whose weights are split across ranks, as DTensors.
+
+A split layer starts out *unpaired*: it takes and gives whole tensors, which is right whatever surrounds it.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import threading
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+
+from agspeed_oss import _torch
+from agspeed_oss._torch.distributed import own_parameters
+
+from .blocks import is_within, joined
+from .skeleton import in_place_of
+
+COLUMNS, ROWS = "colwise", "rowwise"  # a rank has some of the layer's outputs, or some of its inputs
+
+
+@dataclass(frozen=True)
+class Split:
+    side: str
+    is_paired: bool = False
+    parts: int = 1  # a layer that makes queries, keys and values at once has three, each split by itself
+
+
+class _Running(threading.local):
+    is_in_forward = False
+
+
+running = _Running()
+
+
+def is_linear(module: nn.Module) -> bool:
+    plain = type(module).forward is nn.Linear.forward and "forward" not in vars(module)
+    return (plain or _is_transposed(module)) and "weight" in own_parameters(module)
+
+
+def _is_transposed(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer, in transformers
+
+
+def features(layer: nn.Module) -> tuple[int, int]:
+    """In and out."""
+    first, second = own_parameters(layer)["weight"].shape
+    return (first, second) if _is_transposed(layer) else (second, first)
+
+
+def _weight_dim(layer: nn.Module, side: str) -> int:
+    return int((side == ROWS) != _is_transposed(layer))
+
+
+def sides_of(model: nn.Module, blocks: list[str], ranks: int) -> dict[str, str]:
+    """Which layers are split, and how each is stored. A wrong side costs communication, and nothing else."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if is_linear(module) and uses[own_parameters(module)["weight"]] == 1
+    }
+    sides = _own_plan(model, layers) or _by_shape(layers, blocks)
+    for name, side in list(sides.items()):
+        if (width := features(layers[name])[side == COLUMNS]) % ranks:
+            # Such as a head with an odd vocabulary, or a gate with one output.
+            if width < ranks or not any(is_within(name, block) and name != block for block in blocks):
+                del sides[name]
+            else:
+                raise ValueError(f"tensor={ranks} does not divide the {width} features of {name}")
+    if not sides:
+        raise ValueError(f"tensor={ranks} found no linear layer whose features it divides")
+    return sides
+
+
+def _own_plan(model: nn.Module, layers: dict[str, nn.Module]) -> dict[str, str]:
+    """That of transformers, unless it names only the head."""
+    sides = {
+        name: side
+        for prefix, module in model.named_modules()
+        for pattern, style in (getattr(module, "_tp_plan", None) or {}).items()
+        for name in fnmatch.filter(layers, joined(prefix, pattern))
+        for side in (COLUMNS, ROWS)
+        if side in str(style)
+    }
+    return sides if ROWS in sides.values() else {}
+
+
+def _by_shape(layers: dict[str, nn.Module], blocks: list[str]) -> dict[str, str]:
+    """A layer that narrows takes rows, and so does a square one that is the last of its module."""
+    last = {name.rpartition(".")[0]: name for name in layers}.values()
+    sides = {}
+    for name, layer in layers.items():
+        inputs, outputs = features(layer)
+        is_in_block = any(is_within(name, block) for block in blocks)
+        takes_rows = outputs < inputs or (outputs == inputs and is_in_block and name in last)
+        sides[name] = ROWS if takes_rows else COLUMNS
+    return sides
+
+
+def split_module(module: nn.Module, side: str | None, mesh: DeviceMesh, made: dict[Tensor, Tensor]) -> None:
+    """All its own parameters become DTensors, since optimizers and clipping refuse a mixture."""
+    for name, parameter in dict(module.named_parameters(recurse=False, remove_duplicate=False)).items():
+        placement: Placement = Replicate()
+        if side and name == "weight":
+            placement = Shard(_weight_dim(module, side))
+        elif side == COLUMNS and name == "bias":
+            placement = Shard(0)
+        if parameter not in made:
+            shard = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=None)
+            made[parameter] = in_place_of(parameter, shard.clone())  # a view would keep the whole alive
+        own_parameters(module)[name] = made[parameter]
+    if names := tuple(name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)):
+        module.__class__ = _with_dtensors(type(module), names, is_split=side is not None)
+        vars(module).update(_split=side and Split(side), _meets_parts=False)
+
+
+def set_split(layer: nn.Module, split: Split) -> None:
+    vars(layer)["_split"] = split
+
+
+def sum_gradients_of(module: nn.Module) -> None:
+    """For one that sees only this rank's heads, as a norm of the queries does."""
+    vars(module)["_meets_parts"] = True
+
+
+@functools.cache
+def _with_dtensors(plain: type, names: tuple[str, ...], is_split: bool) -> type:
+    """A subclass, as `torch.nn.utils.parametrize` makes."""
+    members: dict[str, Any] = {name: _as_a_plain_tensor(name) for name in names}
+    members |= {"__module__": plain.__module__, "__qualname__": plain.__qualname__}
+    return type(plain.__name__, (plain,), members | ({"forward": _split_forward} if is_split else {}))
+
+
+def _as_a_plain_tensor(name: str) -> property:
+    """To the model's own code, a parameter is the whole, plain tensor that it always was."""
+
+    def read(module: Any) -> Any:
+        value = own_parameters(module)[name]
+        is_the_model = torch.compiler.is_compiling() or running.is_in_forward or _torch.backward_is_running()
+        if not (is_the_model and isinstance(value, DTensor) and value.device_mesh.ndim == 1):
+            return value  # with more dimensions, it is FSDP's shard, which FSDP itself asks for
+        whole = value.full_tensor()
+        return _with_summed_gradient(whole, value.device_mesh) if module._meets_parts else whole
+
+    return property(read)
+
+
+def _with_summed_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    return DTensor.from_local(x, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+
+
+def _split_forward(layer: Any, input: Tensor) -> Tensor:
+    split, weight, bias = layer._split, own_parameters(layer)["weight"], own_parameters(layer).get("bias")
+    mesh = weight.device_mesh
+    weight = _own_part(weight, _weight_dim(layer, split.side), split.parts)
+    weight = weight.t() if _is_transposed(layer) else weight
+    if split.side == COLUMNS:
+        bias = None if bias is None else _own_part(bias, 0, split.parts)
+        result = F.linear(_with_summed_gradient(input, mesh), weight, bias)
+        if split.is_paired:
+            return result
+        return DTensor.from_local(result, mesh, [Shard(result.dim() - 1)]).full_tensor().contiguous()
+    if not split.is_paired:
+        input = _own_part(DTensor.from_local(input, mesh, [Replicate()]), input.dim() - 1)
+    result = DTensor.from_local(F.linear(input, weight), mesh, [Partial()]).full_tensor()
+    return result if bias is None else result + bias.full_tensor().to(result.dtype)
+
+
+def _own_part(whole: DTensor, dim: int, parts: int = 1) -> Tensor:
+    """It costs nothing where that is how the tensor is stored."""
+    if parts == 1:
+        return whole.redistribute(placements=[Shard(dim)]).to_local()
+    mesh = whole.device_mesh
+    by_rank = whole.full_tensor(grad_placements=[Partial()]).unflatten(dim, (parts, mesh.size(), -1))
+    return by_rank.select(dim + 1, mesh.get_local_rank()).flatten(dim, dim + 1)

@@ -1,0 +1,191 @@
+"""`distribute`, in real processes on gloo over loopback. Most checks run uncompiled, which is much quicker."""
+
+import datetime
+import multiprocessing.connection
+import os
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+
+PATIENCE_SECONDS = 300
+
+pytestmark = pytest.mark.xdist_group("plans")  # so that one job serves all
+slow = pytest.mark.slow
+
+
+def serve(rank, ranks, store, pipe):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    import plan_checks
+
+    torch.set_num_threads(1)
+    patience = datetime.timedelta(seconds=PATIENCE_SECONDS)
+    dist.init_process_group("gloo", store.as_uri(), patience, rank=rank, world_size=ranks)
+    while True:
+        name, args, kwargs = pipe.recv()
+        try:
+            pipe.send((None, getattr(plan_checks, f"check_{name}")(*args, **kwargs)))
+        except BaseException:
+            pipe.send((traceback.format_exc(-8), None))
+
+
+class Job:
+    def __init__(self, ranks, folders):
+        self.size, self.folders, self.ranks = ranks, folders, {}
+
+    def start(self, name, *args, **kwargs):
+        folder = self.folders.mktemp("job")
+        for rank in range(len(self.ranks), self.size):
+            context = multiprocessing.get_context("spawn")
+            near, far = context.Pipe()
+            self.ranks[near] = context.Process(target=serve, args=(rank, self.size, folder / "store", far))
+            self.ranks[near].start()
+            far.close()
+        for pipe in self.ranks:
+            pipe.send((name, (folder, *args), kwargs))
+
+    def check(self, name, *args, **kwargs):
+        self.start(name, *args, **kwargs)
+        if failures := [failure for failure in self.outcomes(list(self.ranks)) if failure]:
+            pytest.fail(failures[0], pytrace=False)
+
+    def outcomes(self, waiting):
+        failures = []
+        while waiting:
+            if not (ready := multiprocessing.connection.wait(waiting, 5 if any(failures) else PATIENCE_SECONDS)):
+                self.end()
+                return [*failures, "the ranks are deadlocked"]
+            failure, figure = ready[0].recv()
+            print(figure or "", end=" ")
+            failures.append(failure)
+            waiting.remove(ready[0])
+        return failures
+
+    def end(self):
+        while self.ranks:
+            process = self.ranks.popitem()[1]
+            process.kill()
+            process.join()
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    yield (job := Job(2, tmp_path_factory))
+    job.end()
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    yield (job := Job(4, tmp_path_factory))
+    job.end()
+
+
+def degrees(names):
+    return {name: True if name == "offload" else 2 for name in names.split()}
+
+
+ALONE = ["data", "shard", "tensor", "context", "pipeline", "shard offload", "data offload"]
+COMBINED = [
+    "shard tensor",
+    "data pipeline",
+    "data shard",
+    "data tensor",
+    "data context",
+    "shard context",
+    "shard pipeline",
+    "tensor context",
+    "tensor pipeline",
+    "context pipeline",
+]
+# A split that failed its trial would still train correctly, so the tests also assert which ones passed.
+SAYS = {
+    ("llama", "tensor"): "14 of the blocks' 14 split layers are paired",
+    ("qwen", "tensor"): "14 of the blocks' 14",
+    ("gpt2", "tensor"): "8 of the blocks' 8",
+    ("bert", "tensor"): "12 of the blocks' 12",
+    ("vit", "tensor"): "8 of the blocks' 8",
+    ("handwritten", "tensor"): "6 of the blocks' 8",
+    ("mlp", "tensor"): "2 of the blocks' 2",
+    ("llama", "context"): "2 blocks use an all-to-all",
+    ("vit", "context"): "2 blocks use an all-to-all",
+    ("handwritten", "context"): "and 2 a gather",
+}
+
+
+@pytest.mark.parametrize("plan", ALONE)
+@pytest.mark.parametrize("model", ["llama", "handwritten"])
+def test_each_plan_trains_as_one_process(two, model, plan):
+    two.check("training", model, degrees(plan), SAYS.get((model, plan), ""))
+
+
+@pytest.mark.parametrize(
+    ("model", "plan"),
+    [
+        pytest.param(model, plan, marks=[slow] * (model in ("gpt2", "bert", "vit")))
+        for model in ["qwen", "encoder", "residual", "mlp", "gpt2", "bert", "vit"]
+        for plan in ["shard", "tensor", "context", "pipeline"]
+        if (model, plan) != ("mlp", "context")
+    ],
+)
+def test_other_models(two, model, plan):
+    two.check("training", model, degrees(plan), SAYS.get((model, plan), ""), with_example=model == "qwen")
+
+
+@pytest.mark.parametrize("plan", ALONE[:5])
+def test_the_rest_of_a_loop(two, plan):
+    two.check("the_rest_of_a_loop", degrees(plan))
+
+
+@pytest.mark.parametrize("plan", ALONE[1:5])
+def test_autocast_and_checkpointed_blocks(two, plan):
+    two.check("autocast_and_checkpointed_blocks", degrees(plan))
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "meta_models"])
+def test_across_plans(two, name):
+    two.check(name, [degrees(plan) for plan in ALONE[:6]])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "errors_reach_every_rank",
+        "a_copy_is_an_ordinary_model",
+        "dropout_keeps_a_tensor_group_alike",
+        "a_meta_tensor_without_an_initialiser",
+        "stages_are_balanced_by_time",
+    ],
+)
+def test_on_two_ranks(two, name):
+    two.check(name)
+
+
+@slow
+@pytest.mark.parametrize("plan", ALONE[:6])
+@pytest.mark.parametrize("model", ["llama", "handwritten"])
+def test_compiled(two, model, plan):
+    two.check("training", model, degrees(plan), compiled=True)
+
+
+@slow
+@pytest.mark.parametrize("plan", COMBINED)
+@pytest.mark.parametrize("model", ["llama", "handwritten"])
+def test_degrees_combine(four, model, plan):
+    settings = "llama_with_four_keys" if (model, plan) == ("llama", "tensor context") else model
+    four.check("training", settings, degrees(plan))
+
+
+@slow
+@pytest.mark.parametrize("plan", COMBINED[:2])
+@pytest.mark.parametrize("model", ["llama", "handwritten"])
+def test_degrees_combine_compiled(four, model, plan):
+    four.check("training", model, degrees(plan), compiled=True)
+
+
+@slow
+def test_combined_degrees_in_other_ways(four):
+    four.check("checkpoints", [degrees(plan) for plan in COMBINED[:4]])
+    four.check("meta_models", [degrees(plan) for plan in COMBINED[2::-1]])
+    for plan in ("shard tensor", "data pipeline", "shard pipeline", "tensor pipeline"):
+        four.check("the_rest_of_a_loop", degrees(plan))
