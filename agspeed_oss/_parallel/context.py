@@ -9,17 +9,20 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor import Partial, Shard
 from torch.overrides import TorchFunctionMode
 
 from agspeed_oss._torch.distributed import all_to_all, map_tensors, tensors_in
 
+from .blocks import is_within
+from .tensor import made_whole
 from .trial import Trial
 
 TOKENS = 1  # a hidden state is [batch, tokens, ...]
@@ -30,12 +33,18 @@ HEADS, POSITIONS = 1, 2  # attention's operands are [batch, heads, positions, fe
 class Way:
     """How a block runs on a part of the sequence."""
 
+    attending: tuple[str, ...]  # the modules that call attention
     whole_for: tuple[str, ...] = ()  # children that need all of it. With none, attention exchanges parts.
 
     def apply(self, block: nn.Module, mesh: DeviceMesh) -> OnOwnTokens:
+        arguments = list(inspect.signature(type(block).forward).parameters)[1:]
+        for name in self.attending:
+            module, has_all_tokens = block.get_submodule(name), any(is_within(name, c) for c in self.whole_for)
+            module.forward = _Attending(module.forward, mesh, has_all_tokens)
         for child in map(block.get_submodule, self.whole_for):
             child.forward = _OnAllTokens(child.forward, mesh)
-        block.forward = wrapper = OnOwnTokens(block.forward, mesh, exchanges=not self.whole_for)
+        masks = [n for n, name in enumerate(arguments) if "mask" in name]
+        block.forward = wrapper = OnOwnTokens(block.forward, mesh, masks, splits_others=not self.whole_for)
         return wrapper
 
 
@@ -46,11 +55,12 @@ def way_for(trial: Trial, block: nn.Module) -> Way | None:
         return None
     _require_divisible(hidden.shape[TOKENS], trial.mesh)
     children = [name for name, child in block.named_children() if _may_mix_tokens(child)]
-    ways = dict.fromkeys([Way(), *(Way((name,)) for name in children), Way(tuple(children))])
-    return next(
-        (way for way in ways if trial.passes(lambda r, way=way: way.apply(r, trial.mesh), gradients=False)),  # type: ignore[misc]
-        None,
-    )
+    attending = tuple(trial.attention())
+    for whole_for in dict.fromkeys([(), *((name,) for name in children), tuple(children)]):
+        way = Way(attending, whole_for)
+        if trial.passes(partial(way.apply, mesh=trial.mesh), gradients=False):
+            return way
+    return None
 
 
 def _may_mix_tokens(module: nn.Module) -> bool:
@@ -70,8 +80,7 @@ def _own(x: Tensor, dim: int, mesh: DeviceMesh) -> Tensor:
 
 
 def _gathered(x: Tensor, dim: int, mesh: DeviceMesh) -> Tensor:
-    parts = DTensor.from_local(x.contiguous(), mesh, [Shard(dim)])
-    return parts.full_tensor(grad_placements=[Partial()]).contiguous()
+    return made_whole(x, Shard(dim), mesh, grad_placements=[Partial()])
 
 
 def _exchanged(x: Tensor, split: int, join: int, mesh: DeviceMesh) -> Tensor:
@@ -86,11 +95,10 @@ def _follows(x: Tensor, hidden: Tensor, tokens: int) -> bool:
 class OnOwnTokens:
     """A block's forward. It takes and gives the whole sequence, except from and to a block like itself."""
 
-    def __init__(self, forward: Callable[..., Any], mesh: DeviceMesh, exchanges: bool) -> None:
+    def __init__(self, forward: Callable[..., Any], mesh: DeviceMesh, masks: list[int], splits_others: bool) -> None:
+        """`masks` are positions among its arguments. Attention needs those whole."""
         self.takes_part = self.gives_part = False
-        self._forward, self._mesh, self._exchanges = forward, mesh, exchanges
-        names = list(inspect.signature(forward).parameters)
-        self._mask_positions = [position for position, name in enumerate(names) if "mask" in name]
+        self._forward, self._mesh, self._masks, self._splits_others = forward, mesh, masks, splits_others
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mesh, hidden = self._mesh, tensors_in((args, kwargs))[0]
@@ -101,15 +109,12 @@ class OnOwnTokens:
         def own(x: Tensor) -> Tensor:
             if x is hidden:
                 return part
-            dim = _positions_of(x, hidden.shape[0], tokens) if self._exchanges else None
+            dim = _positions_of(x, hidden.shape[0], tokens) if self._splits_others else None
             return x if dim is None else _own(x, dim, mesh)
 
-        args = tuple(x if n in self._mask_positions else map_tensors(own, x) for n, x in enumerate(args))
+        args = tuple(x if n in self._masks else map_tensors(own, x) for n, x in enumerate(args))
         kwargs = {name: x if "mask" in name else map_tensors(own, x) for name, x in kwargs.items()}
-        if self._exchanges:
-            with _AttentionByHeads(mesh, has_all_tokens=False):
-                output = self._forward(*args, **kwargs)
-        else:
+        with _WithoutFastPaths():
             output = self._forward(*args, **kwargs)
         if self.gives_part:
             return output
@@ -137,10 +142,31 @@ class _OnAllTokens:
         mesh, part = self._mesh, tensors_in((args, kwargs))[0]
         whole = _gathered(part, TOKENS, mesh)
         args, kwargs = map_tensors(lambda x: whole if x is part else x, (args, kwargs))
-        with _AttentionByHeads(mesh, has_all_tokens=True):
-            output = self._forward(*args, **kwargs)
+        output = self._forward(*args, **kwargs)
         size = whole.shape[TOKENS]
         return map_tensors(lambda x: _own(x, TOKENS, mesh) if _follows(x, whole, size) else x, output)
+
+
+class _WithoutFastPaths(TorchFunctionMode):
+    """Under no mode at all, torch's own layers may evaluate in one fused op, and call none of their children."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+
+class _Attending:
+    """The forward of a module that calls attention. A checkpoint around it repeats the exchange too."""
+
+    def __init__(self, forward: Callable[..., Any], mesh: DeviceMesh, has_all_tokens: bool) -> None:
+        self._forward, self._mesh, self._has_all_tokens = forward, mesh, has_all_tokens
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        mode = _AttentionByHeads(self._mesh, self._has_all_tokens)
+        with mode:
+            output = self._forward(*args, **kwargs)
+        if not (mode.was_used or self._has_all_tokens):
+            raise RuntimeError("context needs scaled_dot_product_attention in every call, as in the first")
+        return output
 
 
 class _AttentionByHeads(TorchFunctionMode):
@@ -149,6 +175,7 @@ class _AttentionByHeads(TorchFunctionMode):
     def __init__(self, mesh: DeviceMesh, has_all_tokens: bool) -> None:
         super().__init__()
         self._mesh, self._has_all_tokens = mesh, has_all_tokens
+        self._has_gradients, self.was_used = torch.is_grad_enabled(), False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
@@ -158,7 +185,9 @@ class _AttentionByHeads(TorchFunctionMode):
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        mesh = self._mesh
+        mesh, self.was_used = self._mesh, True
+        if self._has_gradients and not (torch.is_grad_enabled() or self._has_all_tokens):
+            raise RuntimeError("context cannot follow a checkpoint inside attention's module: put it outside")
         if attn_mask is not None and attn_mask.dim() >= 3 and attn_mask.shape[-3] > 1:
             attn_mask = _own(attn_mask, attn_mask.dim() - 3, mesh)
         if self._has_all_tokens:

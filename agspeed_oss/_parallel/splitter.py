@@ -65,7 +65,8 @@ class Splitter:
         if name in self._pairs or name in self._ways:
             return
         trial = partial(Trial, skeleton, block, args, kwargs)
-        heads.require_divisible(trial(self._meshes.tensor).head_counts(), name, plan.tensor, plan.context)
+        for counts in trial(self._meshes.tensor).attention().values():
+            heads.require_divisible(counts, name, plan.tensor, plan.context)
         if plan.tensor > 1:
             self._pairs[name] = pairs.pairs_in(trial(self._meshes.tensor), self._layers[name])
         if plan.context > 1:

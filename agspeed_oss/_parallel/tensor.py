@@ -95,14 +95,15 @@ def _own_plan(model: nn.Module, layers: dict[str, nn.Module]) -> dict[str, str]:
 
 
 def _by_shape(layers: dict[str, nn.Module], blocks: list[str]) -> dict[str, str]:
-    """A layer that narrows takes rows, and so does a square one that is the last of its module."""
+    """A layer that narrows takes rows, and so does a square one that ends its module or follows a widening."""
     last = {name.rpartition(".")[0]: name for name in layers}.values()
-    sides = {}
+    sides, widened_to = {}, 0
     for name, layer in layers.items():
         inputs, outputs = features(layer)
         is_in_block = any(is_within(name, block) for block in blocks)
-        takes_rows = outputs < inputs or (outputs == inputs and is_in_block and name in last)
-        sides[name] = ROWS if takes_rows else COLUMNS
+        ends_a_pair = (is_in_block and name in last) or inputs == widened_to
+        sides[name] = ROWS if outputs < inputs or (outputs == inputs and ends_a_pair) else COLUMNS
+        widened_to = outputs if outputs > inputs else 0
     return sides
 
 
@@ -158,6 +159,12 @@ def _with_summed_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(x, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
 
+def made_whole(part: Tensor, placement: Placement, mesh: DeviceMesh, **how: Any) -> Tensor:
+    """A copy, since autograd lets nobody write to what a DTensor gives, as `relu_` would."""
+    whole = DTensor.from_local(part.contiguous(), mesh, [placement]).full_tensor(**how)
+    return whole.clone(memory_format=torch.contiguous_format)
+
+
 def _split_forward(layer: Any, input: Tensor) -> Tensor:
     split, weight, bias = layer._split, own_parameters(layer)["weight"], own_parameters(layer).get("bias")
     mesh = weight.device_mesh
@@ -166,12 +173,10 @@ def _split_forward(layer: Any, input: Tensor) -> Tensor:
     if split.side == COLUMNS:
         bias = None if bias is None else _own_part(bias, 0, split.parts)
         result = F.linear(_with_summed_gradient(input, mesh), weight, bias)
-        if split.is_paired:
-            return result
-        return DTensor.from_local(result, mesh, [Shard(result.dim() - 1)]).full_tensor().contiguous()
+        return result if split.is_paired else made_whole(result, Shard(result.dim() - 1), mesh)
     if not split.is_paired:
         input = _own_part(DTensor.from_local(input, mesh, [Replicate()]), input.dim() - 1)
-    result = DTensor.from_local(F.linear(input, weight), mesh, [Partial()]).full_tensor()
+    result = made_whole(F.linear(input, weight), Partial(), mesh)
     return result if bias is None else result + bias.full_tensor().to(result.dtype)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,11 +74,12 @@ class Trial:
         with torch.autocast(self._device.type, enabled=False), torch.set_grad_enabled(gradients), saving:
             yield
 
-    def head_counts(self) -> set[int]:
-        with self.running(gradients=False), _HeadCounts() as seen:
-            args, kwargs = self.inputs()
-            self.replica()(*args, **kwargs)
-        return seen.counts
+    def attention(self) -> dict[str, set[int]]:
+        """The modules that call it, and their numbers of heads."""
+        replica, (args, kwargs) = self.replica(), self.inputs()
+        with self.running(gradients=False), _AttentionCalls(replica) as seen:
+            replica(*args, **kwargs)
+        return seen.heads
 
     def passes(self, rewrite: Callable[[nn.Module], object], gradients: bool) -> bool:
         if gradients not in self._expected:
@@ -126,11 +128,22 @@ def _agree(found: list[Tensor | None], expected: list[Tensor | None]) -> bool:
     )
 
 
-class _HeadCounts(TorchFunctionMode):
-    def __init__(self) -> None:
-        self.counts: set[int] = set()
+class _AttentionCalls(TorchFunctionMode):
+    def __init__(self, block: nn.Module) -> None:
+        self.heads: dict[str, set[int]] = {}
+        self._running: list[str] = []
+        for name, module in block.named_modules():
+            module.register_forward_pre_hook(partial(self._enter, name))
+            module.register_forward_hook(self._leave)
+
+    def _enter(self, name: str, *_: Any) -> None:
+        self._running.append(name)
+
+    def _leave(self, *_: Any) -> None:
+        self._running.pop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
-            self.counts |= {x.shape[1] for x in tensors_in((args, kwargs))[:2] if x.dim() == 4}
+            counts = (x.shape[1] for x in tensors_in((args, kwargs))[:2] if x.dim() == 4)
+            self.heads.setdefault(self._running[-1], set()).update(counts)
         return func(*args, **kwargs or {})

@@ -106,7 +106,7 @@ SAYS = {
     ("bert", "tensor"): "12 of the blocks' 12",
     ("vit", "tensor"): "8 of the blocks' 8",
     ("handwritten", "tensor"): "6 of the blocks' 8",
-    ("mlp", "tensor"): "2 of the blocks' 2",
+    ("mlp", "tensor"): "2 of the blocks' 3",
     ("llama", "context"): "2 blocks use an all-to-all",
     ("vit", "context"): "2 blocks use an all-to-all",
     ("handwritten", "context"): "and 2 a gather",
