@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 import agspeed_oss
-from agspeed_oss._parallel.blocks import blocks_of
 from agspeed_oss._parallel.memory import Estimate
 from agspeed_oss._parallel.plan import Plan
+from agspeed_oss._support.options import Options
 from benchmarks import workload_file
 from benchmarks.memory import peak_bytes
 
@@ -50,7 +50,7 @@ def main() -> None:
     show("| | plan | estimate MB | measured MB | error |\n| --- | --- | ---: | ---: | ---: |")
     for name in workload_file.select(workloads, args.names):
         model, (loss_of,) = workload_file.build(workload_file.load(workloads)[name], 1, "cpu", 1)
-        estimate = Estimate(model, blocks_of(model), loss_of, torch.device("cpu"))
+        estimate = Estimate(model, loss_of, torch.device("cpu"), Options.read())
         for degrees in ({plan: dist.get_world_size()} for plan in args.plans):
             expected = estimate.peak(plan := Plan(**degrees))
             found = measured_peak(agspeed_oss.distribute(copy.deepcopy(model), **degrees), loss_of)

@@ -1,4 +1,4 @@
-"""Data parallelism, with gradients compressed to bf16, and a checkpoint to restart from.
+"""Data parallelism, with a checkpoint to restart from.
 
 torchrun --standalone --nproc-per-node 2 --max-restarts 1 examples/ddp.py --checkpoint run.pt
 mpirun -n 2 python examples/ddp.py
@@ -13,13 +13,12 @@ import torch
 import torch.distributed as dist
 from small_llama import seeded_model
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
 import agspeed_oss
 
 
 def train(device: torch.device, steps: int = job.STEPS, checkpoint: Path | None = None) -> nn.Module:
-    model = agspeed_oss.optimize(seeded_model(device))
+    model = agspeed_oss.distribute(seeded_model(device), data=dist.get_world_size())
     optimizer = torch.optim.SGD(model.parameters(), job.LEARNING_RATE)
     first_step = 0
     if checkpoint and checkpoint.exists():
@@ -28,11 +27,8 @@ def train(device: torch.device, steps: int = job.STEPS, checkpoint: Path | None 
         optimizer.load_state_dict(optimizer_state)
         print(f"rank {dist.get_rank()} resumes at step {first_step}", flush=True)
 
-    replicated = nn.parallel.DistributedDataParallel(model)
-    # Not `register_comm_hook(None, bf16_compress_hook)`: by that name, DDP accepts it only with NCCL.
-    replicated.register_comm_hook(None, compressed)
     for step in range(first_step, steps):
-        loss = replicated(*job.own_share(step, device))
+        loss = model(*job.own_share(step, device))
         loss.backward()
         job.update(optimizer, step, loss)
         if checkpoint and dist.get_rank() == 0:
@@ -40,10 +36,6 @@ def train(device: torch.device, steps: int = job.STEPS, checkpoint: Path | None 
             torch.save((step + 1, model.state_dict(), optimizer.state_dict()), unfinished)
             unfinished.replace(checkpoint)
     return model
-
-
-def compressed(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    return bf16_compress_hook(group, bucket)
 
 
 if __name__ == "__main__":

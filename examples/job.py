@@ -1,7 +1,7 @@
 """What the distributed examples share: joining a job under torchrun or mpirun, and a training loop."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -42,9 +42,25 @@ def join() -> torch.device:
     return device
 
 
+def whole_batch(step: int, device: torch.device) -> Sequence[Tensor]:
+    return batch(step, BATCH, device)
+
+
 def own_share(step: int, device: torch.device) -> list[Tensor]:
     """This rank's part of the step's batch."""
-    return [part.chunk(dist.get_world_size())[dist.get_rank()].clone() for part in batch(step, BATCH, device)]
+    return [part.chunk(dist.get_world_size())[dist.get_rank()].clone() for part in whole_batch(step, device)]
+
+
+def loop(
+    model: nn.Module, batch_for: Callable[[int, torch.device], Sequence[Tensor]], device: torch.device, steps: int
+) -> nn.Module:
+    """The same under every plan."""
+    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    for step in range(steps):
+        loss = model(*batch_for(step, device))
+        loss.backward()
+        update(optimizer, step, loss)
+    return model
 
 
 def update(optimizer: torch.optim.Optimizer, step: int, loss: Tensor | None) -> None:

@@ -5,6 +5,8 @@ apply       the steps from a plain model to a distributed one
 driver      what a call of that model does
 choose      a plan, where none is given
 memory      the peak of a step under a plan, from a run on fake tensors
+dry_run     compiling for that run
+splitter    how each block is split, settled by the first batch
 schedule    a pipeline's step, and its gradients
 stages      where a pipeline is cut, and how one stage runs alone
 context     the sequence split across ranks
@@ -12,6 +14,7 @@ pairs       which split layers hand their parts straight to the next
 tensor      linear layers split across ranks
 survey      what reads what, and at what cost, from a run on fake tensors
 trial       whether a rewritten block still computes what it did
+heads       where modules count their attention heads
 weights     filling a meta model, and starting all ranks alike
 skeleton    copies of a model without its weights
 blocks      a model's repeated blocks

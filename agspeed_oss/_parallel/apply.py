@@ -20,7 +20,7 @@ from agspeed_oss._support.cache import digest
 from agspeed_oss._support.options import Options
 
 from . import heads, job, tensor
-from .blocks import blocks_of, is_within
+from .blocks import blocks_of, is_within, shard_units
 from .choose import choose
 from .driver import Driver
 from .plan import Meshes, Plan, require_count
@@ -58,9 +58,9 @@ def apply(model: nn.Module, request: Request) -> None:
         plan = _checked(model, request)
     job.require_alike("plan", str(plan) if request.degrees else "none")
     job.require_alike("model", _summary(model))
-    blocks = blocks_of(restore(model))
+    blocks, units = blocks_of(restore(model)), shard_units(model)
     if not request.degrees:
-        plan = choose(model, blocks, request.step, request.memory, request.offload, device)
+        plan = choose(model, request.step, request.memory, request.offload, device, Options.read(**request.options))
 
     # All that can be refused is refused before the model is changed.
     with job.failing_together():
@@ -84,8 +84,10 @@ def apply(model: nn.Module, request: Request) -> None:
             stage.drop_others_weights(part, without)
         if plan.tensor > 1:
             _split_layers(model, part, without, sides, meshes)
-        if plan.uses_fsdp and part in own_blocks:
-            _shard(model.get_submodule(part), plan, meshes, device)
+        if plan.uses_fsdp and part in own_blocks and part in units:
+            _shard(unit := model.get_submodule(part), plan, meshes, device)
+            if unit.forward.__module__.startswith("torch."):
+                unit.forward = _Capturable(unit.forward)
     if stage:
         stage.take_over()
         driver.pipeline = Pipeline(stage, driver.call_plainly, meshes, device, request.loss, request.microbatches)
@@ -160,6 +162,16 @@ def _shard(part: nn.Module, plan: Plan, meshes: Meshes, device: torch.device) ->
             parameter.data = parameter.data.contiguous()
     policy = CPUOffloadPolicy(pin_memory=not target_of(device).is_host) if plan.offload else OffloadPolicy()
     fully_shard(part, mesh=meshes.fsdp, offload_policy=policy)
+
+
+class _Capturable:
+    """FSDP's hooks break the graph around a block, and Dynamo starts no new one in torch's own code."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self._forward = forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(*args, **kwargs)
 
 
 def _share_generators(group: dist.ProcessGroup, device: torch.device) -> None:

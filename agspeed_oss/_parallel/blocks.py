@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+LARGE_LAYER = 64 << 20  # bytes
+
 
 def blocks_of(model: nn.Module) -> list[str]:
     """Their names. One that shares a weight with another part of the model is no block."""
@@ -15,6 +17,16 @@ def blocks_of(model: nn.Module) -> list[str]:
         name
         for name, member in _members(model, "")
         if (own := _uses_of_weights(member)) and all(uses[weight] == count for weight, count in own.items())
+    ]
+
+
+def shard_units(model: nn.Module) -> list[str]:
+    """Each becomes a graph of its own, in which a single layer would have nothing to fuse with."""
+    members = {name: model.get_submodule(name) for name in blocks_of(model)}
+    return [
+        name
+        for name, member in members.items()
+        if any(True for _ in member.children()) or sum(p.nbytes for p in member.parameters()) >= LARGE_LAYER
     ]
 
 

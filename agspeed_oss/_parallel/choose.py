@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -15,6 +14,7 @@ from torch import nn
 
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._support import logs
+from agspeed_oss._support.options import Options
 
 from . import job
 from .memory import Estimate
@@ -26,15 +26,15 @@ USABLE_SHARE = 0.8  # the estimate may be a fifth too low
 
 def choose(
     model: nn.Module,
-    blocks: Sequence[str],
     step: Step | None,
     memory: int | None,
     offload: bool,
     device: torch.device,
+    options: Options,
 ) -> Plan:
     hosts = job.from_every_rank(socket.gethostname())
     with job.failing_together():
-        estimate = Estimate(model, blocks, step, device)
+        estimate = Estimate(model, step, device, options)
         limit = memory or int(USABLE_SHARE * _capacity(device, hosts.count(socket.gethostname())))
         plans = _simplest_first(dist.get_world_size(), offload, target_of(device).is_host)
         peaks = [estimate.peak(plan) for plan in plans]

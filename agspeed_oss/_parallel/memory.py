@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -12,12 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from agspeed_oss._compiler.target import target_of
+from agspeed_oss._support.options import Options
 from agspeed_oss._torch.distributed import DispatchMode, tensors_in
 
+from .blocks import shard_units
+from .dry_run import optimize_dryly
 from .plan import Plan
 from .schedule import loss_in
 from .skeleton import skeleton_of
-from .survey import Step, faked
+from .survey import NotTraceable, Step, faked
+
+log = logging.getLogger(__name__)
 
 MOMENTS = 2  # of Adam, for each weight
 
@@ -29,9 +36,9 @@ class _Allocation:
 
 
 class Estimate:
-    def __init__(self, model: nn.Module, blocks: Sequence[str], step: Step | None, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, step: Step | None, device: torch.device, options: Options) -> None:
         """Without a step, it knows of no activations."""
-        parameters = list(model.parameters())
+        parameters, blocks = list(model.parameters()), shard_units(model)
         trained = [p for p in parameters if p.requires_grad]
         self._weights, self._gradients = _size(parameters), _size(trained)
         self._buffers = _size(model.buffers())
@@ -40,7 +47,14 @@ class Estimate:
         largest = max((_size([p]) for p in trained), default=0)
         self._update = 2 * largest if target_of(device).is_host else self._gradients
         self._is_host = target_of(device).is_host
-        self._changes = _changes_in(step, skeleton_of(model), blocks, device) if step else []
+        self._changes = []
+        if step:
+            changes = partial(_changes_in, step, skeleton_of(model), blocks, device)
+            try:
+                self._changes = changes(options)
+            except NotTraceable as error:
+                log.debug("the memory estimate is that of eager: %s", error)
+                self._changes = changes(replace(options, disabled=True))
 
     def peak(self, plan: Plan) -> int:
         """In bytes on each rank's device, for a plan of `data`, `shard` and `offload`."""
@@ -69,11 +83,14 @@ def _size(tensors: Iterable[Tensor]) -> int:
 
 
 def _changes_in(
-    step: Step, skeleton: nn.Module, blocks: Sequence[str], device: torch.device
+    step: Step, skeleton: nn.Module, blocks: Sequence[str], device: torch.device, options: Options
 ) -> list[tuple[int, _Allocation]]:
     with faked(skeleton, device) as model, torch.enable_grad(), _Allocations() as seen:
+        if not options.disabled:
+            optimize_dryly(model, options)
         output = step(model)
-        roots = [x for x in tensors_in(output if loss_in(output) is None else loss_in(output)) if x.requires_grad]
+        loss = loss_in(output)
+        roots = [x for x in tensors_in(output if loss is None else loss) if x.requires_grad]
         del output
         torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
     for name in ("", *blocks):
@@ -88,6 +105,10 @@ class _Allocations(DispatchMode):
         super().__init__()
         self.changes: list[tuple[int, _Allocation]] = []
         self.alive: weakref.WeakKeyDictionary[Any, _Allocation] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would compile nothing
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

@@ -44,15 +44,15 @@ def pairs_in(trial: Trial, layers: Collection[str]) -> list[Pair]:
     passed: list[Pair] = []
 
     def rewrite(pairs: list[Pair], replica: nn.Module) -> None:
+        sides = {name: COLUMNS for pair in pairs for name in pair.columns} | {pair.row: ROWS for pair in pairs}
         made: dict[Tensor, Tensor] = {}
         for name, module in replica.named_modules():
-            split_module(module, COLUMNS if name in sides else None, trial.mesh, made)
+            split_module(module, sides.get(name), trial.mesh, made)
         for pair in pairs:
             pair.apply(replica)
 
     replica = trial.replica()
     for found in _from_the_graph(trial, replica, layers):
-        sides = {name for pair in (*passed, found) for name in (*pair.columns, pair.row)}
         for pair in _variants(found, replica, trial.mesh.size()):
             if trial.passes(partial(rewrite, [*passed, pair]), gradients=True):
                 passed.append(pair)

@@ -12,6 +12,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.utils import _python_dispatch, _pytree
 
 DispatchMode = _python_dispatch.TorchDispatchMode
+without_modes = _python_dispatch._disable_current_modes
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 

@@ -4,6 +4,7 @@ import copy
 from functools import partial
 from unittest import mock
 
+import context_parallel
 import ddp
 import fsdp
 import job
@@ -151,7 +152,8 @@ def check_communication_hooks(_folder):
 
     for hook, state in [
         (default_hooks.fp16_compress_hook, lambda: None),
-        (ddp.compressed, lambda: None),
+        # By its own name, DDP accepts it only with NCCL.
+        (lambda group, bucket: default_hooks.bf16_compress_hook(group, bucket), lambda: None),
         (powerSGD_hook.powerSGD_hook, low_rank),
     ]:
         models = twins(block())
@@ -182,7 +184,7 @@ def whole(tensor):
 
 
 def matches_one_eager_process(example, folder, atol=1e-5, steps=3):
-    with mock.patch.object(agspeed_oss, "optimize", compiled):
+    with mock.patch.object(agspeed_oss, "distribute", partial(agspeed_oss.distribute, **compiled.keywords)):
         ours = example.train(DEVICE, steps)
     eager = seeded_model(DEVICE)
     optimizer = torch.optim.SGD(eager.parameters(), job.LEARNING_RATE)
@@ -204,8 +206,9 @@ def matches_one_eager_process(example, folder, atol=1e-5, steps=3):
     assert all(whole(tensor).any() for tensor in ours.state_dict().values())
 
 
-check_the_ddp_example = partial(matches_one_eager_process, ddp, atol=3e-4)  # it compresses to bf16
+check_the_ddp_example = partial(matches_one_eager_process, ddp)
 check_fsdp = partial(matches_one_eager_process, fsdp)
 check_tensor_parallelism = partial(matches_one_eager_process, tensor_parallel)
 check_pipeline_stages = partial(matches_one_eager_process, pipeline)
+check_the_context_example = partial(matches_one_eager_process, context_parallel)
 check_zero = partial(matches_one_eager_process, zero)

@@ -80,7 +80,7 @@ def two_ranks():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "the_ddp_example")) for name in CHECKS]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * name.endswith("_example")) for name in CHECKS]
 )
 def test_on_two_ranks(name, two_ranks, tmp_path):
     two_ranks.run(name, tmp_path)
