@@ -52,7 +52,10 @@ def own_share(step: int, device: torch.device) -> list[Tensor]:
 
 
 def loop(
-    model: nn.Module, batch_for: Callable[[int, torch.device], Sequence[Tensor]], device: torch.device, steps: int
+    model: nn.Module,
+    batch_for: Callable[[int, torch.device], Sequence[Tensor]],
+    device: torch.device,
+    steps: int,
 ) -> nn.Module:
     """The same under every plan."""
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)

@@ -60,13 +60,17 @@ def apply(model: nn.Module, request: Request) -> None:
     job.require_alike("model", _summary(model))
     blocks, units = blocks_of(restore(model)), shard_units(model)
     if not request.degrees:
-        plan = choose(model, request.step, request.memory, request.offload, device, Options.read(**request.options))
+        plan = choose(
+            model, request.step, request.memory, request.offload, device, Options.read(**request.options)
+        )
 
     # All that can be refused is refused before the model is changed.
     with job.failing_together():
         skeleton = skeleton_of(model) if plan.tensor * plan.context * plan.pipeline > 1 else None
         for name in blocks:
-            heads.require_divisible(heads.declared_heads(model.get_submodule(name)), name, plan.tensor, plan.context)
+            heads.require_divisible(
+                heads.declared_heads(model.get_submodule(name)), name, plan.tensor, plan.context
+            )
         sides = tensor.sides_of(model, blocks, plan.tensor) if plan.tensor > 1 else {}
         layout = _layout(skeleton, blocks, plan, request.step, device) if skeleton is not None else None
     meshes, loader = Meshes(plan, device), Loader(model, device)
@@ -90,7 +94,9 @@ def apply(model: nn.Module, request: Request) -> None:
                 unit.forward = _Capturable(unit.forward)
     if stage:
         stage.take_over()
-        driver.pipeline = Pipeline(stage, driver.call_plainly, meshes, device, request.loss, request.microbatches)
+        driver.pipeline = Pipeline(
+            stage, driver.call_plainly, meshes, device, request.loss, request.microbatches
+        )
     if plan.uses_fsdp:
         _shard(model, plan, meshes, device)
     elif plan.copies > 1:

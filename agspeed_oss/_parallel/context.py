@@ -39,7 +39,10 @@ class Way:
     def apply(self, block: nn.Module, mesh: DeviceMesh) -> OnOwnTokens:
         arguments = list(inspect.signature(type(block).forward).parameters)[1:]
         for name in self.attending:
-            module, has_all_tokens = block.get_submodule(name), any(is_within(name, c) for c in self.whole_for)
+            module, has_all_tokens = (
+                block.get_submodule(name),
+                any(is_within(name, c) for c in self.whole_for),
+            )
             module.forward = _Attending(module.forward, mesh, has_all_tokens)
         for child in map(block.get_submodule, self.whole_for):
             child.forward = _OnAllTokens(child.forward, mesh)
@@ -95,7 +98,9 @@ def _follows(x: Tensor, hidden: Tensor, tokens: int) -> bool:
 class OnOwnTokens:
     """A block's forward. It takes and gives the whole sequence, except from and to a block like itself."""
 
-    def __init__(self, forward: Callable[..., Any], mesh: DeviceMesh, masks: list[int], splits_others: bool) -> None:
+    def __init__(
+        self, forward: Callable[..., Any], mesh: DeviceMesh, masks: list[int], splits_others: bool
+    ) -> None:
         """`masks` are positions among its arguments. Attention needs those whole."""
         self.takes_part = self.gives_part = False
         self._forward, self._mesh, self._masks, self._splits_others = forward, mesh, masks, splits_others

@@ -51,5 +51,7 @@ def distribute(
 
     degrees = {"data": data, "shard": shard, "tensor": tensor, "context": context, "pipeline": pipeline}
     given = {name: degree for name, degree in degrees.items() if degree is not None}
-    apply(model, Request(given, offload, example, memory, loss, microbatches, find_unused_parameters, options))
+    apply(
+        model, Request(given, offload, example, memory, loss, microbatches, find_unused_parameters, options)
+    )
     return model

@@ -67,7 +67,9 @@ class _Programs:
 
     def set_backward(self, module: GraphModule) -> _torch.Boxed:
         self.backward_module = module
-        gradients = [n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if is_gradient(node)]
+        gradients = [
+            n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if is_gradient(node)
+        ]
 
         def run(inputs: list[Any]) -> Sequence[Any]:
             absent = tuple(n for n in gradients if inputs[n] is None or _torch.is_zero_tensor(inputs[n]))

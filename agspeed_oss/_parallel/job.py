@@ -55,4 +55,6 @@ def require_alike(what: str, value: str) -> None:
     first, *others = from_every_rank(value)
     for rank, other in enumerate(others, 1):
         if other != first:
-            raise ValueError(f"all ranks need the same {what}: rank 0 has {first}, and rank {rank} has {other}")
+            raise ValueError(
+                f"all ranks need the same {what}: rank 0 has {first}, and rank {rank} has {other}"
+            )

@@ -44,7 +44,9 @@ def pairs_in(trial: Trial, layers: Collection[str]) -> list[Pair]:
     passed: list[Pair] = []
 
     def rewrite(pairs: list[Pair], replica: nn.Module) -> None:
-        sides = {name: COLUMNS for pair in pairs for name in pair.columns} | {pair.row: ROWS for pair in pairs}
+        sides = {name: COLUMNS for pair in pairs for name in pair.columns} | {
+            pair.row: ROWS for pair in pairs
+        }
         made: dict[Tensor, Tensor] = {}
         for name, module in replica.named_modules():
             split_module(module, sides.get(name), trial.mesh, made)
@@ -114,7 +116,9 @@ def _variants(pair: Pair, block: nn.Module, ranks: int) -> Iterator[Pair]:
     for name in parents:
         parent = block.get_submodule(name)
         heads += [(name, key, n // ranks) for key, n in head_attributes(parent).items() if n % ranks == 0]
-        widths += [(name, key, n // ranks) for key, n in vars(parent).items() if type(n) is int and n == width]
+        widths += [
+            (name, key, n // ranks) for key, n in vars(parent).items() if type(n) is int and n == width
+        ]
     for counts in dict.fromkeys([(), tuple(heads), (*heads, *widths)]):
         for each in dict.fromkeys([parts, 1]):
             yield replace(pair, parts=each, counts=counts)

@@ -57,7 +57,9 @@ class Pipeline(nn.Module):
         self._results: list[list[Tensor]] = []
         # Every rank must help to make every group.
         self._sharers = {}
-        for holders in sorted({tuple(sorted(each)) for each in stage.layout.holders.values() if len(each) > 1}):
+        for holders in sorted(
+            {tuple(sorted(each)) for each in stage.layout.holders.values() if len(each) > 1}
+        ):
             ranks = meshes.whole.mesh[list(holders)].flatten(1).t().tolist()
             self._sharers[holders] = dist.new_subgroups_by_enumeration(ranks)[0]
 
@@ -150,7 +152,9 @@ class Pipeline(nn.Module):
         route, stages = prepared.route, self._group.size()
         inputs = tuple(_buffer_like(x) for _, x in route.incoming) or (torch.arange(1),)
         outputs = tuple(_buffer_like(x) for _, x in route.outgoing) or (_buffer_like(torch.zeros(())),)
-        stage = PipelineStage(self, self.stage.number, stages, self._device, inputs, outputs, group=self._group)
+        stage = PipelineStage(
+            self, self.stage.number, stages, self._device, inputs, outputs, group=self._group
+        )
         if not torch.is_grad_enabled():
             return ScheduleGPipe(stage, count)
         schedule = Schedule1F1B if count >= stages else ScheduleGPipe
@@ -162,7 +166,9 @@ class Pipeline(nn.Module):
         with torch.autocast(self._device.type, dtype, is_enabled):
             output = self.through(self._call, self._batches[int(number)], stage.is_last)
         if not stage.is_last:
-            return tuple(_sendable(x, like) for x, (_, like) in zip(output, stage.route.outgoing, strict=True))
+            return tuple(
+                _sendable(x, like) for x, (_, like) in zip(output, stage.route.outgoing, strict=True)
+            )
         leaves, expected = flatten(output)[0], flatten(self._prepared.result)[0]
         self._results.append([leaves[n].detach().to(expected[n].dtype) for n in self._prepared.returned])
         return leaves[self._prepared.returned[0]].clone()
@@ -205,7 +211,9 @@ def _buffer_like(x: Tensor) -> Tensor:
 
 def _sendable(x: Tensor, like: Tensor) -> Tensor:
     if x.shape != like.shape:
-        raise RuntimeError(f"a stage gave a tensor of {list(x.shape)}, and the next expects {list(like.shape)}")
+        raise RuntimeError(
+            f"a stage gave a tensor of {list(x.shape)}, and the next expects {list(like.shape)}"
+        )
     x = x.to(like.dtype).contiguous()
     is_due_a_gradient = x.is_floating_point() and torch.is_grad_enabled()
     return x.detach().requires_grad_() if is_due_a_gradient and not x.requires_grad else x

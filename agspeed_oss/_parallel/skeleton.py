@@ -17,7 +17,8 @@ T = TypeVar("T")
 def rebuilt(module: nn.Module, make: Callable[[Tensor], Tensor]) -> nn.Module:
     """A copy with `make(tensor)` for each parameter and buffer. Tied ones stay tied."""
     replacements: dict[int, Any] = {
-        id(tensor): in_place_of(tensor, make(tensor)) for tensor in chain(module.parameters(), module.buffers())
+        id(tensor): in_place_of(tensor, make(tensor))
+        for tensor in chain(module.parameters(), module.buffers())
     }
     return copied(module, replacements)
 

@@ -57,7 +57,11 @@ class Splitter:
         for wrapper in self._on_own_tokens.values():
             wrapper.takes_part = wrapper.gives_part = False
         for block, following in itertools.pairwise(survey.order if survey else ()):
-            if survey and {block, following} <= self._on_own_tokens.keys() and survey.hands_over(block, following):
+            if (
+                survey
+                and {block, following} <= self._on_own_tokens.keys()
+                and survey.hands_over(block, following)
+            ):
                 self._on_own_tokens[block].gives_part = self._on_own_tokens[following].takes_part = True
 
     def _hold_trials(self, name: str, block: nn.Module, args: Any, kwargs: Any) -> None:
@@ -92,7 +96,9 @@ class Splitter:
         for name, way in ways.items():
             self._on_own_tokens[name] = way.apply(self._model.get_submodule(name), self._meshes.context)
         exchanging = sum(not way.whole_for for way in ways.values())
-        logs.announce(f"{degree}: {exchanging} blocks use an all-to-all, and {len(ways) - exchanging} a gather")
+        logs.announce(
+            f"{degree}: {exchanging} blocks use an all-to-all, and {len(ways) - exchanging} a gather"
+        )
 
 
 def _relative(names: Sequence[str], block: str) -> list[str]:

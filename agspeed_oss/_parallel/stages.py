@@ -44,7 +44,9 @@ def lay_out(
     """Without a survey, it goes by the order in which modules were registered, and by their sizes."""
     order = survey.order if survey else blocks
     if len(set(order)) < len(order):
-        raise ValueError(f"pipeline={stages} needs blocks that run once, and {max(order, key=order.count)} repeats")
+        raise ValueError(
+            f"pipeline={stages} needs blocks that run once, and {max(order, key=order.count)} repeats"
+        )
     readers = _readers_by_position(model, order)
     if survey:
         readers = {name: survey.segments_reading(name) or guess for name, guess in readers.items()}
@@ -96,7 +98,9 @@ def _measured_costs(survey: Survey, device: torch.device) -> list[float]:
     def seconds(op: Any, args: Any, kwargs: Any) -> float:
         key = repr((op, map_tensors(lambda x: (x.shape, x.dtype), (args, kwargs))))
         if key not in times and not op.is_view:
-            zeros = map_tensors(lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), (args, kwargs))
+            zeros = map_tensors(
+                lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), (args, kwargs)
+            )
             run = functools.partial(op, *zeros[0], **zeros[1])
             try:
                 times[key] = min(target_of(device).device_time(run, device) for _ in range(3))
@@ -142,11 +146,15 @@ class Stage:
         for prefix, module in self._model.get_submodule(part).named_modules(prefix=part):
             for key, tensor in own_tensors(module).items():
                 name = joined(prefix, key)
-                if self.number not in self.layout.holders[name] and not any(is_within(name, b) for b in without):
+                if self.number not in self.layout.holders[name] and not any(
+                    is_within(name, b) for b in without
+                ):
                     delattr(module, key)
                     zero = torch.zeros((), dtype=tensor.dtype, device=self._device)
                     # Batch norm writes to its statistics, so those need their memory.
-                    vars(module)[key] = zero.expand(tensor.shape) if tensor.dim() > 1 else zero.repeat(tensor.shape)
+                    vars(module)[key] = (
+                        zero.expand(tensor.shape) if tensor.dim() > 1 else zero.repeat(tensor.shape)
+                    )
 
     def take_over(self) -> None:
         for segment, name in enumerate(self.layout.order, 1):
@@ -166,7 +174,9 @@ class Stage:
             raise ValueError(f"the pipeline expected the block {expected}, and {found} ran: {advice}")
         for name, holders in layout.holders.items():
             if strangers := set(map(layout.stage_of, survey.segments_reading(name))) - holders:
-                raise ValueError(f"stage {min(strangers)} reads {name}, which stage {min(holders)} has: {advice}")
+                raise ValueError(
+                    f"stage {min(strangers)} reads {name}, which stage {min(holders)} has: {advice}"
+                )
         crossings: list[list[tuple[int, Tensor]]] = [[]]
         for cut in layout.cuts:
             block = layout.order[cut - 1]

@@ -45,7 +45,9 @@ def faked(skeleton: nn.Module, device: torch.device) -> Iterator[nn.Module]:
             return blank(tensor, device)
 
     def fake_inputs(_: nn.Module, args: Any, kwargs: Any) -> Any:
-        return map_tensors(lambda x: (x if _torch.is_fake(x) else mode.from_tensor(x)).to(device), (args, kwargs))
+        return map_tensors(
+            lambda x: (x if _torch.is_fake(x) else mode.from_tensor(x)).to(device), (args, kwargs)
+        )
 
     model = rebuilt(skeleton, make)
     model.register_forward_pre_hook(fake_inputs, with_kwargs=True, prepend=True)

@@ -2,7 +2,11 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
+import re
+import signal
+import time
 from functools import partial
 from unittest import mock
 
@@ -17,6 +21,10 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.tensor import DTensor
 
 import agspeed_oss
+from agspeed_oss._parallel.memory import Estimate
+from agspeed_oss._parallel.plan import Plan
+from agspeed_oss._support.options import Options
+from benchmarks.estimate import measured_peak
 
 ROWS = 8
 TOLERANCE = 1e-4  # of the norm of a weight's change
@@ -109,7 +117,9 @@ def check_training(_folder, name, plan, says="", compiled=False, with_example=Fa
         assert held < sum(p.numel() for p in eager.parameters())
     if compiled:
         fused = {op for kernel in agspeed_oss.report(ours).to_dict()["kernels"] for op in kernel["ops"]}
-        assert fused & {"aten.silu", "aten.gelu", "aten._softmax"} or pytest.fail(str(agspeed_oss.report(ours)))
+        assert fused & {"aten.silu", "aten.gelu", "aten._softmax"} or pytest.fail(
+            str(agspeed_oss.report(ours))
+        )
     return error
 
 
@@ -177,7 +187,9 @@ def check_checkpoints(folder, plans):
         if step:
             weights, moments = get_state_dict(model, optimizer, options=options)
             dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=folder / str(step - 1))
-            set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments, options=options)
+            set_state_dict(
+                model, optimizer, model_state_dict=weights, optim_state_dict=moments, options=options
+            )
         train(model, batch, plan, [step], optimizer)
         weights, moments = get_state_dict(model, optimizer, options=options)
         dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder / str(step))
@@ -261,5 +273,58 @@ def check_stages_are_balanced_by_time(_folder):
 
     for example, first in [(None, "blocks.2"), (models.text(0, 2)[0], "blocks.1")]:
         with announcements() as said:
-            distribute(models.Language([Slow(), *(models.Block() for _ in range(3))]), pipeline=2, example=example)
+            distribute(
+                models.Language([Slow(), *(models.Block() for _ in range(3))]), pipeline=2, example=example
+            )
         assert f"stages begin at {first}" in said(), said()
+
+
+def check_the_simplest_plan_that_fits_is_chosen(_folder):
+    def chosen(**how):
+        model, batch = built(lambda: (models.Language([models.Block() for _ in range(8)]), models.text))
+        with announcements() as said:
+            distribute(model, **how)
+        assert train(model, batch, {"data": 2}).isfinite()
+        return said(), isinstance(model.positions, DTensor)
+
+    example = models.text(0, 1 + dist.get_rank())[0]
+    said, is_sharded = chosen(example=example)
+    assert "chose data=2" in said and not is_sharded
+    memory = int(0.95 * 2**20 * float(re.search(r"data=2 needs (\S+) MB", said)[1]))
+    said, is_sharded = chosen(example=example, memory=memory)
+    assert re.search("chose shard=2.*data=2 needs.*shard=2 needs", said) and is_sharded
+    assert "without activations" in chosen()[0]
+    with pytest.raises(ValueError, match="no plan fits"):
+        chosen(example=models.text(0, 64)[0], memory=memory)
+
+
+def check_the_estimate(_folder, plan, compiled):
+    model, _ = built(partial(models.llama, vocab_size=2000, use_cache=False))
+    ids = models.tokens(0, 64)
+    step = lambda model: model(input_ids=ids, labels=ids).loss  # noqa: E731
+    options = dataclasses.replace(Options.read(), disabled=not compiled)
+    expected = Estimate(model, step, torch.device("cpu"), options).peak(Plan(**plan))
+    error = expected / measured_peak(distribute(model, compiled, **plan), step) - 1
+    assert abs(error) < 0.2, error
+    return error
+
+
+def check_blocks_of_torchs_own_layers_are_compiled(_folder):
+    layers = lambda: nn.Sequential(nn.Linear(6, 6), nn.GELU())  # noqa: E731
+    model = distribute(nn.Sequential(layers(), layers()), compiled=True, shard=2)
+    train(model, models.mlp()[1])
+    assert any("aten.gelu" in kernel["ops"] for kernel in agspeed_oss.report(model).to_dict()["kernels"])
+
+
+def check_a_killed_rank(_folder, plan):
+    """Returns how long the survivor took to hear of it."""
+    model, batch = built(models.handwritten)
+    train(distribute(model, **plan), batch, plan)
+    dist.barrier()
+    if dist.get_rank():
+        os.kill(os.getpid(), signal.SIGKILL)
+    start = time.perf_counter()
+    with pytest.raises(RuntimeError) as failure:
+        train(model, batch, plan)
+    assert re.search("Connection (closed|reset)|Broken pipe", f"{failure.value} {failure.value.__cause__}")
+    return time.perf_counter() - start

@@ -48,11 +48,15 @@ def qwen():
 
 
 def gpt2():
-    return from_transformers("GPT2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0)
+    return from_transformers(
+        "GPT2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0
+    )
 
 
 def bert():
-    return from_transformers("Bert", intermediate_size=48, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    return from_transformers(
+        "Bert", intermediate_size=48, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+    )
 
 
 class Attention(nn.Module):

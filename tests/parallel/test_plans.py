@@ -53,7 +53,9 @@ class Job:
     def outcomes(self, waiting):
         failures = []
         while waiting:
-            if not (ready := multiprocessing.connection.wait(waiting, 5 if any(failures) else PATIENCE_SECONDS)):
+            if not (
+                ready := multiprocessing.connection.wait(waiting, 5 if any(failures) else PATIENCE_SECONDS)
+            ):
                 self.end()
                 return [*failures, "the ranks are deadlocked"]
             failure, figure = ready[0].recv()
@@ -155,10 +157,18 @@ def test_across_plans(two, name):
         "dropout_keeps_a_tensor_group_alike",
         "a_meta_tensor_without_an_initialiser",
         "stages_are_balanced_by_time",
+        "the_simplest_plan_that_fits_is_chosen",
+        pytest.param("blocks_of_torchs_own_layers_are_compiled", marks=slow),
     ],
 )
 def test_on_two_ranks(two, name):
     two.check(name)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("plan", ALONE[:2])
+def test_the_estimate_is_within_a_fifth(two, plan, compiled):
+    two.check("the_estimate", degrees(plan), compiled)
 
 
 @slow
@@ -189,3 +199,12 @@ def test_combined_degrees_in_other_ways(four):
     four.check("meta_models", [degrees(plan) for plan in COMBINED[2::-1]])
     for plan in ("shard tensor", "data pipeline", "shard pipeline", "tensor pipeline"):
         four.check("the_rest_of_a_loop", degrees(plan))
+
+
+@pytest.mark.parametrize("plan", [pytest.param(plan, marks=[slow] * (plan != "shard")) for plan in ALONE[:5]])
+def test_a_killed_rank_ends_the_other_with_an_error(two, plan):
+    two.start("a_killed_rank", degrees(plan))
+    try:
+        assert two.outcomes(list(two.ranks)[:1]) == [None]
+    finally:
+        two.end()
