@@ -54,9 +54,7 @@ def main() -> None:
         for degrees in ({plan: dist.get_world_size()} for plan in args.plans):
             expected = estimate.peak(plan := Plan(**degrees))
             found = measured_peak(agspeed_oss.distribute(copy.deepcopy(model), **degrees), loss_of)
-            show(
-                f"| {name} | {plan} | {expected / 2**20:.0f} | {found / 2**20:.0f} | {expected / found - 1:+.0%} |"
-            )
+            show(f"| {name} | {plan} | {expected >> 20} | {found >> 20} | {expected / found - 1:+.0%} |")
     dist.destroy_process_group()
 
 

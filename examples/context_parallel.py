@@ -1,4 +1,4 @@
-"""The sequence split across ranks: `torchrun --standalone --nproc-per-node 2 examples/context_parallel.py`."""
+"""A split sequence: `torchrun --standalone --nproc-per-node 2 examples/context_parallel.py`."""
 
 import job
 import torch

@@ -53,45 +53,36 @@ class Request:
 
 
 def apply(model: nn.Module, request: Request) -> None:
-    device = job.join()
-    with job.failing_together():
-        plan = _checked(model, request)
-    job.require_alike("plan", str(plan) if request.degrees else "none")
-    job.require_alike("model", _summary(model))
-    blocks, units = blocks_of(restore(model)), shard_units(model)
-    if not request.degrees:
-        plan = choose(
-            model, request.step, request.memory, request.offload, device, Options.read(**request.options)
-        )
-
-    # All that can be refused is refused before the model is changed.
-    with job.failing_together():
+    device = job.join(model)
+    plan = _agreed_plan(model, request, device)
+    blocks = blocks_of(restore(model))
+    with job.failing_together():  # before the model is changed
+        _require_suitable(model, blocks, plan)
         skeleton = skeleton_of(model) if plan.tensor * plan.context * plan.pipeline > 1 else None
-        for name in blocks:
-            heads.require_divisible(
-                heads.declared_heads(model.get_submodule(name)), name, plan.tensor, plan.context
-            )
         sides = tensor.sides_of(model, blocks, plan.tensor) if plan.tensor > 1 else {}
         layout = _layout(skeleton, blocks, plan, request.step, device) if skeleton is not None else None
+
     meshes, loader = Meshes(plan, device), Loader(model, device)
-    driver = Driver(model, device, loader, blocks, skeleton, splits_sequences=plan.context > 1)
-    stage, own_blocks = None, blocks
+    stage = None
     if layout := job.from_every_rank(layout)[0]:
         stage = Stage(model, layout, meshes.pipeline.get_local_rank(), device)
-        own_blocks = layout.blocks_in(stage.number)
         logs.announce(f"{plan}: stages begin at {', '.join(layout.order[cut - 1] for cut in layout.cuts)}")
+    own_blocks = stage.layout.blocks_in(stage.number) if stage else blocks
+    units = set(own_blocks).intersection(shard_units(model) if plan.uses_fsdp else ())
 
-    # One block at a time is whole on the device. FSDP wants the root last.
+    # One block at a time is whole on the device.
     for part, without in [("", blocks), *((name, []) for name in blocks)]:
         loader.load(part, without)
         if stage:
             stage.drop_others_weights(part, without)
         if plan.tensor > 1:
             _split_layers(model, part, without, sides, meshes)
-        if plan.uses_fsdp and part in own_blocks and part in units:
+        if part in units:
             _shard(unit := model.get_submodule(part), plan, meshes, device)
-            if unit.forward.__module__.startswith("torch."):
+            if getattr(unit.forward, "__module__", "").startswith("torch."):
                 unit.forward = _Capturable(unit.forward)
+
+    driver = Driver(model, device, loader, blocks, skeleton, splits_sequences=plan.context > 1)
     if stage:
         stage.take_over()
         driver.pipeline = Pipeline(
@@ -104,16 +95,28 @@ def apply(model: nn.Module, request: Request) -> None:
         driver.replicate(process_group=group, find_unused_parameters=request.find_unused_parameters)
     if skeleton is not None and plan.tensor * plan.context > 1:
         driver.splitter = Splitter(model, skeleton, own_blocks, list(sides), plan, meshes)
-
-    options = dict(request.options)
-    if plan.tensor > 1:
-        # What these ranks compute twice, they must compute alike. Eager would draw other masks than we do.
-        _share_generators(meshes.tensor.get_group(), device)
-        if options.get("backend", "auto") == "auto":
-            options["backend"] = target_of(device).backend
-    optimize(model, **options)
+    optimize(model, **_in_step(request.options, meshes, device) if plan.tensor > 1 else request.options)
     driver.install()
     _distributed.add(model)
+
+
+def _agreed_plan(model: nn.Module, request: Request, device: torch.device) -> Plan:
+    with job.failing_together():
+        plan = _checked(model, request)
+    job.require_alike("plan", str(plan) if request.degrees else "none" + " but offload" * plan.offload)
+    job.require_alike("model", _summary(model))
+    if request.degrees:
+        return plan
+    return choose(model, request.step, request.memory, plan.offload, device, Options.read(**request.options))
+
+
+def _require_suitable(model: nn.Module, blocks: list[str], plan: Plan) -> None:
+    for name in blocks:
+        counts = heads.declared_heads(model.get_submodule(name))
+        heads.require_divisible(counts, name, plan.tensor, plan.context)
+    for name, parameter in model.named_parameters():
+        if plan.uses_fsdp and parameter.dim() == 0:
+            raise ValueError(f"{plan} uses FSDP, which takes no scalar parameter: give {name} the shape [1]")
 
 
 def _checked(model: nn.Module, request: Request) -> Plan:
@@ -133,7 +136,8 @@ def _checked(model: nn.Module, request: Request) -> Plan:
             require_count(name, value)
     if plan.pipeline == 1 and (request.loss or request.microbatches):
         raise ValueError("loss and microbatches are for a pipeline of at least two stages")
-    _ = request.step
+    if request.example is not None:
+        step_on(request.example)
     return plan
 
 
@@ -180,6 +184,9 @@ class _Capturable:
         return self._forward(*args, **kwargs)
 
 
-def _share_generators(group: dist.ProcessGroup, device: torch.device) -> None:
+def _in_step(options: dict[str, Any], meshes: Meshes, device: torch.device) -> dict[str, Any]:
+    """Ranks that share layers must draw the same masks. So none may race a graph, and leave it to eager."""
     module = torch if target_of(device).is_host else torch.get_device_module(device)
-    module.set_rng_state(job.from_every_rank(module.get_rng_state(), group)[0])
+    module.set_rng_state(job.from_every_rank(module.get_rng_state(), meshes.tensor.get_group())[0])
+    is_auto = options.get("backend", "auto") == "auto"
+    return options | {"backend": target_of(device).backend} if is_auto else options

@@ -153,7 +153,7 @@ class _OnAllTokens:
 
 
 class _WithoutFastPaths(TorchFunctionMode):
-    """Under no mode at all, torch's own layers may evaluate in one fused op, and call none of their children."""
+    """Under no mode, torch's own layers may evaluate in one fused op, and call none of their children."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **kwargs or {})

@@ -7,6 +7,7 @@ import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,10 +18,15 @@ from agspeed_oss._frontend.session import Session
 from agspeed_oss._torch.distributed import call_with_hooks, flatten, intercept_calls, map_tensors, tensors_in
 
 from . import job, tensor
-from .schedule import Pipeline, Prepared, gradient_norm
+from .schedule import Batch, Pipeline, Prepared, gradient_norm
 from .splitter import Splitter
 from .survey import NotTraceable, Step, Survey
 from .weights import Loader
+
+KINDS_REMEMBERED = 256  # of batch
+
+# Of one kind of batch: the blocks that hand their result straight on, and a pipeline's route.
+Findings = tuple[list[tuple[str, str]], Prepared | None]
 
 
 @dataclass
@@ -34,7 +40,7 @@ class Driver:
     pipeline: Pipeline | None = None
     splits_sequences: bool = False
     _replicated: nn.parallel.DistributedDataParallel | None = None
-    _kinds: dict[Hashable, tuple[Survey | None, Prepared | None]] = field(default_factory=dict)
+    _kinds: dict[Hashable, Findings] = field(default_factory=dict)
     _has_started: bool = False
     _is_inside: bool = False
 
@@ -87,52 +93,57 @@ class Driver:
         self._get_ready(lambda model: model(*args, **kwargs), [(args, kwargs)])
         return self.call_plainly(*args, **kwargs)
 
-    def _get_ready(self, step: Step, batches: list[Any]) -> Prepared | None:
-        survey, prepared = None, None
-        is_first, self._has_started = not self._has_started, True
-        must_agree = is_first and (self.loader.unset or self.splitter or self.pipeline)
-        try:
-            with job.failing_together() if must_agree else contextlib.nullcontext():
-                if self.pipeline or self.splits_sequences:
-                    survey, prepared = self._surveyed(step, batches)
-                if is_first and self.splitter:
-                    with self._unnoticed(), self.splitter.watching():
-                        if self.pipeline and prepared:
-                            self.pipeline.rehearse(prepared, batches[0])
-                        else:
-                            step(self.call_plainly)
-                if is_first:
-                    self.loader.require_all_set()
-        except Exception:
-            self._has_started = not is_first
-            raise
-        if self.splitter and self.splits_sequences:
-            self.splitter.chain(survey)
+    def _get_ready(self, step: Step, batches: list[Batch]) -> Prepared | None:
+        if not self._has_started:
+            self._start(step, batches)
+        if not (self.pipeline or self.splits_sequences):
+            return None
+        chained, prepared = self._surveyed(step, batches)
+        if self.splitter:
+            self.splitter.chain(chained)
         return prepared
 
-    def _surveyed(self, step: Step, batches: list[Any]) -> tuple[Survey | None, Prepared | None]:
+    def _start(self, step: Step, batches: list[Batch]) -> None:
+        """What waited for the first batch."""
+        if self.loader.had_meta_tensors:
+            with job.failing_together():
+                self.loader.require_all_set()
+        prepared = self._surveyed(step, batches)[1] if self.pipeline else None
+        if self.splitter:
+            with job.failing_together(), self._unnoticed(), self.splitter.watching():
+                if self.pipeline and prepared:
+                    self.pipeline.rehearse(prepared, batches[0])
+                else:
+                    step(self.call_plainly)
+        self._has_started = True
+
+    def _surveyed(self, step: Step, batches: list[Batch]) -> Findings:
         leaves, structure = flatten(batches[0])
         forms = (_form_of(leaf, with_sizes=bool(self.pipeline)) for leaf in leaves)
         modes = self.model.training, torch.is_grad_enabled(), autocast_state()
         if (kind := (len(batches), str(structure), *forms, *modes)) not in self._kinds:
-            assert self.skeleton is not None
-            for blank, module in zip(self.skeleton.modules(), self.model.modules(), strict=True):
-                blank.training = module.training
-            try:
-                survey = Survey(self.skeleton, self.blocks, step, self.device)
-            except NotTraceable:
-                if self.pipeline:
-                    raise
-                self._kinds[kind] = None, None
-            else:
-                if not self.pipeline:
-                    survey.note_reads(tensors_in(survey.result))
-                self._kinds[kind] = survey, self.pipeline.prepare(survey) if self.pipeline else None
+            if len(self._kinds) == KINDS_REMEMBERED:
+                del self._kinds[next(iter(self._kinds))]
+            self._kinds[kind] = self._survey(step)
         return self._kinds[kind]
+
+    def _survey(self, step: Step) -> Findings:
+        assert self.skeleton is not None
+        for blank, module in zip(self.skeleton.modules(), self.model.modules(), strict=True):
+            blank.training = module.training
+        try:
+            survey = Survey(self.skeleton, self.blocks, step, self.device)
+        except NotTraceable:
+            if self.pipeline:
+                raise
+            return [], None
+        prepared = self.pipeline.prepare(survey) if self.pipeline else None
+        survey.note_reads(tensors_in(survey.result))
+        return [pair for pair in pairwise(survey.order) if survey.hands_over(*pair)], prepared
 
     @contextlib.contextmanager
     def _unnoticed(self) -> Iterator[None]:
-        """For a forward pass that the user did not ask for. It shows what has gradients, and saves nothing."""
+        """For a pass that the user did not ask for. It shows what has gradients, and saves nothing."""
         forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
         try:
@@ -143,7 +154,7 @@ class Driver:
                 buffer.data = value
 
 
-def _form_of(leaf: Any, with_sizes: bool) -> Hashable:
+def _form_of(leaf: Any, with_sizes: bool) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.shape if with_sizes else leaf.dim(), leaf.dtype
     return leaf if isinstance(leaf, bool | str) or (with_sizes and isinstance(leaf, int)) else type(leaf)

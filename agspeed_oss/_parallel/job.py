@@ -13,7 +13,7 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 
-def join() -> torch.device:
+def join(model: object) -> torch.device:
     """Starts the process group, unless the user has. Returns this rank's device."""
     accelerator, host = torch.accelerator.current_accelerator(check_available=True), torch.device("cpu")
     if not dist.is_initialized():
@@ -24,6 +24,10 @@ def join() -> torch.device:
         if accelerator:
             torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
         dist.init_process_group(dist.get_default_backend_for_device(accelerator or host))
+    weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
+    if accelerator and weight is not None and weight.device.type == accelerator.type:
+        torch.accelerator.set_device_index(weight.device)
+        return weight.device
     if not accelerator or dist.get_default_backend_for_device(accelerator) not in dist.get_backend_config():
         return host
     if not torch.accelerator.current_device_index() and "LOCAL_RANK" in os.environ:

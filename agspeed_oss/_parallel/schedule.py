@@ -52,11 +52,12 @@ class Pipeline(nn.Module):
         self.stage, self._call, self._device = stage, call, device
         self._loss, self._microbatches = loss, microbatches
         self._group = meshes.pipeline.get_group()
-        self._schedules: dict[int, Any] = {}
+        self._prepared: Prepared
+        self._schedule: Any = None  # only the latest, since each keeps buffers to receive into
         self._batches: list[Batch] = []
         self._results: list[list[Tensor]] = []
         # Every rank must help to make every group.
-        self._sharers = {}
+        self._sharers: dict[tuple[int, ...], Any] = {}
         for holders in sorted(
             {tuple(sorted(each)) for each in stage.layout.holders.values() if len(each) > 1}
         ):
@@ -117,20 +118,20 @@ class Pipeline(nn.Module):
         if torch.is_grad_enabled():
             self._sum_shared(trained, gradients)
             anchor = torch.empty(0, requires_grad=True)  # a frozen stage calls backward too
-            results = [_Finished.apply(results[0], gradients, len(batches), anchor, *trained.values())]
+            results = [_Finished.apply(results[0], gradients, _divisor(batches), anchor, *trained.values())]
         leaves, structure = flatten(prepared.result)
         given = dict(zip(prepared.returned, results, strict=True))
         return unflatten([given.get(n) for n in range(len(leaves))], structure)
 
     def _run(self, prepared: Prepared, batches: list[Batch]) -> list[Tensor]:
         kind, count = self._device.type, len(batches)
+        if self._schedule is None or prepared is not self._prepared:
+            self._schedule = self._new_schedule(prepared, count)
         self._prepared, self._batches = prepared, batches
         self._autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
-        if id(prepared) not in self._schedules:
-            self._schedules[id(prepared)] = self._new_schedule(prepared, count)
         numbers = torch.arange(count)
         with torch.autocast(kind, enabled=False):  # backward must not run under it
-            self._schedules[id(prepared)].step(
+            self._schedule.step(
                 *[numbers] * (self.stage.number == 0),
                 number=numbers,
                 target=numbers if self.stage.is_last else None,
@@ -139,7 +140,8 @@ class Pipeline(nn.Module):
         leaves, results = flatten(prepared.result)[0], []
         for position, like in enumerate(leaves[n] for n in prepared.returned):
             parts = [each[position] for each in self._results] or [self._blank(like)] * count
-            result = torch.cat(parts) if like.dim() else (sum(parts[1:], parts[0]) / count).to(like.dtype)
+            result = torch.cat(parts) if like.dim() else torch.stack(parts).sum() / _divisor(batches)
+            result = result.to(like.dtype)
             dist.broadcast(result, group=self._group, group_src=self._group.size() - 1)
             results.append(result)
         return results
@@ -205,6 +207,11 @@ def loss_in(output: Any) -> Tensor | None:
     return numbers[0] if len(numbers) == 1 else None
 
 
+def _divisor(batches: list[Batch]) -> int:
+    """Losses are averaged, unless transformers has divided each by the whole batch's count already."""
+    return len(batches) if batches[0][1].get("num_items_in_batch") is None else 1
+
+
 def _buffer_like(x: Tensor) -> Tensor:
     return x.new_zeros(x.shape).requires_grad_(x.is_floating_point() and torch.is_grad_enabled())
 
@@ -235,7 +242,7 @@ class _Finished(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> Any:
         gradients, ctx.gradients, scale = ctx.gradients, None, upstream.item() / ctx.count
         if gradients is None:
             raise RuntimeError("a pipeline's loss can go through backward only once")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -16,8 +16,9 @@ from agspeed_oss._support import logs
 from . import context, heads, pairs
 from .blocks import is_within
 from .plan import Meshes, Plan
-from .survey import Survey
 from .trial import Trial
+
+log = logging.getLogger(__name__)
 
 
 class Splitter:
@@ -41,7 +42,8 @@ class Splitter:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Around a forward pass. Each block's trials are held as it is reached, and then the results apply."""
+        """Around a forward pass. Each block's trials are held as it is reached, and applied at the end."""
+        self._pairs.clear()
         with contextlib.ExitStack() as hooks:
             for name in self._layers:
                 block, hook = self._model.get_submodule(name), partial(self._hold_trials, name)
@@ -49,27 +51,29 @@ class Splitter:
             yield
         if self._plan.tensor > 1:
             self._pair_layers()
-        if self._plan.context > 1:
+        if self._plan.context > 1 and not self._on_own_tokens:
             self._split_sequences()
 
-    def chain(self, survey: Survey | None) -> None:
+    def chain(self, neighbours: Sequence[tuple[str, str]]) -> None:
         """Between blocks that only hand their result on, the sequence stays split."""
         for wrapper in self._on_own_tokens.values():
             wrapper.takes_part = wrapper.gives_part = False
-        for block, following in itertools.pairwise(survey.order if survey else ()):
-            if (
-                survey
-                and {block, following} <= self._on_own_tokens.keys()
-                and survey.hands_over(block, following)
-            ):
+        for block, following in neighbours:
+            if block in self._on_own_tokens and following in self._on_own_tokens:
                 self._on_own_tokens[block].gives_part = self._on_own_tokens[following].takes_part = True
 
     def _hold_trials(self, name: str, block: nn.Module, args: Any, kwargs: Any) -> None:
         plan, skeleton = self._plan, self._skeleton.get_submodule(name)
-        if name in self._pairs or name in self._ways:
+        if name in self._pairs:  # it runs more than once
             return
         trial = partial(Trial, skeleton, block, args, kwargs)
-        for counts in trial(self._meshes.tensor).attention().values():
+        self._pairs[name], self._ways[name] = [], None
+        try:
+            attention = trial(self._meshes.tensor).attention()
+        except Exception as error:
+            log.debug("no copy of %s can be tried: %s", name, error)
+            return
+        for counts in attention.values():
             heads.require_divisible(counts, name, plan.tensor, plan.context)
         if plan.tensor > 1:
             self._pairs[name] = pairs.pairs_in(trial(self._meshes.tensor), self._layers[name])
@@ -89,7 +93,7 @@ class Splitter:
         degree, ways = f"context={self._plan.context}", {name: way for name, way in self._ways.items() if way}
         if not ways:
             raise ValueError(
-                f"{degree} found no block that can run on a part of its sequence, as [batch, tokens, features]"
+                f"{degree} found no block that runs on a part of its sequence, as [batch, tokens, features]"
             )
         if whole := [name for name in self._ways if name not in ways]:
             warnings.warn(f"{degree}: {', '.join(whole)} must run on the whole sequence", stacklevel=2)

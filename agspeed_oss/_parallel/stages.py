@@ -1,8 +1,8 @@
 """Where a pipeline is cut, and how one stage runs alone.
 
 A stage runs the model's own forward. Earlier stages' weights are zeros that take no memory, and their blocks
-are skipped. What the previous stage sent is written over the arguments of this stage's first block, and the
-next stage's first block ends the pass. So masks and rotations are computed where they are used.
+are skipped. What the previous stage sent becomes the arguments of this stage's first block, and the next
+stage's first block ends the pass. So masks and rotations are computed where they are used.
 """
 
 from __future__ import annotations
@@ -54,8 +54,8 @@ def lay_out(
     places = [s for s in range(2, len(order) + 1) if not survey or survey.crossing(s)]
     if len(places) < stages - 1:
         raise ValueError(
-            f"pipeline={stages} needs {stages - 1} places to cut, and {type(model).__name__} has {len(places)} "
-            f"between its {len(order)} blocks"
+            f"pipeline={stages} needs {stages - 1} places to cut, and {type(model).__name__} "
+            f"has {len(places)} between its {len(order)} blocks"
         )
     layout = Layout(order, balanced_cuts(costs, places, stages), {})
     by_tensor: dict[Tensor, set[int]] = {}  # a tied weight stays under all its names
@@ -71,7 +71,7 @@ def lay_out(
 
 def _readers_by_position(model: nn.Module, order: list[str]) -> dict[str, set[int]]:
     """A stem or an embedding belongs to the start. A parameter beside the list may serve either end."""
-    readers, segment = {}, 0
+    readers, segment = dict[str, set[int]](), 0
     for prefix, module in model.named_modules(remove_duplicate=False):
         segment = order.index(prefix) + 1 if prefix in order else segment
         segments = {segment}
@@ -132,13 +132,13 @@ class _Ends(Exception):
 
 
 class Stage:
-    """It takes the place of the model's forward. The last gives the model's output, the others what to send."""
+    """It replaces the model's forward. The last gives the model's output, and the others what to send."""
 
     def __init__(self, model: nn.Module, layout: Layout, number: int, device: torch.device) -> None:
         self.layout, self.number, self._device = layout, number, device
         self.is_last = number == len(layout.cuts)
         self.received: Sequence[Tensor] = ()
-        self.route = Route({}, [], [])
+        self.route = Route({}, [], [], [])
         self._model, self._forward = model, model.forward
         self._sent: list[Tensor] = []
 
@@ -182,15 +182,17 @@ class Stage:
             block = layout.order[cut - 1]
             if not (positions := survey.crossing(cut)):
                 raise ValueError(
-                    f"a pipeline cannot be cut before {block}, since more than its arguments gets past: {advice}"
+                    f"stages cannot be cut before {block}, as more than its arguments gets past: {advice}"
                 )
             crossings.append([(position, survey.arguments[block][position]) for position in positions])
-        skipped = {name: map_tensors(self._zeros_like, output) for name, output in survey.outputs.items()}
+        zeros = functools.cache(self._zeros_like)  # `_skip` tells them apart by identity
+        skipped = {name: map_tensors(zeros, output) for name, output in survey.outputs.items()}
         incoming, outgoing = (
-            [(position, self._zeros_like(x)) for position, x in crossing]
+            [(position, zeros(x)) for position, x in crossing]
             for crossing in [*crossings, []][self.number : self.number + 2]
         )
-        return Route(skipped, incoming, outgoing)
+        from_blocks = set(tensors_in(skipped))
+        return Route(skipped, incoming, outgoing, [x not in from_blocks for _, x in incoming])
 
     def _zeros_like(self, x: Tensor) -> Tensor:
         return torch.zeros((), dtype=x.dtype, device=self._device).expand(x.shape)
@@ -203,14 +205,20 @@ class Stage:
             return tuple(sent)
 
     def _skip(self, name: str, /, *_args: Any, **_kwargs: Any) -> Any:
-        return map_tensors(torch.zeros_like, self.route.skipped[name])
+        def stand_in(like: Tensor) -> Tensor:
+            for (_, expected), x in zip(self.route.incoming, self.received, strict=True):
+                if like is expected:
+                    return _with_its_history(x).clone()
+            return torch.zeros_like(like)
+
+        return map_tensors(stand_in, self.route.skipped[name])
 
     def _receive(self, _block: nn.Module, args: Any, kwargs: Any) -> None:
-        """In place, for whatever else holds these tensors."""
+        """What no block made is written in place, for whatever else holds these tensors."""
         arguments, received, self.received = tensors_in((args, kwargs)), self.received, ()
-        if received:  # not when a checkpoint runs the block again
-            for (position, _), x in zip(self.route.incoming, received, strict=True):
-                arguments[position].copy_(x)
+        for number, x in enumerate(received):  # none, when a checkpoint runs the block again
+            if self.route.is_overwritten[number]:
+                arguments[self.route.incoming[number][0]].copy_(_with_its_history(x))
 
     def _send(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = tensors_in((args, kwargs))
@@ -225,3 +233,10 @@ class Route:
     skipped: dict[str, Any]  # each block's output
     incoming: list[tuple[int, Tensor]]  # by position among a block's tensor arguments
     outgoing: list[tuple[int, Tensor]]
+    is_overwritten: list[bool]  # for each incoming tensor. The others are outputs of skipped blocks.
+
+
+def _with_its_history(received: Tensor) -> Tensor:
+    if received.requires_grad and not torch.is_grad_enabled():
+        raise RuntimeError("a pipeline cannot begin inside a reentrant checkpoint: pass use_reentrant=False")
+    return received

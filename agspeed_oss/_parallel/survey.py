@@ -73,7 +73,7 @@ class Survey(DispatchMode):
         self._learned: set[Any] = set()  # the storages that depend on a weight or on a random draw
         self._block: str | None = None
         with faked(skeleton, device) as model:
-            self._state = dict(model.named_parameters(remove_duplicate=False))
+            self._state = dict[str, Tensor](model.named_parameters(remove_duplicate=False))
             self._state |= model.named_buffers(remove_duplicate=False)
             self._weights = {weight.untyped_storage() for weight in model.parameters()}
             for name in blocks:

@@ -10,7 +10,7 @@ import functools
 import threading
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -95,7 +95,7 @@ def _own_plan(model: nn.Module, layers: dict[str, nn.Module]) -> dict[str, str]:
 
 
 def _by_shape(layers: dict[str, nn.Module], blocks: list[str]) -> dict[str, str]:
-    """A layer that narrows takes rows, and so does a square one that ends its module or follows a widening."""
+    """A layer takes rows if it narrows, or if it is square and ends its module or follows a widening."""
     last = {name.rpartition(".")[0]: name for name in layers}.values()
     sides, widened_to = {}, 0
     for name, layer in layers.items():
@@ -120,7 +120,7 @@ def split_module(module: nn.Module, side: str | None, mesh: DeviceMesh, made: di
             made[parameter] = in_place_of(parameter, shard.clone())  # a view would keep the whole alive
         own_parameters(module)[name] = made[parameter]
     if names := tuple(name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)):
-        module.__class__ = _with_dtensors(type(module), names, is_split=side is not None)
+        module.__class__ = _with_dtensors(cast(type, type(module)), names, is_split=side is not None)
         vars(module).update(_split=side and Split(side), _meets_parts=False)
 
 

@@ -43,7 +43,7 @@ class Trial:
         self._expected: dict[bool, list[Tensor | None]] = {}
 
     def replica(self) -> nn.Module:
-        """The same one each time. It has no dropout, but batch norm looks across its input, as in training."""
+        """The same one each time. It has no dropout, but its batch norm looks across the input."""
         generator = self._generator()
 
         def make(tensor: Tensor) -> Tensor:

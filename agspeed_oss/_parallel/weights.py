@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -18,7 +19,8 @@ _UNSET = 0xFF  # in every byte. As a float, it is a NaN.
 class Loader:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
-        self.unset: list[str] = []  # meta tensors that no initialiser wrote to
+        self.had_meta_tensors = any(x.is_meta for x in (*model.parameters(), *model.buffers()))
+        self._unset: list[str] = []  # meta tensors that no initialiser wrote to
 
     def load(self, part: str, without: Sequence[str] = ()) -> None:
         modules = {name: self._model.get_submodule(name) for name in self._children_first(part, without)}
@@ -36,12 +38,12 @@ class Loader:
             self._broadcast(modules)
         for name in dict.fromkeys(are_new):
             tensors = own_tensors(modules[name])
-            self.unset += [joined(name, key) for key, tensor in tensors.items() if _is_unset(tensor)]
+            self._unset += [joined(name, key) for key, tensor in tensors.items() if _is_unset(tensor)]
 
     def require_all_set(self) -> None:
         """By the first step, a checkpoint or the user must have filled in the rest."""
         tensors = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
-        if unset := [name for name in self.unset if name in tensors and _is_unset(tensors[name])]:
+        if unset := [name for name in self._unset if name in tensors and _is_unset(tensors[name])]:
             raise ValueError(
                 f"{len(unset)} tensors of this meta model have no values, such as {', '.join(unset[:3])}: "
                 "give their modules a reset_parameters(), or load them before the first step"
@@ -55,7 +57,7 @@ class Loader:
 
     def _unset_like(self, tensor: Tensor) -> Tensor:
         made = blank(tensor, self._device)
-        made.untyped_storage().fill_(_UNSET)
+        torch.empty(0, dtype=torch.uint8, device=self._device).set_(made.untyped_storage()).fill_(_UNSET)
         return made
 
     def _initialise(self, modules: dict[str, nn.Module], are_new: set[str], new: set[Tensor]) -> None:
@@ -72,8 +74,11 @@ class Loader:
         # transformers and timm leave it to the nearest model above.
         path = name.split(".")
         above = (self._model.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1))
-        if owner := next((each for each in above if hasattr(each, "_init_weights")), None):
-            owner._init_weights(module)  # type: ignore[operator]
+        owner: Any = next((each for each in above if hasattr(each, "_init_weights")), None)
+        if owner is not None and inspect.signature(owner._init_weights).parameters:
+            owner._init_weights(module)
+        elif owner is module:
+            owner._init_weights()
 
     def _broadcast(self, modules: dict[str, nn.Module]) -> None:
         for tensor in dict.fromkeys(t for module in modules.values() for t in own_tensors(module).values()):

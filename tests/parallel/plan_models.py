@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 WORDS, WIDTH, HEADS, LENGTH = 40, 32, 4, 8
 
@@ -123,6 +124,35 @@ class Residual(Language):
 def residual():
     """The model's own loop reads each block's input and output."""
     return Residual([Block(), Block()]), text
+
+
+class Conditioned(Language):
+    def body(self, x):
+        condition = x.mean(1, keepdim=True)
+        for block in self.blocks:
+            x = block(x, condition)
+        return x * condition
+
+
+class Modulated(Block):
+    def forward(self, x, condition):
+        return super().forward(x * condition.tanh())
+
+
+def conditioned():
+    """A second tensor reaches every block, and the end."""
+    return Conditioned([Modulated(), Modulated()]), text
+
+
+class Checkpointed(Language):
+    def body(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+
+def checkpointed():
+    return Checkpointed([Block(), Block()]), text
 
 
 class Skipping(Language):

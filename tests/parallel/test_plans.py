@@ -1,4 +1,4 @@
-"""`distribute`, in real processes on gloo over loopback. Most checks run uncompiled, which is much quicker."""
+"""`distribute`, in real processes on gloo over loopback. Most checks run uncompiled, for speed."""
 
 import datetime
 import multiprocessing.connection
@@ -125,7 +125,17 @@ def test_each_plan_trains_as_one_process(two, model, plan):
     ("model", "plan"),
     [
         pytest.param(model, plan, marks=[slow] * (model in ("gpt2", "bert", "vit")))
-        for model in ["qwen", "encoder", "residual", "mlp", "gpt2", "bert", "vit"]
+        for model in [
+            "qwen",
+            "encoder",
+            "residual",
+            "conditioned",
+            "checkpointed",
+            "mlp",
+            "gpt2",
+            "bert",
+            "vit",
+        ]
         for plan in ["shard", "tensor", "context", "pipeline"]
         if (model, plan) != ("mlp", "context")
     ],
@@ -145,8 +155,8 @@ def test_autocast_and_checkpointed_blocks(two, plan):
 
 
 @pytest.mark.parametrize("name", ["checkpoints", "meta_models"])
-def test_across_plans(two, name):
-    two.check(name, [degrees(plan) for plan in ALONE[:6]])
+def test_across_plans(two, name, exhaustive):
+    two.check(name, [*map(degrees, ALONE if exhaustive else ["tensor", "shard", "pipeline"])])
 
 
 @pytest.mark.parametrize(
