@@ -104,6 +104,10 @@ class Arena {
     }
   }
 
+  bool holds(const void* pointer) const {
+    return blocks_.contains(reinterpret_cast<Address>(pointer));
+  }
+
   size_t used_blocks() const {
     return used_blocks_;
   }

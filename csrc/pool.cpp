@@ -2,12 +2,12 @@
 //
 // malloc returns a large block to the system when it is freed, so every training step faults the same pages
 // in again, which can cost more than the kernel that fills them. The pool keeps them until they have lain
-// idle for many steps. It serves only tensors made by `pooled_empty`: torch's default allocator and malloc's
-// settings are left alone.
+// idle for many steps. It serves `pooled_empty`, and ATen while that does a step of one of our programs.
+// All else stays with torch's own allocator, and malloc's settings are left alone.
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
-#include <c10/core/Allocator.h>
+#include <c10/core/CPUAllocator.h>
 #include <pthread.h>
 #include <torch/library.h>
 
@@ -39,7 +39,14 @@ class Pool final : public c10::Allocator {
   }
 
   static bool owns(const at::Tensor& tensor) {
-    return tensor.storage().allocator() == &instance();
+    const c10::DeleterFnPtr deleter = tensor.storage().data_ptr().get_deleter();
+    return deleter == &release_to<&Pool::small_> || deleter == &release_to<&Pool::large_>;
+  }
+
+  // Null if the memory is not the pool's.
+  c10::DeleterFnPtr deleter_of(const void* data) {
+    const std::lock_guard lock(mutex_);
+    return small_.holds(data) ? &release_to<&Pool::small_> : large_.holds(data) ? &release_to<&Pool::large_> : nullptr;
   }
 
   void trim() {
@@ -160,7 +167,48 @@ class Pool final : public c10::Allocator {
   Return last_return_;
 };
 
+thread_local bool serves_aten = false;
+
+// ATen has one CPU allocator for all threads, so this one stands in front of it. It stays there for good,
+// since oneDNN frees raw memory through whichever is in place by then.
+class Switch final : public c10::Allocator {
+ public:
+  static void install() {
+    stock_ = c10::GetCPUAllocator();
+    if (stock_->raw_deleter()) {
+      c10::SetCPUAllocator(new Switch);
+    }
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    return serves_aten && bytes >= kPooledFromBytes ? Pool::instance().allocate(bytes) : stock_->allocate(bytes);
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override {
+    return [](void* data) {
+      const c10::DeleterFnPtr pooled = Pool::instance().deleter_of(data);
+      (pooled ? pooled : stock_->raw_deleter())(data);
+    };
+  }
+
+  void copy_data(void* destination, const void* source, size_t bytes) const override {
+    stock_->copy_data(destination, source, bytes);
+  }
+
+ private:
+  static constexpr size_t kPooledFromBytes = 64 << 10;  // As in `_targets/cpu/memory.py`.
+  static inline c10::Allocator* stock_ = nullptr;
+};
+
 }  // namespace
+
+bool pool_serves_aten(bool serves) {
+  if (serves) {
+    static std::once_flag installed;
+    std::call_once(installed, Switch::install);
+  }
+  return std::exchange(serves_aten, serves);
+}
 
 at::Tensor pooled_empty(at::IntArrayRef size, at::IntArrayRef stride, at::ScalarType dtype) {
   TORCH_CHECK(
@@ -174,6 +222,7 @@ TORCH_LIBRARY_FRAGMENT(agspeed, m) {
   Pool::instance().guard_forks();
   m.def("pooled_empty(int[] size, int[] stride, ScalarType dtype) -> Tensor", &pooled_empty);
   m.def("pool_owns(Tensor tensor) -> bool", &Pool::owns);
+  m.def("pool_serves_aten(bool serves) -> bool", &pool_serves_aten);
   m.def("pool_trim() -> ()", [] { Pool::instance().trim(); });
   m.def("pool_stats() -> Dict(str, int)", [] { return Pool::instance().stats(); });
 }

@@ -9,6 +9,7 @@
 #include <ATen/core/grad_mode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "memory.h"
@@ -115,6 +116,8 @@ class Run : public torch::CustomClassHolder {
     for (size_t position = 0; way.fills && position < step.results.size(); ++position) {
       stack.emplace_back(memory_.tensor(step.results[position]));
     }
+    const PoolServesAten pooled(std::ranges::any_of(
+        step.results, [&](BufferId result) { return result != kNone && program_.buffers[result].is_pooled; }));
     way.op->callBoxed(stack);
     if (!way.fills) {
       adopt_results(step, stack);

@@ -103,7 +103,7 @@ class Encoding:
             place = (self._arena(block.device), self._number(block)) if block else (NONE, 0)
             if replaced := self._program.overwrites.get(buffer):
                 place = self._buffer(replaced), 0
-            is_pooled = target_of(buffer.device).pools(hint(buffer.whole.span) * buffer.dtype.bits // 8)
+            is_pooled = is_for_the_pool(buffer)
             self._add(
                 buffer, (TORCH_DTYPES[buffer.dtype], buffer.device, *self._layout(buffer), is_pooled, *place)
             )
@@ -222,3 +222,7 @@ def _constant(value: Any, kind: str) -> Any:
         case int(), "NumberType" if -(2**63) <= value < 2**63:
             return value
     raise _NeedsPython
+
+
+def is_for_the_pool(buffer: Buffer) -> bool:
+    return target_of(buffer.device).pools(hint(buffer.whole.span) * buffer.dtype.bits // 8)

@@ -18,7 +18,7 @@ from agspeed_oss._compiler.routine import Sizes, Work, arguments_of, results_of,
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._support.record import ProgramRecord
 
-from .encoding import NONE, Encoding
+from .encoding import NONE, Encoding, is_for_the_pool
 from .slot import Slot, perform
 
 TIMED_RUNS = (2, 6)  # the first run tunes, and the second may still grow the pool
@@ -70,6 +70,12 @@ class Executable:
         self._other_inputs = {v: n for n, v in enumerate(program.inputs) if not isinstance(v, Buffer)}
         self._other_constants = {v: c for v, c in program.constants.items() if not isinstance(v, Buffer)}
         self._other_outputs = {n: o for n, o in enumerate(program.outputs) if not isinstance(o, View | None)}
+        self._pooled_calls = {
+            step
+            for step in program.steps
+            if isinstance(step, Call)
+            and any(isinstance(v, Buffer) and is_for_the_pool(v) for v in step.writes)
+        }
         self._runs = 0
 
     def __call__(self, inputs: list[Any], observer: Observer | None = None) -> list[Any]:
@@ -138,6 +144,8 @@ class Executable:
         else:
             assert isinstance(step, Call)
             do = partial(_call, step, tensors, binding.sizes, others)
+        if step in self._pooled_calls:
+            do = partial(_from_the_pool, do)
         name = step.origin.op if isinstance(step, Call) else self._slots[step].name
         results = observer(Visit(step, name, tensors, binding.sizes, do)) if observer else do()
         for position, tensor in replaced.items():
@@ -176,6 +184,15 @@ class Executable:
         if visit.step not in self._slots or self._slots[visit.step].is_left_to_aten:
             self._record.aten_laps.append((visit.name, seconds))
         return result
+
+
+def _from_the_pool(do: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    """What ATen allocates meanwhile comes from there, as in the executor."""
+    served = torch.ops.agspeed.pool_serves_aten.default(True)
+    try:
+        return do()
+    finally:
+        torch.ops.agspeed.pool_serves_aten.default(served)
 
 
 def _blank(like: Tensor) -> Tensor:
