@@ -5,11 +5,13 @@
 // memory.h         a program at known sizes, and its buffers
 // run.h            one run of it
 // autograd_node.h  a forward and a backward program, as a node of autograd's graph
+// step.h           a whole training step
 
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
 #include "autograd_node.h"
+#include "step.h"
 
 namespace agspeed {
 namespace {
@@ -47,6 +49,10 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
       .def("apply", [](const c10::intrusive_ptr<Differentiable>& self, const variable_list& inputs) {
         return Compiled::apply(at::TensorList(inputs), self);
       });
+  m.class_<Pattern>("Pattern").def(torch::init<TensorVector, c10::IValue>()).def("gather", &Pattern::gather);
+  m.class_<NativeStep>("NativeStep")
+      .def(torch::init<c10::intrusive_ptr<Pattern>, BindingPointer, c10::IValue>())
+      .def("take", &NativeStep::take);
 }
 
 }  // namespace agspeed

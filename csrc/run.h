@@ -66,6 +66,10 @@ class Run : public torch::CustomClassHolder {
     return {kNone, outputs()};
   }
 
+  int64_t position() const {
+    return position_;
+  }
+
   // The results of the step that Python has done.
   void provide(const Tensors& results) {
     const Step& step = program_.steps.at(position_);

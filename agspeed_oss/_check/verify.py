@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
 from agspeed_oss import _extension, _torch
@@ -95,11 +96,12 @@ class _Trial:
     def __init__(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._model, self._arguments = model, (args, kwargs)
         self.modules: list[nn.Module] = []
+        self._optimizers: list[Optimizer] = []
         self._names: dict[Tensor, str] = {}
         self.drew_random_numbers = False
 
     def first_run(self) -> Results:
-        """It also finds the modules that a function calls, in time to preserve them."""
+        """It also finds the modules and optimizers that a function calls, in time to preserve them."""
         verifier = threading.get_ident()
         with contextlib.ExitStack() as stack:
 
@@ -112,11 +114,17 @@ class _Trial:
                     self.modules.append(module)
                     stack.enter_context(_preserved([module]))
 
+            def adopt_optimizer(optimizer: Optimizer, *_: Any) -> None:
+                if threading.get_ident() == verifier and optimizer not in self._optimizers:
+                    self._optimizers.append(optimizer)
+                    stack.enter_context(_preserved([], optimizers=[optimizer]))
+
             owner = getattr(getattr(self._model, "__wrapped__", None), "__self__", None)
             for candidate in (self._model, owner, *self._arguments[0], *self._arguments[1].values()):
                 adopt(candidate)
             if not isinstance(self._model, nn.Module):
                 stack.enter_context(nn.modules.module.register_module_forward_pre_hook(adopt))
+            stack.enter_context(register_optimizer_step_pre_hook(adopt_optimizer))
             return self.run()
 
     def run(self, blur: bool = False) -> Results:
@@ -126,7 +134,11 @@ class _Trial:
         current = (target.current_device() for target in TARGETS.values())
         found = (tensor.device for tensor in (*self._names, *inputs) if tensor.device.type in TARGETS)
         devices = list({*found, *filter(None, current)})
-        with private_draws(devices), _preserved(self.modules, self._names), torch.enable_grad():
+        with (
+            private_draws(devices),
+            _preserved(self.modules, self._names, self._optimizers),
+            torch.enable_grad(),
+        ):
             if blur:
                 self._blur([*self._names, *inputs])
             before = _generator_states(devices)
@@ -200,18 +212,28 @@ def _generator_states(devices: list[torch.device]) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _preserved(modules: list[nn.Module], others: Iterable[Tensor] = ()) -> Iterator[None]:
+def _preserved(
+    modules: list[nn.Module], others: Iterable[Tensor] = (), optimizers: Iterable[Optimizer] = ()
+) -> Iterator[None]:
     """A model may write to its tensors, bind new ones in their place, and keep count in attributes."""
     parts = {part for module in modules for part in module.modules()}
     tensors = {*others, *(t for part in parts for t in (*part.parameters(False), *part.buffers(False)))}
-    values = {tensor: tensor.detach().clone() for tensor in tensors}
     tables: list[Any] = [table for part in parts for table in (vars(part), part._buffers)]
+    for optimizer in optimizers:
+        its_tables = [optimizer.state, *optimizer.state.values(), *optimizer.param_groups]
+        tensors.update(leaf for leaf in tree_leaves(its_tables) if isinstance(leaf, Tensor))
+        tables += its_tables
+    gradients = {tensor: tensor.grad for tensor in tensors if tensor.is_leaf}
+    tensors.update(gradient for gradient in gradients.values() if gradient is not None)
+    values = {tensor: tensor.detach().clone() for tensor in tensors}
     contents = [dict(table) for table in tables]
     try:
         yield
     finally:
         for tensor, value in values.items():
             tensor.data.copy_(value)
+        for tensor, gradient in gradients.items():
+            tensor.grad = gradient
         for table, content in zip(tables, contents, strict=True):
             table.clear()
             table.update(content)

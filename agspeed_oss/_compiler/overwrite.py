@@ -10,11 +10,15 @@ from dataclasses import replace
 
 import torch
 
-from .ir.program import Buffer, Call, Launch, Program, origins_of
+from .ir.program import Buffer, Call, Launch, Program, Step, origins_of
+from .ir.values import Checked
 from .schedule import Refusal, schedule
 
 
-def settle_overwrites(program: Program) -> Program:
+def settle_overwrites(program: Program, all_or_nothing: bool = False) -> Program:
+    """With `all_or_nothing`, no input is written while a later step may yet refuse its values."""
+    program = _with_counters_last(program) if all_or_nothing else program
+    barrier = last_refuser(program) if all_or_nothing else -1
     last_reader = {variable: number for number, step in enumerate(program.steps) for variable in step.reads}
     in_place, copies = {}, []
     for number, step in enumerate(program.steps):
@@ -22,7 +26,7 @@ def settle_overwrites(program: Program) -> Program:
             if isinstance(new, Buffer) and (old := program.overwrites.get(new)):
                 if (
                     isinstance(step, Launch)
-                    and last_reader.get(old, 0) <= number
+                    and max(last_reader.get(old, 0), barrier + 1) <= number
                     and _is_safe(step, new, old)
                 ):
                     in_place[new] = old
@@ -32,6 +36,29 @@ def settle_overwrites(program: Program) -> Program:
                         Call(torch.ops.aten.copy_.default, arguments, {}, None, origin, writes_to_inputs=True)
                     )
     return replace(program, steps=program.steps + copies, overwrites=in_place)
+
+
+def _with_counters_last(program: Program) -> Program:
+    """Fusion joins an optimizer's step counts with each other, often ahead of the updates that read them."""
+    read = {variable for step in program.steps for variable in step.reads}
+
+    def only_counts(step: Step) -> bool:
+        olds = [program.overwrites.get(new) for new in step.writes if isinstance(new, Buffer)]
+        return bool(olds) and all(old and not old.sizes for old in olds) and read.isdisjoint(step.writes)
+
+    return replace(program, steps=sorted(program.steps, key=only_counts))
+
+
+def last_refuser(program: Program) -> int:
+    return max((number for number, step in enumerate(program.steps) if _may_refuse(step)), default=-1)
+
+
+def _may_refuse(step: Step) -> bool:
+    """As for a label that is out of range, or a matrix that is singular."""
+    if isinstance(step, Launch):
+        return any(isinstance(value, Checked) for value in step.kernel.values)
+    takes_indices = any(not operand.dtype.is_float for operand in step.operands)
+    return not step.writes_to_inputs and bool(step.fallback_reason or takes_indices or not step.writes)
 
 
 def _is_safe(launch: Launch, new: Buffer, old: Buffer) -> bool:

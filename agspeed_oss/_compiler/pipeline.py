@@ -34,13 +34,18 @@ class Compiled:
 
 
 def compile_graph(
-    module: GraphModule, symbols: SymbolTable, cache: Cache, fusion_limit: int | None = None, **how: Any
+    module: GraphModule,
+    symbols: SymbolTable,
+    cache: Cache,
+    fusion_limit: int | None = None,
+    all_or_nothing: bool = False,
+    **how: Any,
 ) -> Compiled:
-    """`how` goes to `lower`."""
+    """`all_or_nothing` goes to `settle_overwrites`, and `how` to `lower`."""
     with _torch.autocast_disabled():  # lowering evaluates constants
         program, layouts = lower(module, symbols, **how)
     program = fuse(program, fusion_limit)
-    program = settle_overwrites(program)
+    program = settle_overwrites(program, all_or_nothing)
     for target in TARGETS.values():
         program = target.batch_launches(program)
     plans = _schedule_kernels(program)

@@ -11,5 +11,6 @@ overlaps    a trace for each way in which its written inputs overlap
 programs    its forward and backward, compiled when they first run
 hidden_writes  writes that eager does not count
 second_derivatives  a backward that is itself differentiated
+step        one Dynamo graph that holds a training step, and its programs
 headline    the gain, in one line
 """

@@ -17,6 +17,7 @@ from agspeed_oss import _torch
 from . import graph
 from .routing import Router
 from .session import Session, this_thread
+from .step import LeftToEager
 
 
 class Owner:
@@ -81,6 +82,23 @@ class Entry:
         # After `restore`, a framework's wrapper may still call us.
         if session.is_over or this_thread.is_paused:
             return self.plain(*args, **kwargs)
+        try:
+            return self._optimized(args, kwargs)
+        except LeftToEager:
+            pass  # so that an error of eager's is not chained to it
+        except RuntimeError as error:
+            if _torch.is_a_failed_argument_check(error):
+                raise ValueError(str(error)) from None
+            raise
+        with session.all_eager():
+            return self.plain(*args, **kwargs)
+
+    def _optimized(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        session = self.session
+        if session.must_capture_anew:
+            session.must_capture_anew, self._captured, self._shortcuts = False, {}, None
+            self._graphs_in_shortcuts = 0
+            session.record.graphs.clear()
         session.bypass.note_reached()
         # If one autocast block holds the whole training loop, its cached casts predate the last update.
         torch.clear_autocast_cache()
@@ -96,9 +114,11 @@ class Entry:
         record, start = session.record, time.perf_counter()
         compiled_calls, graphs = session.compiled_calls, len(record.graphs)
         session.suspected.clear()
-        result = self._under_dynamo()(self.plain, *args, **kwargs)
-        if len(record.graphs) > graphs:
-            record.start_up_seconds += time.perf_counter() - start
+        try:
+            result = self._under_dynamo()(self.plain, *args, **kwargs)
+        finally:
+            if len(record.graphs) > graphs:
+                record.start_up_seconds += time.perf_counter() - start
         session.confirm_suspicions()
         if not record.graphs and not record.fallbacks:
             session.fall_back(self.__name__, "Dynamo captured no graph; TORCH_LOGS=graph_breaks shows why")

@@ -25,6 +25,7 @@ from . import hidden_writes, overlaps
 from .programs import Programs
 from .second_derivatives import SecondDerivatives
 from .session import COMPILING, Session
+from .step import Step
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ MOST_NODES = 50_000  # a Llama of 126 layers has a quarter of that
 def capture(session: Session) -> Callable[..., Any]:
     """A `call(function, *args, **kwargs)` with no memory of earlier ones."""
     with _torch.imports_uninterrupted():
-        return _torch.capture(partial(compile_graph, session), session, MOST_NODES)
+        return _torch.capture(partial(compile_graph, session), session, MOST_NODES, session.steps)
 
 
 def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -44,15 +45,19 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
     location = next(filter(None, map(_torch.source_line, module.graph.nodes)), None)
     record = GraphRecord(f"graph {len(session.record.graphs)}", location, session.recompile_cause)
     eager = _torch.as_in_eager(module)
-    if _torch.may_be_differentiated_within(module):  # as one node of autograd, it has no inside
+    is_a_step = _torch.training_calls.is_a_step(module.graph)
+    if not is_a_step and _torch.may_be_differentiated_within(module):  # one node of autograd has no inside
         record.eager_because = "torch.autograd.grad may need the path between two of its results"
         session.record.graphs.append(record)
         return eager
     try:
-        with session.stage(f"deriving the backward pass of {record.name}"):
-            traced = Graph(session, record, module, inputs, eager)
-        another = partial(_for_another_overlap, session, record.name, module)
-        graph = overlaps.guarded(traced.call, inputs, traced.written_inputs, another)
+        if is_a_step:
+            graph = Step(session, record, module).call
+        else:
+            with session.stage(f"deriving the backward pass of {record.name}"):
+                traced = Graph(session, record, module, inputs, eager)
+            another = partial(_for_another_overlap, session, record.name, module)
+            graph = overlaps.guarded(traced.call, inputs, traced.written_inputs, another)
     except Exception as error:
         if _torch.is_restart(error):
             raise

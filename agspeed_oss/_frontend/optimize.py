@@ -117,6 +117,8 @@ def _new_session(name: str, options: Options) -> Session:
 def _optimized_function(plain: Callable[..., Any], session: Session) -> Callable[..., Any]:
     model = getattr(plain, "__self__", None)
     owner = Owner(model) if isinstance(model, nn.Module) else None
+    if session.options.memory_budget == 1:  # it takes the partitioner
+        session.steps.reach = _torch.Reach.EVERYTHING
     entry = plain if session.options.disabled else Entry(plain, session, owner)
 
     @functools.wraps(plain)

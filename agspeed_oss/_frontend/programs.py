@@ -112,10 +112,7 @@ class Programs:
         if self.backward_module is None or reads_storage or not (self._use_kernels and self.inputs.are_plain):
             return
         name = f"the {record.direction} of {self._record.name}"
-        key = (
-            [(kernel.name, kernel.launches) for kernel in record.kernels],
-            sorted(record.library_calls.items()),
-        )
+        key = record.contents
         if record.direction == "backward":
             self.replays.offer_backward(executable, name, key)
         elif len(self.inputs.mutated) == len(executable.program.inputs):

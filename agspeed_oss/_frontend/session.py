@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import torch
 
+from agspeed_oss import _torch
 from agspeed_oss._runtime import Linker, Observer, Tuner, replays
 from agspeed_oss._support import logs
 from agspeed_oss._support.cache import Cache
@@ -62,6 +64,8 @@ class Session:
         self.recompile_cause: str | None = None  # of the frame that is being traced
         self.is_over = False
         self.bypass = BypassWatch()
+        self.steps = _torch.Transcriber()
+        self.must_capture_anew = False
         self._on_tuned = on_tuned
         self._warned: set[str] = set()
         self._watch = _Watch()
@@ -105,6 +109,14 @@ class Session:
         return logs.stage(f"{self.record.model}: {message}")
 
     @contextlib.contextmanager
+    def starting_up(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.record.start_up_seconds += time.perf_counter() - start
+
+    @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         with COMPILING, self.stage("capturing"), generators.never_rewound_by_tracing():
             engine.keep_forkable()
@@ -135,6 +147,11 @@ class Session:
 
     def note_graph_break(self, reason: str, place: str | None) -> None:
         self.record.graph_breaks.setdefault(place or reason, (reason, place))  # Dynamo meets one break often
+
+    def take_step_apart(self, reach: _torch.Reach, reason: str, place: str | None) -> None:
+        """A step's graph cannot be one program. From the next call on, it breaks where Dynamo would."""
+        self.note_graph_break(f"The step is not one program, because {reason}", place)
+        self.steps.reach, self.must_capture_anew = min(reach, self.steps.reach), True
 
     def note_eager_layer(self, name: str) -> None:
         self.record.eager_layers.add(name)

@@ -15,7 +15,7 @@ from agspeed_oss._compiler.ir.sizes import Polynomial
 from agspeed_oss._compiler.ir.values import Constant, Value, apply, lift, where
 from agspeed_oss._compiler.lower.layout import DTYPES, TORCH_DTYPES, channels_last, has_strides
 from agspeed_oss._compiler.lower.nest import Nest
-from agspeed_oss._compiler.lower.site import Declined, Site, lowers
+from agspeed_oss._compiler.lower.site import NO_KERNEL, Declined, Site, lowers
 
 from .registry import decompose_as_torch_does
 
@@ -123,6 +123,14 @@ def power(x: Value, exponent: Value) -> Value:
     if isinstance(exponent, Constant) and exponent.number in special:
         return special[exponent.number]()
     return apply("pow", x, exponent)
+
+
+@elementwise(aten.remainder.Scalar)
+def fraction(x: Value, divisor: Value) -> Value:
+    """`x % 1 == 0` is how a distribution asks for whole numbers."""
+    if not (isinstance(divisor, Constant) and divisor.number == 1):
+        raise Declined(NO_KERNEL)
+    return x - apply("floor", x) if x.dtype.is_float else x * 0
 
 
 @on_floats(aten.sigmoid)

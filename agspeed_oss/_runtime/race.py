@@ -85,12 +85,12 @@ def race(
         elif ours > target.long_step_seconds:
             ours, theirs = _long_race(ours, run_ours, run_eager, lower_bound, target.release_spare_memory)
         else:
-            ours, theirs = _short_race(ours, run_ours, run_eager)
+            ours, theirs = short_race(ours, run_ours, run_eager)
     target.release_spare_memory()
     return {"compiled": ours, "eager": theirs}
 
 
-def _short_race(ours: float, run_ours: Run, run_eager: Run) -> tuple[float, float]:
+def short_race(ours: float, run_ours: Run, run_eager: Run) -> tuple[float, float]:
     run_eager()
     theirs, began = math.inf, time.perf_counter()
     for round_number in range(1000):

@@ -38,6 +38,11 @@ class ProgramRecord:
     laps: list[tuple[str, Callable[[], float]]] = field(default_factory=list)  # each step's name and seconds
     aten_laps: list[tuple[str, Callable[[], float]]] = field(default_factory=list)  # those that ATen did
 
+    @property
+    def contents(self) -> object:
+        """Enough to know the program by in another process."""
+        return [(kernel.name, kernel.launches) for kernel in self.kernels], sorted(self.library_calls.items())
+
 
 @dataclass
 class GraphRecord:
@@ -47,6 +52,7 @@ class GraphRecord:
     gradient_rules: list[str] = field(default_factory=list)
     programs: list[ProgramRecord] = field(default_factory=list)
     has_backward: bool = False
+    is_a_step: bool = False  # its first call is eager's, which sets up the optimizer
     calls: int = 0
     race: Choice | None = None
     eager_because: str | None = None
@@ -59,7 +65,10 @@ class GraphRecord:
         awaits_backward = self.has_backward and all(
             program.direction == "forward" for program in self.programs
         )
-        return self.eager_because is not None or self.calls >= (SETTLED_AFTER_CALLS if awaits_backward else 1)
+        awaits_a_program = awaits_backward or (self.is_a_step and not self.programs)
+        return self.eager_because is not None or self.calls >= (
+            SETTLED_AFTER_CALLS if awaits_a_program else 1
+        )
 
 
 @dataclass

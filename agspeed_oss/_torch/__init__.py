@@ -2,6 +2,8 @@
 
 # ruff: noqa: F401
 
+from . import optimizers, training_calls
+from .argument_checks import is_a_failed_argument_check
 from .autograd import (
     Boxed,
     TracedInputs,
@@ -16,7 +18,7 @@ from .autograd import (
     tracing_settings,
 )
 from .batching import accept_batched_gradients
-from .changing_floats import pass_floats_as_tensors
+from .changing_floats import float_carriers, pass_floats_as_tensors
 from .cpu_library import cpu_computes_natively, onednn_linear, parallel_for_address
 from .dynamo import (
     capture,
@@ -29,6 +31,7 @@ from .dynamo import (
     summary,
 )
 from .eager_graphs import as_in_eager, may_be_differentiated_within
+from .functional import functional_graph, host_vector, run_eagerly
 from .graphs import (
     example_bytes,
     example_size,
@@ -82,6 +85,8 @@ from .state import (
     new_fake_mode,
     profiler_is_active,
     saved_tensor_hooks_are_active,
+    step_is_watched,
     under_ddp,
 )
+from .transcription import Reach, Transcriber
 from .transforms import opens_transform

@@ -11,6 +11,7 @@ from .patches import Patch
 _METRICS = ("torchmetrics", "tqdm", "wandb", "tensorboard")
 _OTHER_BOOKKEEPERS = ("logging", "torch.optim", "torch.utils.tensorboard")
 _FRAMEWORKS = ("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning")
+_CALLERS = "agspeed_oss._torch.dynamo"
 
 
 def is_bookkeeper(frame: Any) -> bool:
@@ -18,8 +19,8 @@ def is_bookkeeper(frame: Any) -> bool:
 
 
 def is_framework(frame: Any) -> bool:
-    """Unlike a bookkeeper, it may call back into the model."""
-    return _belongs_to(_FRAMEWORKS, frame)
+    """Unlike a bookkeeper, it may call back into the model. So may we, when a function calls `backward`."""
+    return _belongs_to((*_FRAMEWORKS, "agspeed_oss"), frame) and not _belongs_to((_CALLERS,), frame)
 
 
 def _skipping_metrics(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,6 +42,11 @@ NEVER_INLINED = Patch(
     loss="a metric or progress bar that is updated inside the model makes it recompile",
     wraps={"torch._dynamo.trace_rules:check_file(filename)": _skipping_metrics},
     needs=("torch._dynamo.trace_rules:SkipResult(skipped, reason)",),
+)
+OPTIMIZERS_UNCHANGED = Patch(
+    "optimizers",
+    loss="a function that reads an optimizer's `param_groups` may switch on `capturable` there",
+    wraps={"torch._dynamo.variables.optimizer:OptimizerVariable._set_capturable": lambda _: lambda *_: None},
 )
 
 

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.types import py_sym_types
 
 from .graphs import graphs_in
@@ -78,7 +78,7 @@ def would_be_fixed(call: Node) -> bool:
 
 
 def pass_floats_as_tensors(module: GraphModule) -> None:
-    if carriers := _carriers(module):
+    if carriers := float_carriers(module.graph):
         with _example(carriers[0]).fake_mode:
             for part in graphs_in(module):
                 _rewrite(part)
@@ -86,7 +86,7 @@ def pass_floats_as_tensors(module: GraphModule) -> None:
 
 def may_fix_a_float(module: GraphModule) -> bool:
     """Whether tracing may depend on a value that the code does not show. Ask once floats are tensors."""
-    items = [item for carrier in _carriers(module) for item in carrier.users]
+    items = [item for carrier in float_carriers(module.graph) for item in carrier.users]
     return not all(_is_changing(item) and len(item.users) == 1 for item in items)
 
 
@@ -173,14 +173,14 @@ def _follow(node: Node, function: Callable[..., Any], argument: Any) -> None:
     node.replace_all_uses_with(follower, lambda user: user is not follower)
 
 
-def _carriers(module: GraphModule) -> list[Node]:
+def float_carriers(graph: Graph) -> list[Node]:
     """The inputs through which Dynamo passes floats, even those that it has fixed since."""
 
     def is_carrier(node: Node) -> bool:
         number = getattr(_example(node), "item_memo", None)
         return isinstance(number, torch.SymFloat) and str(number.node._expr).startswith("zf")
 
-    return list(filter(is_carrier, module.graph.find_nodes(op="placeholder")))
+    return list(filter(is_carrier, graph.find_nodes(op="placeholder")))
 
 
 def _changing_inputs(node: Node) -> list[Node]:

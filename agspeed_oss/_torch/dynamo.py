@@ -20,10 +20,12 @@ from torch.fx import GraphModule
 
 from agspeed_oss._support.errors import CompileError
 
-from . import bookkeeping, changing_floats, eager_layers, needless_breaks, recurrent_layers
+from . import argument_checks, bookkeeping, changing_floats, eager_layers, needless_breaks, recurrent_layers
 from .imports import imports_uninterrupted
 from .node_watch import NodeWatch
 from .patches import Patch
+from .training_calls import is_a_step
+from .transcription import Transcriber
 
 _FRAME_HOOK = Patch(
     "frame hook",
@@ -75,7 +77,10 @@ class Listener(Protocol):
 
 
 def capture(
-    backend: Callable[[GraphModule, list[Any]], Callable[..., Any]], listener: Listener, most_nodes: int
+    backend: Callable[[GraphModule, list[Any]], Callable[..., Any]],
+    listener: Listener,
+    most_nodes: int,
+    steps: Transcriber,
 ) -> Callable[..., Any]:
     """A `call(function, *args, **kwargs)` that runs the function under Dynamo.
 
@@ -97,16 +102,19 @@ def capture(
     layers_seen: set[CodeType] = set()
 
     def compile_graph(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        steps.review(module)
         if _does_work(module):
             fruitful.add(tracing.code)
+        module.meta["is_the_whole_call"] = tracing.code is function.__code__ and _ends_the_frame(module)
         return backend(module, inputs)
 
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-    context: Any = torch._dynamo.optimize(
-        compile_graph,
-        guard_fail_fn=lambda failure: listener.note_recompile(_plain_cause(failure.reason)),
-        **({"isolate_recompiles": True} if can_isolate else {}),
-    )
+    with argument_checks.left_on():
+        context: Any = torch._dynamo.optimize(
+            compile_graph,
+            guard_fail_fn=lambda failure: listener.note_recompile(_plain_cause(failure.reason)),
+            **({"isolate_recompiles": True} if can_isolate else {}),
+        )
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE is set
         return function
     convert_frame, failures = context.callback, Counter[Any]()
@@ -153,13 +161,15 @@ def capture(
                 needless_breaks.LOGGING.applied(),
                 needless_breaks.UNOBSERVED_LEAVES.applied(),
                 bookkeeping.NEVER_INLINED.applied(),
+                bookkeeping.OPTIMIZERS_UNCHANGED.applied(),
+                argument_checks.KEPT_AS_CHECKS.applied(),
                 changing_floats.SHARED_BY_CHECKPOINTS.applied(),
                 changing_floats.FIXED_PER_TRACE.applied(),
                 recurrent_layers.CAPTURED.applied(),
                 watch.watching(),
                 old_objects_frozen(),
             ):
-                converted = convert_frame(frame, *args)
+                converted = steps.convert(lambda: convert_frame(frame, *args))
             traces[code] += converted.guarded_code is not None
             return converted
         except limit_hit:
@@ -202,7 +212,14 @@ def recompile_limit() -> int:
 def _does_work(module: GraphModule) -> bool:
     """In a training step, the graphs that matter are those that gradients flow through."""
     results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
-    return not torch.is_grad_enabled() or any(getattr(result, "requires_grad", False) for result in results)
+    is_differentiable = any(getattr(result, "requires_grad", False) for result in results)
+    return is_differentiable or not torch.is_grad_enabled() or is_a_step(module.graph)
+
+
+def _ends_the_frame(module: GraphModule) -> bool:
+    """And nothing comes before it: Dynamo draws Python's random numbers ahead of the graph."""
+    output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    return not (module.compile_subgraph_reason.graph_break or output.random_calls)  # type: ignore[union-attr]
 
 
 def _plain_cause(failed_guard: str) -> str:

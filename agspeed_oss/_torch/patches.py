@@ -69,7 +69,10 @@ class Patch:
             if self.is_needed and not self.obstacle:
                 for target, wrap in self.wraps.items():
                     owner, name = locate(target)
-                    stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name), *context)))
+                    ours = wrap(stock := getattr(owner, name), *context)
+                    if inspect.isfunction(ours):  # so that another patch of this target finds its signature
+                        vars(ours)["__wrapped__"] = stock
+                    stack.enter_context(mock.patch.object(owner, name, ours))
                 for target, value in self.settings.items():
                     config, name = locate(target)
                     stack.enter_context(config.patch({name: value(*context) if callable(value) else value}))

@@ -43,6 +43,15 @@ def autograd_is_watched() -> bool:
     return profiler_is_active() or torch.is_anomaly_enabled() or saved_tensor_hooks_are_active()
 
 
+def step_is_watched() -> bool:
+    """By something that wants to see backward, or each op."""
+    return (
+        torch.is_anomaly_enabled()
+        or saved_tensor_hooks_are_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
 def new_fake_mode() -> Any:
     return torch._subclasses.FakeTensorMode()
 

@@ -24,11 +24,14 @@ from .common_values import merge_common_values
 from .recomputation import prepare_for_budget
 
 
-def before_autograd(module: GraphModule) -> list[str]:
-    """On Dynamo's graph, while a derivative can still be chosen. Returns the gradient rules that went in."""
+def before_autograd(module: GraphModule, keeps_history: bool = False) -> list[str]:
+    """On Dynamo's graph, while a derivative can still be chosen. Returns the gradient rules that went in.
+
+    Our rules and ops have one derivative, so a graph that takes a second gets none of them.
+    """
     expose_hidden_writes(module)
-    rules = swap_in_gradient_rules(module)
-    if not any(_torch.opens_transform(part.graph) for part in _torch.graphs_in(module)):
+    rules = [] if keeps_history else swap_in_gradient_rules(module)
+    if not keeps_history and not any(_torch.opens_transform(part.graph) for part in _torch.graphs_in(module)):
         registry.replace_ops(module)
         join_loss_heads(module)
     refuse_other_recurrent_ops(module)
@@ -50,6 +53,14 @@ def before_partition(joint: Graph) -> None:
     recompute_log_probabilities(joint)
     recompute_pooled_activations(joint)
     recompute_gathered_rows(joint)
+
+
+def on_a_whole_step(graph: Graph) -> None:
+    """It has no partition, since nothing is saved for later."""
+    graph.eliminate_dead_code()
+    draw_seeds_together(graph)
+    merge_common_values(graph)
+    pick_before_normalising(graph)
 
 
 def share_to_save(joint: Graph, forward_outputs: int, written_inputs: list[Node], budget: float) -> float:

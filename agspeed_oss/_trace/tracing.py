@@ -64,7 +64,7 @@ def trace(
         except Exception as error:  # torch changes its wrappers freely, and tracing again is always right
             log.debug("a stored trace could not be used: %s", _torch.summary(error))
 
-    module, wrappers = _copy_of(module), list[Any]()
+    module, wrappers = copy_of(module), list[Any]()
     rules = passes.before_autograd(module)
     with _torch.keeping_wrappers(wrappers) if key else contextlib.nullcontext():
         function = _torch.trace_with_autograd(
@@ -154,11 +154,11 @@ def _is_users_op(target: Any) -> bool:
     return name.startswith("torch._ops.") and name.rpartition(".")[2] not in ("aten", "prims", "higher_order")
 
 
-def _copy_of(module: GraphModule) -> GraphModule:
+def copy_of(module: GraphModule) -> GraphModule:
     """Graphs of its own, for passes to change, over the same tensors."""
     duplicate = _torch.module_of(module, copy.deepcopy(module.graph))
     duplicate.meta.update(module.meta)
     for name, child in duplicate.named_children():
         if isinstance(child, GraphModule):
-            setattr(duplicate, name, _copy_of(child))
+            setattr(duplicate, name, copy_of(child))
     return duplicate

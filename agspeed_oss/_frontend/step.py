@@ -1,0 +1,166 @@
+"""One Dynamo graph that holds a training step. It has a program for each situation that comes up twice."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from agspeed_oss import _extension, _torch
+from agspeed_oss._compiler.lower import SymbolTable
+from agspeed_oss._compiler.pipeline import compile_graph
+from agspeed_oss._compiler.target import autocast_state
+from agspeed_oss._runtime import Executable, Linker
+from agspeed_oss._runtime.first_run import FirstRunCheck
+from agspeed_oss._runtime.replays import Replays
+from agspeed_oss._step import rehearsal
+from agspeed_oss._step.program import StepProgram
+from agspeed_oss._step.reading import Reading
+from agspeed_oss._step.situation import Pattern, Situation
+from agspeed_oss._step.tracing import Traced, trace
+from agspeed_oss._step.transcript import Transcript
+from agspeed_oss._support.errors import CompileError
+from agspeed_oss._support.record import GraphRecord, ProgramRecord
+
+from .session import COMPILING, Session
+
+log = logging.getLogger(__name__)
+
+MOST_SITUATIONS = 32
+_KEEPS_CHANGING = "its shapes or its optimizer's settings keep changing"
+
+
+class LeftToEager(Exception):
+    """Nothing of this call has happened yet, so the user's own function can take it."""
+
+
+class Step:
+    def __init__(self, session: Session, record: GraphRecord, module: GraphModule) -> None:
+        _extension.load(session.cache)
+        _torch.pass_floats_as_tensors(module)
+        self._session, self._record, self._module = session, record, module
+        self._eager = _torch.as_in_eager(module)
+        self._programs = defaultdict[Hashable, list[StepProgram]](list)  # by their settings
+        self._seen = defaultdict[Hashable, list[Pattern]](list)
+        self._is_taken_apart, record.is_a_step = False, True
+        try:
+            self._transcript = Transcript(module)
+            record.gradient_rules = self._transcript.gradient_rules
+        except CompileError as error:
+            self._take_apart(str(error))
+
+    def call(self, *inputs: Any) -> Any:
+        self._record.calls += 1
+        is_eager = self._is_taken_apart or _torch.step_is_watched()
+        if not is_eager and (results := self._as_one_program(Reading(self._transcript, inputs))) is not None:
+            self._session.compiled_calls += 1
+            return results
+        if self._module.meta.get("is_the_whole_call"):
+            raise LeftToEager
+        return _torch.run_eagerly(self._eager, inputs)
+
+    def _as_one_program(self, reading: Reading) -> list[Any] | None:
+        programs = self._programs[reading.settings]
+        if not (self._session.observer or _torch.profiler_is_active()):
+            for known in programs:
+                if (results := known.take_natively(reading)) is not None:
+                    return results
+        for known in programs:
+            if tensors := known.pattern.gather(reading.listed):
+                return known.take(reading, tensors)
+        situation = Situation(reading)
+        if self._is_due(reading, situation) and (program := self._compile(reading, situation)):
+            programs.append(program)
+            return program.take(reading, situation.tensors)
+        return None
+
+    def _is_due(self, reading: Reading, situation: Situation) -> bool:
+        """A situation's first step is eager's. It may be the only one, as when it sets up the optimizer."""
+        if not situation.is_plain:
+            self._take_apart("a tensor is sparse, or of a subclass")
+        elif any(pattern.gather(reading.listed) for pattern in self._seen[reading.settings]):
+            return True
+        elif not (pattern := situation.pattern()).gather(reading.listed):
+            self._take_apart("a parameter has hooks on its gradient")
+        elif sum(map(len, self._seen.values())) >= MOST_SITUATIONS:
+            self._take_apart(_KEEPS_CHANGING)
+        else:
+            self._seen[reading.settings].append(pattern)
+        return False
+
+    def _compile(self, reading: Reading, situation: Situation) -> StepProgram | None:
+        session, record = self._session, self._record
+        if reason := situation.obstacle():
+            return self._take_apart(reason)
+        if len(record.programs) >= _torch.recompile_limit():
+            return self._take_apart(_KEEPS_CHANGING)
+        with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted(), session.starting_up():
+            try:
+                with session.stage(f"tracing the step in {record.name}"):
+                    traced = trace(situation)
+                if not (pattern := situation.pattern(traced.written)).gather(reading.listed):
+                    return self._take_apart("a tensor that it writes to shares its memory with another")
+                with session.stage(f"building the kernels of {record.name}"):
+                    program, replays = self._build(traced, pattern, built := ProgramRecord("step"))
+                with session.stage(f"tuning {record.name}"), session.observed_by(None), replays.paused():
+                    is_faster = self._rehearse(program, situation, built)
+            except Exception as error:
+                log.debug("%s is not one program", record.name, exc_info=True)
+                return self._take_apart(_torch.summary(error))
+        if not is_faster:
+            return self._take_apart("eager is faster")
+        record.programs.append(built)
+        return program
+
+    def _build(self, traced: Traced, pattern: Pattern, record: ProgramRecord) -> tuple[StepProgram, Replays]:
+        session, replays = self._session, Replays(self._session.tuner)
+
+        def link(module: GraphModule, linker: Linker) -> Executable:
+            limit = session.options.fusion_limit
+            return linker.link(
+                compile_graph(module, SymbolTable(), session.cache, limit, all_or_nothing=True), record
+            )
+
+        def distrust(reason: str) -> None:
+            raise CompileError(reason)
+
+        def run(inputs: list[Any]) -> Sequence[Any]:
+            observer = check.inside(session.observer) if check.unchecked else session.observer
+            return replays.run(executable, inputs, observer)
+
+        executable = link(traced.module, session.linker)
+        check = FirstRunCheck(executable.program, distrust)
+        replays.offer_forward(
+            executable, f"the step in {self._record.name}", record.contents, None, traced.written
+        )
+        # The chosen back end is the device's.
+        scalars = (
+            traced.scalars and link(traced.scalars.module, Linker("auto", session.cache, session.tuner)).run
+        )
+        return StepProgram(traced, pattern, executable, run, scalars), replays
+
+    def _rehearse(self, program: StepProgram, situation: Situation, record: ProgramRecord) -> bool:
+        """Whether it is to be used."""
+        key = record.contents, [(t.shape, t.dtype) for t in situation.tensors], autocast_state()
+        try:
+            rehearsal.tune(program, situation)
+            if self._session.options.backend != "auto":
+                return True
+            race = partial(rehearsal.race, program, situation)
+            self._record.race = self._session.tuner.choose(
+                self._record.name, key, program.device, ("compiled", "eager"), race
+            )
+        except (IndexError, torch.linalg.LinAlgError):  # the batch is at fault, as the real run will tell
+            return True
+        return self._record.race.winner == "compiled"
+
+    def _take_apart(self, reason: str) -> None:
+        self._is_taken_apart = True
+        has_derivatives = _torch.training_calls.has_derivatives(self._module.graph)
+        reach = _torch.Reach.UPDATES if has_derivatives else _torch.Reach.NOTHING
+        self._session.take_step_apart(reach, reason, self._record.location)

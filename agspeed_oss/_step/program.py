@@ -1,0 +1,89 @@
+"""A step in one situation, ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agspeed_oss import _torch
+from agspeed_oss._compiler.overwrite import last_refuser
+from agspeed_oss._compiler.target import target_of
+from agspeed_oss._runtime import Executable
+
+from .reading import Reading
+from .situation import Pattern
+from .tracing import Traced
+
+Run = Callable[[list[Any]], Sequence[Any]]
+
+
+class StepProgram:
+    """Taking a step gives the transcript's results. None means that nothing has changed, and eager must."""
+
+    def __init__(
+        self, traced: Traced, pattern: Pattern, executable: Executable, run: Run, run_scalars: Run | None
+    ) -> None:
+        self.pattern, self.written, self.device = pattern, traced.written, traced.device
+        self._executable, self._run, self._run_scalars = executable, run, run_scalars
+        self._last_refuser = last_refuser(executable.program)
+        self._written_scalars = traced.scalars.written if traced.scalars else []
+        self._results, self._constants = traced.results, traced.constants
+        self._gradients, self._verdict = traced.gradients, traced.verdict
+        self._native: Callable[..., list[Tensor] | None] | None = None
+        self._may_become_native = target_of(self.device).is_host
+
+    def take(self, reading: Reading, tensors: list[Tensor]) -> list[Any] | None:
+        try:
+            values = self.run(tensors, reading.numbers)
+        except (RuntimeError, IndexError) as error:
+            if isinstance(error, torch.OutOfMemoryError) or self._last_refuser < 0:
+                raise
+            return None
+        if values is None:
+            return None
+        torch.autograd.graph.increment_version([tensors[place] for place in self.written])
+        for leaf, gradient in self._gradients.items():
+            tensors[leaf].grad = values[gradient]
+        if self._may_become_native and self._executable.is_settled:
+            self._may_become_native, self._native = False, self._natively()
+        return self._completed([values[place] for place in self._results], reading)
+
+    def take_natively(self, reading: Reading) -> list[Any] | None:
+        """Also None if the call does not fit, or if the program needs Python."""
+        if self._native is None or self.pattern.meets_hooks(reading.listed):
+            return None
+        results = self._native(reading.listed, reading.numbers)
+        return None if results is None else self._completed(results, reading)
+
+    def run(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Any] | None:
+        """The value at each place, unless an assumption failed."""
+        inputs, scalars = [*tensors, _torch.host_vector(numbers)], list[Tensor]()
+        if self._run_scalars:
+            scalars += self._run_scalars([*inputs])
+            inputs += (v.to(self.device, non_blocking=True) for v in scalars[len(self._written_scalars) :])
+        values = [*tensors, *self._run(inputs), None]
+        if self._verdict >= 0 and not values[self._verdict]:
+            return None
+        if written := self._written_scalars:
+            with torch.no_grad():
+                _torch.copy_together([tensors[place] for place in written], scalars[: len(written)])
+        return values
+
+    def _completed(self, results: list[Any], reading: Reading) -> list[Any]:
+        for position, constant in self._constants.items():
+            results.insert(position, constant)
+        for position in reading.transcript.spent_outputs:
+            results[position] = _torch.training_calls.as_spent(results[position])
+        for position, number in zip(reading.transcript.counted_outputs, reading.counted, strict=True):
+            results[position] = number
+        return results
+
+    def _natively(self) -> Callable[..., list[Tensor] | None] | None:
+        if not self._executable.runs_without_python():
+            return None
+        places = map(tuple, (self._results, self._gradients, self._gradients.values()))
+        encoded, binding = (*places, self._verdict, self._last_refuser), self._executable.binding()
+        return torch.classes.agspeed_executor.NativeStep(self.pattern.native, binding.native, encoded).take

@@ -1,0 +1,87 @@
+"""Splits a step on a device in two, so that the larger part can be replayed in one launch.
+
+Learning rates and step counts live on the host. A small graph does their arithmetic there, and hands the
+device one vector of each type.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from agspeed_oss import _torch
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Scalars:
+    """From the step's inputs, the graph gives the new values of those `written`, and then the vectors."""
+
+    module: GraphModule
+    written: list[int]
+
+
+def split_off_scalars(module: GraphModule, device: torch.device) -> Scalars | None:
+    """The step then takes the vectors as further inputs. None if it needs a scalar on the host itself."""
+    graph = module.graph
+    inputs = graph.find_nodes(op="placeholder")
+    scalars = _on_the_host(graph, numbers=inputs[-1])
+    writes = [node for node in scalars if _torch.overwrites_an_input(node)]
+    handed = defaultdict[torch.dtype, list[Node]](list)
+    for node in scalars:
+        if users := [user for user in node.users if user not in scalars]:
+            if any(_device_of(user) != device or _torch.overwrites_an_input(user) for user in users):
+                return None
+            handed[node.meta["val"].dtype].append(node)
+
+    host, copies = Graph(), dict[Node, Node]()
+    for node in graph.nodes:
+        if node.op == "placeholder" or (node in scalars and node not in writes):
+            copies[node] = host.node_copy(node, copies.__getitem__)
+    end = host.output(())
+    end.meta["val"] = inputs[-1].meta["val"]
+    vectors = [
+        _torch.insert(
+            end, aten.cat.default, [_torch.insert(end, aten.view.default, copies[n], [1]) for n in nodes]
+        )
+        for nodes in handed.values()
+    ]
+    end.args = ([*(copies[node.all_input_nodes[-1]] for node in writes), *vectors],)
+    split = Scalars(_torch.module_of(module, host), [inputs.index(node.args[0]) for node in writes])
+
+    start = inputs[-1].next
+    for vector, nodes in zip(vectors, handed.values(), strict=True):
+        with graph.inserting_before(start):
+            staged = graph.placeholder(f"staged_{vector.name}")
+        with vector.meta["val"].fake_mode:
+            staged.meta["val"] = torch.empty_like(vector.meta["val"], device=device)
+        for number, node in enumerate(nodes):
+            first_user = min(user for user in node.users if user not in scalars)
+            element = _torch.insert(first_user, aten.select.int, staged, 0, number)
+            node.replace_all_uses_with(element, lambda user: user not in scalars)
+    for node in reversed(scalars):
+        if node.op != "placeholder":
+            graph.erase_node(node)
+    return split
+
+
+def _device_of(node: Node) -> torch.device | None:
+    return getattr(node.meta.get("val"), "device", None)
+
+
+def _on_the_host(graph: Graph, numbers: Node) -> dict[Node, None]:
+    found = {numbers: None}
+    for node in graph.nodes:
+        example = node.meta.get("val")
+        is_scalar = (
+            isinstance(example, Tensor) and not example.dim() and example.device == _device_of(numbers)
+        )
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_scalar and not is_random and all(source in found for source in node.all_input_nodes):
+            found[node] = None
+    return found

@@ -1,0 +1,192 @@
+// A whole training step. Looking at its tensors in Python would take longer than a small step's kernels.
+// `_step/situation.py` says what the numbers mean.
+
+#pragma once
+
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "run.h"
+
+namespace agspeed {
+
+using TensorVector = std::vector<at::Tensor>;
+
+// All that a trace takes for granted about one tensor.
+class Expectation {
+ public:
+  explicit Expectation(const at::Tensor& example)
+      : kind_(kind_of(example)), sizes_(example.sizes()), strides_(example.strides()) {}
+
+  bool is_met_by(const at::Tensor& tensor) const {
+    return kind_of(tensor) == kind_ && tensor.sizes().equals(sizes_) && tensor.strides().equals(strides_);
+  }
+
+ private:
+  using Kind = std::tuple<uint64_t, at::ScalarType, at::Device, bool, bool, bool, bool>;
+
+  static Kind kind_of(const at::Tensor& tensor) {
+    namespace impl = torch::autograd::impl;
+    const bool is_trained = tensor.requires_grad() && tensor.is_leaf();
+    return {
+        tensor.key_set().raw_repr(),
+        tensor.scalar_type(),
+        tensor.device(),
+        tensor.requires_grad(),
+        is_trained,
+        is_trained && !impl::hooks(tensor).empty(),
+        is_trained && impl::post_acc_grad_hooks(tensor)};
+  }
+
+  Kind kind_;
+  Sizes sizes_, strides_;
+};
+
+// Which tensors a step has, and which of them are one and the same.
+class Pattern : public torch::CustomClassHolder {
+ public:
+  const std::vector<int64_t> leaves, written;
+
+  Pattern(const TensorVector& examples, const c10::IValue& encoded)
+      : leaves(Field(encoded)[0].each<int64_t>()),
+        written(Field(encoded)[1].each<int64_t>()),
+        places_(Field(encoded)[2].each<int64_t>()),
+        expectations_(examples.begin(), examples.end()) {}
+
+  // The distinct tensors, with the leaves' gradients, if they fit.
+  std::optional<TensorVector> gather(const TensorVector& listed) const {
+    TensorVector tensors(expectations_.size());
+    auto place = places_.begin();
+    const auto fits = [&](const at::Tensor& tensor) {
+      const int64_t here = *place++;
+      if (here == kNone || !tensor.defined()) {
+        return here == kNone && !tensor.defined();
+      }
+      if (tensors[here].defined()) {
+        return tensors[here].is_same(tensor);
+      }
+      return expectations_[here].is_met_by(tensors[here] = tensor);
+    };
+    const auto gradient_fits = [&](int64_t leaf) { return !is_hooked(tensors[leaf]) && fits(tensors[leaf].grad()); };
+    const bool all_fit = listed.size() + leaves.size() == places_.size() && std::ranges::all_of(listed, fits) &&
+                         std::ranges::all_of(leaves, gradient_fits) && !meet(tensors);
+    return all_fit ? std::optional(std::move(tensors)) : std::nullopt;
+  }
+
+ private:
+  // On the node that accumulates its gradient, as by DDP.
+  static bool is_hooked(const at::Tensor& leaf) {
+    const auto node = torch::autograd::impl::try_get_grad_accumulator(leaf);
+    return node && !(node->pre_hooks().empty() && node->post_hooks().empty());
+  }
+
+  // Whether a tensor that changes, or whose gradient may, shares memory with another.
+  bool meet(const TensorVector& tensors) const {
+    struct Span {
+      const char *begin, *end;
+      bool changes;
+    };
+    std::vector<Span> spans;
+    for (const at::Tensor& tensor : tensors) {
+      int64_t elements = tensor.numel() > 0;
+      for (int64_t dim = 0; elements && dim < tensor.dim(); ++dim) {
+        elements += (tensor.size(dim) - 1) * tensor.stride(dim);
+      }
+      const auto* begin = static_cast<const char*>(tensor.const_data_ptr());
+      spans.push_back({begin, begin + elements * tensor.itemsize(), false});
+    }
+    for (const int64_t place : written) {
+      spans[place].changes = true;
+    }
+    for (const int64_t leaf : leaves) {
+      const auto is_it = [&](const at::Tensor& other) { return other.is_same(tensors[leaf]); };
+      if (!spans[leaf].changes && tensors[leaf].requires_grad() && std::ranges::count_if(tensors, is_it) > 1) {
+        return true;
+      }
+    }
+    std::ranges::sort(spans, {}, &Span::begin);
+    const char *end_of_any = nullptr, *end_of_changing = nullptr;
+    for (const Span& span : spans) {
+      if (span.begin < span.end && span.begin < (span.changes ? end_of_any : end_of_changing)) {
+        return true;
+      }
+      end_of_any = std::max(end_of_any, span.end);
+      end_of_changing = span.changes ? std::max(end_of_changing, span.end) : end_of_changing;
+    }
+    return false;
+  }
+
+  const std::vector<int64_t> places_;
+  const std::vector<Expectation> expectations_;
+};
+
+// `StepProgram.take_step`, for a program that needs no Python.
+class NativeStep : public torch::CustomClassHolder {
+ public:
+  NativeStep(c10::intrusive_ptr<Pattern> pattern, c10::intrusive_ptr<Binding> binding, const c10::IValue& encoded)
+      : pattern_(std::move(pattern)),
+        binding_(std::move(binding)),
+        results_(Field(encoded)[0].each<int64_t>()),
+        reassigned_(Field(encoded)[1].each<int64_t>()),
+        gradients_(Field(encoded)[2].each<int64_t>()),
+        verdict_(Field(encoded)[3]),
+        last_refuser_(Field(encoded)[4]) {}
+
+  // Without a result, nothing has changed.
+  std::optional<TensorVector> take(const TensorVector& listed, const std::vector<double>& numbers) const {
+    std::optional<TensorVector> gathered = pattern_->gather(listed);
+    if (!gathered) {
+      return std::nullopt;
+    }
+    TensorVector& values = *gathered;
+    if (!run(values, numbers) || (verdict_ != kNone && !*values[verdict_].const_data_ptr<bool>())) {
+      return std::nullopt;
+    }
+    for (const int64_t place : pattern_->written) {
+      torch::autograd::impl::bump_version(values[place]);
+    }
+    for (size_t n = 0; n < reassigned_.size(); ++n) {
+      values[reassigned_[n]].mutable_grad() = gradients_[n] == kNone ? at::Tensor() : values[gradients_[n]];
+    }
+    TensorVector results;
+    for (const int64_t place : results_) {
+      results.push_back(values[place]);
+    }
+    return results;
+  }
+
+ private:
+  // Appends the program's outputs to its inputs, unless it refuses them.
+  bool run(TensorVector& values, const std::vector<double>& numbers) const {
+    const at::Tensor vector = at::empty({static_cast<int64_t>(numbers.size()) + 1}, at::kDouble);
+    *std::ranges::copy(numbers, vector.mutable_data_ptr<double>()).out = 0;
+    Tensors inputs;
+    inputs.reserve(values.size() + 1);
+    for (const at::Tensor& value : values) {
+      inputs.push_back(value);
+    }
+    inputs.push_back(vector);
+    Run run(binding_, inputs);
+    try {
+      const auto [position, outputs] = run.advance(false, Run::Clock::time_point::max());
+      TORCH_INTERNAL_ASSERT(position == kNone);
+      for (size_t n = 0; n < outputs.size(); ++n) {
+        values.push_back(outputs.get(n).value());
+      }
+    } catch (const c10::Error&) {
+      if (run.position() > last_refuser_) {
+        throw;
+      }
+      return false;
+    }
+    return true;
+  }
+
+  const c10::intrusive_ptr<Pattern> pattern_;
+  const c10::intrusive_ptr<Binding> binding_;
+  const std::vector<int64_t> results_, reassigned_, gradients_;
+  const int64_t verdict_, last_refuser_;
+};
+
+}  // namespace agspeed
