@@ -52,6 +52,7 @@ class Pattern : public torch::CustomClassHolder {
       : leaves(Field(encoded)[0].each<int64_t>()),
         written(Field(encoded)[1].each<int64_t>()),
         places_(Field(encoded)[2].each<int64_t>()),
+        hooks_would_run_(Field(encoded)[3]),
         expectations_(examples.begin(), examples.end()) {}
 
   // The distinct tensors, with the leaves' gradients, if they fit.
@@ -68,7 +69,9 @@ class Pattern : public torch::CustomClassHolder {
       }
       return expectations_[here].is_met_by(tensors[here] = tensor);
     };
-    const auto gradient_fits = [&](int64_t leaf) { return !is_hooked(tensors[leaf]) && fits(tensors[leaf].grad()); };
+    const auto gradient_fits = [&](int64_t leaf) {
+      return !(hooks_would_run_ && is_hooked(tensors[leaf])) && fits(tensors[leaf].grad());
+    };
     const bool all_fit = listed.size() + leaves.size() == places_.size() && std::ranges::all_of(listed, fits) &&
                          std::ranges::all_of(leaves, gradient_fits) && !meet(tensors);
     return all_fit ? std::optional(std::move(tensors)) : std::nullopt;
@@ -118,10 +121,11 @@ class Pattern : public torch::CustomClassHolder {
   }
 
   const std::vector<int64_t> places_;
+  const bool hooks_would_run_;
   const std::vector<Expectation> expectations_;
 };
 
-// `StepProgram.take_step`, for a program that needs no Python.
+// `StepProgram.take`, for a program that needs no Python.
 class NativeStep : public torch::CustomClassHolder {
  public:
   NativeStep(c10::intrusive_ptr<Pattern> pattern, c10::intrusive_ptr<Binding> binding, const c10::IValue& encoded)

@@ -55,8 +55,9 @@ class Situation:
         def places(tensors: Sequence[Any]) -> tuple[int, ...]:
             return tuple(self.places[id(tensor)] for tensor in tensors)
 
-        encoded = places(self.leaves), tuple(written), places([*self._listed, *self.gradients])
-        hookable = [n for n, tensor in enumerate(self._listed) if hook_tables(tensor) != (None, None)]
+        hooks_run = self.transcript.has_derivatives  # an update alone, as under DDP, sets none off
+        encoded = places(self.leaves), tuple(written), places([*self._listed, *self.gradients]), hooks_run
+        hookable = [n for n, t in enumerate(self._listed) if hooks_run and hook_tables(t) != (None, None)]
         return Pattern(torch.classes.agspeed_executor.Pattern(self.tensors, encoded), hookable)
 
     def numbers_from(self, vector: Tensor, adopt: Callable[[Tensor, bool], Tensor]) -> list[Tensor]:
