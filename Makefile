@@ -35,7 +35,8 @@ samples: install
 MINUTES ?= 60
 fuzz: install
 	end=$$(($$(date +%s) + 60 * $(MINUTES))); while [ $$(date +%s) -lt $$end ]; do \
-		$(BIN)/python -m pytest -n 2 --exhaustive $(ARGS) tests/compiler/test_random_programs.py || exit; done
+		$(BIN)/python -m pytest -n 2 --exhaustive $(ARGS) tests/compiler/test_random_programs.py \
+			tests/step/test_random_steps.py || exit; done
 
 # The generated kernels and the routines under AddressSanitizer. It needs g++. Python itself leaks by design.
 asan: install

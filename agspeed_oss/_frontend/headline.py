@@ -30,7 +30,8 @@ def outcome(record: Record) -> str:
             if unraced
             else "in the graphs, " * bool(uncaptured or record.graph_breaks)
         )
-        text += f"; {scope}forward and backward take {after * 1e3:.4g} ms, {gain}x eager's speed"
+        what = "the step takes" if all(g.is_a_step for g in record.graphs) else "forward and backward take"
+        text += f"; {scope}{what} {after * 1e3:.4g} ms, {gain}x eager's speed"
         if unraced:
             text += f"; {unraced} not raced, so the step's gain is unknown"
         elif before > after:

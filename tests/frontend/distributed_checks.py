@@ -71,6 +71,25 @@ def check_ddp_before_and_after_the_wrap(_folder):
         train_alike(twins(block(), after))
 
 
+def check_a_whole_step_under_ddp(_folder):
+    model = block().to(DEVICE)
+    ours, eager = map(DistributedDataParallel, (model, copy.deepcopy(model)))
+    optimizer = torch.optim.SGD(ours.parameters(), 0.1)
+
+    @compiled
+    def whole_step(rows):
+        ours(rows).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(5):
+        whole_step(own_rows())
+        step(eager)
+    torch.testing.assert_close(ours.state_dict(), eager.state_dict(), rtol=0, atol=1e-5)
+    directions = {kernel["direction"] for kernel in report(whole_step).to_dict()["kernels"]}
+    assert directions == {"forward", "backward", "step"}, str(report(whole_step))
+
+
 def check_the_first_bucket_starts_before_backward_ends(_folder):
     layers = nn.Sequential(*(block(width=4096) for _ in range(3))).to(DEVICE)
     model, events = DistributedDataParallel(compiled(layers), bucket_cap_mb=1), []

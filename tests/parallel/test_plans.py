@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 PATIENCE_SECONDS = 300
+CHECKS_IN_A_JOB = 16  # each leaves process groups behind, whose threads keep polling
 
 pytestmark = pytest.mark.xdist_group("plans")  # so that one job serves all
 slow = pytest.mark.slow
@@ -32,10 +33,12 @@ def serve(rank, ranks, store, pipe):
 
 class Job:
     def __init__(self, ranks, folders):
-        self.size, self.folders, self.ranks = ranks, folders, {}
+        self.size, self.folders, self.ranks, self.checks = ranks, folders, {}, 0
 
     def start(self, name, *args, **kwargs):
-        folder = self.folders.mktemp("job")
+        folder, self.checks = self.folders.mktemp("job"), self.checks + 1
+        if self.checks % CHECKS_IN_A_JOB == 0:
+            self.end()
         for rank in range(len(self.ranks), self.size):
             context = multiprocessing.get_context("spawn")
             near, far = context.Pipe()

@@ -227,3 +227,30 @@ def test_verify_checks_the_steps_kernels_and_leaves_the_run_as_it_was():
     assert agspeed_oss.verify(ours.step, *labelled(0))["output"] < 1e-12
     assert ours.compiled_calls == calls + 1
     assert_same(ours(4), eager(4), 1e-9)
+
+
+def test_a_step_that_loses_its_race(monkeypatch, tmp_path):
+    monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("agspeed_oss._step.rehearsal.race", lambda *_: {"compiled": 2.0, "eager": 1.0})
+    ours = train(job_with(usual), calls=6, backend="auto")
+    assert any("eager is faster" in found["reason"] for found in ours.report["graph_breaks"])
+    assert "step" not in ours.programs
+
+
+def test_a_penalty_on_a_recurrent_layers_gradient():
+    torch.set_default_dtype(torch.float32)
+
+    def job():
+        model = nn.GRU(5, 4)
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        def step(x, _):
+            x = x.detach().requires_grad_()
+            (slope,) = torch.autograd.grad(model(x)[0].sum(), x, create_graph=True)
+            optimizer.zero_grad()
+            slope.square().mean().backward()
+            optimizer.step()
+
+        return locals()
+
+    train(job, calls=4, tolerance=1e-4)

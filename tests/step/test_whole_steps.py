@@ -11,6 +11,8 @@ from torch.optim import lr_scheduler
 from training import Run, assert_same, frozen, labelled, network, train_as_one_program
 
 import agspeed_oss
+from agspeed_oss._step import rehearsal
+from agspeed_oss._step.program import StepProgram
 
 OPTIMIZERS = {
     "SGD": partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.01, foreach=True),
@@ -288,3 +290,53 @@ def test_dropout_draws_anew_in_each_step():
     assert all(torch.equal(*pair) and 0.8 < pair[0].mean() < 1.2 for pair in masks)
     assert not torch.equal(masks[-1][0], masks[-2][0])
     assert {kernel["direction"] for kernel in agspeed_oss.report(step).to_dict()["kernels"]} == {"step"}
+
+
+def stepping(model, loss_of, batch=labelled):
+    optimizer = optim.SGD(model.parameters(), 0.1)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        loss_of(model, x, y).backward()
+        optimizer.step()
+
+    return locals()
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient * context.saved_tensors[0]
+
+
+def test_a_custom_function_keeps_its_own_derivative():
+    train_as_one_program(lambda: stepping(network(), lambda net, x, _: Reversed.apply(net(x)).sum()), calls=4)
+
+
+def test_a_recurrent_layer_is_one_call_whatever_the_length():
+    torch.set_default_dtype(torch.float32)
+
+    def job():
+        layer = nn.LSTM(5, 4, num_layers=2, bidirectional=True)
+        return stepping(
+            layer, lambda net, x, _: net(x)[0].square().mean(), lambda _: (torch.randn(30, 2, 5), 0)
+        )
+
+    report = train_as_one_program(job, calls=4, tolerance=1e-5).report
+    calls = {call["op"]: call["calls"] for call in report["library_calls"] if "recurr" in call["op"]}
+    assert sorted(calls.values()) == [4, 4], report["library_calls"]
+
+
+def test_a_steady_step_is_one_native_call_once_it_has_won_its_race(monkeypatch):
+    monkeypatch.setattr(rehearsal, "race", lambda *_: {"compiled": 1.0, "eager": 2.0})
+    ours = train_as_one_program(classifier, backend="auto")
+    monkeypatch.setattr(StepProgram, "run", None)
+    calls = ours.compiled_calls
+    ours(9)
+    assert ours.compiled_calls == calls + 1
+    assert "the step takes 1000 ms" in str(agspeed_oss.report(ours.step))

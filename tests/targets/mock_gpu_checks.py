@@ -161,6 +161,27 @@ def test_a_steady_step_is_two_graph_launches():
     assert +steady == {"graph_launches": 2, "launches": 6}
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_whole_step_is_one_graph_launch(fused):
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+
+    @partial(agspeed_oss.optimize, backend="triton", strict=True)
+    def whole_step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+
+    for _ in range(6):
+        whole_step(batch())
+    steady = counted(whole_step, batch())
+    assert (steady["graph_launches"], steady["captures"], steady["waits"]) == (1, 0, 0), steady
+    assert steady["launches"] <= 6, steady
+
+
 def test_a_replay_advances_the_generator_as_a_plain_run_does():
     model, generator, offsets = optimized(), torch.cuda.default_generators[0], []
     for _ in range(3):
