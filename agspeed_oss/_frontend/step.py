@@ -39,6 +39,10 @@ class LeftToEager(Exception):
     """Nothing of this call has happened yet, so the user's own function can take it."""
 
 
+class _NotOneProgram(Exception):
+    pass
+
+
 class Step:
     def __init__(self, session: Session, record: GraphRecord, module: GraphModule) -> None:
         _extension.load(session.cache)
@@ -74,46 +78,45 @@ class Step:
             if tensors := known.pattern.gather(reading.listed):
                 return known.take(reading, tensors)
         situation = Situation(reading)
-        if self._is_due(reading, situation) and (program := self._compile(reading, situation)):
-            programs.append(program)
-            return program.take(reading, situation.tensors)
-        return None
+        try:
+            if not self._is_due(reading, situation):
+                return None
+            programs.append(self._compile(reading, situation))
+        except Exception as error:
+            log.debug("%s is not one program", self._record.name, exc_info=True)
+            self._take_apart(str(error) if isinstance(error, _NotOneProgram) else _torch.summary(error))
+            return None
+        return programs[-1].take(reading, situation.tensors)
 
     def _is_due(self, reading: Reading, situation: Situation) -> bool:
         """A situation's first step is eager's. It may be the only one, as when it sets up the optimizer."""
         if not situation.is_plain:
-            self._take_apart("a tensor is sparse, or of a subclass")
-        elif any(pattern.gather(reading.listed) for pattern in self._seen[reading.settings]):
+            raise _NotOneProgram("a tensor is sparse, or of a subclass")
+        if any(pattern.gather(reading.listed) for pattern in self._seen[reading.settings]):
             return True
-        elif not (pattern := situation.pattern()).gather(reading.listed):
-            self._take_apart("a parameter has hooks on its gradient")
-        elif sum(map(len, self._seen.values())) >= MOST_SITUATIONS:
-            self._take_apart(_KEEPS_CHANGING)
-        else:
-            self._seen[reading.settings].append(pattern)
+        if not (pattern := situation.pattern()).gather(reading.listed):
+            raise _NotOneProgram("a parameter has hooks on its gradient")
+        if sum(map(len, self._seen.values())) >= MOST_SITUATIONS:
+            raise _NotOneProgram(_KEEPS_CHANGING)
+        self._seen[reading.settings].append(pattern)
         return False
 
-    def _compile(self, reading: Reading, situation: Situation) -> StepProgram | None:
+    def _compile(self, reading: Reading, situation: Situation) -> StepProgram:
         session, record = self._session, self._record
         if reason := situation.obstacle():
-            return self._take_apart(reason)
+            raise _NotOneProgram(reason)
         if len(record.programs) >= _torch.recompile_limit():
-            return self._take_apart(_KEEPS_CHANGING)
+            raise _NotOneProgram(_KEEPS_CHANGING)
         with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted(), session.starting_up():
-            try:
-                with session.stage(f"tracing the step in {record.name}"):
-                    traced = trace(situation)
-                if not (pattern := situation.pattern(traced.written)).gather(reading.listed):
-                    return self._take_apart("a tensor that it writes to shares its memory with another")
-                with session.stage(f"building the kernels of {record.name}"):
-                    program, replays = self._build(traced, pattern, built := ProgramRecord("step"))
-                with session.stage(f"tuning {record.name}"), session.observed_by(None), replays.paused():
-                    is_faster = self._rehearse(program, situation, built)
-            except Exception as error:
-                log.debug("%s is not one program", record.name, exc_info=True)
-                return self._take_apart(_torch.summary(error))
-        if not is_faster:
-            return self._take_apart("eager is faster")
+            with session.stage(f"tracing the step in {record.name}"):
+                traced = trace(situation)
+            if not (pattern := situation.pattern(traced.written)).gather(reading.listed):
+                raise _NotOneProgram("a tensor that it writes to shares its memory with another")
+            with session.stage(f"building the kernels of {record.name}"):
+                program, replays = self._build(traced, pattern, built := ProgramRecord("step"))
+            with session.stage(f"tuning {record.name}"), session.observed_by(None), replays.paused():
+                if not self._rehearse(program, situation, built):
+                    raise _NotOneProgram("eager is faster")
         record.programs.append(built)
         return program
 
@@ -133,16 +136,13 @@ class Step:
             observer = check.inside(session.observer) if check.unchecked else session.observer
             return replays.run(executable, inputs, observer)
 
-        executable = link(traced.module, session.linker)
+        executable, written, run_scalars = link(traced.module, session.linker), set(traced.written), None
         check = FirstRunCheck(executable.program, distrust)
-        replays.offer_forward(
-            executable, f"the step in {self._record.name}", record.contents, None, traced.written
-        )
-        # The chosen back end is the device's.
-        scalars = (
-            traced.scalars and link(traced.scalars.module, Linker("auto", session.cache, session.tuner)).run
-        )
-        return StepProgram(traced, pattern, executable, run, scalars), replays
+        if scalars := traced.scalars:  # they are the host's, and the chosen back end is the device's
+            run_scalars = link(scalars.module, Linker("auto", session.cache, session.tuner)).run
+            written -= set(scalars.written)
+        replays.offer_forward(executable, f"the step in {self._record.name}", record.contents, None, written)
+        return StepProgram(traced, pattern, executable, run, run_scalars), replays
 
     def _rehearse(self, program: StepProgram, situation: Situation, record: ProgramRecord) -> bool:
         """Whether it is to be used."""

@@ -45,7 +45,7 @@ def optimize_dryly(model: nn.Module, options: Options) -> None:
 
         return run
 
-    model.forward = partial(_torch.capture(backend, session, MOST_NODES), model.forward)
+    model.forward = partial(_torch.capture(backend, session, MOST_NODES, session.steps), model.forward)
 
 
 class _Programs:

@@ -75,11 +75,12 @@ class Loader:
         # transformers and timm leave it to the nearest model above.
         path = name.split(".")
         above = (self._model.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1))
-        owner: Any = next((each for each in above if hasattr(each, "_init_weights")), None)
-        if owner is not None and inspect.signature(owner._init_weights).parameters:
-            owner._init_weights(module)
+        owner = next((each for each in above if hasattr(each, "_init_weights")), None)
+        initialise: Any = getattr(owner, "_init_weights", None)
+        if initialise and inspect.signature(initialise).parameters:
+            initialise(module)
         elif owner is module:
-            owner._init_weights()
+            initialise()
 
     def _broadcast(self, modules: dict[str, nn.Module]) -> None:
         for tensor in dict.fromkeys(t for module in modules.values() for t in own_tensors(module).values()):

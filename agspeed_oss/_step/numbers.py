@@ -21,7 +21,7 @@ _FILLS = (torch.tensor, torch.as_tensor, torch.scalar_tensor)
 
 class Numbers(TorchFunctionMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._numbers: dict[int, Tensor] = {}
         self._positive: set[int] = set()
         self._worked_out: dict[Hashable, Any] = {}  # once, and not for each parameter

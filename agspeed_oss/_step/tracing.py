@@ -117,7 +117,7 @@ class _Assumptions(TorchFunctionMode):
     """We trace the usual course, in which every check passes and no scaled gradient overflows."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.made: list[Tensor] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -35,7 +35,7 @@ def functional_graph(
             wrapped = [*map(FunctionalTensor.to_functional, inputs)]
             results = [*map(unwrapped, function(*wrapped))]
             values = [*map(unwrapped, wrapped)]
-            if any(torch._functionalize_has_metadata_mutation(each.elem) for each in wrapped):  # type: ignore[attr-defined]
+            if any(torch._functionalize_has_metadata_mutation(each.elem) for each in wrapped):
                 raise NotImplementedError("it changes the shape of an input in place")
         with torch._C._DisableAutocast(), torch.no_grad():
             return conclude(inputs, {n: new for n, new in enumerate(values) if new is not inputs[n]}, results)

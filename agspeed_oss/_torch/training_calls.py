@@ -75,7 +75,7 @@ def hook_tables(leaf: Tensor) -> tuple[Any, Any]:
 
 def history_of(tensors: list[Tensor], stops: Any = ()) -> set[Any]:
     """The nodes of autograd's graph that backward would reach from these tensors."""
-    pending = [torch.autograd.graph.get_gradient_edge(t).node for t in tensors if t.requires_grad]
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(t).node for t in tensors if t.requires_grad]
     reached: set[Any] = set()
     while pending:
         if (node := pending.pop()) is not None and node not in reached and node not in stops:
@@ -91,7 +91,7 @@ def saves_tensors(node: Any) -> bool:
 
 def as_spent(tensor: Tensor) -> Tensor:
     """It requires a gradient, as eager's loss does, and a second backward pass fails as it does there."""
-    return _SECOND_TIME(tensor.detach().requires_grad_())  # type: ignore[no-any-return]
+    return _SECOND_TIME(tensor.detach().requires_grad_())
 
 
 _SECOND_TIME = torch._C._functions.DelayedError(

@@ -72,7 +72,7 @@ def check_ddp_before_and_after_the_wrap(_folder):
 
 
 def check_a_whole_step_under_ddp(_folder):
-    model = block().to(DEVICE)
+    model = Net(lambda net, x: net.layers(x), layers=block()).to(DEVICE)
     ours, eager = map(DistributedDataParallel, (model, copy.deepcopy(model)))
     optimizer = torch.optim.SGD(ours.parameters(), 0.1)
 

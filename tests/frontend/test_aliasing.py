@@ -149,7 +149,7 @@ def test_buffers_are_written_inside_the_graph(forward, backend):
 
 def test_a_write_inside_the_graph_counts_as_one_and_is_not_repeated_by_verify():
     model = compiled(nn.BatchNorm1d(4))
-    pending = model.running_mean * torch.ones(4, requires_grad=True)
+    pending = model.num_batches_tracked * torch.ones(4, requires_grad=True)
     model(x := torch.ones(3, 4))
     verify(model, x)
     assert model.running_mean.tolist() == pytest.approx([0.1] * 4) and model.num_batches_tracked == 1

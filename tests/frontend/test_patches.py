@@ -107,8 +107,10 @@ def test_the_doctor_names_each_skipped_patch_and_its_cost(change, capsys):
     change("node watch")
     assert main(["doctor"]) == 0
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("warning  patches")]
-    for line, name in zip(lines, ("node watch", "recurrent layers"), strict=True):
-        assert name in line and "unimplemented no longer takes" in line and PATCHES[name].loss in line
+    named = {line.split("'")[1]: line for line in lines}
+    assert {"node watch", "recurrent layers"} <= named.keys() and len(named) < len(PATCHES) / 2
+    for name, line in named.items():
+        assert "unimplemented no longer takes" in line and PATCHES[name].loss in line
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from agspeed_oss import _extension
 from agspeed_oss._ops.gradient_rules import swap_in_gradient_rules
 from agspeed_oss._support.cache import Cache
-from agspeed_oss._trace.tracing import _copy_of
+from agspeed_oss._trace.tracing import copy_of
 
 ops = torch.ops.agspeed
 
@@ -273,7 +273,7 @@ def test_a_copy_is_rewritten_without_touching_the_originals_subgraphs():
     original = dynamo_graph(
         lambda x: checkpoint(lambda y: F.silu(y), x, use_reentrant=False), *random_inputs([4])
     )
-    duplicate = _copy_of(original)
+    duplicate = copy_of(original)
     assert swap_in_gradient_rules(duplicate) == ["silu"]
     assert "agspeed" in duplicate.print_readable(print_output=False).partition("class wrap_body")[2]
     assert "agspeed.silu" not in original.print_readable(print_output=False)

@@ -99,7 +99,7 @@ ROWS = [
     Row("masked softmax", masked_softmax, [(3, 19, 37)], (1, 1), "row"),
     Row("softmax over a middle axis", lambda x: x.log_softmax(1), [(3, 7, 37)], (1, 1), "row"),
     Row("cross-entropy", F.cross_entropy, [(19, 131), labels(131, 19)], (2, 1), "row"),
-    Row("cross-entropy options", cross_entropies, [(19, 5), labels(5, 19), (5,)], (5, 3), "row"),
+    Row("cross-entropy options", cross_entropies, [(19, 5), labels(5, 19), (5,)], (3, 2), "row"),
     Row("cross-entropy of images", F.cross_entropy, [(2, 5, 3, 7), labels(5, 2, 3, 7)], (2, 1), "row"),
     Row("long rows", lambda x: (x.mean(), x.amax(1)), [(2, 20_005)], (4, 3), "row"),
     Row("LayerNorm", nn.LayerNorm(37), [lambda: torch.randn(67, 37) + 30], (1, 2), "row_column"),

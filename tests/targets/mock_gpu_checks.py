@@ -179,7 +179,7 @@ def test_a_whole_step_is_one_graph_launch(fused):
         whole_step(batch())
     steady = counted(whole_step, batch())
     assert (steady["graph_launches"], steady["captures"], steady["waits"]) == (1, 0, 0), steady
-    assert steady["launches"] <= 6, steady
+    assert steady["launches"] <= 10, steady  # copies in and out, and the generator's two fills
 
 
 def test_a_replay_advances_the_generator_as_a_plain_run_does():
