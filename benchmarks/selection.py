@@ -1,4 +1,4 @@
-"""The command-line arguments that choose workloads, for the tools that trace them without running them."""
+"""The command-line arguments that choose workloads, for the tools that count rather than time."""
 
 import argparse
 from pathlib import Path
@@ -8,15 +8,17 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.settings import PRECISIONS
 
 
-def parser(program: str, description: str) -> argparse.ArgumentParser:
+def parser(
+    program: str, description: str, precision: str = "bf16", scale: int = 16
+) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         program, description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = made.add_argument
     add("names", nargs="*", metavar="WORKLOAD", help="default: all in the file")
     add("--workloads", type=Path, default=Path(__file__).with_name("workloads.py"), metavar="FILE")
-    add("--precision", nargs="+", default=["bf16"], choices=PRECISIONS, help="default: bf16")
-    add("--scale", type=positive, default=16, help="multiplies the batch size (default: 16, for an H100)")
+    add("--precision", nargs="+", default=[precision], choices=PRECISIONS, help=f"default: {precision}")
+    add("--scale", type=positive, default=scale, help=f"multiplies the batch size (default: {scale})")
     return made
 
 

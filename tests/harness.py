@@ -204,9 +204,8 @@ def lowered_as_for_a_gpu():
     facts = ("is_host", "busy_rows", "busy_chunks", "scatters_in_order")
     choices = {name: getattr(TARGETS["cuda"], name) for name in facts}
     with (
-        mock.patch.multiple(
-            TARGETS["cpu"], **choices, batch_launches=partial(batching.batch_launches, kind="cpu")
-        ),
+        mock.patch.multiple(type(TARGETS["cpu"]), **choices),
+        mock.patch.object(TARGETS["cpu"], "batch_launches", partial(batching.batch_launches, kind="cpu")),
         mock.patch.dict(OFFERS, {(batching.cast_all, "cpu"): OFFERS[batching.cast_all, "cuda"]}),
     ):
         yield

@@ -59,13 +59,20 @@ class Target(ABC):
     title: str
     backend: str  # as in `optimize(backend=...)`
 
-    # How many independent pieces of work keep it busy: rows of a row reduction, chunks of a column one.
-    busy_rows: int
-    busy_chunks: int
     channels_last_dtypes: Collection[DType]  # in which its convolutions prefer that layout
     is_host: bool  # if not, each launch and each pass over memory is costly, and reading a value is a wait
     scatters_in_order: bool  # if not, it adds atomically, and two runs may round differently
     checks_first_launch: bool  # of each kernel, against ATen
+
+    @property
+    @abstractmethod
+    def busy_rows(self) -> int:
+        """How many rows of a row reduction keep it busy."""
+
+    @property
+    @abstractmethod
+    def busy_chunks(self) -> int:
+        """How many chunks of a column reduction do. Any multiple of it shares out evenly."""
 
     # Building
 

@@ -28,7 +28,7 @@ from ..ir.values import (
     where,
 )
 from ..target import target_of
-from .cut import Cut
+from .cut import TOO_FEW, Cut
 from .layout import Sizes, dense_strides
 
 Emit = Callable[[Kernel, tuple[Buffer, ...]], None]
@@ -207,12 +207,14 @@ class Nest:
         return not self._keeps_the_innermost(kept) and are_few and hint(points(over)) >= LONG_ROW
 
     def _pieces_for_rows(self, over: list[Axis], kept: list[Axis]) -> int:
-        return min(-(-self._target.busy_chunks // hint(points(kept))), hint(points(over)) // SHORTEST_PIECE)
+        wanted = max(self._target.busy_chunks, TOO_FEW * self._target.busy_rows)
+        return min(-(-wanted // hint(points(kept))), hint(points(over)) // SHORTEST_PIECE)
 
     def _chunks(self, over: list[Axis], kept: list[Axis]) -> int:
         rows, batch = hint(points(over)), hint(points(axis for axis in kept if self._outside(axis, over)))
         fewest_rows, most_rows = CHUNK_ROWS
-        return min(max(self._target.busy_chunks // batch, rows // most_rows, 2), rows // fewest_rows)
+        busy = max(self._target.busy_chunks // batch, 2)
+        return min(busy * max(-(-(rows // most_rows) // busy), 1), rows // fewest_rows)
 
     def _reduce_rows(self, combine: Combine, value: Value, over: list[Axis], kept: list[Axis]) -> Value:
         return self._spill(Reduce(value.dtype, value, combine, frozenset(over)), kept)

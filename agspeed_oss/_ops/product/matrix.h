@@ -163,15 +163,4 @@ struct Scratch {
   }
 };
 
-// Calls `body(task, worker)` for each task. Workers take tasks as they come free; no result depends on which.
-template <class Body>
-void share_out(i64 tasks, i64 workers, Body body) {
-  i64 next = 0;
-  const auto work = [&](i64 worker, i64) {
-    for (i64 task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;) body(task, worker);
-  };
-  workers = least(workers, tasks);
-  Grid{1, workers, workers, 1, 1}.run(workers > 1, work);
-}
-
 }  // namespace ag

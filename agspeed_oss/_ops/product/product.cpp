@@ -154,11 +154,12 @@ extern "C" void product(const Product& p, char* memory, const Stored* left, cons
   });
   if (parts == 1) return;
 
-  share_out(p.tiles() * p.workers, p.workers, [&](i64 task, i64) {
-    const i64 tile = task / p.workers, share = task % p.workers;
+  const i64 shares = least(pieces(4 * p.workers, p.tiles()), p.task_rows);
+  share_out(p.tiles() * shares, p.workers, [&](i64 task, i64) {
+    const i64 tile = task / shares, share = task % shares;
     const Region region(p, tile);
     const Operands here = data.of(p, region);
-    for (i64 row = region.rows * share / p.workers; row < region.rows * (share + 1) / p.workers; ++row) {
+    for (i64 row = region.rows * share / shares; row < region.rows * (share + 1) / shares; ++row) {
       f32* sums = partials + tile * parts * p.sums_size() + row * p.sums_pitch();
       for (i64 part = 1; part < parts; ++part)
         for (i64 at = 0; at < region.columns; at += W)

@@ -8,16 +8,19 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from agspeed_oss._targets.cpu.binaries import integers
+from agspeed_oss._targets.cpu.caches import cache_bytes
 
 from .matrix import Matrix
 
 ROW_UNIT, COLUMN_UNIT = 6, 64  # of a tile, as in tiles.h at its widest
+DEPTH_UNIT = 32
 MOST_COLUMNS, MOST_ROWS = 512, 1536  # in a task; the rows are limited only if their sums must be kept
-PACKED_WORDS = 144 << 10  # of the right operand at a time: a good half of a 1 MB L2 cache
-STRIP_WORDS = {False: 1152, True: 256}  # the depth at which a strip stays in L1, by whether it lies across
+CACHE_SHARE = 9 / 16  # of L2 for a block of the right operand, and of L1 for a strip of the left one
+STRIP_STEP_BYTES = {False: 4 * ROW_UNIT, True: 108}  # of L1 for a step in depth, by whether it lies across
 
 # In multiply-adds: to pack one element, to pass one partial sum through memory, and to hand out a task.
 PACKING_COST, PARTIAL_COST, TASK_COST = 16, 48, 100_000
+TASKS_EACH = (1, 2, 4, 8)  # for a worker
 STRAGGLING = 0.25  # tasks by which the last worker ends late
 
 
@@ -55,26 +58,33 @@ def _cut(
     batches: int, rows: int, columns: int, depth: int, left_across: bool, element_bytes: int, workers: int
 ) -> tuple[int, int, int, int]:
     """A task's rows, columns and depth, and the depth of its blocks: the cut that should finish first."""
+    packed_words = int(CACHE_SHARE * cache_bytes(2)) // 4
+    strip_words = int(CACHE_SHARE * cache_bytes(1)) // STRIP_STEP_BYTES[left_across]
 
-    def candidate(
-        row_parts: int, column_parts: int, depth_parts: int
-    ) -> tuple[float, tuple[int, int, int, int]]:
-        width = share_of(columns, column_parts * parts_of(columns, MOST_COLUMNS), COLUMN_UNIT)
-        deep = share_of(depth, depth_parts, 32)
-        deepest = min(PACKED_WORDS // width, STRIP_WORDS[left_across]) * 4 // element_bytes
-        block = share_of(deep, parts_of(deep, deepest), 32)
-        height = share_of(rows, row_parts * (parts_of(rows, MOST_ROWS) if block < depth else 1), ROW_UNIT)
-        shared = parts_of(depth, deep)
-        tasks = batches * parts_of(rows, height) * parts_of(columns, width) * shared
-        width = min(width, columns)
+    def candidate(width: int, deep: int, tasks_each: int) -> tuple[float, tuple[int, int, int, int]]:
+        deepest = (
+            max(min(packed_words // width, strip_words) * 4 // element_bytes // DEPTH_UNIT, 1) * DEPTH_UNIT
+        )
+        block, shared = share_of(deep, parts_of(deep, deepest), DEPTH_UNIT), parts_of(depth, deep)
+        bands = batches * parts_of(columns, width) * shared
+        row_parts = max(tasks_each * workers // bands, 1) * (
+            parts_of(rows, MOST_ROWS) if block < depth else 1
+        )
+        height, used = share_of(rows, row_parts, ROW_UNIT), min(width, columns)
         # With all of the depth in one block, a worker packs its columns once for all of its rows.
         reuses = max(parts_of(rows, height) / workers, 1) if block >= depth else 1
-        each = deep * (height * width + PACKING_COST * (height + width / reuses)) + TASK_COST
-        each += PARTIAL_COST * height * width * (shared > 1)
-        return each * (parts_of(tasks, workers) + STRAGGLING), (height, width, deep, block)
+        each = deep * (height * used + PACKING_COST * (height + used / reuses)) + TASK_COST
+        each += PARTIAL_COST * height * used * (shared > 1)
+        turns = parts_of(bands * parts_of(rows, height), workers)
+        return each * (turns + STRAGGLING), (height, used, deep, block)
 
-    counts = sorted({1, 2, workers, 2 * workers, 4 * workers, 8 * workers})
-    return min(itertools.starmap(candidate, itertools.product(counts, counts[:3], counts)))[1]
+    doublings = [1 << n for n in range(workers.bit_length())]
+    fewest = parts_of(columns, MOST_COLUMNS)
+    widths = {share_of(columns, fewest * parts, COLUMN_UNIT) for parts in {*doublings, min(workers, 3)}}
+    depths = {
+        share_of(depth, parts, DEPTH_UNIT) for parts in {*doublings, *(workers * n for n in TASKS_EACH)}
+    }
+    return min(itertools.starmap(candidate, itertools.product(widths, depths, TASKS_EACH)))[1]
 
 
 Layout = tuple[Sequence[int], Sequence[int]]  # sizes and strides

@@ -117,7 +117,7 @@ struct Crew {
   void each_block(const Step& step, i64 sequences, i64 columns, Body body) const {
     const i64 end = least(last, sequences), chunks = pieces(most(end - first, 0), BLOCK_ROWS);
     const i64 blocks = chunks * pieces(columns, PANEL), used = least(workers, blocks);
-    Grid{1, used, used, 1, 1}.run(used > 1, [&](i64 worker, i64 workers_end) {
+    in_ranges(used, used > 1, [&](i64 worker, i64 workers_end) {
       for (; worker < workers_end; ++worker) {
         const i64 from = blocks * worker / used, to = blocks * (worker + 1) / used;
         for (i64 done = 0; done < to - from; ++done) {

@@ -1,10 +1,11 @@
 """Threaded, vectorised C++ for CPUs.
 
-render    a plan as C++, on `vector.h`, `math.h` and `kernel.h`
+render    a plan as C++, on `vector.h`, `math.h`, `threads.h` and `kernel.h`
 sharing   one function for kernels that differ only in their numbers
 kernels   builds them, and says how each may be cut into tasks
 routines  builds the C++ that op families write by hand
 binaries  the compiler's flags, and the one signature of all that we call
+caches    the sizes of a core's caches
 memory    the pool, and what fresh pages cost
 draws     a generator for one thread
 """
@@ -25,15 +26,24 @@ from agspeed_oss._support.errors import CompileError
 
 from . import draws, kernels, memory
 
+FEWEST_ROWS, FEWEST_CHUNKS = 4, 64  # even on one thread, since a sum in pieces is more precise
+
 
 class Cpu(Target):
     kind, title, backend = "cpu", "CPU", "cpp"
-    busy_rows, busy_chunks = 4, 64
     channels_last_dtypes = (DType.F16, DType.BF16, DType.F32)
     is_host = True
     scatters_in_order = True
     checks_first_launch = False
     long_step_seconds = 0.02
+
+    @property
+    def busy_rows(self) -> int:
+        return max(torch.get_num_threads(), FEWEST_ROWS)
+
+    @property
+    def busy_chunks(self) -> int:
+        return kernels.round_up(FEWEST_CHUNKS, torch.get_num_threads())
 
     def build(
         self, plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]

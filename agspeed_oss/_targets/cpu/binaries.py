@@ -17,7 +17,7 @@ from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache, digest
 
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w")
-_HEADERS = ("vector.h", "math.h", "kernel.h")
+HEADERS = tuple(Path(__file__).with_name(name) for name in ("vector.h", "math.h", "threads.h", "kernel.h"))
 
 
 class Pass(NamedTuple):
@@ -70,14 +70,18 @@ def load(
             toolchain.compile_library([path], output, flags)
 
     key = digest(source, flags, toolchain.identity(), toolchain.processor())
-    binary = ctypes.CDLL(str(cache.artifact(key, ".so", compile_to)))
+    return _opened(cache.artifact(key, ".so", compile_to))
+
+
+def _opened(library: Path) -> ctypes.CDLL:
+    binary = ctypes.CDLL(str(library))
     ctypes.c_void_p.in_dll(binary, "agspeed_parallel_for").value = _torch.parallel_for_address()
     return binary
 
 
 @cache
 def _prelude() -> str:
-    return "\n".join(Path(__file__).with_name(name).read_text() for name in _HEADERS)
+    return "\n".join(header.read_text() for header in HEADERS)
 
 
 def _layout_assertions(structure: type[ctypes.Structure]) -> str:

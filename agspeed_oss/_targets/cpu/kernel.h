@@ -1,11 +1,6 @@
-// The operations, reductions and threading of generated kernels. Follows vector.h and math.h.
+// The operations, reductions and tasks of generated kernels. Follows vector.h, math.h and threads.h.
 
 extern "C" void* aligned_alloc(__SIZE_TYPE__, __SIZE_TYPE__) noexcept;
-
-// torch_parallel_for, filled in when the library is loaded. OpenMP of our own could bring a second runtime.
-extern "C" {
-int (*agspeed_parallel_for)(ag::i64, ag::i64, ag::i64, void (*)(ag::i64, ag::i64, void*), void*);
-}
 
 namespace ag {
 
@@ -191,10 +186,7 @@ struct Grid {
 
   template <class Body>
   void run(bool threaded, Body body) const {
-    const i64 tasks = batches * chunks * blocks();
-    if (!threaded) return body(0, tasks);
-    const auto call = [](i64 begin, i64 end, void* context) { (*static_cast<Body*>(context))(begin, end); };
-    agspeed_parallel_for(0, tasks, 1, call, &body);
+    in_ranges(batches * chunks * blocks(), threaded, body);
   }
 };
 

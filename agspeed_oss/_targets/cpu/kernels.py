@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -27,22 +27,21 @@ from .sharing import Family, families
 FUNCTIONS_PER_BINARY = 5  # shares the cost of starting the compiler, and leaves work for every core
 
 WHOLE = 2**40  # a span that no axis exceeds
-SPAN_UNIT = 64  # a multiple of every vector width
-TASKS = 256
+SPAN_UNIT, TILE_SPAN = 32, 64  # multiples of every vector width
+CHUNKS = 256
+EVEN_ENOUGH = 0.95  # the share of the threads' time that a cut should fill
 SERIAL_BELOW, THREADED_ABOVE = 2**13, 2**21  # work; between them, only a measurement can tell
 
 
 @dataclass(frozen=True)
 class Config:
-    """These are arguments of the built function, so tuning them compiles nothing. None changes a bit."""
+    """These become arguments of the built function, so tuning them compiles nothing. None changes a bit."""
 
-    chunks: int
-    span: int
     threaded: bool
+    tiled: bool = False
 
     def __str__(self) -> str:
-        span = "" if self.span == WHOLE else f", {self.span} lanes at a time"
-        return f"{'threaded' if self.threaded else 'serial'}{span}"
+        return ("threaded" if self.threaded else "serial") + f", {TILE_SPAN} lanes at a time" * self.tiled
 
 
 class Settings(ctypes.Structure):
@@ -77,30 +76,55 @@ def build(plans: Mapping[str, Plan], cache: Cache) -> list[BuiltKernel]:
 
 def configs(plan: Plan) -> list[Config]:
     kernel, lane = plan.kernel, plan.free_lane
-    chunks = plan.chunks or max(1, min(hint(points(plan.rows)), TASKS))
-    lanes = hint(lane.extent) if lane and not plan.scatter else 1
-    blocks = TASKS // (8 * chunks * hint(points(plan.batch)))
-    spans = [WHOLE if blocks < 2 or lanes <= SPAN_UNIT else -(-lanes // (blocks * SPAN_UNIT)) * SPAN_UNIT]
-    if lanes > SPAN_UNIT and plan.rows and any(a.index.stride(lane) not in (0, 1) for a in kernel.accesses):
-        spans.append(SPAN_UNIT)  # a transpose: tiles let neighbouring rows share their cache lines
-
+    serial, threaded = Config(threaded=False), Config(threaded=True)
     work = kernel.traffic + hint(points(kernel.axes)) * cost(kernel.values)
     if kernel.symbols or work > THREADED_ABOVE:  # symbolic sizes may grow
-        return [Config(chunks, span, True) for span in dict.fromkeys(spans)]
-    serial, threaded = Config(1, WHOLE, False), Config(chunks, spans[0], True)
+        # In a transpose, tiles let neighbouring rows share their cache lines.
+        transposes = plan.rows and any(a.index.stride(lane) not in (0, 1) for a in kernel.accesses)
+        has_tiles = transposes and lane and not plan.scatter and hint(lane.extent) > TILE_SPAN
+        return [threaded, Config(threaded=True, tiled=True)] if has_tiles else [threaded]
     if work < SERIAL_BELOW:
         return [serial]
     return [serial, threaded] if work * work < SERIAL_BELOW * THREADED_ABOVE else [threaded, serial]
 
 
-def _prepare(function: Any, plan: Plan, numbers: Sequence[float], config: Config, sizes: Sizes) -> Work:
-    kernel, chunks = plan.kernel, config.chunks
-    if plan.scatter and config.threaded:
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def _cut(plan: Plan, config: Config, sizes: Sizes) -> tuple[int, int]:
+    """Into how many chunks the rows go, and how many lanes a task spans."""
+    if not config.threaded:
+        return 1, WHOLE
+    threads, batches = torch.get_num_threads(), max(sizes(points(plan.batch)), 1)
+    if plan.scatter:
         # Each chunk reads all positions, which pays only if it can then skip whole rows.
-        tasks = torch.get_num_threads() if is_contiguous(plan.closing[0], plan.lane) else 1
-        chunks = -(-tasks // max(sizes(points(plan.batch)), 1))
+        tasks = threads if is_contiguous(plan.closing[0], plan.lane) else 1
+        return -(-tasks // batches), WHOLE
+    chunks = plan.chunks or max(min(sizes(points(plan.rows)), round_up(CHUNKS, threads)), 1)
+    if config.tiled:
+        return chunks, TILE_SPAN
+    return chunks, _span(batches * chunks, sizes(plan.free_lane.extent) if plan.free_lane else 1, threads)
+
+
+@lru_cache(maxsize=4096)
+def _span(chunks: int, lanes: int, threads: int) -> int:
+    """The longest that gives each thread about the same work."""
+
+    def filled(span: int) -> float:
+        most_tasks = -(-chunks * -(-lanes // span) // threads)
+        return min(chunks * lanes / (threads * most_tasks * min(span, lanes)), EVEN_ENOUGH)
+
+    if lanes <= SPAN_UNIT:
+        return WHOLE
+    return max((round_up(-(-lanes // blocks), SPAN_UNIT) for blocks in range(1, 2 * threads + 1)), key=filled)
+
+
+def _prepare(function: Any, plan: Plan, numbers: Sequence[float], config: Config, sizes: Sizes) -> Work:
+    kernel = plan.kernel
     settings = Settings(
-        *(chunks, config.span, config.threaded),
+        *_cut(plan, config, sizes),
+        config.threaded,
         (ctypes.c_int64 * len(kernel.symbols))(*(sizes.values[symbol] for symbol in kernel.symbols)),
         (ctypes.c_double * len(numbers))(*numbers),
     )
