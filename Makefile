@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --progress-bar off
 INSTALLED := $(VENV)/.agspeed-installed
 
-.PHONY: test test-slow test-versions samples fuzz asan demo bench convergence lint install gpu-build gpu-counts
+.PHONY: test test-slow test-versions test-arm samples fuzz asan demo bench convergence lint install gpu-build gpu-counts
 .PHONY: gpu-kernels gpu-transformer gpu-convnet gpu-check
 
 test: install
@@ -44,6 +44,12 @@ asan: install
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	$(BIN)/python -m pytest -n 2 -k 'not triton' $(ARGS) tests/ops/test_kernels.py tests/ops/test_routines.py tests/trace/test_passes.py \
 		tests/compiler/test_random_programs.py tests/runtime/test_faults.py::test_bad_input_after_good_gets_eagers_exception
+
+# The generated kernels and the routines, built for Arm and run under qemu. It needs g++-aarch64-linux-gnu and qemu-user.
+ARM_CPU ?= neoverse-n1
+test-arm: install
+	$(BIN)/python -m pytest -n 2 --arm $(ARM_CPU) -k 'not triton' $(ARGS) tests/ops/test_kernels.py tests/ops/test_routines.py \
+		tests/ops/test_indexing.py tests/ops/test_scans.py tests/ops/test_draws.py
 
 # The core tests on the oldest and the newest torch that we support, each in an environment of its own.
 CORE_TESTS := $(foreach name,api amp autograd entries executor gradient_rules kernels memory_budget passes patches \

@@ -27,6 +27,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="the slow tests, many random programs, and all of torch's samples",
     )
+    parser.addoption("--arm", metavar="CPU", help="run kernels and routines under qemu, as on that processor")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -58,6 +59,18 @@ def cold_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AGSPEED_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def emulated_arm(request, tmp_path_factory):
+    if not (processor := request.config.getoption("--arm")):
+        yield
+        return
+    import arm
+
+    with arm.emulated(processor, tmp_path_factory.mktemp("arm")) as guest:
+        yield
+    assert guest.calls, "nothing ran under qemu"
 
 
 @pytest.fixture(autouse=True)
