@@ -66,6 +66,7 @@ def replaces(
 
     The function takes torch's arguments, and leaves to torch what it does not cover. It `corrects_torch` if
     torch's decomposition of the target differs from eager. Then it must have a second derivative.
+    Another library's op is given by its name, as `namespace.op`, since it may never be defined.
     """
 
     def register(function: Function) -> Function:
@@ -91,23 +92,27 @@ def replace_within(callers: Iterable[Any], target: Any) -> None:
 def replace_ops(module: fx.GraphModule) -> None:
     """Rewrites a Dynamo graph in place, checkpointed blocks included."""
     for part in _torch.graphs_in(module):
-        nodes = list(filter(_is_replaced, part.graph.nodes))
+        nodes = list(filter(is_replaced, part.graph.nodes))
         for node in nodes:
-            node.target = REPLACEMENTS[node.target].function
+            node.target = REPLACEMENTS[_key_of(node)].function
         if nodes:
             part.recompile()
 
 
 def correction_for(node: fx.Node) -> Callable[..., Any] | None:
     """What takes the place of its target wherever torch's decompositions are in force."""
-    is_corrected = _is_replaced(node) and REPLACEMENTS[node.target].corrects_torch
-    return REPLACEMENTS[node.target].function if is_corrected else None
+    is_corrected = is_replaced(node) and REPLACEMENTS[_key_of(node)].corrects_torch
+    return REPLACEMENTS[_key_of(node)].function if is_corrected else None
 
 
-def _is_replaced(node: fx.Node) -> bool:
-    if node.op != "call_function" or node.target not in REPLACEMENTS:
+def _key_of(node: fx.Node) -> Any:
+    return node.target if node.target in REPLACEMENTS else str(node.target).removesuffix(".default")
+
+
+def is_replaced(node: fx.Node) -> bool:
+    if node.op != "call_function" or _key_of(node) not in REPLACEMENTS:
         return False
-    suits = REPLACEMENTS[node.target].suits
+    suits = REPLACEMENTS[_key_of(node)].suits
     examples = [source.meta.get("example_value") for source in node.all_input_nodes]
     tensors: list[Any] = [example for example in examples if example is None or isinstance(example, Tensor)]
     return all(_torch.is_plain_example(tensor) and suits(tensor) for tensor in tensors)

@@ -70,6 +70,7 @@ from .recording import (
 )
 from .recurrent_layers import capture_recurrent_op
 from .shortcuts import Shortcuts
+from .stand_ins import stand_in_for
 from .state import (
     another_tracer_is_active,
     autocast_disabled,

@@ -20,7 +20,15 @@ from torch.fx import GraphModule
 
 from agspeed_oss._support.errors import CompileError
 
-from . import argument_checks, bookkeeping, changing_floats, eager_layers, needless_breaks, recurrent_layers
+from . import (
+    argument_checks,
+    bookkeeping,
+    changing_floats,
+    eager_layers,
+    needless_breaks,
+    recurrent_layers,
+    stand_ins,
+)
 from .imports import imports_uninterrupted
 from .node_watch import NodeWatch
 from .patches import Patch
@@ -165,6 +173,7 @@ def capture(
                 argument_checks.KEPT_AS_CHECKS.applied(),
                 changing_floats.SHARED_BY_CHECKPOINTS.applied(),
                 changing_floats.FIXED_PER_TRACE.applied(),
+                stand_ins.ASKED_FIRST.applied(),
                 recurrent_layers.CAPTURED.applied(),
                 watch.watching(),
                 old_objects_frozen(),

@@ -10,31 +10,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
-from .node_watch import break_graph
+from . import stand_ins
 from .patches import Patch
-from .state import is_plain_example
-
-_STAND_INS: dict[Any, Callable[..., Any]] = {}
 
 
 def capture_recurrent_op(op: Any, stand_in: Callable[..., Any]) -> None:
     """`stand_in` gives the op's results without a loop, or None for a call that must run eagerly."""
-    _STAND_INS[op] = stand_in
-
-
-def _with_stand_ins(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def run_node(tracer: Any, node: Node, args: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
-        if node.op != "call_function" or node.target not in _STAND_INS:
-            return stock(tracer, node, args, kwargs, *more, **named)
-        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-        is_plain = not kwargs and all(map(is_plain_example, tensors))
-        # Dynamo's own way out, with `allow_rnn` off, gives up the rest of the frame too.
-        return (is_plain and _STAND_INS[node.target](*args)) or break_graph("A recurrent layer runs eagerly")
-
-    return run_node
+    # Dynamo's own way out, with `allow_rnn` off, gives up the rest of the frame too.
+    stand_ins.stand_in_for(
+        op, lambda _, *args, **kwargs: None if kwargs else stand_in(*args), "A recurrent layer runs eagerly"
+    )
 
 
 def _knowing_packed_batches(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,7 +55,6 @@ CAPTURED = Patch(
     "recurrent layers",
     loss="an LSTM, GRU or RNN runs eagerly, and the code around it may too",
     wraps={
-        "torch._dynamo.utils:run_node(tracer, node, args, kwargs)": _with_stand_ins,
         "torch._dynamo.variables.builder:wrap_fx_proxy_cls(target_cls, tx, proxy)": _knowing_packed_batches,
     },
     settings={"torch._dynamo.config:allow_rnn": True},
@@ -80,4 +65,5 @@ CAPTURED = Patch(
         "torch._dynamo.source:GetItemSource(base, index)",
         "torch._dynamo.variables:VariableTracker.build(tx, value, source)",
     ),
+    builds_on=stand_ins.ASKED_FIRST,
 )

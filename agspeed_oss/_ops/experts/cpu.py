@@ -1,0 +1,91 @@
+"""The routines for grouped products on a CPU: `grouped.cpp`, and a loop over the groups in ATen."""
+
+from __future__ import annotations
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from agspeed_oss._compiler.ir.program import Call, View
+from agspeed_oss._compiler.lower.layout import dense_strides
+from agspeed_oss._compiler.lower.library_calls import call as call_library
+from agspeed_oss._compiler.lower.site import Site, lowers
+from agspeed_oss._compiler.routine import Offers, Sizes, Work, in_python, offers
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._targets.cpu import routines
+from agspeed_oss._targets.cpu.binaries import in_passes, integers
+from agspeed_oss._targets.cpu.routines import Binary, Source
+
+from ..product import cpu as product
+from ..product.matrix import Matrix
+from ..product.tasks import COLUMN_UNIT, MOST_COLUMNS, MOST_ROWS, ROW_UNIT, Product, parts_of, share_of
+from .op import DISORDERED, grouped_outer_product, grouped_product
+
+TASKS_PER_WORKER = 2
+FEWEST_ROWS = 16 * ROW_UNIT  # in a part of a group, each of which packs its other operand anew
+
+
+class Grouped(ctypes.Structure):
+    """See grouped.cpp."""
+
+    _fields_ = (("task", Product), *integers("groups", "grouped_rows", "rows", "columns", "workers"))
+
+
+SOURCE = Source(
+    (*product.SOURCE.files, Path(__file__).with_name("grouped.cpp")), (*product.SOURCE.structures, Grouped)
+)
+
+
+@lowers(grouped_product, grouped_outer_product)
+def _with_operands_in_lines(site: Site, *operands: View) -> View:
+    """Grouped rows are contiguous. The groups' matrices may lie either way."""
+
+    def in_lines(view: View) -> View:
+        is_fit = 1 in view.strides[-2 if len(view.sizes) == 3 else -1 :]
+        return view if is_fit else site.restride(view, dense_strides(view.sizes))
+
+    return call_library(site, [*map(in_lines, operands)], {})
+
+
+@offers(grouped_product, grouped_outer_product, on="cpu")
+def _grouped_routines(call: Call, cache: Cache) -> Offers:
+    """Ours is the default at any size, since the other pays for Python in every group."""
+    left, right, ends = call.operands
+    if left.strides[-1] != 1 or 1 not in right.strides[-2 if len(right.sizes) == 3 else -1 :]:
+        return {}
+    found: Offers = {"ours": routines.compiled(SOURCE, call, cache, _prepare)} if ends.strides == (1,) else {}
+    if routines.must_widen(left.dtype):
+        return found | {"aten in fp32": routines.widened(call, call.target)}
+    return found | {"aten": in_python(call, call.target)}
+
+
+def _prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
+    left, right, ends = sizes(call.operands)
+    rows, columns = sizes(call.results.sizes[-2:])
+    if call.target is grouped_product:
+        name, depth, across = "grouped_product", left.sizes[1], (False, right.strides[2] == 1)
+    else:
+        name, depth, across = "grouped_outer_product", left.sizes[0], (True, True)
+    out = Matrix.of([rows], [columns], columns)
+    operands = _lines_of(left, along=-1), _lines_of(right, along=-1 if across[1] else -2), out
+    task = Product.of(operands, across, (1, *_largest_task(rows, columns), depth), left.dtype.bits // 8, 1)
+    problem = Grouped(task, ends.sizes[0], left.sizes[0], rows, columns, torch.get_num_threads())
+    passes = [
+        binary.pass_of("check_ends", problem, *routines.positions(call, call.operands[2])),
+        binary.pass_of(name, problem, *routines.positions(call, *call.operands, call.results)),
+    ]
+    return in_passes(passes, [(RuntimeError, DISORDERED)])
+
+
+def _lines_of(view: Any, along: int) -> Matrix:
+    lines, group_stride = -3 - along, view.strides[0] if len(view.sizes) == 3 else 0
+    return Matrix.of([view.sizes[lines]], [view.strides[lines]], view.sizes[along], 0, group_stride)
+
+
+def _largest_task(rows: int, columns: int) -> tuple[int, int]:
+    """There are tasks for every worker, even if one group should get all the rows."""
+    width = share_of(columns, parts_of(columns, MOST_COLUMNS), COLUMN_UNIT)
+    row_parts = parts_of(TASKS_PER_WORKER * torch.get_num_threads(), parts_of(columns, width))
+    return min(max(share_of(rows, row_parts, ROW_UNIT), FEWEST_ROWS), MOST_ROWS), width

@@ -1,0 +1,92 @@
+// Grouped products. Follows product.cpp: each task is a whole product of that file's, on one thread.
+
+namespace ag {
+
+struct Grouped {
+  Product task;                    // the largest
+  i64 groups, grouped_rows;        // the rows that the groups share out
+  i64 rows, columns, workers;      // of the result, or of each of its matrices
+
+  i64 column_parts() const { return pieces(columns, task.columns); }
+  i64 row_parts(i64 count) const { return pieces(count, task.rows); }
+  i64 bytes_per_worker() const { return round_up(product_scratch(task), 64); }
+};
+
+struct Range {
+  i64 begin, end;
+
+  i64 size() const { return end - begin; }
+  Range part(i64 number, i64 parts, i64 unit) const {
+    const i64 each = round_up(pieces(size(), parts), unit);
+    return {least(begin + number * each, end), least(begin + (number + 1) * each, end)};
+  }
+};
+
+// The rows behind the last group count as one more. As in a slice, an end may lie past the last row.
+static Range rows_of(const Grouped& g, const i32* ends, i64 group) {
+  const auto end_of = [&](i64 n) { return n < 0 ? 0 : n < g.groups ? least(ends[n], g.grouped_rows) : g.grouped_rows; };
+  return {end_of(group - 1), end_of(group)};
+}
+
+static void multiply_part(const Grouped& g, char* memory, Range rows, i64 column_part, i64 depth,
+                          const Stored* left, const Stored* right, Stored* out) {
+  const i64 column = column_part * g.task.columns;
+  Product p = g.task;
+  p.rows = rows.size(), p.columns = least(p.columns, g.columns - column), p.depth = depth;
+  out += rows.begin * g.columns + column;
+  if (!depth) {
+    for (i64 row = 0; row < p.rows; ++row) __builtin_memset(out + row * g.columns, 0, p.columns * sizeof *out);
+  } else if (p.rows) {
+    p.block_depth = least(p.block_depth, round_up(pieces(depth, pieces(depth, p.block_depth)), 32));
+    left += rows.begin * (p.left_across ? 1 : p.left.strides[3]);
+    right += column * (p.right_across ? 1 : p.right.strides[3]);
+    product(p, memory, left, right, nullptr, out);
+  }
+}
+
+extern "C" i64 grouped_product_scratch(const Grouped& g) { return g.workers * g.bytes_per_worker(); }
+
+extern "C" void grouped_product(const Grouped& g, char* memory, const Stored* rows, const Stored* matrices,
+                                const i32* ends, Stored* out) {
+  const auto row_parts = [&](i64 group) { return g.row_parts(rows_of(g, ends, group).size()); };
+  i64 parts = 0;
+  for (i64 group = 0; group <= g.groups; ++group) parts += row_parts(group);
+  share_out(parts * g.column_parts(), g.workers, [&](i64 task, i64 worker) {
+    i64 group = 0, part = task / g.column_parts();
+    while (part >= row_parts(group)) part -= row_parts(group++);
+    multiply_part(g, memory + worker * g.bytes_per_worker(),
+                  rows_of(g, ends, group).part(part, row_parts(group), ROWS), task % g.column_parts(),
+                  group < g.groups ? g.task.depth : 0, rows, matrices + group * g.task.right.batch_stride, out);
+  });
+}
+
+AG_EXPORT(grouped_product)
+
+extern "C" i64 grouped_outer_product_scratch(const Grouped& g) { return g.workers * g.bytes_per_worker(); }
+
+extern "C" void grouped_outer_product(const Grouped& g, char* memory, const Stored* left, const Stored* right,
+                                      const i32* ends, Stored* out) {
+  const i64 row_parts = g.row_parts(g.rows), tiles = row_parts * g.column_parts();
+  share_out(g.groups * tiles, g.workers, [&](i64 task, i64 worker) {
+    const i64 group = task / tiles, tile = task % tiles;
+    const Range depth = rows_of(g, ends, group);
+    multiply_part(g, memory + worker * g.bytes_per_worker(),
+                  Range{0, g.rows}.part(tile / g.column_parts(), row_parts, ROWS), tile % g.column_parts(),
+                  depth.size(), left + depth.begin * g.task.left.strides[3],
+                  right + depth.begin * g.task.right.strides[3], out + group * g.rows * g.columns);
+  });
+}
+
+AG_EXPORT(grouped_outer_product)
+
+// It runs before either pass, which then trust the ends with their addresses.
+extern "C" i64 check_ends_scratch(const Grouped&) { return 0; }
+
+extern "C" Failure check_ends_entry(void* const* pointers, const Grouped& g, void*) {
+  const i32* ends = static_cast<const i32*>(*pointers);
+  for (i64 group = 0; group < g.groups; ++group)
+    if (ends[group] < (group ? ends[group - 1] : 0)) return {true, group};
+  return {};
+}
+
+}  // namespace ag
