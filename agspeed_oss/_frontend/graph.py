@@ -21,7 +21,7 @@ from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord
 from agspeed_oss._trace.tracing import trace
 
-from . import hidden_writes, overlaps
+from . import admission, hidden_writes, overlaps
 from .programs import Programs
 from .second_derivatives import SecondDerivatives
 from .session import COMPILING, Session
@@ -46,8 +46,8 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
     record = GraphRecord(f"graph {len(session.record.graphs)}", location, session.recompile_cause)
     eager = _torch.as_in_eager(module)
     is_a_step = _torch.training_calls.is_a_step(module.graph)
-    if not is_a_step and _torch.may_be_differentiated_within(module):  # one node of autograd has no inside
-        record.eager_because = "torch.autograd.grad may need the path between two of its results"
+    if not is_a_step and (reason := _reason_to_stay_eager(session, module)):
+        record.eager_because = reason
         session.record.graphs.append(record)
         return eager
     try:
@@ -65,6 +65,18 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
         session.suspect(record.name, record.eager_because)
     session.record.graphs.append(record)
     return graph
+
+
+def _reason_to_stay_eager(session: Session, module: GraphModule) -> str | None:
+    if _torch.may_be_differentiated_within(module):  # one node of autograd has no inside
+        return "torch.autograd.grad may need the path between two of its results"
+    is_free_to_choose = session.options.backend == "auto" and session.options.memory_budget == 1
+    if not (is_free_to_choose and (reason := admission.refusal(module))):
+        return None
+    if session.random_verdicts.setdefault(_torch.frame_being_compiled(), "eager") != "eager":
+        return None
+    module.meta["fragment"].is_given_up = not admission.has_weights(module)
+    return reason
 
 
 def _for_another_overlap(session: Session, name: str, module: GraphModule, traces: int) -> Any:

@@ -21,6 +21,7 @@ from .batching import accept_batched_gradients
 from .changing_floats import float_carriers, pass_floats_as_tensors
 from .cpu_library import cpu_computes_natively, onednn_linear, parallel_for_address
 from .dynamo import (
+    Fragment,
     capture,
     frame_being_compiled,
     is_compiled_by_torch,

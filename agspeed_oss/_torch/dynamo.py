@@ -11,9 +11,11 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from traceback import FrameSummary
 from types import CodeType, FunctionType
 from typing import Any, Protocol
+from weakref import WeakSet
 
 import torch
 from torch.fx import GraphModule
@@ -26,6 +28,7 @@ from . import (
     changing_floats,
     eager_layers,
     needless_breaks,
+    passed_along,
     recurrent_layers,
     stand_ins,
 )
@@ -76,6 +79,15 @@ _CANNOT_RESUME = (
 _caller_numbers = itertools.count()
 
 
+@dataclass
+class Fragment:
+    """In the `meta` of a graph that is only a part of its call."""
+
+    earlier_graphs: int  # of its frame
+    is_a_layer: bool  # of torch.nn, by itself
+    is_given_up: bool = False  # the back end's answer: more graphs like this one are not worth tracing
+
+
 class Listener(Protocol):
     def tracing(self) -> contextlib.AbstractContextManager[None]: ...
     def suspect(self, what: str, reason: str) -> None: ...
@@ -106,15 +118,26 @@ def capture(
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
     tracing, traces, fruitful = threading.local(), Counter[Any](), {function.__code__}
+    barren: set[CodeType] = set()  # fruitless, and so is all that they call
     breaks: list[FrameSummary] = []
-    layers_seen: set[CodeType] = set()
+    eager_already = WeakSet[torch.nn.Module]()
 
     def compile_graph(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         steps.review(module)
-        if _does_work(module):
-            fruitful.add(tracing.code)
-        module.meta["is_the_whole_call"] = tracing.code is function.__code__ and _ends_the_frame(module)
-        return backend(module, inputs)
+        code, ends_the_frame, does_work = tracing.code, _ends_the_frame(module), _does_work(module)
+        fragment = Fragment(traces[code], tracing.is_a_layer)
+        module.meta["is_the_whole_call"] = code is function.__code__ and ends_the_frame
+        if not module.meta["is_the_whole_call"]:
+            module.meta["fragment"] = fragment
+        graph = backend(module, inputs)
+        # What follows a break, or what the frame is given to call, may be worth more than this graph.
+        if fragment.is_given_up and ends_the_frame and not tracing.has_callables:
+            barren.add(code)
+        if fragment.is_given_up and (ends_the_frame or not tracing.has_callables):
+            fruitful.discard(code)
+        elif does_work:
+            fruitful.add(code)
+        return graph
 
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     with argument_checks.left_on():
@@ -135,29 +158,43 @@ def capture(
         )
 
     def convert_layer(layer: torch.nn.Module, frame: Any, *args: Any) -> Any:
-        if frame.f_code not in layers_seen:
-            if (converted := convert_frame(frame, *args)).guarded_code is not None:
+        is_container = isinstance(layer, torch.nn.Sequential)  # its layers will answer for themselves
+        if layer not in eager_already:
+            is_at_a_break = not is_container and eager_layers.broke_the_graph(layer, frame, breaks)
+            with (
+                contextlib.nullcontext()
+                if is_at_a_break
+                else eager_layers.COMPILED_ALONE.applied(frame.f_code)
+            ):
+                converted = (convert_frame if is_at_a_break else convert)(frame, *args)
+            if converted.guarded_code is not None:
                 return converted
-            layers_seen.add(frame.f_code)
-            if eager_layers.broke_the_graph(layer, frame, breaks):
+            eager_already.add(layer)
+            if is_at_a_break:
                 listener.note_eager_layer(type(layer).__name__)
-            else:
+            elif not is_container and eager_layers.COMPILED_ALONE.obstacle:
                 listener.suspect(type(layer).__name__, _CANNOT_RESUME)
-        # Not for good, since other models must see it.
+        # Not for good, since other layers and other models must see it.
         return give_up(FrameAction.SKIP, for_good=False, callees=FrameAction.DEFAULT)
 
     @functools.wraps(convert_frame)
     def convert_or_report(frame: Any, *args: Any) -> Any:
-        code, known_breaks = frame.f_code, len(utils.graph_break_reasons)
-        if bookkeeping.is_bookkeeper(frame):
+        code = frame.f_code
+        is_fruitless = traces[code] >= _FRUITLESS_TRACES and code not in fruitful
+        if bookkeeping.is_bookkeeper(frame) or (is_fruitless and code in barren):
             return give_up(FrameAction.SKIP, for_good=False)
-        if bookkeeping.is_framework(frame) or (traces[code] >= _FRUITLESS_TRACES and code not in fruitful):
+        if bookkeeping.is_framework(frame) or is_fruitless:
             return give_up(FrameAction.SKIP, for_good=False, callees=FrameAction.DEFAULT)
         if (layer := eager_layers.layer_run_by(frame)) is not None:
             return convert_layer(layer, frame, *args)
         if trace_rules.check(code):  # torch's own, which Dynamo will decline at once
             return convert_frame(frame, *args)
-        tracing.code = code
+        return convert(frame, *args)
+
+    def convert(frame: Any, *args: Any) -> Any:
+        code, known_breaks = frame.f_code, len(utils.graph_break_reasons)
+        tracing.code, tracing.has_callables = code, any(map(callable, frame.f_locals.values()))
+        tracing.is_a_layer = eager_layers.layer_run_by(frame) is not None
         watch = NodeWatch(most_nodes, breaks_at_floats=max(traces.values(), default=0) >= _TRACES_FOR_FLOATS)
         try:
             with (
@@ -168,6 +205,7 @@ def capture(
                 _UNMARKED.applied(),
                 needless_breaks.LOGGING.applied(),
                 needless_breaks.UNOBSERVED_LEAVES.applied(),
+                passed_along.UNGUARDED.applied(),
                 bookkeeping.NEVER_INLINED.applied(),
                 bookkeeping.OPTIMIZERS_UNCHANGED.applied(),
                 argument_checks.KEPT_AS_CHECKS.applied(),

@@ -1,12 +1,32 @@
-"""Layers of torch.nn that run outside every graph. Dynamo passes over their frames without a word."""
+"""Layers of torch.nn that are called outside every graph. Dynamo would pass over their frames without a word.
+
+It gives up a frame with a break in a loop, such as one over experts, and each frame that calls it in a loop.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from traceback import FrameSummary
+from types import CodeType
 from typing import Any
 
 from torch import nn
+
+from .patches import Patch
+
+MOST_GRAPHS = 32  # for one class, whose layers may all differ in their sizes
+
+
+def _tracing_too(stock: Callable[..., bool], code: CodeType) -> Callable[..., bool]:
+    return lambda skipped, *more, **named: skipped is not code and stock(skipped, *more, **named)
+
+
+COMPILED_ALONE = Patch(
+    "lone layers",
+    loss="layers of torch.nn run eagerly around a graph break in a loop",
+    wraps={"torch._dynamo.trace_rules:check(obj)": _tracing_too},
+    settings={"torch._dynamo.config:recompile_limit": MOST_GRAPHS},
+)
 
 
 def layer_run_by(frame: Any) -> nn.Module | None:
@@ -15,7 +35,7 @@ def layer_run_by(frame: Any) -> nn.Module | None:
     ):
         return None
     layer = frame.f_locals.get("self")
-    return None if isinstance(layer, nn.Sequential | nn.Identity) else layer
+    return None if isinstance(layer, nn.Identity) else layer
 
 
 def broke_the_graph(layer: nn.Module, frame: Any, breaks: Iterable[FrameSummary]) -> bool:

@@ -40,6 +40,6 @@ def _with_stand_ins(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 ASKED_FIRST = Patch(
     "stand-ins",
-    loss="recurrent layers and a grouped product in fp32 run eagerly, and the graph breaks at every `bincount`",
+    loss="recurrent layers and a grouped product in fp32 run eagerly",
     wraps={"torch._dynamo.utils:run_node(tracer, node, args, kwargs)": _with_stand_ins},
 )

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import optimize, report
 from agspeed_oss._frontend import graph
+from agspeed_oss._torch import eager_layers
 
 compiled = partial(optimize, backend="cpp", strict=True)
 
@@ -129,7 +130,13 @@ def test_the_layers_around_an_eager_recurrent_one_are_compiled():
     assert [graph["gradient_rules"] for graph in found["graphs"]] == [["gelu"], ["gelu"]]
 
 
-def test_layers_that_dynamo_passes_over_are_reported():
+def test_a_layer_that_dynamo_passes_over_is_compiled_alone():
+    found = check(nn.Sequential(recurrent(nn.LSTM), nn.Softplus()), torch.randn(5, 4, 37), fallbacks=["LSTM"])
+    assert any("aten.log1p" in kernel["ops"] for kernel in found["kernels"])
+
+
+def test_it_is_reported_where_that_cannot_be_done(monkeypatch):
+    monkeypatch.setitem(vars(eager_layers.COMPILED_ALONE), "obstacle", "torch has changed")
     model, x = nn.Sequential(recurrent(nn.LSTM), nn.Softplus()), torch.randn(5, 4, 37)
     with pytest.raises(RuntimeError, match="cannot compile Softplus"):
         compiled(copy.deepcopy(model))(x)

@@ -1,0 +1,67 @@
+"""Which fragments of a call can repay their start-up, judged from Dynamo's graph before any is spent on it.
+
+A fragment lies between graph breaks. A detector has a dozen that resize images and match boxes.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.program import leaves
+
+TOO_SMALL = "it is too small to repay its start-up"
+KEEPS_CHANGING = "it keeps changing, and has been compiled twice"
+
+COMPILATIONS = 2  # of one frame: for its first sizes, and then for any
+REPAID_WITHIN = 2000  # calls
+# In seconds. They are rough, since the fragments of real models lie far to either side.
+START_UP, START_UP_PER_OP = 0.5, 0.01
+GAIN_PER_OP, GAIN_PER_BYTE = 2e-6, 1e-10
+PASSES_WITH_BACKWARD = 3
+
+
+def refusal(module: GraphModule) -> str | None:
+    """A part of the model proper gets the benefit of the doubt, but not for an expert without tokens, say."""
+    fragment: _torch.Fragment | None = module.meta.get("fragment")
+    if fragment is None or _torch.saved_tensor_hooks_are_active():  # a checkpoint must save the same twice
+        return None
+    is_late = fragment.earlier_graphs >= COMPILATIONS
+    if has_weights(module):
+        return TOO_SMALL if (is_late or fragment.is_a_layer) and not _repays(module) else None
+    if not _repays(module):
+        return TOO_SMALL
+    # Torch traces anew for a size of 0 or 1, so for each choice of the images that have a single box.
+    return KEEPS_CHANGING if is_late else None
+
+
+def has_weights(module: GraphModule) -> bool:
+    inputs = (tensor for node in module.graph.find_nodes(op="placeholder") for tensor in _tensors(node))
+    return any(isinstance(tensor, torch.nn.Parameter) for tensor in inputs)
+
+
+def _repays(module: GraphModule) -> bool:
+    ops = [node for node in _torch.nodes_in(module) if node.op.startswith("call") and _tensors(node)]
+    return REPAID_WITHIN * sum(map(_gain, ops)) >= START_UP + START_UP_PER_OP * len(ops)
+
+
+def _gain(node: Node) -> float:
+    """If the op were fused away: a call, and a pass over its largest tensor."""
+    results = _tensors(node)
+    operands = [tensor for source in node.all_input_nodes for tensor in _tensors(source)]
+    is_a_view = all(_torch.base_of(tensor) is not tensor for tensor in results)
+    touched = [] if is_a_view else [t for t in (*results, *operands) if not isinstance(t, torch.nn.Parameter)]
+    seconds = GAIN_PER_OP + GAIN_PER_BYTE * max(map(_bytes, touched), default=0)
+    return seconds * (PASSES_WITH_BACKWARD if any(tensor.requires_grad for tensor in results) else 1)
+
+
+def _tensors(node: Node) -> list[Any]:
+    return [leaf for leaf in leaves(node.meta.get("example_value")) if isinstance(leaf, torch.Tensor)]
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return math.prod(map(_torch.example_size_of, tensor.shape)) * tensor.itemsize
