@@ -175,7 +175,7 @@ def test_convolutions_that_are_cut_into_blocks(build, groups, channels):
 
 
 @settings(EXAMPLES, max_examples=25)
-@given(st.data(), st.sampled_from([[], [1], [2], [3]]), st.booleans())
+@given(st.data(), st.sampled_from([[], [1], [3], [3]]), st.booleans())
 def test_winograd(build, data, slices, transposed):
     taps, ones = [*slices, 3, 3], [1] * (len(slices) + 2)
     sizes, padding = ([data.draw(st.integers(0, most)) for _ in taps] for most in (8, 3))
@@ -227,14 +227,15 @@ def exact_attention(query, key, value, mask, seed, probability, causal, scale):
 @EXAMPLES
 @given(
     st.sampled_from([(1, 1), (2, 2), (4, 2)]),
-    st.tuples(st.integers(1, 210), st.integers(1, 140)),
+    st.tuples(st.integers(1, 210), st.integers(1, 200)),
     st.tuples(*[st.sampled_from([1, 7, 32, 80])] * 2),
-    st.sampled_from([None, "keys", "scores", "padding"]),
+    st.sampled_from([None, "keys", "scores", "padding", "window"]),
     st.sampled_from([0.0, 0.3]),
     st.booleans(),
     st.sampled_from([None, 0.1]),
+    st.sampled_from([1, 3, 64]),
 )
-def test_attention(build, heads, lengths, widths, masked, probability, causal, scale):
+def test_attention(build, heads, lengths, widths, masked, probability, causal, scale, threads):
     dtype, binary = build
     shapes = [
         (heads[0], lengths[0], widths[0]),
@@ -243,7 +244,10 @@ def test_attention(build, heads, lengths, widths, masked, probability, causal, s
     ]
     inputs = [among_nans(2, *shape, dtype=dtype) for shape in shapes]
     mask_shapes = {"keys": (2, 1, 1, lengths[1]), "scores": lengths, "padding": (2, heads[0], *lengths)}
-    mask = masked and among_nans(*mask_shapes[masked], dtype=dtype)
+    mask = masked and among_nans(*mask_shapes.get(masked, lengths), dtype=dtype)
+    if masked == "window":  # it moves backwards too, and off the keys
+        centres = torch.linspace(0, 2 * lengths[1], lengths[0]).sub(1.2 * lengths[1]).abs()
+        mask[(torch.arange(lengths[1]) - centres[:, None]).abs() > 9] = -math.inf
     if masked == "padding":  # each head and each query ends elsewhere
         ends = torch.rand(2, heads[0], 1, 1) * torch.rand(lengths[0], 1) * lengths[1]
         mask[torch.arange(lengths[1]) >= ends] = -math.inf
@@ -252,21 +256,21 @@ def test_attention(build, heads, lengths, widths, masked, probability, causal, s
     seed = torch.tensor(0x1234_5678_9ABC_DEF0) if probability else None
     rest = mask, seed, probability, causal, scale
 
-    leaves = [x.double().requires_grad_() for x in inputs]
-    exact = exact_attention(*leaves, *rest)
+    scores = (2, heads[0], *lengths)
+    leaves = [x.double().requires_grad_() for x in [*inputs, *([mask.expand(scores)] if masked else [])]]
+    exact = exact_attention(*leaves[:3], masked and leaves[3], *rest[1:])
     grad = among_nans(*exact.shape, dtype=dtype)
     exact = [exact.detach(), *torch.autograd.grad(exact, leaves, grad.double())]
     routine, results = (
         (attention.prepare, binary(attention.SOURCE)),
         [unwritten(x.contiguous(), dtype) for x in exact],
     )
-    by_routine(*routine, attention.attention, results[0], *inputs, *rest)
-    by_routine(*routine, attention.attention_backward, results[1:], grad, *inputs, *rest)
-    ways = [results]
-    if probability:
-        ways.append(
-            (attention.attention(*inputs, *rest), *attention.attention_backward(grad, *inputs, *rest))
-        )
+    for_backward = grad, *inputs, *rest, bool(masked)
+    with mock.patch("torch.get_num_threads", lambda: threads):
+        by_routine(*routine, attention.attention, results[0], *inputs, *rest)
+        by_routine(*routine, attention.attention_backward, [*results[1:], None][:4], *for_backward)
+    in_aten = attention.attention(*inputs, *rest), *attention.attention_backward(*for_backward)
+    ways = [results, in_aten[: len(exact)]]
     for results in ways:
         for found, wanted in zip(results, exact, strict=True):
             assert_rounded(found, wanted, roundings=8)

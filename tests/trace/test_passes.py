@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Net, check, check_calls, launches, library_calls, run
+from harness import Net, check, check_calls, launches, library_calls, ours_at_any_size, run
 from torch import nn
 from torch.autograd import forward_ad
 
@@ -200,6 +200,18 @@ def test_attention_with_dropout_is_one_op_whose_backward_uses_its_mask():
         "agspeed_graph.attention",
         "agspeed_graph.attention_backward",
     }
+
+
+@PRECISIONS
+def test_attention_with_a_learned_bias_or_two_widths_gets_our_op(context):
+    def forward(q, k, v, for_each_head, for_each_query):
+        biased = [F.scaled_dot_product_attention(q, k, v, bias) for bias in (for_each_head, for_each_query)]
+        return biased, F.scaled_dot_product_attention(q, k, v[..., :5])
+
+    shapes = (2, 3, 19, 8), (2, 3, 23, 8), (2, 3, 23, 8), (1, 3, 19, 23), (19, 1)
+    with ours_at_any_size():
+        found = check(forward, *map(torch.randn, shapes), context=context)
+    assert library_calls(found) == {"agspeed_graph.attention", "agspeed_graph.attention_backward"}
 
 
 @PRECISIONS

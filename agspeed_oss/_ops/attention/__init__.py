@@ -1,4 +1,4 @@
-"""Attention. With dropout on a CPU it is an `op` of ours, and otherwise one of ATen's fused ones."""
+"""Attention. It is one of ATen's fused ops, or on a CPU an `op` of ours where ATen has none."""
 
 import torch
 

@@ -1,4 +1,4 @@
-// Attention with a mask, causality, dropout and grouped keys. Scores exist only for a few queries at a time.
+// Attention with a bias, causality, dropout and grouped keys. Scores exist only for a few queries at a time.
 //
 // Those are whole rows, so backward can repeat the softmax and needs nothing that forward computed.
 
@@ -16,18 +16,59 @@ struct Heads {
 
 struct Attention {
   Heads query, key, value, mask, out;  // in backward, `out` is the result's gradient
-  Heads extra[3];                      // the logarithms of the sums; or the three gradients
+  Heads extra[4];                      // the logarithms of the sums; or the gradients
   i64 batches, heads, key_heads, queries, keys, width, value_width;
-  i64 unmasked;  // the mask hides all later keys, as it does with padding
-  i64 causal, drop_threshold, task_queries, workers;
+  i64 causal, drop_threshold;
+  i64 parts, block_queries, workers;  // see `Task`
   f64 scale, kept_scale;
 
-  i64 visible(i64 query_end) const { return causal ? least(unmasked, query_end) : unmasked; }
-  i64 pitch() const { return round_up(keys, 2 * W) + 2 * W; }
+  i64 group() const { return heads / key_heads; }
+  i64 tasks() const { return batches * key_heads * parts; }
+  i64 widest() const { return round_up(most(width, value_width), W); }
+  i64 pitch() const { return round_up(keys, 2 * W) + 3 * W; }  // odd in vectors, to spread over cache sets
 };
 
-constexpr i64 BLOCK = 2 * BAND;  // queries whose share of the keys' gradients is added at once
 constexpr f32 INFINITE = __builtin_inff();
+
+// Neighbouring queries of one head.
+struct Queries {
+  i64 batch, head, first, count;
+
+  template <class T>
+  T* in(const Heads& heads, T* data, i64 row = 0) const {
+    return heads.at(data, batch, head, first + row);
+  }
+  Queries strip(i64 row) const { return {batch, head, first + row, least(ROWS, count - row)}; }
+};
+
+// The queries that attend to one head of keys come in blocks, which are dealt out to `parts` tasks. The deal
+// goes back and forth, so that the tasks are even under a causal mask too.
+struct Task {
+  const Attention& p;
+  const i64 number, part = number % p.parts, key_head = number / p.parts % p.key_heads,
+                    batch = number / p.parts / p.key_heads;
+
+  template <class Body>
+  void for_blocks(Body body) const {
+    for (i64 round = 0;; ++round) {
+      const i64 block = round * p.parts + (round % 2 ? p.parts - 1 - part : part);
+      const i64 first = block / p.group() * p.block_queries, head = key_head * p.group() + block % p.group();
+      if (first >= p.queries) return;
+      body(Queries{batch, head, first, least(p.block_queries, p.queries - first)});
+    }
+  }
+};
+
+// The keys that some queries may see lie in here. It begins with a panel.
+struct Span {
+  i64 begin, end;
+
+  Span with(Span other) const { return {least(begin, other.begin), most(end, other.end)}; }
+  // For one of those queries.
+  Span of(const Attention& p, i64 query) const {
+    return {begin, p.causal ? most(begin, least(end, query + 1)) : end};
+  }
+};
 
 // The same bits as `scramble` in _ops/dropout.py.
 struct Dropout {
@@ -51,25 +92,33 @@ struct Dropout {
   }
 };
 
-// Turns a row of products into scores, with -inf past the first `count`, and returns the largest.
-static f32x score(const Attention& p, f32* row, const Stored* mask, i64 count) {
+// Turns a row of products into scores, with -inf after the span, and returns the largest.
+static f32x score(const Attention& p, f32* row, const Stored* mask, Span span) {
   f32x largest = splat(-INFINITE);
   const f32x scale = splat<f32>(p.scale);
-  for_vectors(count, [&](i64 at, int lanes) AG_ALWAYS {
-    f32x scores = rounded_product(load_floats(row + at), scale);
-    if (mask) scores += load<Element>(mask + at, 1, lanes);
+  for_vectors(span.end - span.begin, [&](i64 at, int lanes) AG_ALWAYS {
+    f32x scores = rounded_product(load_floats(row + span.begin + at), scale);
+    if (mask) scores += load<Element>(mask + span.begin + at, 1, lanes);
     scores = first_lanes(scores, lanes, splat(-INFINITE));
-    store_floats(row + at, scores);
+    store_floats(row + span.begin + at, scores);
     largest = scores > largest ? scores : largest;  // a NaN reaches the result through its own exp
   });
   largest = Reduction<f32x, maximum>{largest}.across_lanes();
   return largest == -INFINITE ? f32x{} : largest;  // a row that may see nothing gives zeros
 }
 
+// `exp` of a score's distance from the largest. Below e^-64 it is 0, which keeps subnormals out of the products.
+AG_INLINE f32x weight_of(f32x distance) {
+  const Mask vanishes = distance < -64.0f;
+  return vanishes ? f32x{} : detail::exp_in_range(vanishes ? f32x{} : distance);
+}
+
 AG_INLINE f32 sum_of(f32x lanes) { return Reduction<f32x, add>{f32x{}, lanes}.across_lanes()[0]; }
 
-AG_INLINE void clear(Stored* row, i64 begin, i64 end) {
-  for (i64 at = round_up(begin, W); at < end; at += W) store<Element>(row + at, 1, W, f32x{});
+// Zeros in the vectors of `whole` that `filled` does not touch, and after them to complete a pair.
+AG_INLINE void clear(Stored* row, Span whole, Span filled) {
+  for (i64 at = whole.begin; at < filled.begin; at += W) store<Element>(row + at, 1, W, f32x{});
+  for (i64 at = round_up(filled.end, W); at <= whole.end; at += W) store<Element>(row + at, 1, W, f32x{});
 }
 
 static void write_rows(const f32* sums, i64 pitch, i64 rows, i64 width, const f32* factors, Stored* to,
@@ -81,21 +130,62 @@ static void write_rows(const f32* sums, i64 pitch, i64 rows, i64 width, const f3
     });
 }
 
+struct Inputs {
+  const Stored *query, *key, *value, *mask;
+  const i64* seed;
+
+  const Stored* mask_row(const Attention& p, const Queries& queries, i64 row) const {
+    return mask ? queries.in(p.mask, mask, row) : nullptr;
+  }
+
+  // Without the first and the last keys, where all of the queries are kept from them, as by a window or padding.
+  Span span_of(const Attention& p, const Queries& queries) const {
+    const i64 limit = p.causal ? least(p.keys, queries.first + queries.count) : p.keys;
+    if (!mask) return {0, limit};
+    Span span{limit, 0};
+    for (i64 r = p.mask.row_stride ? queries.count : 1; r--;) {
+      const auto hides = [&, row = mask_row(p, queries, r)](i64 at) AG_ALWAYS {
+        const int lanes = least(W, limit - at);
+        return is_zero(first_lanes<Mask>(load<Element>(row + at, 1, lanes) != -INFINITE, lanes, Mask{}));
+      };
+      i64 begin = 0, end = round_up(limit, W);
+      while (end > span.end && hides(end - W)) end -= W;
+      while (begin < span.begin && hides(begin)) begin += W;
+      span = span.with({begin, end});
+    }
+    return span.begin < span.end ? Span{span.begin / PANEL * PANEL, least(span.end, limit)} : Span{0, 1};
+  }
+};
+
 // What both passes need. Each is constructed once for each task.
 struct Pass {
   const Attention& p;
-  const i64 widest = round_up(most(p.width, p.value_width), W), longest = most(p.pitch(), widest);
+  const i64 pitch = p.pitch(), widest = p.widest(), longest = most(pitch, widest);
+  Span* spans;  // of each strip of the task, in order
   u32 *keys_as_columns, *strip;
   f32 *scores, *results;
   Stored* spare;
 
   Pass(const Attention& p, Scratch& scratch)
       : p(p),
+        spans(scratch.take<Span>(pieces(p.group() * pieces(p.queries, p.block_queries), p.parts) *
+                                 pieces(p.block_queries, ROWS))),
         keys_as_columns(scratch.take<u32>(Panels::size(words(p.width), p.keys))),
         strip(scratch.take<u32>(strip_size(longest))),
-        scores(scratch.take<f32>(ROWS * p.pitch())),
+        scores(scratch.take<f32>(ROWS * pitch)),
         results(scratch.take<f32>(ROWS * widest)),
         spare(scratch.take<Stored>(2 * (longest + 2 * W))) {}
+
+  // Returns how many keys the task needs.
+  i64 find_spans(const Inputs& in, const Task& task) const {
+    i64 used = 1;
+    Span* span = spans;
+    task.for_blocks([&](const Queries& block) {
+      for (i64 row = 0; row < block.count; row += ROWS, ++span)
+        *span = in.span_of(p, block.strip(row)), used = most(used, span->end);
+    });
+    return used;
+  }
 
   static Panels as_columns(const Matrix& matrix, const Stored* data, u32* to) {
     return pack_transposed(Reader(matrix, data, 0, 0, matrix.run), matrix.lines(), to);
@@ -105,34 +195,26 @@ struct Pass {
     return pack_across(Reader(matrix, data, 0, 0, matrix.run), matrix.lines(), width, to, spare);
   }
 
-  void rows_times(const Matrix& matrix, const Stored* data, const Panels& right, i64 columns, f32* to,
-                  i64 pitch) const {
+  Strip as_strip(const Matrix& matrix, const Stored* data) const {
     Reader reader(matrix, data, 0, 0, matrix.run);
-    multiply(next_strip(reader, matrix, matrix.lines(), strip, spare), right, words(matrix.run), columns, to,
-             pitch, false);
-  }
-};
-
-struct Inputs {
-  const Stored *query, *key, *value, *mask;
-  const i64* seed;
-
-  const Stored* mask_row(const Attention& p, i64 batch, i64 head, i64 row) const {
-    return mask ? p.mask.at(mask, batch, head, row) : nullptr;
+    return next_strip(reader, matrix, matrix.lines(), strip, spare);
   }
 
-  // The problem for some heads and queries, without the last keys that none of them may see.
-  Attention trimmed(Attention p, i64 batch, i64 head, i64 heads, i64 query, i64 queries) const {
-    if (!mask) return p;
-    p.unmasked = 1;
-    for (i64 h = 0; h < (p.mask.head_stride ? heads : 1); ++h)
-      for (i64 q = 0; q < (p.mask.row_stride ? queries : 1); ++q) {
-        const Stored* row = mask_row(p, batch, head + h, query + q);
-        i64 end = p.keys;
-        while (end > p.unmasked && load_one<Element>(row + end - 1)[0] == -INFINITE) --end;
-        p.unmasked = end;
-      }
-    return p;
+  // Fills the span of each row with the products of a query, or its gradient, and the keys, or the values.
+  void compare(Strip left, const Panels& right, Span span, f32* rows) const {
+    for (i64 column = span.begin; column < span.end; column += PANEL)
+      multiply_panel(left, right, right.depth, column, span.end, rows, pitch, false);
+  }
+
+  // results[row] = the sum over the span of factors[row][key] * right[key]
+  void mix(const Stored* factors, i64 rows, const Panels& right, Span span) const {
+    const i64 depth = words(span.end - span.begin);
+    const Strip left = as_strip(Matrix::plain(rows, pitch, depth * PER_WORD), factors + span.begin);
+    for (i64 column = 0; column < right.columns; column += PANEL) {
+      const Panels panel{right.words + right.offset(span.begin / PER_WORD, column), depth,
+                         right.columns - column, PANEL};
+      multiply_panel(left, panel, depth, 0, panel.columns, results + column, widest, false);
+    }
   }
 };
 
@@ -143,155 +225,180 @@ struct Forward : Pass {
   Forward(const Attention& p, Scratch& scratch)
       : Pass(p, scratch),
         values_as_depth(scratch.take<u32>(Panels::size(words(p.keys), p.value_width))),
-        weights(scratch.take<Stored>(ROWS * p.pitch())) {}
+        weights(scratch.take<Stored>(ROWS * pitch)) {}
 
-  void run(const Inputs& in, i64 batch, i64 head, i64 begin, i64 end, Stored* out, f32* logarithms) const {
-    const i64 key_head = head / (p.heads / p.key_heads), pitch = p.pitch(), used = p.visible(end);
+  void run(const Inputs& in, const Task& task, Stored* out, f32* logarithms) const {
+    const i64 used = find_spans(in, task);
     const Panels keys =
-        as_columns(p.key.matrix(used, p.width), p.key.at(in.key, batch, key_head), keys_as_columns);
-    const Panels values =
-        as_depth(p.value.matrix(used, p.value_width), p.value.at(in.value, batch, key_head), values_as_depth);
-
-    for (i64 first = begin; first < end; first += ROWS) {
-      const i64 rows = least(ROWS, end - first), seen = p.visible(first + rows);
-      rows_times(p.query.matrix(rows, p.width), p.query.at(in.query, batch, head, first), keys, seen, scores,
-                 pitch);
-      f32x largest[ROWS];
-      f32 factors[ROWS];
-      for (i64 r = 0; r < rows; ++r)
-        largest[r] =
-            score(p, scores + r * pitch, in.mask_row(p, batch, head, first + r), p.visible(first + r + 1));
-      for (i64 r = 0; r < rows; ++r) {
-        const Dropout dropout(p, in.seed, batch, head, first + r);
-        const i64 count = p.visible(first + r + 1);
-        f32x sum{};
-        for (i64 at = 0; at < count; at += W) {
-          const f32x weight = exp(load_floats(scores + r * pitch + at) - largest[r]);
-          sum += weight;
-          store<Element>(weights + r * pitch + at, 1, W,
-                         in.seed ? select(dropout.keeps(at), weight, f32x{}) : weight);
-        }
-        clear(weights + r * pitch, count, seen + 1);
-        const f32 found = sum_of(sum), total = found == 0 ? 1 : found;
-        factors[r] = f32(p.kept_scale) / total;
-        if (logarithms)
-          *p.extra[0].at(logarithms, batch, head, first + r) = largest[r][0] + __builtin_logf(total);
+        as_columns(p.key.matrix(used, p.width), p.key.at(in.key, task.batch, task.key_head), keys_as_columns);
+    const Panels values = as_depth(p.value.matrix(used, p.value_width),
+                                   p.value.at(in.value, task.batch, task.key_head), values_as_depth);
+    const Span* span = spans;
+    task.for_blocks([&](const Queries& block) {
+      for (i64 row = 0; row < block.count; row += ROWS, ++span) {
+        const Queries queries = block.strip(row);
+        f32 factors[ROWS];
+        compare(as_strip(p.query.matrix(queries.count, p.width), queries.in(p.query, in.query)), keys, *span,
+                scores);
+        softmax(in, queries, *span, factors, logarithms);
+        mix(weights, queries.count, values, *span);
+        write_rows(results, widest, queries.count, p.value_width, factors, queries.in(p.out, out),
+                   p.out.row_stride);
       }
-      rows_times(Matrix::plain(rows, pitch, round_up(seen, PER_WORD)), weights, values, p.value_width,
-                 results, widest);
-      write_rows(results, widest, rows, p.value_width, factors, p.out.at(out, batch, head, first),
-                 p.out.row_stride);
+    });
+  }
+
+  // Fills `weights`, which still lack each row's factor.
+  void softmax(const Inputs& in, const Queries& queries, Span span, f32* factors, f32* logarithms) const {
+    f32x largest[ROWS];
+    for (i64 r = 0; r < queries.count; ++r)
+      largest[r] = score(p, scores + r * pitch, in.mask_row(p, queries, r), span.of(p, queries.first + r));
+    for (i64 r = 0; r < queries.count; ++r) {
+      const Dropout dropout(p, in.seed, queries.batch, queries.head, queries.first + r);
+      const Span seen = span.of(p, queries.first + r);
+      const f32x shift = largest[r];
+      const f32* from = scores + r * pitch;
+      Stored* to = weights + r * pitch;
+      f32x sum{};
+      either_way(in.seed, [&](bool drops) AG_ALWAYS {
+        for (i64 at = seen.begin; at < seen.end; at += W) {
+          const f32x weight = weight_of(load_floats(from + at) - shift);
+          sum += weight;
+          store<Element>(to + at, 1, W, drops ? select(dropout.keeps(at), weight, f32x{}) : weight);
+        }
+      });
+      clear(to, span, seen);
+      const f32 found = sum_of(sum), total = found == 0 ? 1 : found;
+      factors[r] = f32(p.kept_scale) / total;
+      if (logarithms) *queries.in(p.extra[0], logarithms, r) = shift[0] + __builtin_logf(total);
     }
   }
 };
 
+struct Gradients {
+  Stored *query, *key, *value, *mask;
+};
+
+// A task's share of the gradients of the keys, followed by that of the values.
+static i64 sums_size(const Attention& p) { return round_up(p.keys, ROWS) * p.widest(); }
+
+static void write_sums(const Task& task, const f32* sums, i64 first, i64 count, const Gradients& out) {
+  const Attention& p = task.p;
+  write_rows(sums + first * p.widest(), p.widest(), count, p.width, nullptr,
+             p.extra[1].at(out.key, task.batch, task.key_head, first), p.extra[1].row_stride);
+  write_rows(sums + sums_size(p) + first * p.widest(), p.widest(), count, p.value_width, nullptr,
+             p.extra[2].at(out.value, task.batch, task.key_head, first), p.extra[2].row_stride);
+}
+
 struct Backward : Pass {
   u32 *values_as_columns, *keys_as_depth, *block_as_depth, *bands;
-  f32 *weight_gradients, *key_sums, *value_sums;
+  f32 *weight_gradients, *own_sums;
   Stored *weights, *score_gradients;
 
   Backward(const Attention& p, Scratch& scratch)
       : Pass(p, scratch),
         values_as_columns(scratch.take<u32>(Panels::size(words(p.value_width), p.keys))),
         keys_as_depth(scratch.take<u32>(Panels::size(words(p.keys), p.width))),
-        block_as_depth(scratch.take<u32>(Panels::size(words(BLOCK), widest))),
-        bands(scratch.take<u32>(Panels::size(words(BLOCK), p.keys))),
-        weight_gradients(scratch.take<f32>(ROWS * p.pitch())),
-        key_sums(scratch.take<f32>(sums_size())),
-        value_sums(scratch.take<f32>(sums_size())),
-        weights(scratch.take<Stored>(BLOCK * p.pitch())),
-        score_gradients(scratch.take<Stored>(BLOCK * p.pitch())) {}
+        block_as_depth(scratch.take<u32>(Panels::size(words(p.block_queries), widest))),
+        bands(scratch.take<u32>(same<Stored, f32> ? 0 : Panels::size(words(p.block_queries), p.keys))),
+        weight_gradients(scratch.take<f32>(ROWS * pitch)),
+        own_sums(scratch.take<f32>(p.parts > 1 ? 0 : 2 * sums_size(p))),
+        weights(scratch.take<Stored>(p.block_queries * pitch)),
+        score_gradients(scratch.take<Stored>(p.block_queries * pitch)) {}
 
-  i64 sums_size() const { return round_up(p.keys, ROWS) * widest; }
-
-  void run(const Inputs& in, const Stored* grad, i64 batch, i64 key_head, Stored* const (&out)[3]) const {
-    const i64 pitch = p.pitch(), group = p.heads / p.key_heads;
-    const Matrix key_matrix = p.key.matrix(p.unmasked, p.width);
-    const Stored* key = p.key.at(in.key, batch, key_head);
+  void run(const Inputs& in, const Stored* grad, const Task& task, f32* sums, const Gradients& out) const {
+    const i64 used = find_spans(in, task);
+    const Matrix key_matrix = p.key.matrix(used, p.width);
+    const Stored* key = p.key.at(in.key, task.batch, task.key_head);
     const Panels keys = as_columns(key_matrix, key, keys_as_columns),
                  deep_keys = as_depth(key_matrix, key, keys_as_depth);
-    const Panels values = as_columns(p.value.matrix(p.unmasked, p.value_width),
-                                     p.value.at(in.value, batch, key_head), values_as_columns);
-    __builtin_memset(key_sums, 0, sums_size() * sizeof(f32));
-    __builtin_memset(value_sums, 0, sums_size() * sizeof(f32));
+    const Panels values = as_columns(p.value.matrix(used, p.value_width),
+                                     p.value.at(in.value, task.batch, task.key_head), values_as_columns);
+    __builtin_memset(sums, 0, 2 * sums_size(p) * sizeof(f32));
 
-    for (i64 head = key_head * group; head < (key_head + 1) * group; ++head) {
-      for (i64 block = 0; block < p.queries; block += BLOCK) {
-        const i64 end = least(block + BLOCK, p.queries), block_seen = p.visible(end);
-        for (i64 first = block; first < end; first += ROWS) {
-          const i64 rows = least(ROWS, end - first), seen = p.visible(first + rows),
-                    place = (first - block) * pitch;
-          rows_times(p.query.matrix(rows, p.width), p.query.at(in.query, batch, head, first), keys, seen,
-                     scores, pitch);
-          rows_times(p.out.matrix(rows, p.value_width), p.out.at(grad, batch, head, first), values, seen,
-                     weight_gradients, pitch);
-          through_softmax(in, batch, head, first, rows, block_seen, place);
-          rows_times(Matrix::plain(rows, pitch, round_up(seen, PER_WORD)), score_gradients + place, deep_keys,
-                     p.width, results, widest);
-          write_rows(results, widest, rows, p.width, nullptr, p.extra[0].at(out[0], batch, head, first),
-                     p.extra[0].row_stride);
-        }
-        add_transposed(weights, block_seen, p.out.matrix(end - block, p.value_width),
-                       p.out.at(grad, batch, head, block), value_sums);
-        add_transposed(score_gradients, block_seen, p.query.matrix(end - block, p.width),
-                       p.query.at(in.query, batch, head, block), key_sums);
+    const Span* span = spans;
+    task.for_blocks([&](const Queries& block) {
+      Span whole = *span;
+      for (i64 n = 1; n < pieces(block.count, ROWS); ++n) whole = whole.with(span[n]);
+      for (i64 row = 0; row < block.count; row += ROWS, ++span) {
+        const Queries queries = block.strip(row);
+        compare(as_strip(p.query.matrix(queries.count, p.width), queries.in(p.query, in.query)), keys, *span,
+                scores);
+        compare(as_strip(p.out.matrix(queries.count, p.value_width), queries.in(p.out, grad)), values, *span,
+                weight_gradients);
+        through_softmax(in, queries, *span, whole, row * pitch, out.mask);
+        mix(score_gradients + row * pitch, queries.count, deep_keys, *span);
+        write_rows(results, widest, queries.count, p.width, nullptr, queries.in(p.extra[0], out.query),
+                   p.extra[0].row_stride);
       }
-    }
-    write_rows(key_sums, widest, p.keys, p.width, nullptr, p.extra[1].at(out[1], batch, key_head),
-               p.extra[1].row_stride);
-    write_rows(value_sums, widest, p.keys, p.value_width, nullptr, p.extra[2].at(out[2], batch, key_head),
-               p.extra[2].row_stride);
+      add_transposed(score_gradients, whole, p.query.matrix(block.count, p.width), block.in(p.query, in.query),
+                     sums);
+      add_transposed(weights, whole, p.out.matrix(block.count, p.value_width), block.in(p.out, grad),
+                     sums + sums_size(p));
+    });
   }
 
-  // Fills rows of `weights` and `score_gradients`, from `place` on, with zeros up to `seen`.
-  void through_softmax(const Inputs& in, i64 batch, i64 head, i64 first, i64 rows, i64 seen,
-                       i64 place) const {
-    const i64 pitch = p.pitch();
+  // Fills `whole` in rows of `weights` and `score_gradients`, from `place` on.
+  void through_softmax(const Inputs& in, const Queries& queries, Span span, Span whole, i64 place,
+                       Stored* for_mask) const {
     const f32 scale = p.scale, kept_scale = p.kept_scale;
     f32x largest[ROWS];
     f32 shares[ROWS], means[ROWS];
-    for (i64 r = 0; r < rows; ++r)
-      largest[r] =
-          score(p, scores + r * pitch, in.mask_row(p, batch, head, first + r), p.visible(first + r + 1));
-    for (i64 r = 0; r < rows; ++r) {
-      const Dropout dropout(p, in.seed, batch, head, first + r);
-      f32 *row = scores + r * pitch, *gradients = weight_gradients + r * pitch;
+    for (i64 r = 0; r < queries.count; ++r)
+      largest[r] = score(p, scores + r * pitch, in.mask_row(p, queries, r), span.of(p, queries.first + r));
+    for (i64 r = 0; r < queries.count; ++r) {
+      const Dropout dropout(p, in.seed, queries.batch, queries.head, queries.first + r);
+      const Span seen = span.of(p, queries.first + r);
+      const f32x shift = largest[r];
+      f32 *row = scores + r * pitch + seen.begin, *gradients = weight_gradients + r * pitch + seen.begin;
       f32x sum{}, moment{};
-      for_vectors(p.visible(first + r + 1), [&](i64 at, int lanes) AG_ALWAYS {
-        const f32x weight = exp(load_floats(row + at) - largest[r]);
-        const Mask kept = in.seed ? dropout.keeps(at) : splat(-1);
-        const f32x gradient =
-            first_lanes(select(kept, load_floats(gradients + at) * kept_scale, f32x{}), lanes, f32x{});
-        sum += weight, moment += weight * gradient;
-        store_floats(row + at, select(kept, weight, -weight));  // the sign remembers the mask
-        store_floats(gradients + at, gradient);
+      either_way(in.seed, [&](bool drops) AG_ALWAYS {
+        for_vectors(seen.end - seen.begin, [&](i64 at, int lanes) AG_ALWAYS {
+          const f32x weight = weight_of(load_floats(row + at) - shift);
+          f32x gradient = first_lanes(load_floats(gradients + at), lanes, f32x{});
+          const Mask kept = drops ? dropout.keeps(seen.begin + at) : splat(-1);
+          if (drops) gradient = select(kept, gradient * kept_scale, f32x{});
+          sum += weight, moment += weight * gradient;
+          store_floats(row + at, select(kept, weight, -weight));  // the sign remembers the mask
+          if (drops || lanes < W) store_floats(gradients + at, gradient);
+        });
       });
       const f32 total = sum_of(sum);
       shares[r] = total == 0 ? 1 : 1 / total, means[r] = sum_of(moment) * shares[r];
     }
-    for (i64 r = 0; r < rows; ++r, place += pitch) {
-      const i64 count = p.visible(first + r + 1);
-      for (i64 at = 0; at < count; at += W) {
-        const f32x weight = load_floats(scores + r * pitch + at) * shares[r];
-        const f32x gradient = load_floats(weight_gradients + r * pitch + at) - means[r];
-        store<Element>(weights + place + at, 1, W, weight < 0 ? f32x{} : weight * kept_scale);
-        store<Element>(score_gradients + place + at, 1, W, abs(weight) * gradient * scale);
+    for (i64 r = 0; r < queries.count; ++r, place += pitch) {
+      const Span seen = span.of(p, queries.first + r);
+      const f32 *row = scores + r * pitch, *gradients = weight_gradients + r * pitch;
+      const f32 share = shares[r], mean = means[r];
+      Stored *kept = weights + place, *for_product = score_gradients + place;
+      Stored* for_bias = for_mask ? queries.in(p.extra[3], for_mask, r) : nullptr;
+      for (i64 at = seen.begin; at < seen.end; at += W) {
+        const f32x weight = load_floats(row + at) * share;
+        const f32x for_score = abs(weight) * (load_floats(gradients + at) - mean);
+        store<Element>(kept + at, 1, W, weight < 0 ? f32x{} : weight * kept_scale);
+        store<Element>(for_product + at, 1, W, for_score * scale);
+        if (for_bias) store<Element>(for_bias + at, 1, least(W, seen.end - at), for_score);
       }
-      clear(weights + place, count, seen + 1);
-      clear(score_gradients + place, count, seen + 1);
+      clear(kept, whole, seen);
+      clear(for_product, whole, seen);
+      if (for_bias) fill<Element>(for_bias, 0, seen.begin, f32x{}), fill<Element>(for_bias, seen.end, p.keys, f32x{});
     }
   }
 
   // sums[key] += the sum over the block's queries of factors[query][key] * rows[query]
-  void add_transposed(const Stored* factors, i64 seen, const Matrix& rows, const Stored* data,
+  void add_transposed(const Stored* factors, Span span, const Matrix& rows, const Stored* data,
                       f32* sums) const {
-    const Panels left = as_depth(Matrix::plain(rows.lines(), p.pitch(), seen), factors, bands, BAND);
+    const i64 count = span.end - span.begin;
+    factors += span.begin, sums += span.begin * widest;
+    constexpr bool in_place = same<Stored, f32>;
+    const Panels left =
+        in_place ? Panels{} : as_depth(Matrix::plain(rows.lines(), pitch, count), factors, bands, BAND);
     const Panels right = as_depth(rows, data, block_as_depth);
-    for (i64 key = 0; key < seen; key += ROWS) {
-      // The last strip runs past the keys that were packed, and those rows must not change.
-      const i64 valid = least(ROWS, seen - key);
-      multiply(left.strip(key), right, right.depth, right.columns,
-               valid == ROWS ? sums + key * widest : results, widest, valid == ROWS);
+    for (i64 key = 0; key < count; key += ROWS) {
+      // The last strip runs past the span, and those rows must not change.
+      const i64 valid = least(ROWS, count - key);
+      multiply(in_place ? Strip{reinterpret_cast<const u32*>(factors + key), 1, pitch} : left.strip(key), right,
+               right.depth, right.columns, valid == ROWS ? sums + key * widest : results, widest, valid == ROWS);
       for (i64 r = 0; valid < ROWS && r < valid; ++r)
         for (i64 at = 0; at < right.columns; at += W) {
           f32* sum = sums + (key + r) * widest + at;
@@ -313,30 +420,45 @@ extern "C" i64 attention_scratch(const Attention& p) { return p.workers * bytes_
 extern "C" void attention(const Attention& p, char* memory, const Stored* query, const Stored* key,
                           const Stored* value, const Stored* mask, const i64* seed, Stored* out,
                           f32* logarithms) {
-  const i64 parts = pieces(p.queries, p.task_queries), bytes = bytes_for<Forward>(p);
-  const Inputs in{query, key, value, mask, seed};
-  share_out(p.batches * p.heads * parts, p.workers, [&](i64 task, i64 worker) {
+  const i64 bytes = bytes_for<Forward>(p);
+  share_out(p.tasks(), p.workers, [&](i64 task, i64 worker) {
     Scratch scratch{memory + worker * bytes};
-    const i64 begin = task % parts * p.task_queries, end = least(begin + p.task_queries, p.queries);
-    const i64 batch = task / parts / p.heads, head = task / parts % p.heads;
-    const Attention trimmed = in.trimmed(p, batch, head, 1, begin, end - begin);
-    Forward(trimmed, scratch).run(in, batch, head, begin, end, out, logarithms);
+    Forward(p, scratch).run({query, key, value, mask, seed}, Task{p, task}, out, logarithms);
   });
 }
 
-extern "C" i64 attention_backward_scratch(const Attention& p) { return p.workers * bytes_for<Backward>(p); }
+extern "C" i64 attention_backward_scratch(const Attention& p) {
+  return p.workers * bytes_for<Backward>(p) + (p.parts > 1 ? p.tasks() * 2 * sums_size(p) * sizeof(f32) : 0);
+}
 
+// `for_mask` may be null. It has an element for each score.
 extern "C" void attention_backward(const Attention& p, char* memory, const Stored* query, const Stored* key,
                                    const Stored* value, const Stored* mask, const i64* seed,
-                                   const Stored* grad, Stored* for_query, Stored* for_key,
-                                   Stored* for_value) {
-  const i64 bytes = bytes_for<Backward>(p), group = p.heads / p.key_heads;
-  const Inputs in{query, key, value, mask, seed};
-  share_out(p.batches * p.key_heads, p.workers, [&](i64 task, i64 worker) {
+                                   const Stored* grad, Stored* for_query, Stored* for_key, Stored* for_value,
+                                   Stored* for_mask) {
+  const i64 bytes = bytes_for<Backward>(p), size = sums_size(p);
+  const Gradients out{for_query, for_key, for_value, for_mask};
+  f32* partials = reinterpret_cast<f32*>(memory + p.workers * bytes);
+  share_out(p.tasks(), p.workers, [&](i64 number, i64 worker) {
     Scratch scratch{memory + worker * bytes};
-    const i64 batch = task / p.key_heads, key_head = task % p.key_heads;
-    const Attention trimmed = in.trimmed(p, batch, key_head * group, group, 0, p.queries);
-    Backward(trimmed, scratch).run(in, grad, batch, key_head, {for_query, for_key, for_value});
+    const Backward pass(p, scratch);
+    const Task task{p, number};
+    f32* sums = p.parts > 1 ? partials + number * 2 * size : pass.own_sums;
+    pass.run({query, key, value, mask, seed}, grad, task, sums, out);
+    if (p.parts == 1) write_sums(task, sums, 0, p.keys, out);
+  });
+  if (p.parts == 1) return;
+
+  // Each task adds up some of the keys, always in the same order.
+  share_out(p.tasks(), p.workers, [&](i64 number, i64) {
+    const Task task{p, number};
+    const i64 first = p.keys * task.part / p.parts, end = p.keys * (task.part + 1) / p.parts;
+    f32* totals = partials + (number - task.part) * 2 * size;
+    for (f32* sums = totals; sums < totals + 2 * size; sums += size)
+      for (i64 part = 1; part < p.parts; ++part)
+        for (i64 at = first * p.widest(); at < end * p.widest(); at += W)
+          store_floats(sums + at, load_floats(sums + at) + load_floats(sums + part * 2 * size + at));
+    write_sums(task, totals, first, end - first, out);
   });
 }
 

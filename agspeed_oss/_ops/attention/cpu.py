@@ -25,13 +25,16 @@ from agspeed_oss._targets.cpu.routines import Binary, Source
 
 from ..dropout import drop_threshold
 from ..product.matrix import MATRIX_H, TILES_H
+from ..product.tasks import ROW_UNIT, STRAGGLING, parts_of, share_of
 from .op import attention, attention_backward
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 _Heads = ctypes.c_int64 * 3
-FEWEST_TASK_QUERIES = 96  # each task packs the keys and values anew
+
+BLOCK_QUERIES = 96  # at most; their share of the keys' gradients is added at once
+TASK_COST = 20  # in queries: each task packs the keys and values anew, and has sums of its own
 
 
 class Attention(ctypes.Structure):
@@ -39,9 +42,9 @@ class Attention(ctypes.Structure):
 
     _fields_ = (
         *((name, _Heads) for name in ("query", "key", "value", "mask", "out")),
-        ("extra", _Heads * 3),
+        ("extra", _Heads * 4),
         *integers("batches", "heads", "key_heads", "queries", "keys", "width", "value_width"),
-        *integers("unmasked", "causal", "drop_threshold", "task_queries", "workers"),
+        *integers("causal", "drop_threshold", "parts", "block_queries", "workers"),
         *((name, ctypes.c_double) for name in ("scale", "kept_scale")),
     )
 
@@ -66,7 +69,7 @@ class _Arguments(NamedTuple):
     def of(call: Call) -> _Arguments:
         args: Any = call.args if call.target in (attention_backward, flash_backward) else (None, *call.args)
         if call.target in (attention, attention_backward):
-            return _Arguments(*args)
+            return _Arguments(*args[:9])
         args = *args[:4], call.kwargs["attn_mask"], None, *args[-2:], call.kwargs["scale"]
         return _Arguments(*args)
 
@@ -120,7 +123,7 @@ def _attention_routines(call: Call, cache: Cache) -> Offers:
 def prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
     grad, query, key, value, mask, seed, probability, causal, scale = _Arguments.of(call)
     # ATen's backward needs forward's logarithms, and may be the one chosen. Our op has none.
-    others = [grad, *call.writes] if grad else [*call.writes, None][:2]
+    others = [grad, *call.writes, None][:5] if grad else [*call.writes, None][:2]
     strides = [
         tensor.strides[:3] if tensor else (0, 0, 0) for tensor in sizes([query, key, value, None, *others])
     ]
@@ -132,13 +135,27 @@ def prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
         strides[3] = (0, 0, 0, *along)[-4:-1]
     (batches, heads, queries, width), (_, key_heads, keys, value_width) = sizes([query.sizes, value.sizes])
     workers = torch.get_num_threads()
-    task_queries = max(-(-queries // -(-4 * workers // (batches * heads))), FEWEST_TASK_QUERIES)
+    cut = _cut(batches * key_heads, heads // key_heads, queries, workers)
     problem = Attention(
         *strides[:5],
         tuple(strides[5:]),
         *(batches, heads, key_heads, queries, keys, width, value_width),
-        *(keys, causal, drop_threshold(probability), task_queries, workers),
+        *(causal, drop_threshold(probability), *cut, workers),
         *(width**-0.5 if scale is None else scale, 1 / (1 - probability)),
     )
     tensors = routines.positions(call, query, key, value, mask, seed, *others)
     return in_passes([binary.pass_of("attention_backward" if grad else "attention", problem, *tensors)])
+
+
+def _cut(key_heads: int, group: int, queries: int, workers: int) -> tuple[int, int]:
+    """Into how many tasks the queries of one head of keys are dealt, and in blocks of what size."""
+
+    def candidate(parts: int) -> tuple[float, tuple[int, int]]:
+        dealt_at_once = 1 if parts == 1 else 2 * parts  # there and back
+        wanted = share_of(group * parts_of(queries, BLOCK_QUERIES), 1, dealt_at_once)
+        block = share_of(queries, parts_of(wanted, group), ROW_UNIT)
+        each = min(parts_of(group * parts_of(queries, block), parts) * block, group * queries) + TASK_COST
+        return each * (parts_of(key_heads * parts, workers) + STRAGGLING), (parts, block)
+
+    most_parts = min(parts_of(4 * workers, key_heads), parts_of(group * queries, 2 * ROW_UNIT))
+    return min(map(candidate, range(1, most_parts + 1)))[1]

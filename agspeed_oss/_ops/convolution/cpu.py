@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,20 +15,22 @@ from agspeed_oss._compiler.lower.layout import channels_last, has_strides
 from agspeed_oss._compiler.routine import Offers, Sizes, Work, offers
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
-from agspeed_oss._targets.cpu.binaries import Pass, in_passes
+from agspeed_oss._targets.cpu.binaries import in_passes
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
 from ..product.cpu import SOURCE as PRODUCT
-from ..product.matrix import MATRIX_H, MOST_TAPS, TILES_H, Matrix
+from ..product.matrix import MATRIX_H, MOST_TAPS, TILES_H
 from . import winograd
-from .geometry import Depthwise, Geometry, is_depthwise
+from .depthwise import Depthwise, Slabs
+from .geometry import Geometry, is_depthwise
 from .winograd import Winograd
 
 aten = torch.ops.aten
 
 _HERE = Path(__file__).parent
-DEPTHWISE = Source((MATRIX_H, _HERE / "depthwise.cpp"), (Matrix, Depthwise))
-WINOGRAD = Source((MATRIX_H, TILES_H, _HERE / "winograd.cpp"), (Matrix, Winograd), ("-DAG_FP32_WORDS",))
+_HEADERS = MATRIX_H, TILES_H, _HERE / "stacks.h"
+DEPTHWISE = Source((*_HEADERS, _HERE / "depthwise.cpp"), (Slabs, Depthwise))
+WINOGRAD = Source((*_HEADERS, _HERE / "winograd.cpp"), (Winograd,))
 
 
 class _Convolution(NamedTuple):
@@ -84,33 +87,57 @@ def _convolution_routines(call: Call, cache: Cache) -> Offers:
 
 
 def prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
-    return in_passes(list(_passes(binary, call, _Convolution(*sizes(_Convolution.of(call))).geometry())))
-
-
-def _passes(binary: Binary, call: Call, geometry: Geometry) -> Iterator[Pass]:
-    given, by_winograd = _Convolution.of(call), binary.name == WINOGRAD.name
-
-    def for_image(widens: bool, *tensors: Any) -> Iterator[Pass]:
-        for walks in geometry.widening() if widens else [geometry.narrowing()]:
-            problem: Any = geometry.problem(walks, widens)
-            problem = Winograd.for_image(problem) if by_winograd else problem
-            yield binary.pass_of(binary.name, problem, *routines.positions(call, *tensors))
-
+    given = _Convolution.of(call)
+    passes = {PRODUCT.name: _as_products, WINOGRAD.name: _by_winograd, DEPTHWISE.name: _depthwise}[binary.name]
     if call.target is aten.convolution.default:
-        yield from for_image(given.transposed, given.image, given.weight, given.bias, given.output)
-        return
-    image_gradient, weight_gradient, _ = call.results
-    if weight_gradient:
-        wide, narrow = (given.output, given.image) if given.transposed else (given.image, given.output)
-        problem: Any = geometry.problem(geometry.narrowing(), widens=False, for_weight=True)
-        if binary.name == PRODUCT.name:
-            yield binary.pass_of(
-                "product", problem, *routines.positions(call, narrow, wide, None, weight_gradient)
-            )
-        else:
-            problem = Winograd.for_weight(problem) if by_winograd else problem
-            yield binary.pass_of(
-                f"{binary.name}_gradient", problem, *routines.positions(call, wide, narrow, weight_gradient)
-            )
-    if image_gradient:
-        yield from for_image(not given.transposed, given.output, given.weight, None, image_gradient)
+        task = _Task(given.transposed, given.image, given.weight, given.bias, given.output, None, None)
+    else:
+        for_image, for_weight, _ = call.results
+        task = _Task(not given.transposed, given.output, given.weight, None, for_image, given.image, for_weight)
+    return in_passes(
+        [
+            binary.pass_of(function, problem, *routines.positions(call, *tensors))
+            for function, problem, tensors in passes(task, _Convolution(*sizes(given)).geometry())
+        ]
+    )
+
+
+class _Task(NamedTuple):
+    """Either direction convolves `seen` into `out`. Backward also correlates it with `partner`."""
+
+    widens: bool
+    seen: View
+    weight: View
+    bias: View | None
+    out: Buffer | None
+    partner: View | None
+    for_weight: Buffer | None
+
+    @property
+    def wide_and_narrow(self) -> tuple[View | None, View | None]:
+        return (self.partner, self.seen) if self.widens else (self.seen, self.partner)
+
+
+_Passes = Iterator[tuple[str, ctypes.Structure, Sequence[Any]]]
+
+
+def _as_products(task: _Task, geometry: Geometry) -> _Passes:
+    if task.for_weight:
+        wide, narrow = task.wide_and_narrow
+        problem = geometry.product(geometry.narrowing(), widens=False, for_weight=True)
+        yield "product", problem, (narrow, wide, None, task.for_weight)
+    if task.out:
+        for walks in geometry.widening() if task.widens else [geometry.narrowing()]:
+            yield "product", geometry.product(walks, task.widens), (task.seen, task.weight, task.bias, task.out)
+
+
+def _by_winograd(task: _Task, geometry: Geometry) -> _Passes:
+    if task.for_weight:
+        problem = Winograd.of(geometry, widens=False, for_weight=True)
+        yield "winograd_gradient", problem, (*task.wide_and_narrow, task.for_weight)
+    if task.out:
+        yield "winograd", Winograd.of(geometry, task.widens), (task.seen, task.weight, task.bias, task.out)
+
+
+def _depthwise(task: _Task, geometry: Geometry) -> _Passes:
+    yield "depthwise", Depthwise.of(geometry, task.widens), task[1:]

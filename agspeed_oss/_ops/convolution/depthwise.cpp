@@ -1,135 +1,213 @@
 // Convolutions with one filter for each channel. Vectors lie along the channels.
+//
+// The work is cut into boxes of pixels. One vector of the pixels that a box sees is copied into slabs, which
+// stay in the L1 cache. They have the padding as zeros, and each has one phase of the stride. So a tap is a
+// fixed distance in them, whatever the geometry, and a box is one long row with a few gaps.
 
 namespace ag {
 
-struct Depthwise {
-  Matrix patches;
-  Matrix pixels;   // the result; or, for the filters' gradient, the result's gradient
-  Matrix filters;  // a line for each tap, with `channel_stride` between its elements
-  i64 channel_stride, task_pixels, workers;
+// How a box lies in an image: as slabs, each a grid of pixels in one plane.
+struct Slabs {
+  i64 sizes[3], steps[3];  // of the image; and from one place in the grid to the next
+  i64 rows, columns, length, count;
+  const i64 (*corners)[3];  // of each slab, in the first box
 
-  i64 channels() const { return patches.run; }
-  i64 pitch() const { return round_up(channels(), W); }
-  i64 parts() const { return pieces(pixels.lines(), task_pixels); }
+  i64 places() const { return count * length; }
 };
 
-constexpr int GROUP = 4;            // vectors of channels that share the walk over the taps
-constexpr i64 TASK_CHANNELS = 192;  // so that the filters and a few rows of the image stay in cache
-
-// Calls `body(pixel's offset, visible taps, how many, patch's offset)` for each pixel of a part.
 struct Tap {
-  i64 in_image, in_filters;
+  i64 in_slabs, in_filter;
 };
 
-template <class Body>
-AG_INLINE void for_pixels(const Depthwise& p, i64 part, Body body) {
-  Tap all[MOST_TAPS], some[MOST_TAPS];
-  for (i64 tap = 0; tap < p.patches.taps; ++tap)
-    all[tap] = {p.patches.offset_of(p.patches.shifts[tap]), tap * TASK_CHANNELS};
-  const i64 first = part * p.task_pixels;
-  Cursor patch(p.patches, first), pixel(p.pixels, first);
-  for (i64 left = least(p.task_pixels, p.pixels.lines() - first); left--; patch.advance(), pixel.advance()) {
-    i64 count = p.patches.taps;
-    const bool inside = !count || patch.sees_all();
-    if (!inside) {
-      count = 0;
-      for (i64 tap = 0; tap < p.patches.taps; ++tap)
-        some[count] = all[tap], count += patch.sees(p.patches.shifts[tap]);
+struct Depthwise {
+  Slabs seen, owned;
+  const Tap* taps;
+  const i64* first_taps;  // for each owned slab, and then their number
+  i64 images, channels, filter_size, pitch;
+  i64 boxes_along[3];
+  i64 task_boxes, task_channels, workers;
+
+  i64 boxes() const { return images * boxes_along[0] * boxes_along[1] * boxes_along[2]; }
+  i64 box_parts() const { return pieces(boxes(), task_boxes); }
+  i64 channel_parts() const { return pieces(channels, task_channels); }
+  i64 table_size() const { return pieces(task_channels, W) * filter_size; }
+};
+
+constexpr int RUN = 12;  // places at a time, as in depthwise.py
+
+struct Box {
+  i64 image, origin[3];
+
+  Box(const Depthwise& p, i64 number) {
+    const i64 extents[] = {1, p.owned.rows, p.owned.columns};
+    for (int d = 2; d >= 0; --d) origin[d] = number % p.boxes_along[d] * extents[d], number /= p.boxes_along[d];
+    image = number;
+  }
+
+  i64 pixel(const Slabs& slabs, const i64* corner, i64 (&at)[3]) const {
+    for (int d = 0; d < 3; ++d) at[d] = corner[d] + origin[d] * slabs.steps[d];
+    return ((image * slabs.sizes[0] + at[0]) * slabs.sizes[1] + at[1]) * slabs.sizes[2] + at[2];
+  }
+
+  // The pixel for each place. Gaps, and places off the image, are at `outside`.
+  template <class T>
+  void find(const Depthwise& p, const Slabs& slabs, T* data, T* outside, T** found) const {
+    for (i64 place = 0; place < slabs.places(); ++place) found[place] = outside;
+    for (i64 slab = 0; slab < slabs.count; ++slab, found += slabs.length) {
+      i64 at[3];
+      const i64 first = pixel(slabs, slabs.corners[slab], at);
+      const auto before = [&](int d, i64 edge) { return pieces(most(edge - at[d], 0), slabs.steps[d]); };
+      const i64 left = before(2, 0), right = least(before(2, slabs.sizes[2]), slabs.columns);
+      const i64 bottom = u64(at[0]) < slabs.sizes[0] ? least(before(1, slabs.sizes[1]), slabs.rows) : 0;
+      for (i64 y = before(1, 0); y < bottom; ++y) {
+        T *row = data + (first + y * slabs.steps[1] * slabs.sizes[2]) * p.channels, **to = found + y * p.pitch;
+        for (i64 x = left, step = slabs.steps[2] * p.channels; x < right; ++x) to[x] = row + x * step;
+      }
     }
-    body(pixel.offset, inside ? all : some, count, patch.offset);
   }
-}
-
-template <int N>
-struct Vectors {
-  static constexpr int count = N;
 };
 
-// Calls `body(Vectors<n>, first channel, lanes in use)` over the channels.
-template <class Body>
-AG_INLINE void for_channels(i64 channels, Body body) {
-  i64 at = 0;
-  for (; at + GROUP * W <= channels; at += GROUP * W) body(Vectors<GROUP>{}, at, W);
-  if (at + 2 * W <= channels) body(Vectors<2>{}, at, W), at += 2 * W;
-  for (; at < channels; at += W) body(Vectors<1>{}, at, int(least(W, channels - at)));
+// From each pixel of a box to its like in the next one, in elements.
+static i64 distance_to_next(const Depthwise& p, const Slabs& slabs, i64 box) {
+  i64 at[3];
+  const i64* corner = slabs.corners[0];
+  return (Box(p, box + 1).pixel(slabs, corner, at) - Box(p, box).pixel(slabs, corner, at)) * p.channels;
 }
 
-#define AG_EACH_VECTOR _Pragma("GCC unroll 4") for (int v = 0; v < vectors.count; ++v)
+// The processor cannot foresee the order of our loads. So while a box is computed, the next one is fetched a
+// little at a time, in the order of memory.
+struct Fetcher {
+  const Stored* const* pixels;
+  i64 places, distance, channels;
+  i64 done = 0;
 
-static i64 table_size(const Depthwise& p) { return p.patches.taps * TASK_CHANNELS; }
-static i64 blocks(const Depthwise& p) { return pieces(p.channels(), TASK_CHANNELS); }
-
-extern "C" i64 depthwise_scratch(const Depthwise& p) { return blocks(p) * table_size(p) * sizeof(f32); }
-
-extern "C" void depthwise(const Depthwise& p, f32* tables, const Stored* image, const Stored* filters,
-                          const Stored* bias, Stored* out) {
-  for (i64 tap = 0; tap < p.patches.taps; ++tap) {
-    const Stored* from = filters + Cursor(p.filters, tap).offset;
-    for_vectors(p.channels(), [&](i64 at, int count) {
-      f32* to = tables + at / TASK_CHANNELS * table_size(p) + tap * TASK_CHANNELS + at % TASK_CHANNELS;
-      store<Number<f32>>(to, 1, W, load<Element>(from + at * p.channel_stride, p.channel_stride, count));
-    });
+  AG_ALWAYS void advance(i64 count) {
+    for (const i64 end = least(done + count, places); done < end; ++done)
+      for (i64 at = 0; at < channels; at += 64 / sizeof(Stored))
+        __builtin_prefetch(pixels[done] + distance + at, 0, 2);
   }
-  share_out(p.parts() * blocks(p), p.workers, [&](i64 task, i64) {
-    const i64 first = task % blocks(p) * TASK_CHANNELS, channels = least(TASK_CHANNELS, p.channels() - first);
-    const f32* table = tables + task % blocks(p) * table_size(p);
-    for_pixels(p, task / blocks(p), [&](i64 pixel, const Tap* taps, i64 count, i64 patch) AG_ALWAYS {
-      if (count)
-        fetch(image + (patch + first + taps[count - 1].in_image + AHEAD * p.patches.strides[3]), channels);
-      fetch(out + pixel + first + AHEAD * p.pixels.strides[3], channels);
-      for_channels(channels, [&](auto vectors, i64 at, int lanes) AG_ALWAYS {
-        f32x sums[GROUP];
-        AG_EACH_VECTOR sums[v] = bias ? load<Element>(bias + first + at + v * W, 1, lanes) : f32x{};
-        for (const Tap* tap = taps; tap < taps + count; ++tap) {
-          const Stored* from = image + (patch + first + at + tap->in_image);
-          AG_EACH_VECTOR
-            sums[v] +=
-                load<Element>(from + v * W, 1, lanes) * read(table + tap->in_filters + at + v * W, 1, W);
-        }
-        AG_EACH_VECTOR store<Element>(out + pixel + first + at + v * W, 1, lanes, sums[v]);
-      });
-    });
-  });
-}
+};
 
-extern "C" i64 depthwise_gradient_scratch(const Depthwise& p) { return p.parts() * depthwise_scratch(p); }
+struct Operands {
+  const Stored *seen, *filters, *bias, *partner;
+  Stored* out;
+};
 
-// Each part of the pixels has sums of its own, so the result does not depend on the threads.
-extern "C" void depthwise_gradient(const Depthwise& p, f32* tables, const Stored* image, const Stored* grad,
-                                   Stored* filters) {
-  share_out(p.parts() * blocks(p), p.workers, [&](i64 task, i64) {
-    const i64 first = task % blocks(p) * TASK_CHANNELS, channels = least(TASK_CHANNELS, p.channels() - first);
-    f32* table = tables + task * table_size(p);
-    __builtin_memset(table, 0, table_size(p) * sizeof(f32));
-    for_pixels(p, task / blocks(p), [&](i64 pixel, const Tap* taps, i64 count, i64 patch) AG_ALWAYS {
-      if (count)
-        fetch(image + (patch + first + taps[count - 1].in_image + AHEAD * p.patches.strides[3]), channels);
-      fetch(grad + pixel + first + AHEAD * p.pixels.strides[3], channels);
-      for_channels(channels, [&](auto vectors, i64 at, int lanes) AG_ALWAYS {
-        f32x factors[GROUP];
-        AG_EACH_VECTOR factors[v] = load<Element>(grad + pixel + first + at + v * W, 1, lanes);
-        for (const Tap* tap = taps; tap < taps + count; ++tap) {
-          const Stored* from = image + (patch + first + at + tap->in_image);
-          f32x* sums = reinterpret_cast<f32x*>(table + tap->in_filters + at);
-          AG_EACH_VECTOR sums[v] += load<Element>(from + v * W, 1, lanes) * factors[v];
-        }
+struct Worker {
+  const Depthwise& p;
+  const Stored **seen, **partners;
+  Stored **results, *zeros, *nowhere;
+  f32x *slabs, *filters;
+
+  Worker(const Depthwise& p, Scratch& scratch)
+      : p(p),
+        seen(scratch.take<const Stored*>(p.seen.places())),
+        partners(scratch.take<const Stored*>(p.owned.places())),
+        results(scratch.take<Stored*>(p.owned.places())),
+        zeros(scratch.take<Stored>(p.task_channels)),
+        nowhere(scratch.take<Stored>(p.task_channels)),
+        slabs(scratch.take<f32x>(p.seen.places())),
+        filters(scratch.take<f32x>(p.table_size())) {}
+
+  void run(const Operands& data, i64 begin, i64 end, i64 channel, i64 channels, f32x* sums) const {
+    __builtin_memset(zeros, 0, channels * sizeof(Stored));
+    if (sums) __builtin_memset(sums, 0, p.table_size() * sizeof(f32x));
+    for (i64 at = 0; data.out && at < channels; at += W)
+      for (i64 tap = 0; tap < p.filter_size; ++tap)
+        filters[at / W * p.filter_size + tap] =
+            load<Element>(data.filters + (channel + at) * p.filter_size + tap, p.filter_size, least(W, channels - at));
+
+    for (i64 number = begin; number < end; ++number) {
+      const Box box(p, number);
+      box.find<const Stored>(p, p.seen, data.seen + channel, zeros, seen);
+      if (data.out) box.find(p, p.owned, data.out + channel, nowhere, results);
+      if (sums) box.find<const Stored>(p, p.owned, data.partner + channel, zeros, partners);
+      const i64 ahead = distance_to_next(p, p.owned, number);
+      Fetcher fetchers[] = {{seen, p.seen.places(), distance_to_next(p, p.seen, number), channels},
+                            {results, data.out ? p.owned.places() : 0, ahead, channels},
+                            {partners, sums ? p.owned.places() : 0, ahead, channels}};
+      const i64 runs = pieces(channels, W) * p.owned.places() / RUN;
+      const i64 shares[] = {pieces(p.seen.places(), runs), pieces(p.owned.places(), runs)};
+      const auto fetch_some = [&]() AG_ALWAYS { AG_UNROLLED(n, 3) fetchers[n].advance(shares[n > 0]); };
+      for_vectors(channels, [&](i64 at, int lanes) AG_ALWAYS {
+        const f32x start = data.bias ? load<Element>(data.bias + channel + at, 1, lanes) : f32x{};
+        const i64 table = at / W * p.filter_size;
+        one_vector(at, lanes, start, data.out ? filters + table : nullptr, sums ? sums + table : nullptr, fetch_some);
       });
-    });
+    }
+  }
+
+  template <class Fetch>
+  AG_ALWAYS void one_vector(i64 at, int lanes, f32x start, const f32x* filter, f32x* sums,
+                            Fetch fetch_some) const {
+    const Stored* const* pixels = seen;
+    f32x* const copies = slabs;
+    const i64 places = p.seen.places(), length = p.owned.length;
+    for (i64 place = 0; place < places; ++place) copies[place] = load<Element>(pixels[place] + at, 1, lanes);
+
+    for (i64 slab = 0; slab < p.owned.count; ++slab) {
+      const Tap *first = p.taps + p.first_taps[slab], *last = p.taps + p.first_taps[slab + 1];
+      for (i64 place = 0; place < length; place += RUN) {
+        fetch_some();
+        if (filter) {
+          Stored* const* to = results + slab * length + place;
+          f32x totals[RUN];
+          AG_UNROLLED(n, RUN) totals[n] = start;
+          for (const Tap* tap = first; tap < last; ++tap)
+            AG_UNROLLED(n, RUN) totals[n] += (copies + place + tap->in_slabs)[n] * filter[tap->in_filter];
+          AG_UNROLLED(n, RUN) store<Element>(to[n] + at, 1, lanes, totals[n]);
+        }
+        if (sums) {
+          const Stored* const* from = partners + slab * length + place;
+          f32x factors[RUN];
+          AG_UNROLLED(n, RUN) factors[n] = load<Element>(from[n] + at, 1, lanes);
+          for (const Tap* tap = first; tap < last; ++tap) {
+            const f32x* row = copies + place + tap->in_slabs;
+            f32x chains[] = {row[0] * factors[0], row[1] * factors[1]};
+            AG_UNROLLED(n, RUN - 2) chains[n % 2] += row[n + 2] * factors[n + 2];
+            sums[tap->in_filter] += chains[0] + chains[1];
+          }
+        }
+      }
+    }
+  }
+};
+
+// Each task has sums of its own for the filters' gradient, so that the result does not depend on the threads.
+struct Partials {
+  f32x* sums;
+
+  Partials(const Depthwise& p, Scratch& scratch)
+      : sums(scratch.take<f32x>(p.box_parts() * p.channel_parts() * p.table_size())) {}
+};
+
+extern "C" i64 depthwise_scratch(const Depthwise& p) { return Memory<Depthwise, Partials, Worker>{p}.bytes(); }
+
+// `out` is the convolution of `seen`. `for_filters` is the correlation of `seen` with `partner`, which lies
+// like `out`. Either may be null. So backward reads the result's gradient once for both of its own.
+extern "C" void depthwise(const Depthwise& p, char* scratch, const Stored* seen, const Stored* filters,
+                          const Stored* bias, Stored* out, const Stored* partner, Stored* for_filters) {
+  const Memory<Depthwise, Partials, Worker> memory{p, {scratch}};
+  const i64 across = p.channel_parts(), size = p.table_size();
+  share_out(p.box_parts() * across, p.workers, [&](i64 task, i64 worker) {
+    const i64 box = task / across * p.task_boxes, channel = task % across * p.task_channels;
+    memory.own(worker).run({seen, filters, bias, partner, out}, box, least(box + p.task_boxes, p.boxes()), channel,
+                           least(p.task_channels, p.channels - channel),
+                           for_filters ? memory.shared.sums + task * size : nullptr);
   });
-  share_out(p.patches.taps, p.workers, [&](i64 tap, i64) {
-    Stored* to = filters + Cursor(p.filters, tap).offset;
-    for_vectors(p.channels(), [&](i64 at, int count) {
-      const f32* from =
-          tables + at / TASK_CHANNELS * table_size(p) + tap * TASK_CHANNELS + at % TASK_CHANNELS;
+  if (!for_filters) return;
+
+  share_out(pieces(p.channels, W), p.workers, [&](i64 vector, i64) {
+    for (i64 tap = 0; tap < p.filter_size; ++tap) {
       Reduction<f32x, add> total{f32x{}};
-      for (i64 part = 0; part < p.parts(); ++part)
-        total.take(read(from + part * blocks(p) * table_size(p), 1, W), W);
-      store<Element>(to + at * p.channel_stride, p.channel_stride, count, total.in_each_lane());
-    });
+      for (i64 part = 0; part < p.box_parts(); ++part)
+        total.take(memory.shared.sums[part * across * size + vector * p.filter_size + tap], W);
+      store<Element>(for_filters + vector * W * p.filter_size + tap, p.filter_size,
+                     least(W, p.channels - vector * W), total.in_each_lane());
+    }
   });
 }
 
 AG_EXPORT(depthwise)
-AG_EXPORT(depthwise_gradient)
 
 }  // namespace ag

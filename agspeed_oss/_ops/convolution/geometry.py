@@ -18,26 +18,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agspeed_oss._compiler.lower.layout import channels_last
-from agspeed_oss._targets.cpu.binaries import integers
 
 from ..product.matrix import Matrix
 from ..product.tasks import Product
 
 Sizes = tuple[int, ...]
 
-DEPTHWISE_TASK_PIXELS = (64, 2048)  # fewer would not repay a task's sums; more would lose precision in them
 
-
-class Depthwise(ctypes.Structure):
-    """See depthwise.cpp."""
-
-    _fields_ = (
-        *((name, Matrix) for name in ("patches", "pixels", "filters")),
-        *integers("channel_stride", "task_pixels", "workers"),
-    )
-
-
-class _Walk(NamedTuple):
+class Walk(NamedTuple):
     """One dimension of one pass."""
 
     pixels: range  # in the image that is written
@@ -46,7 +34,7 @@ class _Walk(NamedTuple):
     taps: range  # and its place in the weight
 
 
-_FLAT = _Walk(range(1), 0, [0], range(1))
+FLAT = Walk(range(1), 1, [0], range(1))
 
 
 @dataclass(frozen=True)
@@ -64,50 +52,43 @@ class Geometry:
     element_bytes: int
     workers: int
 
-    @property
-    def is_depthwise(self) -> bool:
-        return is_depthwise(self.weight, self.groups)
-
     def _dimensions(self) -> Iterator[tuple[int, ...]]:
         sizes = self.wide[2:], self.narrow[2:], self.weight[2:]
         return zip(*sizes, self.stride, self.padding, self.dilation, strict=True)
 
-    def narrowing(self) -> list[_Walk]:
+    def narrowing(self) -> list[Walk]:
         return [
-            _Walk(range(narrow), stride, [tap * dilation - padding for tap in range(taps)], range(taps))
+            Walk(range(narrow), stride, [tap * dilation - padding for tap in range(taps)], range(taps))
             for _, narrow, taps, stride, padding, dilation in self._dimensions()
         ]
 
-    def widening(self) -> Iterator[tuple[_Walk, ...]]:
-        """A pass for each phase of the stride, with the taps that reach its pixels."""
+    def widening(self) -> Iterator[tuple[Walk, ...]]:
+        """A pass for each phase of the stride."""
+        return itertools.product(*self.phases())
 
-        def phases(wide: int, _: int, taps: int, stride: int, padding: int, dilation: int) -> Iterator[_Walk]:
+    def phases(self) -> list[list[Walk]]:
+        """Along each dimension, with the taps that reach their pixels."""
+
+        def phases(wide: int, _: int, taps: int, stride: int, padding: int, dilation: int) -> Iterator[Walk]:
             for phase in range(min(stride, wide)):
                 last = max(
                     (t for t in range(taps) if (phase + padding - t * dilation) % stride == 0), default=-1
                 )
                 used = range(last, -1, -(stride // math.gcd(stride, dilation)))
                 shifts = [(phase + padding - tap * dilation) // stride for tap in used]
-                yield _Walk(range(phase, wide, stride), 1, shifts, used)
+                yield Walk(range(phase, wide, stride), 1, shifts, used)
 
-        return itertools.product(*itertools.starmap(phases, self._dimensions()))
+        return [[*phases(*dimension)] for dimension in self._dimensions()]
 
-    def problem(self, walks: Sequence[_Walk], widens: bool, for_weight: bool = False) -> Product | Depthwise:
+    def product(self, walks: Sequence[Walk], widens: bool, for_weight: bool = False) -> Product:
         read, written = (self.narrow, self.wide) if widens else (self.wide, self.narrow)
-        share = 1 if self.is_depthwise else self.groups
+        share = self.groups
         patches, pixels = (
             _patches(read, walks, read[1] // share),
             _pixels(written, walks, written[1] // share),
         )
         count, strides = written[0] * math.prod(len(walk.pixels) for walk in walks), self.weight_strides
         taps, tap_strides, first_tap = _ranges([walk.taps for walk in walks], strides[2:])
-        if self.is_depthwise:
-            fewest, most = DEPTHWISE_TASK_PIXELS
-            task_pixels = min(max(-(-count // (8 * self.workers)), fewest), most)
-            patches.taps = math.prod(taps)
-            filters = Matrix.of(taps, tap_strides, read[1], first_tap)
-            return Depthwise(patches, pixels, filters, strides[0], task_pixels, self.workers)
-
         filters_each, depth = self.weight[0] // share, math.prod(taps) * patches.run
         if widens:
             lines = [*taps, filters_each], [*tap_strides, strides[0]]
@@ -127,11 +108,11 @@ def is_depthwise(weight: Sequence[object], groups: int) -> bool:
     return groups > 1 and tuple(weight[:2]) == (groups, 1)
 
 
-def _centres(walk: _Walk) -> range:
+def _centres(walk: Walk) -> range:
     return range(walk.shifts[0], walk.shifts[0] + len(walk.pixels) * walk.step, walk.step)
 
 
-def _is_each_pixel_alone(image: Sizes, walks: Sequence[_Walk]) -> bool:
+def _is_each_pixel_alone(image: Sizes, walks: Sequence[Walk]) -> bool:
     """Whether every patch is one pixel, inside the image."""
     return all(
         len(walk.shifts) == 1 and walk.shifts[0] >= 0 and _centres(walk)[-1] < size
@@ -149,7 +130,7 @@ def _strides(image: Sizes) -> Sizes:
     return channels_last(image)  # type: ignore[return-value]
 
 
-def _pixels(image: Sizes, walks: Sequence[_Walk], run: int) -> Matrix:
+def _pixels(image: Sizes, walks: Sequence[Walk], run: int) -> Matrix:
     batch_stride, _, *strides = _strides(image)
     extents, strides, start = _ranges(
         [range(image[0]), *(walk.pixels for walk in walks)], [batch_stride, *strides]
@@ -157,9 +138,9 @@ def _pixels(image: Sizes, walks: Sequence[_Walk], run: int) -> Matrix:
     return Matrix.of(extents, strides, run, start, run)
 
 
-def _patches(image: Sizes, walks: Sequence[_Walk], run: int) -> Matrix:
+def _patches(image: Sizes, walks: Sequence[Walk], run: int) -> Matrix:
     missing = 3 - len(walks)
-    walks, (batch_stride, _, *pitches) = [_FLAT] * missing + list(walks), _strides(image)
+    walks, (batch_stride, _, *pitches) = [FLAT] * missing + list(walks), _strides(image)
     pitches = [0] * missing + pitches
     shifts = list(itertools.chain.from_iterable(itertools.product(*(walk.shifts for walk in walks))))
     return Matrix(

@@ -1,69 +1,96 @@
-"""How a 3x3 convolution is cut into tasks for winograd.cpp."""
+"""How a 3x3 or 3x3x3 convolution is cut into tasks for winograd.cpp."""
 
 from __future__ import annotations
 
 import ctypes
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from agspeed_oss._targets.cpu.binaries import integers
 
-from ..product.matrix import Matrix
-from ..product.tasks import COLUMN_UNIT, ROW_UNIT, Product, parts_of, share_of
+from ..product.tasks import STRAGGLING, parts_of, share_of
+from .geometry import Geometry
 
 FEWEST_CHANNELS, SMALLEST_SIDE = 8, 4  # below these, the transforms cost more than they save
-TASK_TILES = (48, 96)  # fewer would wait for the filters to arrive; the most is as in winograd.cpp
-TASK_WORDS = 4096  # in one point's matrix, so that all 16 stay in the L2 cache
-GRADIENT_FILTERS, GRADIENT_CHANNELS, GRADIENT_TILES = 96, 64, 64  # at a time
-TASKS_PER_WORKER = 4
+UNIT = 16  # tiles, filters or channels: the widest vector, and the tallest register tile
+REGION = 64  # filters or channels of the weight's gradient at a time, so that their sums stay in the L2 cache
+LONGEST_SUM = 32  # blocks that one task adds up; more would lose precision
+
+# In multiply-adds, for one element of one point: to transform it, and to fetch it from another core's cache.
+TRANSFORM_COST, FETCH_COST = 24, 8
 
 
 class Winograd(ctypes.Structure):
     """See winograd.cpp."""
 
     _fields_ = (
-        *((name, Matrix) for name in ("patches", "weight")),
-        *integers("weight_across", "filters", "task_tiles", "task_filters", "task_channels", "block_tiles"),
-        *integers("workers"),
+        *integers("images"),
+        *((name, ctypes.c_int64 * 3) for name in ("result_sizes", "image_sizes", "corner")),
+        *integers("channels", "filters", "layers", "first_tap", "tap_stride", "channel_stride", "filter_stride"),
+        *integers("task_tiles", "block_tiles", "task_filters", "task_channels", "workers"),
     )
 
     @staticmethod
-    def for_image(plain: Product) -> Winograd:
-        patches, filters, wanted = plain.left, plain.columns, TASKS_PER_WORKER * plain.workers
-        fewest, most = TASK_TILES
-        tiles, size = _tiles(patches), min(max(TASK_WORDS * 9 // plain.depth, fewest), most - ROW_UNIT)
-        parts = parts_of(tiles, size)
-        task_filters = share_of(filters, parts_of(wanted, parts), COLUMN_UNIT)
-        cut = share_of(tiles, parts, ROW_UNIT), task_filters, patches.run, 0
-        return Winograd(patches, plain.right, plain.right_across, filters, *cut, plain.workers)
-
-    @staticmethod
-    def for_weight(plain: Product) -> Winograd:
-        patches, filters, wanted = plain.right, plain.rows, TASKS_PER_WORKER * plain.workers
-        filter_parts, channel_parts = (
-            parts_of(filters, GRADIENT_FILTERS),
-            parts_of(patches.run, GRADIENT_CHANNELS),
+    def of(geometry: Geometry, widens: bool, for_weight: bool = False) -> Winograd:
+        read, written = (geometry.narrow, geometry.wide) if widens else (geometry.wide, geometry.narrow)
+        walks = next(geometry.widening()) if widens else geometry.narrowing()
+        flat, taps, run = (1,) * (5 - len(read)), math.prod(geometry.weight[2:]), geometry.weight[1]
+        result_sizes, is_cube = (*flat, *written[2:]), taps == 27
+        corner = (0, *(walk.shifts[0] for walk in walks))[-3:]
+        in_weight = ((taps - 1) * run, -run, taps * run, 1) if widens else (0, run, 1, taps * run)
+        tiles = read[0] * math.prod(map(parts_of, result_sizes, (1 + is_cube, 2, 2)))
+        cut = (_cut_for_weight if for_weight else _cut)(tiles, written[1], read[1], geometry.workers)
+        return Winograd(
+            *(read[0], result_sizes, (*flat, *read[2:]), corner, read[1], written[1], 4 if is_cube else 1),
+            *(*in_weight, *cut, geometry.workers),
         )
-        regions = filter_parts * channel_parts * patches.taps // 9
-        task_tiles = share_of(_tiles(patches), parts_of(wanted, regions), GRADIENT_TILES)
-        cut = (
-            task_tiles,
-            share_of(filters, filter_parts, ROW_UNIT),
-            min(patches.run, GRADIENT_CHANNELS),
-            GRADIENT_TILES,
-        )
-        return Winograd(patches, plain.out, False, filters, *cut, plain.workers)
 
 
-def _tiles(patches: Matrix) -> int:
-    images, planes, rows, columns = patches.extents
-    return int(images * planes * parts_of(rows, 2) * parts_of(columns, 2))
+def _block_tiles(filters: int, channels: int) -> int:
+    """Small filters stay in the L1 cache beside a few tiles. Large ones must be used often to repay their trip."""
+    return min(share_of(filters * channels, 64, UNIT), 3 * UNIT)
+
+
+def _cut(tiles: int, filters: int, channels: int, workers: int) -> tuple[int, int, int, int]:
+    """A task's tiles, those of its blocks, and its filters and channels: the cut that should finish first."""
+
+    def candidate(tile_parts: int, filter_parts: int) -> tuple[float, tuple[int, int, int, int]]:
+        height, width = share_of(tiles, tile_parts, UNIT // 2), share_of(filters, filter_parts, UNIT)
+        blocks = max(round(height / _block_tiles(width, channels)), 1)
+        each = channels * (height * (width + TRANSFORM_COST) + blocks * width * FETCH_COST)
+        waves = parts_of(parts_of(tiles, height) * parts_of(filters, width), workers)
+        return each * (waves + STRAGGLING), (height, share_of(height, blocks, UNIT), width, channels)
+
+    return min(itertools.starmap(candidate, itertools.product(_counts(workers), (1, 2, 4, 8, 16, 32))))[1]
+
+
+def _cut_for_weight(tiles: int, filters: int, channels: int, workers: int) -> tuple[int, int, int, int]:
+    def candidate(tile_parts: int, most_filters: int, most_channels: int) -> tuple[float, tuple[int, int, int, int]]:
+        height = share_of(filters, parts_of(filters, most_filters), UNIT)
+        width = share_of(channels, parts_of(channels, most_channels), UNIT)
+        block = 4 * UNIT
+        depth = share_of(tiles, tile_parts * parts_of(tiles, tile_parts * LONGEST_SUM * block), 1)
+        each = depth * (height * width + TRANSFORM_COST * (height + width))
+        each += height * width * (TRANSFORM_COST + 4 * FETCH_COST * (depth < tiles))
+        tasks = parts_of(tiles, depth) * parts_of(filters, height) * parts_of(channels, width)
+        cut = depth, share_of(depth, parts_of(depth, block), 1), height, width
+        return each * (parts_of(tasks, workers) + STRAGGLING), cut
+
+    sides = REGION, REGION // 2, REGION // 4
+    return min(itertools.starmap(candidate, itertools.product(_counts(workers), sides, sides)))[1]
+
+
+def _counts(workers: int) -> set[int]:
+    """Of parts, that may share out evenly."""
+    return {max(workers * 8 >> halvings, 1) for halvings in range(workers.bit_length() + 3)}
 
 
 def suits(image: Sequence[int], weight: Sequence[Any], steps: Sequence[object]) -> bool:
     """`steps` are the strides, the dilations and the number of groups."""
     return (
-        tuple(weight[2:][-2:]) == (3, 3)
+        tuple(weight[2:]) in ((3, 3), (1, 3, 3), (3, 3, 3))
         and all(step == 1 for step in steps)
         and min(weight[:2]) >= FEWEST_CHANNELS
         and min(image[-2:]) >= SMALLEST_SIDE

@@ -17,6 +17,12 @@ AG_INLINE void for_vectors(i64 end, Body body) {
   if (position < end) body(position, int(end - position));
 }
 
+// Compiles the body twice, so that its loops do not ask.
+template <class Body>
+AG_INLINE void either_way(bool condition, Body body) {
+  condition ? body(true) : body(false);
+}
+
 // The processor does not foresee the jump to another line, though it follows a long one by itself.
 constexpr i64 AHEAD = 12, FETCHED_BYTES = 1024;
 

@@ -10,7 +10,7 @@ constexpr bool same = false;
 template <class A>
 constexpr bool same<A, A> = true;
 
-#if defined(__AVX512BF16__) && !defined(AG_LANES) && !defined(AG_FP32_WORDS)
+#if defined(__AVX512BF16__) && !defined(AG_LANES)
 constexpr int PER_WORD = same<Element, BFloat16> ? 2 : 1;
 #else
 constexpr int PER_WORD = 1;

@@ -1,0 +1,131 @@
+"""How a depthwise convolution is cut into boxes and slabs for depthwise.cpp."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from agspeed_oss._targets.cpu.binaries import integers
+
+from ..product.tasks import STRAGGLING, parts_of, share_of
+from .geometry import FLAT, Geometry, Walk
+
+RUN = 12  # places at a time, as in depthwise.cpp
+BOX_PIXELS = 320  # in the wide image, so that its slabs stay in the L1 cache
+BOX_COLUMNS = 64  # unless it has one row. Low boxes would copy the rows around them too often.
+TASK_CHANNELS, UNIT = 160, 16  # so that two boxes stay in the L2 cache; and the widest vector
+MOST_TASK_BOXES = 16  # more would lose precision in the gradient's sums
+
+_Numbers = ctypes.POINTER(ctypes.c_int64)
+
+
+class Slabs(ctypes.Structure):
+    """See depthwise.cpp."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64 * 3) for name in ("sizes", "steps")),
+        *integers("rows", "columns", "length", "count"),
+        ("corners", _Numbers),
+    )
+
+
+class _Axis(NamedTuple):
+    """How the slabs lie along one dimension."""
+
+    boxes: int
+    owned: int  # places in a slab
+    seen: int
+    corners: list[int]  # of the seen slabs
+    places: dict[int, tuple[int, int]]  # for the shift of each tap: its slab, and its place there
+
+    @staticmethod
+    def of(walks: Sequence[Walk], most: int) -> _Axis:
+        step, extent = walks[0].step, len(walks[0].pixels)
+        owned = share_of(extent, parts_of(extent, most), 1)
+        shifts = sorted({shift for walk in walks for shift in walk.shifts}) or [0]
+        corners = sorted({shift % step: shift for shift in reversed(shifts)}.values())
+        if len(corners) * (owned + (shifts[-1] - shifts[0]) // step) >= len(shifts) * owned or owned == 1:
+            corners, places = shifts, {shift: (slab, 0) for slab, shift in enumerate(shifts)}  # they share too little
+        else:
+            phases = [corner % step for corner in corners]
+            slabs = {shift: phases.index(shift % step) for shift in shifts}
+            places = {shift: (slab, (shift - corners[slab]) // step) for shift, slab in slabs.items()}
+        seen = owned + max(place for _, place in places.values())
+        return _Axis(parts_of(extent, owned), owned, seen, corners, places)
+
+    def pitch(self, size: int, step: int) -> int:
+        """The padding after one row can be that before the next."""
+        before = min(-(corner // step) for corner in self.corners)
+        after = min(self.seen + (corner - size) // step for corner in self.corners)
+        return max(self.seen - max(min(before, after), 0), self.owned) if self.boxes == 1 else self.seen
+
+
+class Depthwise(ctypes.Structure):
+    """See depthwise.cpp."""
+
+    _fields_ = (
+        *((name, Slabs) for name in ("seen", "owned")),
+        *((name, _Numbers) for name in ("taps", "first_taps")),
+        *integers("images", "channels", "filter_size", "pitch"),
+        ("boxes_along", ctypes.c_int64 * 3),
+        *integers("task_boxes", "task_channels", "workers"),
+    )
+
+    @staticmethod
+    def of(geometry: Geometry, widens: bool) -> Depthwise:
+        read, written = (geometry.narrow, geometry.wide) if widens else (geometry.wide, geometry.narrow)
+        missing = 5 - len(read)
+        seen_sizes, owned_sizes, filter_sizes = ((1,) * missing + s[2:] for s in (read, written, geometry.weight))
+        phases = [[FLAT]] * missing + (geometry.phases() if widens else [[walk] for walk in geometry.narrowing()])
+        places = max(BOX_PIXELS // math.prod(geometry.stride), 2 * RUN)
+        x = _Axis.of(phases[2], BOX_COLUMNS if owned_sizes[1] > 1 else places)
+        y, z = _Axis.of(phases[1], max(places // x.owned, 2)), _Axis.of(phases[0], 1)
+        pitch = x.pitch(seen_sizes[2], phases[2][0].step)
+        owned_length = share_of((y.owned - 1) * pitch + x.owned, 1, RUN)
+        seen_length = owned_length + (y.seen - y.owned) * pitch + x.seen - x.owned
+
+        taps, first_taps = list[tuple[int, int]](), [0]
+        for walks in itertools.product(*phases):
+            for each in itertools.product(*(zip(walk.shifts, walk.taps, strict=True) for walk in walks)):
+                shifts, in_filter = zip(*each, strict=True)
+                slab, (_, row, column) = zip(*map(dict.get, (z.places, y.places, x.places), shifts), strict=True)
+                first = _flat(slab, [len(axis.corners) for axis in (z, y, x)]) * seen_length
+                taps.append((first + row * pitch + column, _flat(in_filter, filter_sizes)))
+            first_taps.append(len(taps))
+
+        seen = [*itertools.product(z.corners, y.corners, x.corners)]
+        owned = [*itertools.product(*([walk.pixels.start for walk in walks] for walks in phases))]
+        seen_steps, owned_steps = zip(*((walks[0].step, walks[0].pixels.step) for walks in phases), strict=True)
+        boxes = z.boxes, y.boxes, x.boxes
+        return Depthwise(
+            Slabs(seen_sizes, seen_steps, y.seen, x.seen, seen_length, len(seen), _numbers(seen)),
+            Slabs(owned_sizes, owned_steps, y.owned, x.owned, owned_length, len(owned), _numbers(owned)),
+            *(_numbers(taps), _numbers([first_taps]), *read[:2], math.prod(filter_sizes), pitch, boxes),
+            *_cut(read[0] * math.prod(boxes), read[1], geometry.workers),
+            geometry.workers,
+        )
+
+
+def _cut(boxes: int, channels: int, workers: int) -> tuple[int, int]:
+    """A task's boxes and channels: the cut that should finish first."""
+
+    def candidate(box_parts: int, channel_parts: int) -> tuple[float, tuple[int, int]]:
+        count = share_of(boxes, box_parts * parts_of(boxes, box_parts * MOST_TASK_BOXES), 1)
+        width = share_of(channels, channel_parts * parts_of(channels, TASK_CHANNELS), UNIT)
+        waves = parts_of(parts_of(boxes, count) * parts_of(channels, width), workers)
+        # A task's first box is not fetched ahead, and finding a box's pixels is worth a vector.
+        return (count + 0.5) * (width + UNIT) * (waves + STRAGGLING), (count, width)
+
+    return min(itertools.starmap(candidate, itertools.product((workers, 2 * workers, 4 * workers), (1, 2, 3, 4))))[1]
+
+
+def _flat(coordinates: Sequence[int], sizes: Sequence[int]) -> int:
+    return (coordinates[0] * sizes[1] + coordinates[1]) * sizes[2] + coordinates[2]
+
+
+def _numbers(rows: Iterable[Sequence[int]]) -> Any:
+    flat = [*itertools.chain.from_iterable(rows)]
+    return (ctypes.c_int64 * len(flat))(*flat)
