@@ -15,9 +15,11 @@ import torch
 from agspeed_oss import _torch
 
 from . import graph
-from .routing import Router
+from .evaluation import Evaluation
+from .routing import Route, Router, tensors_in
 from .session import Session, this_thread
 from .step import LeftToEager
+from .varying_sizes import padded_lengths
 
 
 class Owner:
@@ -50,6 +52,7 @@ class Entry:
         self._target, self._owner = target, owner
         self.__name__, self.__doc__ = getattr(self.plain, "__name__", "forward"), self.plain.__doc__
         self._router = Router(session.options)
+        self._evaluation = Evaluation(session)
         self._captured: dict[bool, Callable[..., Any]] = {}
         self._shortcuts: _torch.Shortcuts | None = None
         self._graphs_in_shortcuts = 0
@@ -108,8 +111,13 @@ class Entry:
                 self._router.note_usual_call()
                 return shortcut(plain, *args, **kwargs)
         model = self._model()
-        if self._router.stays_eager(model, args, kwargs, is_verified=session.observer is not None):
+        route = self._router.route(model, args, kwargs, is_verified=session.observer is not None)
+        if route is Route.EAGER:
             return self.plain(*args, **kwargs)
+        if route is Route.EVALUATION:
+            return self._evaluation(model, self.plain, args, kwargs)
+        if not self._captured:
+            session.sizes.guesses = padded_lengths(tensors_in(args, kwargs))
 
         record, start = session.record, time.perf_counter()
         compiled_calls, graphs = session.compiled_calls, len(record.graphs)

@@ -13,7 +13,9 @@ from torch.fx import GraphModule
 from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._ops.dropout import seeds
+from agspeed_oss._ops.head_starts import give_head_starts
 from agspeed_oss._runtime.autograd_node import AutogradNode
+from agspeed_oss._runtime.draws import draws_in
 from agspeed_oss._runtime.race import race
 from agspeed_oss._runtime.tuner import Times, winner
 from agspeed_oss._support.cache import digest
@@ -26,6 +28,7 @@ from .programs import Programs
 from .second_derivatives import SecondDerivatives
 from .session import COMPILING, Session
 from .step import Step
+from .varying_sizes import STATIC_AFTER_CALLS
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
         return module.forward  # arithmetic on a step counter, say
     location = next(filter(None, map(_torch.source_line, module.graph.nodes)), None)
     record = GraphRecord(f"graph {len(session.record.graphs)}", location, session.recompile_cause)
+    record.is_for_evaluation = session.is_for_evaluation
     eager = _torch.as_in_eager(module)
     is_a_step = _torch.training_calls.is_a_step(module.graph)
     if not is_a_step and (reason := _reason_to_stay_eager(session, module)):
@@ -111,6 +115,7 @@ class Graph:
         self._session = session
         self._record = record
         self._eager = eager
+        self._varying = session.sizes.remember(nodes)
         self._frame = _torch.frame_being_compiled()
         self._code = digest(*(part.code for part in _torch.graphs_in(module)))
         # A custom autograd function may rely on getting zeros for an unused output.
@@ -119,6 +124,7 @@ class Graph:
         )
 
         _extension.load(session.cache)
+        give_head_starts(module, session.cache)
         self._programs = Programs(session, record)
         self._traced, record.gradient_rules = trace(
             module, inputs, self._programs, session.cache, session.options.memory_budget
@@ -147,6 +153,12 @@ class Graph:
                 self._programs.backward_has_run = False  # the race's does not count
                 return self.call(*inputs)
         self._record.calls += 1
+        if (
+            self._record.calls == STATIC_AFTER_CALLS
+            and self._run is not self._eager
+            and self._programs.sizes_seen == 1
+        ):
+            self._session.sizes.forget(self._varying)
         self._session.compiled_calls += self._run is not self._eager
         return self._eager(*inputs) if self._second_derivatives.are_due() else self._run(*inputs)
 
@@ -160,6 +172,9 @@ class Graph:
         return self._long_way(*inputs)
 
     def _prepare(self, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self._session.is_for_evaluation and not self._is_just_like_eager(inputs):
+            self._record.eager_because = "it is evaluation, and draws random numbers or calls custom ops"
+            return self._eager
         try:
             self._programs.compile_forward()
         except Exception as error:
@@ -178,6 +193,10 @@ class Graph:
         if self._programs.backward_module is not None:
             hidden_writes.note_reads(inputs, self._programs.inputs)
         return self._compiled
+
+    def _is_just_like_eager(self, inputs: Sequence[Any]) -> bool:
+        """Only then may the clock decide when it takes eager's place, which differs from rank to rank."""
+        return self._can_rehearse(inputs) and not draws_in(self._programs.forward_module)
 
     def _can_rehearse(self, inputs: Sequence[Any]) -> bool:
         """Whether extra runs would go unnoticed: no collectives, no custom ops, no hooks inside the graph."""
@@ -218,7 +237,7 @@ class Graph:
     def _timed_verdict(self, inputs: Sequence[Any]) -> str:
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         device = max(tensors, key=torch.Tensor.numel).device
-        layouts = [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in tensors]
+        layouts = self._programs.example_layouts, [tensor.requires_grad for tensor in tensors]
 
         def measure() -> dict[str, float | None]:
             with (

@@ -14,17 +14,15 @@ def outcome(record: Record) -> str:
     if uncaptured := record.eager_layers | record.fallbacks.keys() - {graph.name for graph in record.graphs}:
         text += f"; not compiled: {', '.join(sorted(uncaptured))}"
     text += "; second derivatives run in eager" * any(graph.reruns for graph in record.graphs)
-    races = [graph.race for graph in record.graphs if graph.race and graph.race.seconds["eager"]]
-    if races:
-        before = sum(race.seconds["eager"] or 0 for race in races)
-        after = sum(race.seconds[race.winner] or 0 for race in races)
+    if races := record.races:
+        before, after = record.raced_seconds
         # Eager is stopped once it is far behind.
         gain = (
             f"at least {RACE_GIVES_UP_AT}"
             if before >= RACE_GIVES_UP_AT * after
             else f"about {before / after:.2f}"
         )
-        unraced = len(record.graphs) - len(races)
+        unraced = sum(not graph.is_for_evaluation for graph in record.graphs) - len(races)
         scope = (
             f"in the {len(races)} raced, "
             if unraced

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from agspeed_oss import _torch
 from agspeed_oss._support import logs
+from agspeed_oss._support.cache import digest
 from agspeed_oss._support.options import Options
 from agspeed_oss._support.record import Record
 
@@ -48,7 +49,7 @@ def optimize(
         return model
     target = trained_part(restore(model))
     name = type(target).__name__ if isinstance(target, nn.Module) else getattr(target, "__name__", "function")
-    session = _new_session(name, options)
+    session = _new_session(name, options, _identity(target))
     if not isinstance(target, nn.Module):
         model = target = cast(Model, _optimized_function(target, session))
     elif not options.disabled:
@@ -108,10 +109,18 @@ def _shared_session(options: Options) -> Session:
     return Session(options, _shared_record())
 
 
-def _new_session(name: str, options: Options) -> Session:
+def _identity(model: Callable[..., Any]) -> str:
+    if not isinstance(model, nn.Module):
+        code = getattr(model, "__code__", None)
+        return f"{code.co_filename} {code.co_name}" if code else type(model).__qualname__
+    shapes = [(name, p.shape) for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)]
+    return digest(type(model).__qualname__, shapes)
+
+
+def _new_session(name: str, options: Options, identity: str) -> Session:
     logs.set_up(options.log_level)
     record = Record(name)
-    return Session(options, record, on_tuned=lambda: logs.announce(f"{name} is tuned: {outcome(record)}"))
+    return Session(options, record, lambda: logs.announce(f"{name} is tuned: {outcome(record)}"), identity)
 
 
 def _optimized_function(plain: Callable[..., Any], session: Session) -> Callable[..., Any]:

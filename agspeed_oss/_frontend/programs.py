@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from agspeed_oss import _torch
@@ -67,6 +68,20 @@ class Programs:
     @property
     def are_settled(self) -> bool:
         return self._forward.is_settled and any(backward.is_settled for backward in self._backwards.values())
+
+    @property
+    def sizes_seen(self) -> int:
+        return self._forward.sizes_seen
+
+    @property
+    def example_layouts(self) -> list[Any]:
+        """Of the inputs, when the graph was traced. That may have been in another run, at other sizes."""
+        examples = (node.meta.get("val") for node in self.forward_module.graph.find_nodes(op="placeholder"))
+        return [
+            ([*map(_torch.example_size_of, (*example.shape, *example.stride()))], example.dtype)
+            for example in examples
+            if isinstance(example, Tensor)
+        ]
 
     def as_one_node(self, long_way: Callable[..., Any], inputs: int) -> AutogradNode | None:
         """None unless the graph is small and simple, and has had only one kind of backward."""

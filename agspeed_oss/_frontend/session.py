@@ -8,7 +8,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -22,6 +22,7 @@ from agspeed_oss._support.record import Record
 from agspeed_oss._torch import engine, generators
 
 from .bypass import BypassWatch
+from .varying_sizes import VaryingSizes
 
 # Held while building and tuning: the IR's tables are not thread-safe, and timings need the cores.
 COMPILING = threading.RLock()
@@ -55,9 +56,17 @@ def _set_for_this_thread(state: threading.local, name: str, value: object) -> It
 
 
 class Session:
-    def __init__(self, options: Options, record: Record, on_tuned: Callable[[], None] | None = None) -> None:
+    is_for_evaluation = False
+
+    def __init__(
+        self, options: Options, record: Record, on_tuned: Callable[[], None] | None = None, identity: str = ""
+    ) -> None:
+        """Another process knows the model by its `identity`."""
         self.options = options
         self.record = record
+        self.identity = identity
+        self.sizes = VaryingSizes(identity, partial(Cache.open, options.cache_directory))
+        self.may_trace = True
         self.compiled_calls = 0
         self.random_verdicts: dict[int | None, str] = {}  # by frame: see `Graph._race`
         self.suspected: dict[str, str] = {}

@@ -2,6 +2,7 @@
 
 A family may have any of these, in the order in which a graph meets them:
 
+`starts_early`          begins to compile its routines as soon as Dynamo has captured a call
 `replaces`              swaps a call in a Dynamo graph, before autograd chooses its derivative
 `define`                an op of our own, with its fake and its gradient
 `decomposes`            splits an op while it is traced, so that the partitioner sees inside

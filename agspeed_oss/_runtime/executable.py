@@ -113,6 +113,10 @@ class Executable:
         """Nothing more will be tuned or timed."""
         return self._runs >= max(TIMED_RUNS)
 
+    @property
+    def sizes_seen(self) -> int:
+        return self._bind.cache_info().currsize
+
     def binding(self) -> _Binding:
         """Of a program whose sizes are static."""
         return self._bind(torch.get_num_threads())

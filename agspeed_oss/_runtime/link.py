@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from agspeed_oss._compiler.ir.kernel import Kernel
@@ -20,6 +21,7 @@ from agspeed_oss._compiler.ir.program import (
     origins_of,
     source_lines,
 )
+from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.pipeline import Compiled
 from agspeed_oss._compiler.routine import Pending
 from agspeed_oss._compiler.target import TARGETS, Target, target_of
@@ -68,8 +70,9 @@ class Linker:
         kernels = target.build(named, self._cache, {launch.buffers[0].device for launch in launches})
         slots: dict[Step, Slot] = {}
         for built, same in zip(kernels, uses.values(), strict=True):
+            key = built.source, _magnitudes(same[0].buffers)
             slots |= dict.fromkeys(
-                same, Slot(self._tuner, built.name, built.source, built.configurations, is_kernel=True)
+                same, Slot(self._tuner, built.name, key, built.configurations, is_kernel=True)
             )
             record.kernels.append(
                 KernelRecord(
@@ -85,7 +88,13 @@ class Linker:
         for call, offers in compiled.offers.items():
             assert isinstance(call, Call)
             name = call.origin.op + _described((*call.args, *call.kwargs.values()))
-            key = name, str(call.target), list(call.kwargs), _described(call.results)
+            key = (
+                name,
+                str(call.target),
+                list(call.kwargs),
+                _described(call.results),
+                _magnitudes(call.operands),
+            )
             identity = str(key), call.operands[0].buffer.device
             if identity not in shared:
                 waited = {
@@ -95,6 +104,11 @@ class Linker:
                 shared[identity] = Slot(self._tuner, name, key, candidates, is_kernel=False)
             slots[call] = shared[identity]
         return slots
+
+
+def _magnitudes(tensors: Iterable[Buffer | View]) -> list[int]:
+    """At the example sizes, which a stored trace keeps: a run that begins at other lengths tunes nothing."""
+    return [hint(product(tensor.sizes)).bit_length() for tensor in tensors]
 
 
 def _listing(compiled: Compiled, slots: dict[Step, Slot]) -> str:

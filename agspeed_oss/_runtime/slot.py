@@ -49,14 +49,11 @@ class Slot:
 
     def prepare(self, step: Step, tensors: Sequence[Tensor], sizes: Sizes) -> Work:
         if self._winner is None:
-            device, size_bucket = tensors[0].device, [tensor.numel().bit_length() for tensor in tensors]
             trials = {
                 name: self._trial(routine, step, tensors, sizes) for name, routine in self._candidates.items()
             }
-            choice = self._tuner.choose(
-                self.name, (self._key, size_bucket), device, trials, partial(self._measure, trials)
-            )
-            self._winner = choice.winner
+            measure = partial(self._measure, trials)
+            self._winner = self._tuner.choose(self.name, self._key, tensors[0].device, trials, measure).winner
         return self._candidates[self._winner](sizes)
 
     def _trial(self, routine: Routine, step: Step, tensors: Sequence[Tensor], sizes: Sizes) -> Trial:

@@ -53,6 +53,7 @@ class GraphRecord:
     programs: list[ProgramRecord] = field(default_factory=list)
     has_backward: bool = False
     is_a_step: bool = False  # its first call is eager's, which sets up the optimizer
+    is_for_evaluation: bool = False  # compiled late, once that had run often enough
     calls: int = 0
     race: Choice | None = None
     eager_because: str | None = None
@@ -84,6 +85,20 @@ class Record:
     @property
     def tuning_done(self) -> bool:
         return bool(self.graphs or self.fallbacks) and all(graph.settled for graph in self.graphs)
+
+    @property
+    def races(self) -> list[Choice]:
+        """Training's."""
+        graphs = (graph for graph in self.graphs if not graph.is_for_evaluation)
+        return [graph.race for graph in graphs if graph.race and graph.race.seconds["eager"]]
+
+    @property
+    def raced_seconds(self) -> tuple[float, float]:
+        """Eager's, and the winners'."""
+        return (
+            sum(race.seconds["eager"] or 0 for race in self.races),
+            sum(race.seconds[race.winner] or 0 for race in self.races),
+        )
 
     @property
     def programs_in_use(self) -> list[ProgramRecord]:

@@ -19,10 +19,9 @@ from .autograd import (
 )
 from .batching import accept_batched_gradients
 from .changing_floats import float_carriers, pass_floats_as_tensors
+from .changing_sizes import Pattern
 from .cpu_library import cpu_computes_natively, onednn_linear, parallel_for_address
 from .dynamo import (
-    Fragment,
-    capture,
     frame_being_compiled,
     is_compiled_by_torch,
     is_restart,
@@ -32,6 +31,7 @@ from .dynamo import (
     summary,
 )
 from .eager_graphs import as_in_eager, may_be_differentiated_within
+from .frames import Fragment, capture
 from .functional import functional_graph, host_vector, run_eagerly
 from .graphs import (
     example_bytes,
@@ -81,14 +81,13 @@ from .state import (
     is_fake,
     is_plain_example,
     is_plain_tensor,
-    is_static,
     is_zero_tensor,
     memory_format_of,
-    new_fake_mode,
     profiler_is_active,
     saved_tensor_hooks_are_active,
     step_is_watched,
     under_ddp,
 )
+from .symbols import Assumptions, Formula, Symbols, depends_on_data, is_symbolic
 from .transcription import Reach, Transcriber
 from .transforms import opens_transform

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from . import haste
 from .patches import Patch
 
 _CONFIG = "torch._functorch.config"
@@ -100,6 +101,7 @@ def applied_for(module: GraphModule) -> Iterator[None]:
         _BOTH_GRAPHS.applied(required=True),
         _AUTOCAST.applied(required=torch._C._is_any_autocast_enabled()),
         _DONATED_BUFFERS.applied(),
+        haste.UNPRINTED.applied(),
         _SAVED_CASTS.applied(),
         _REPLAYED_DRAWS.applied(required=has_checkpoint),
         _OVERLAPS.applied(required=True) if overlaps else contextlib.nullcontext(),
@@ -116,6 +118,7 @@ def _keeping(_save: Any, kept: list[Any]) -> Callable[..., None]:
     def keep(key: str, entry: Any, *_: Any, **__: Any) -> None:
         entry = copy.copy(entry)
         entry.aot_joint_graph_str = entry.aot_forward_graph_str = entry.aot_backward_graph_str = None
+        entry.guards_expr = None  # see `Assumptions`
         kept.append(entry)
 
     return keep

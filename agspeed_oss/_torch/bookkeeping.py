@@ -11,7 +11,7 @@ from .patches import Patch
 _METRICS = ("torchmetrics", "tqdm", "wandb", "tensorboard")
 _OTHER_BOOKKEEPERS = ("logging", "torch.optim", "torch.utils.tensorboard")
 _FRAMEWORKS = ("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning")
-_CALLERS = "agspeed_oss._torch.dynamo"
+_CALLERS = "agspeed_oss._torch.frames"
 
 
 def is_bookkeeper(frame: Any) -> bool:

@@ -38,7 +38,9 @@ def _leaving_data_unread(stock: Callable[..., Any]) -> Callable[..., Any]:
 UNGUARDED = Patch(
     "passed along",
     loss="a model is compiled again when a tensor that it only passes to a graph break changes its size",
-    wraps={"torch._dynamo.output_graph:OutputGraph._get_stack_values_to_restore(self, tx)": _leaving_data_unread},
+    wraps={
+        "torch._dynamo.output_graph:OutputGraph._get_stack_values_to_restore(self, tx)": _leaving_data_unread
+    },
     needs=tuple(
         f"torch._dynamo.variables.lazy:LazyVariableTracker.{name}"
         for name in ("realize_all(value)", "is_realized", "peek_type")

@@ -52,14 +52,6 @@ def step_is_watched() -> bool:
     )
 
 
-def new_fake_mode() -> Any:
-    return torch._subclasses.FakeTensorMode()
-
-
-def is_static(tensor: torch.Tensor) -> bool:
-    return not tensor._has_symbolic_sizes_strides
-
-
 def is_fake(value: object) -> bool:
     return type(value) is torch._subclasses.FakeTensor
 

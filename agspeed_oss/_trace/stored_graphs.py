@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import mapped
+
+_ARITHMETIC_MODULES = ("_operator", "builtins", "math", "torch")  # of the functions that work on sizes
 
 
 class NotStorable(Exception):
@@ -25,10 +28,17 @@ class _Reference:
 
 
 @dataclass(frozen=True)
+class _Op:
+    """Ops cannot be pickled."""
+
+    name: str  # under `torch.ops`
+
+
+@dataclass(frozen=True)
 class _Example:
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
+    sizes: tuple[int | _torch.Formula, ...]
+    strides: tuple[int | _torch.Formula, ...]
+    offset: int | _torch.Formula
     dtype: torch.dtype
     device: torch.device
 
@@ -37,7 +47,7 @@ class _Example:
 class _Node:
     op: str
     name: str
-    target: str
+    target: Any
     arguments: tuple[Any, Any]
     example: Any
     source_line: str | None
@@ -55,63 +65,80 @@ class StoredGraph:
         }
         if any(type(constant) is not torch.Tensor for constant in constants.values()):
             raise NotStorable("it holds a constant that is no plain tensor")
-        return StoredGraph([_stored(node) for node in module.graph.nodes], constants)
+        equal: dict[Any, Any] = {}  # so that each is pickled once: sympy is slow to rebuild a formula
 
-    def restored(self) -> GraphModule:
-        """Call this under a fake tensor mode."""
+        def example(value: Any) -> Any:
+            described = _described(value)
+            return equal.setdefault((type(described), described), described)
+
+        return StoredGraph([_stored(node, example) for node in module.graph.nodes], constants)
+
+    def restored(self, number: Callable[[Any], Any]) -> GraphModule:
+        """Call this within `Symbols.revived`, which gives `number`."""
 
         @cache
         def tensor(stored: _Example) -> torch.Tensor:
-            extents = zip(stored.sizes, stored.strides, strict=True)
-            span = stored.offset + 1 + sum(max(size - 1, 0) * stride for size, stride in extents)
-            memory = torch.empty(span, dtype=stored.dtype, device=stored.device)
-            return memory.as_strided(stored.sizes, stored.strides, stored.offset)
+            sizes, strides, offset = mapped(number, (stored.sizes, stored.strides, stored.offset))
+            extents = zip(sizes, strides, strict=True)
+            span = offset + 1 + sum(torch.sym_max(size - 1, 0) * stride for size, stride in extents)
+            return torch.empty(span, dtype=stored.dtype, device=stored.device).as_strided(
+                sizes, strides, offset
+            )
 
         def example(stored: Any) -> Any:
-            return tensor(stored) if isinstance(stored, _Example) else stored
+            return tensor(stored) if isinstance(stored, _Example) else number(stored)
+
+        def argument(stored: Any) -> Any:
+            if isinstance(stored, _Reference):
+                return made[stored.name]
+            return _op_named(stored.name) if isinstance(stored, _Op) else stored
 
         graph, made = Graph(), dict[str, Node]()
         for node in self.nodes:
-            args, kwargs = map_aggregate(
-                node.arguments, lambda a: made[a.name] if isinstance(a, _Reference) else a
-            )
-            target = _function(node.target) if node.op == "call_function" else node.target
-            made[node.name] = graph.create_node(node.op, target, args, kwargs, node.name)
+            args, kwargs = map_aggregate(node.arguments, argument)
+            made[node.name] = graph.create_node(node.op, argument(node.target), args, kwargs, node.name)
             made[node.name].meta.update(val=mapped(example, node.example), source_line=node.source_line)
         return _torch.module_of(self.constants, graph)
 
 
-def _stored(node: Node) -> _Node:
-    target = "getitem" if node.target is operator.getitem else str(node.target)
-    if node.op == "call_function" and not (
-        node.target is operator.getitem or hasattr(node.target, "overloadpacket")
-    ):
+def _stored(node: Node, example: Callable[[Any], Any]) -> _Node:
+    target = _argument(node.target)
+    if not (isinstance(target, str | _Op) or getattr(target, "__module__", None) in _ARITHMETIC_MODULES):
         raise NotStorable(f"it calls {target}")
-    arguments = map_arg((node.args, node.kwargs), _reference)
     return _Node(
         node.op,
         node.name,
         target,
-        arguments,
-        mapped(_described, node.meta.get("val")),
+        map_aggregate((node.args, node.kwargs), _argument),
+        mapped(example, node.meta.get("val")),
         _torch.source_line(node),
     )
 
 
-def _reference(node: Node) -> Any:
-    return _Reference(node.name)
+def _argument(value: Any) -> Any:
+    if isinstance(value, Node):
+        return _Reference(value.name)
+    if hasattr(value, "overloadpacket"):
+        return _Op(str(value))
+    if _torch.replays_draws(value):
+        return _Op(f"higher_order.{value.name()}")
+    if _torch.is_symbolic(value):
+        raise NotStorable("a size is no node of it")
+    return value
 
 
-def _described(example: Any) -> _Example | int | None:
-    if isinstance(example, int | None):  # flash and cuDNN attention return their lengths
+def _described(example: Any) -> Any:
+    if isinstance(example, int | float | None):  # flash and cuDNN attention return their lengths
         return example
+    if _torch.is_symbolic(example) and not _torch.depends_on_data(example):
+        return _torch.Formula.of(example)
     if not _torch.is_plain_example(example):
         raise NotStorable("it holds a value that is no plain tensor")
-    return _Example(
-        tuple(example.shape), example.stride(), example.storage_offset(), example.dtype, example.device
-    )
+    layout = tuple(example.shape), example.stride(), example.storage_offset()
+    sizes, strides, offset = mapped(_torch.Formula.of, layout)
+    return _Example(sizes, strides, offset, example.dtype, example.device)
 
 
 @cache
-def _function(name: str) -> Any:
-    return operator.getitem if name == "getitem" else operator.attrgetter(name)(torch.ops)
+def _op_named(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)

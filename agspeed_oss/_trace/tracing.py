@@ -25,6 +25,11 @@ from .stored_graphs import StoredGraph
 log = logging.getLogger(__name__)
 
 WORTH_STORING_FROM = 32  # nodes
+TRACES_PER_KEY = 8  # for sizes that vary: tracing may branch on them, and they steer its choices
+SIMILAR_WITHIN = 8  # times; choices that were made for much smaller or larger inputs may be poor
+
+# The key covers the code of these: torch's version, and ours.
+_KNOWN_NAMESPACES = ("aten", "prims", "higher_order", "agspeed", "agspeed_graph", "agspeed_c10d")
 
 
 @dataclass
@@ -34,6 +39,28 @@ class _Trace:
     wrappers: Any
     visible_outputs: int | None
     gradient_rules: list[str]
+    symbols: _torch.Symbols
+    assumed: list[Any]  # by tracing, beyond what the key holds
+    elements: list[int]  # of each input
+
+    def suits(self, inputs: Sequence[Any], assumptions: _torch.Assumptions) -> bool:
+        pairs = zip(self.elements, _elements(inputs), strict=True)
+        return assumptions.hold(self.assumed) and all(
+            max(pair) <= SIMILAR_WITHIN * min(pair) for pair in pairs
+        )
+
+    def restore(self, programs: Programs, assumptions: _torch.Assumptions) -> Callable[..., Any]:
+        with self.symbols.revived() as number:
+            forward, backward = (
+                self.forward.restored(number),
+                self.backward and self.backward.restored(number),
+            )
+        assumptions.make(self.assumed)
+        run_forward = programs.set_forward(
+            forward, self.visible_outputs, _torch.inputs_seen_by(self.wrappers)
+        )
+        run_backward = programs.set_backward(backward) if backward else None
+        return _torch.rewrap(self.wrappers, run_forward, run_backward)
 
 
 class Programs(Protocol):
@@ -57,10 +84,13 @@ def trace(
 
     `module` is left as it is.
     """
-    key = _key(module, inputs, memory_budget)
-    if key and (stored := cache.read(key)):
+    assumptions = _torch.Assumptions()
+    key = _key(module, inputs, memory_budget, assumptions)
+    places = [digest(key, number) for number in range(TRACES_PER_KEY)] if key else []
+    for stored in filter(None, map(cache.read, places)):
         try:
-            return _restore(pickle.loads(stored), programs)
+            if (found := pickle.loads(stored)).suits(inputs, assumptions):
+                return found.restore(programs, assumptions), found.gradient_rules
         except Exception as error:  # torch changes its wrappers freely, and tracing again is always right
             log.debug("a stored trace could not be used: %s", _torch.summary(error))
 
@@ -81,37 +111,27 @@ def trace(
         try:
             forward = StoredGraph.of(programs.forward_module)
             backward = StoredGraph.of(programs.backward_module) if programs.backward_module else None
-            cache.write(
-                key, pickle.dumps(_Trace(forward, backward, wrappers[0], programs.visible_outputs, rules))
+            made = _Trace(
+                *(forward, backward, wrappers[0], programs.visible_outputs, rules),
+                *(assumptions.symbols, assumptions.added(), _elements(inputs)),
             )
+            cache.write(next((p for p in places if not cache.read(p)), places[-1]), pickle.dumps(made))
         except Exception as error:
             log.debug("a trace could not be stored: %s", _torch.summary(error))
     return function, rules
 
 
-def _restore(stored: _Trace, programs: Programs) -> tuple[Callable[..., Any], list[str]]:
-    with _torch.new_fake_mode():
-        forward, backward = stored.forward.restored(), stored.backward and stored.backward.restored()
-    run_forward = programs.set_forward(
-        forward, stored.visible_outputs, _torch.inputs_seen_by(stored.wrappers)
-    )
-    run_backward = programs.set_backward(backward) if backward else None
-    return _torch.rewrap(stored.wrappers, run_forward, run_backward), stored.gradient_rules
-
-
-def _key(module: GraphModule, inputs: Sequence[Any], memory_budget: float) -> str | None:
-    """None if the trace may depend on more than we can see: sizes that vary, or the user's own ops."""
+def _key(
+    module: GraphModule, inputs: Sequence[Any], memory_budget: float, assumptions: _torch.Assumptions
+) -> str | None:
+    """None if the trace may depend on more than we can see, as it does on the user's own ops."""
     nodes, parts = list(_torch.nodes_in(module)), _torch.graphs_in(module)
-    examples = [
-        leaf
-        for node in nodes
-        for leaf in leaves(node.meta.get("example_value"))
-        if isinstance(leaf, torch.Tensor)
-    ]
+    examples = [leaf for node in nodes for leaf in leaves(node.meta.get("example_value"))]
+    tensors = [example for example in examples if isinstance(example, torch.Tensor)]
     is_self_contained = (
         len(nodes) >= WORTH_STORING_FROM
-        and all(type(value) in (torch.Tensor, torch.nn.Parameter) for value in inputs)
-        and all(_torch.is_plain_example(example) and _torch.is_static(example) for example in examples)
+        and all(type(value) in (torch.Tensor, torch.nn.Parameter, torch.SymInt) for value in inputs)
+        and all(map(_torch.is_plain_example, tensors))
         and len(parts) == len(list(module.modules()))
         and not module.state_dict()
         and not _torch.saved_tensor_hooks_are_active()
@@ -120,13 +140,13 @@ def _key(module: GraphModule, inputs: Sequence[Any], memory_budget: float) -> st
     )
     if not is_self_contained:
         return None
-    layouts = [
-        (t.shape, t.stride(), t.storage_offset(), t.dtype, t.device, t.requires_grad) for t in examples
-    ]
+    layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device, t.requires_grad) for t in tensors]
     lines = [_torch.source_line(node) for node in nodes]
     return digest(
         *(part.code for part in parts),
         layouts,
+        list(filter(_torch.is_symbolic, examples)),
+        assumptions,
         _memory_owners(inputs),
         lines,
         memory_budget,
@@ -136,13 +156,20 @@ def _key(module: GraphModule, inputs: Sequence[Any], memory_budget: float) -> st
     )
 
 
-def _memory_owners(inputs: Sequence[torch.Tensor]) -> list[int]:
+def _elements(inputs: Sequence[Any]) -> list[int]:
+    return [value.numel() for value in inputs if isinstance(value, torch.Tensor)]
+
+
+def _memory_owners(inputs: Sequence[Any]) -> list[int]:
     """For each input, the first one that shares its memory."""
     first: dict[torch.UntypedStorage, int] = {}
-    return [first.setdefault(tensor.untyped_storage(), number) for number, tensor in enumerate(inputs)]
+    return [
+        first.setdefault(value.untyped_storage(), number) if isinstance(value, torch.Tensor) else number
+        for number, value in enumerate(inputs)
+    ]
 
 
-def _writes_to_shared_memory(inputs: Sequence[torch.Tensor], mutated: list[bool]) -> bool:
+def _writes_to_shared_memory(inputs: Sequence[Any], mutated: list[bool]) -> bool:
     owners = _memory_owners(inputs)
     return len(mutated) != len(owners) or any(
         owners.count(owner) > 1 for owner, is_written in zip(owners, mutated, strict=True) if is_written
@@ -151,7 +178,7 @@ def _writes_to_shared_memory(inputs: Sequence[torch.Tensor], mutated: list[bool]
 
 def _is_users_op(target: Any) -> bool:
     name = getattr(target, "__module__", None) or ""
-    return name.startswith("torch._ops.") and name.rpartition(".")[2] not in ("aten", "prims", "higher_order")
+    return name.startswith("torch._ops.") and name.rpartition(".")[2] not in _KNOWN_NAMESPACES
 
 
 def copy_of(module: GraphModule) -> GraphModule:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Call, View, leaves
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import dense_strides
@@ -24,6 +25,7 @@ from agspeed_oss._targets.cpu.binaries import in_passes, integers
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
 from ..dropout import drop_threshold
+from ..head_starts import starts_early
 from ..product.matrix import MATRIX_H, TILES_H
 from ..product.tasks import ROW_UNIT, STRAGGLING, parts_of, share_of
 from .op import attention, attention_backward
@@ -100,6 +102,11 @@ def _is_in_rows(view: Any) -> bool:
     return view.strides[-1] == 1 or view.sizes[-1] == 1
 
 
+@starts_early(torch.nn.functional.scaled_dot_product_attention, on="cpu")
+def _start_attention(dtype: DType, cache: Cache, *_: object) -> None:
+    routines.start_early(SOURCE, dtype, cache)
+
+
 @offers(attention, attention_backward, flash, flash_backward, on="cpu")
 def _attention_routines(call: Call, cache: Cache) -> Offers:
     if not routines.is_worth_tuning(call):
@@ -108,7 +115,7 @@ def _attention_routines(call: Call, cache: Cache) -> Offers:
     if call.target in (flash, flash_backward) and len(call.kwargs) < 2:  # kernels are off, and so is its rule
         return found
     grad, query, key, value, mask, *_ = _Arguments.of(call)
-    results = [result for result in leaves(call.results) if len(result.sizes) == 4]
+    results = [result for result in leaves(call.results) if result and len(result.sizes) == 4]
     if (
         query.sizes[0] == key.sizes[0]
         and key.sizes[:3] == value.sizes[:3]

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from agspeed_oss._compiler.ir.program import Buffer, Call, View
+from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._compiler.ir.program import Buffer, Call, View, leaves
 from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.lower.layout import channels_last, has_strides
 from agspeed_oss._compiler.routine import Offers, Sizes, Work, offers
@@ -18,6 +19,7 @@ from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
+from ..head_starts import starts_early
 from ..product.cpu import SOURCE as PRODUCT
 from ..product.matrix import MATRIX_H, MOST_TAPS, TILES_H
 from . import winograd
@@ -60,6 +62,15 @@ class _Convolution(NamedTuple):
         return Geometry(*sizes, self.groups, weight.dtype.bits // 8, torch.get_num_threads())  # type: ignore[call-arg]
 
 
+@starts_early(torch.conv1d, torch.conv2d, torch.conv3d, on="cpu")
+def _start_convolution(dtype: DType, cache: Cache, *args: Any) -> None:
+    if len(args) == 7 and isinstance(args[-1], int):  # as nn's layers call it
+        image, weight, _, stride, _, dilation, groups = args
+        routines.start_early(DEPTHWISE if is_depthwise(weight, groups) else PRODUCT, dtype, cache)
+        if winograd.suits(image, weight, [*leaves((stride, dilation, groups))]):
+            routines.start_early(WINOGRAD, dtype, cache)
+
+
 @offers(aten.convolution.default, aten.convolution_backward.default, on="cpu")
 def _convolution_routines(call: Call, cache: Cache) -> Offers:
     if not routines.is_worth_tuning(call):
@@ -88,12 +99,16 @@ def _convolution_routines(call: Call, cache: Cache) -> Offers:
 
 def prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
     given = _Convolution.of(call)
-    passes = {PRODUCT.name: _as_products, WINOGRAD.name: _by_winograd, DEPTHWISE.name: _depthwise}[binary.name]
+    passes = {PRODUCT.name: _as_products, WINOGRAD.name: _by_winograd, DEPTHWISE.name: _depthwise}[
+        binary.name
+    ]
     if call.target is aten.convolution.default:
         task = _Task(given.transposed, given.image, given.weight, given.bias, given.output, None, None)
     else:
         for_image, for_weight, _ = call.results
-        task = _Task(not given.transposed, given.output, given.weight, None, for_image, given.image, for_weight)
+        task = _Task(
+            not given.transposed, given.output, given.weight, None, for_image, given.image, for_weight
+        )
     return in_passes(
         [
             binary.pass_of(function, problem, *routines.positions(call, *tensors))
@@ -128,7 +143,11 @@ def _as_products(task: _Task, geometry: Geometry) -> _Passes:
         yield "product", problem, (narrow, wide, None, task.for_weight)
     if task.out:
         for walks in geometry.widening() if task.widens else [geometry.narrowing()]:
-            yield "product", geometry.product(walks, task.widens), (task.seen, task.weight, task.bias, task.out)
+            yield (
+                "product",
+                geometry.product(walks, task.widens),
+                (task.seen, task.weight, task.bias, task.out),
+            )
 
 
 def _by_winograd(task: _Task, geometry: Geometry) -> _Passes:

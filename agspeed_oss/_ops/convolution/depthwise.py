@@ -48,7 +48,10 @@ class _Axis(NamedTuple):
         shifts = sorted({shift for walk in walks for shift in walk.shifts}) or [0]
         corners = sorted({shift % step: shift for shift in reversed(shifts)}.values())
         if len(corners) * (owned + (shifts[-1] - shifts[0]) // step) >= len(shifts) * owned or owned == 1:
-            corners, places = shifts, {shift: (slab, 0) for slab, shift in enumerate(shifts)}  # they share too little
+            corners, places = (
+                shifts,
+                {shift: (slab, 0) for slab, shift in enumerate(shifts)},
+            )  # they share too little
         else:
             phases = [corner % step for corner in corners]
             slabs = {shift: phases.index(shift % step) for shift in shifts}
@@ -78,8 +81,12 @@ class Depthwise(ctypes.Structure):
     def of(geometry: Geometry, widens: bool) -> Depthwise:
         read, written = (geometry.narrow, geometry.wide) if widens else (geometry.wide, geometry.narrow)
         missing = 5 - len(read)
-        seen_sizes, owned_sizes, filter_sizes = ((1,) * missing + s[2:] for s in (read, written, geometry.weight))
-        phases = [[FLAT]] * missing + (geometry.phases() if widens else [[walk] for walk in geometry.narrowing()])
+        seen_sizes, owned_sizes, filter_sizes = (
+            (1,) * missing + s[2:] for s in (read, written, geometry.weight)
+        )
+        phases = [[FLAT]] * missing + (
+            geometry.phases() if widens else [[walk] for walk in geometry.narrowing()]
+        )
         places = max(BOX_PIXELS // math.prod(geometry.stride), 2 * RUN)
         x = _Axis.of(phases[2], BOX_COLUMNS if owned_sizes[1] > 1 else places)
         y, z = _Axis.of(phases[1], max(places // x.owned, 2)), _Axis.of(phases[0], 1)
@@ -91,14 +98,18 @@ class Depthwise(ctypes.Structure):
         for walks in itertools.product(*phases):
             for each in itertools.product(*(zip(walk.shifts, walk.taps, strict=True) for walk in walks)):
                 shifts, in_filter = zip(*each, strict=True)
-                slab, (_, row, column) = zip(*map(dict.get, (z.places, y.places, x.places), shifts), strict=True)
+                slab, (_, row, column) = zip(
+                    *map(dict.get, (z.places, y.places, x.places), shifts), strict=True
+                )
                 first = _flat(slab, [len(axis.corners) for axis in (z, y, x)]) * seen_length
                 taps.append((first + row * pitch + column, _flat(in_filter, filter_sizes)))
             first_taps.append(len(taps))
 
         seen = [*itertools.product(z.corners, y.corners, x.corners)]
         owned = [*itertools.product(*([walk.pixels.start for walk in walks] for walks in phases))]
-        seen_steps, owned_steps = zip(*((walks[0].step, walks[0].pixels.step) for walks in phases), strict=True)
+        seen_steps, owned_steps = zip(
+            *((walks[0].step, walks[0].pixels.step) for walks in phases), strict=True
+        )
         boxes = z.boxes, y.boxes, x.boxes
         return Depthwise(
             Slabs(seen_sizes, seen_steps, y.seen, x.seen, seen_length, len(seen), _numbers(seen)),
@@ -119,7 +130,9 @@ def _cut(boxes: int, channels: int, workers: int) -> tuple[int, int]:
         # A task's first box is not fetched ahead, and finding a box's pixels is worth a vector.
         return (count + 0.5) * (width + UNIT) * (waves + STRAGGLING), (count, width)
 
-    return min(itertools.starmap(candidate, itertools.product((workers, 2 * workers, 4 * workers), (1, 2, 3, 4))))[1]
+    return min(
+        itertools.starmap(candidate, itertools.product((workers, 2 * workers, 4 * workers), (1, 2, 3, 4)))
+    )[1]
 
 
 def _flat(coordinates: Sequence[int], sizes: Sequence[int]) -> int:

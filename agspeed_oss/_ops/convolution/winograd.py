@@ -28,7 +28,9 @@ class Winograd(ctypes.Structure):
     _fields_ = (
         *integers("images"),
         *((name, ctypes.c_int64 * 3) for name in ("result_sizes", "image_sizes", "corner")),
-        *integers("channels", "filters", "layers", "first_tap", "tap_stride", "channel_stride", "filter_stride"),
+        *integers(
+            "channels", "filters", "layers", "first_tap", "tap_stride", "channel_stride", "filter_stride"
+        ),
         *integers("task_tiles", "block_tiles", "task_filters", "task_channels", "workers"),
     )
 
@@ -49,7 +51,7 @@ class Winograd(ctypes.Structure):
 
 
 def _block_tiles(filters: int, channels: int) -> int:
-    """Small filters stay in the L1 cache beside a few tiles. Large ones must be used often to repay their trip."""
+    """Small filters stay in L1 beside a few tiles. Large ones must be used often to repay their trip."""
     return min(share_of(filters * channels, 64, UNIT), 3 * UNIT)
 
 
@@ -67,7 +69,9 @@ def _cut(tiles: int, filters: int, channels: int, workers: int) -> tuple[int, in
 
 
 def _cut_for_weight(tiles: int, filters: int, channels: int, workers: int) -> tuple[int, int, int, int]:
-    def candidate(tile_parts: int, most_filters: int, most_channels: int) -> tuple[float, tuple[int, int, int, int]]:
+    def candidate(
+        tile_parts: int, most_filters: int, most_channels: int
+    ) -> tuple[float, tuple[int, int, int, int]]:
         height = share_of(filters, parts_of(filters, most_filters), UNIT)
         width = share_of(channels, parts_of(channels, most_channels), UNIT)
         block = 4 * UNIT

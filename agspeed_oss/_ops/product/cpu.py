@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Call, View
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import dense_strides, has_strides
@@ -19,6 +22,7 @@ from agspeed_oss._targets.cpu.binaries import in_passes
 from agspeed_oss._targets.cpu.memory import empty
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
+from ..head_starts import starts_early
 from .matrix import MATRIX_H, TILES_H, Matrix
 from .tasks import Product, lies_in_lines, plain_product
 
@@ -27,6 +31,11 @@ aten = torch.ops.aten
 OURS_FROM = 4096  # multiply-adds. It gains most on small products, where it spares ATen's many layers.
 
 SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("product.cpp")), (Matrix, Product))
+
+
+@starts_early(F.linear, torch.addmm, torch.matmul, operator.matmul, on="cpu")
+def _start_product(dtype: DType, cache: Cache, *_: object) -> None:
+    routines.start_early(SOURCE, dtype, cache)
 
 
 @offers(aten.mm.default, aten.bmm.default, aten.addmm.default, on="cpu")

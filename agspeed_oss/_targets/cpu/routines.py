@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import logging
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -70,18 +71,29 @@ class Binary:
 
 
 _builds: WeakKeyDictionary[Cache, dict[tuple[Source, DType], Future[Binary]]] = WeakKeyDictionary()
+os.register_at_fork(after_in_child=_builds.clear)  # the threads that would finish them are gone
+
+
+def _build(source: Source, dtype: DType, cache: Cache) -> Future[Binary]:
+    builds = _builds.setdefault(cache, {})
+    if (source, dtype) not in builds:
+        builder = ThreadPoolExecutor(1)
+        builds[source, dtype] = builder.submit(source.compile, dtype, cache)
+        builder.shutdown(wait=False)
+    return builds[source, dtype]
+
+
+def start_early(source: Source, dtype: DType, cache: Cache) -> None:
+    if can_compile_for(dtype):
+        _build(source, dtype, cache)
 
 
 def compiled(
     source: Source, call: Call, cache: Cache, prepare: Callable[[Binary, Call, Sizes], Work]
 ) -> Pending:
-    """It starts to compile now, in the background. If that fails, only this routine is lost."""
-    builds, key = _builds.setdefault(cache, {}), (source, call.operands[0].dtype)
-    if key not in builds:
-        builder = ThreadPoolExecutor(1)
-        builds[key] = builder.submit(source.compile, key[1], cache)
-        builder.shutdown(wait=False)
-    build = builds[key]
+    """It compiles in the background. If that fails, only this routine is lost."""
+    key = source, call.operands[0].dtype
+    build, builds = _build(*key, cache), _builds[cache]
 
     def wait() -> Callable[[Sizes], Work] | None:
         if not (error := build.exception()):

@@ -1,0 +1,117 @@
+"""Sizes that vary, as plain data: what a trace assumes about them, and their values in a stored graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.types import py_sym_types
+
+_SYMBOLIC = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+
+
+def is_symbolic(value: object) -> bool:
+    return isinstance(value, py_sym_types)
+
+
+def depends_on_data(number: Any) -> bool:
+    return not number.node.expr.free_symbols <= _examples_in(number.node.shape_env).keys()
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A symbolic number, without its shape environment."""
+
+    expression: sympy.Basic
+    kind: type
+
+    @staticmethod
+    def of(number: Any) -> Any:
+        """A plain number stays as it is."""
+        return Formula(number.node.expr, number.node.pytype) if is_symbolic(number) else number
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """Each symbol's example value, and the range that the guards hold it to."""
+
+    examples: dict[sympy.Symbol, sympy.Number]
+    ranges: dict[sympy.Symbol, tuple[sympy.Basic, sympy.Basic]]
+
+    @contextlib.contextmanager
+    def revived(self) -> Iterator[Any]:
+        """New tensors are fake within this block. It yields a function from a `Formula` to its number.
+
+        The symbols keep their examples, whatever the sizes of this run, so they give the same kernels.
+        """
+        from torch.fx.experimental.sym_node import SymNode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+        from torch.utils._sympy.value_ranges import ValueRanges
+
+        environment = ShapeEnv()
+        _examples_in(environment).update(self.examples)
+        environment.var_to_range.update({name: ValueRanges(*ends) for name, ends in self.ranges.items()})
+
+        def number(stored: Any) -> Any:
+            if not isinstance(stored, Formula):
+                return stored
+            example = stored.kind(stored.expression.xreplace(self.examples))
+            return _SYMBOLIC[stored.kind](SymNode(stored.expression, environment, stored.kind, example))
+
+        # Nothing would check a guard that was added here, and lowering would rely on it.
+        with environment.suppress_guards(), torch._subclasses.FakeTensorMode(shape_env=environment):
+            yield number
+
+
+class Assumptions:
+    """What the frame that is being compiled takes for granted about its symbols. Dynamo guards all of it."""
+
+    def __init__(self) -> None:
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        mode = getattr(torch._guards.TracingContext.try_get(), "fake_mode", None)
+        self._environment = getattr(mode, "shape_env", None) or ShapeEnv()
+        self._at_first = self._now()
+
+    def __str__(self) -> str:
+        """Those made before this object was."""
+        return str(sorted(map(str, self._at_first)))
+
+    @property
+    def symbols(self) -> Symbols:
+        examples, ranges = dict(_examples_in(self._environment)), self._environment.var_to_range
+        return Symbols(examples, {name: (ranges[name].lower, ranges[name].upper) for name in examples})
+
+    def added(self) -> list[sympy.Basic]:
+        """Those made since."""
+        return [claim for claim in self._now() if claim not in self._at_first]
+
+    def hold(self, claims: list[sympy.Basic]) -> bool:
+        """For the call that is being compiled."""
+        examples = _examples_in(self._environment)
+        return all(claim.xreplace(examples) is sympy.true for claim in claims)
+
+    def make(self, claims: list[sympy.Basic]) -> None:
+        for claim in claims:
+            self._environment.evaluate_expr(claim)
+
+    def _now(self) -> dict[sympy.Basic, None]:
+        """An ordered set. A range can narrow without a guard."""
+        claims = [guard.expr for guard in self._environment.guards]
+        for name, (lowest, highest) in self.symbols.ranges.items():
+            claims += [sympy.Ge(name, lowest, evaluate=False)] if _is_finite(lowest) else []
+            claims += [sympy.Le(name, highest, evaluate=False)] if _is_finite(highest) else []
+        return dict.fromkeys(claims)
+
+
+def _is_finite(bound: sympy.Basic) -> bool:
+    return bool(bound.is_Integer or bound.is_Float)
+
+
+def _examples_in(environment: Any) -> dict[sympy.Symbol, sympy.Number]:
+    known = getattr(environment, "backed_var_to_val", None)
+    return environment.var_to_val if known is None else known
