@@ -116,6 +116,10 @@ class Target(ABC):
         """Whether a buffer of that many bytes should come from our pool."""
         return False
 
+    def lend_pool(self, lends: bool) -> None:
+        """From now on, this thread's eager ops take their buffers from our pool too, or no longer."""
+        return
+
     def page_fault_seconds(self, results: Sequence[Tensor | None]) -> float:
         """What these would cost in a real step, and do not in a timing loop."""
         return 0.0

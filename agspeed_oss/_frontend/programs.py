@@ -13,6 +13,7 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.lower import Layouts, SymbolTable, require_functional
 from agspeed_oss._compiler.pipeline import compile_graph
+from agspeed_oss._compiler.target import Target, target_of
 from agspeed_oss._runtime import Executable, anomaly, draws, replays
 from agspeed_oss._runtime.autograd_node import AutogradNode, Wiring, qualify
 from agspeed_oss._runtime.first_run import FirstRunCheck
@@ -23,6 +24,8 @@ from agspeed_oss._trace.passes import when_backward_runs
 from .session import COMPILING, Session
 
 Function = Callable[[list[Any]], Sequence[Any]]
+
+LARGE_RESULT_BYTES = 1 << 20  # the user's loss on such a result spends much of its time on page faults
 
 
 class Programs:
@@ -40,6 +43,7 @@ class Programs:
         self.backward_has_run = False
         self.drawn: list[Node] = []  # the nodes of forward whose values `take_draws` gives
         self._this_thread = threading.local()
+        self._lenders: set[Target] = set()  # of their pool, between forward and backward
 
     def set_forward(
         self, module: GraphModule, visible_outputs: int | None, inputs: _torch.TracedInputs
@@ -58,8 +62,14 @@ class Programs:
     def compile_forward(self) -> None:
         if self.backward_module is not None:
             require_functional(self.backward_module)  # while eager is still an option
+            self._lenders = {target_of(node.meta["val"].device) for node in self._large_results()}
         module = draws.returning_draws(self.forward_module) if self.drawn else self.forward_module
         self._forward, self._saved = self._compile("forward", module, visible_outputs=self.visible_outputs)
+
+    def _large_results(self) -> list[Node]:
+        results = [*leaves(self.forward_module.graph.output_node().args)][: self.visible_outputs]
+        nodes = (result for result in results if isinstance(result, Node))
+        return [node for node in nodes if _torch.example_bytes(node) >= LARGE_RESULT_BYTES]
 
     def take_draws(self) -> Sequence[Any]:
         """Those of the forward that this thread has just run."""
@@ -161,10 +171,14 @@ class Programs:
         outputs = self._run(self._forward, inputs)
         if count := len(self.drawn):
             outputs, self._this_thread.draws = outputs[:-count], outputs[-count:]
+        for target in self._lenders:
+            target.lend_pool(True)
         return outputs
 
     def _run_backward(self, inputs: list[Any]) -> Sequence[Any]:
         self.backward_has_run = True
+        for target in self._lenders:
+            target.lend_pool(False)
         absent = tuple(
             p for p in self.gradient_positions if inputs[p] is None or _torch.is_zero_tensor(inputs[p])
         )

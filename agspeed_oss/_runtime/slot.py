@@ -16,7 +16,7 @@ from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 from agspeed_oss._compiler.routine import Routine, Sizes, Work
 from agspeed_oss._compiler.target import target_of
 
-from .tuner import Times, Tuner
+from .tuner import OUR_ROUTINES, Times, Tuner
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,6 @@ SET_UP_SECONDS = 0.25  # the most that a first run plausibly spends on one-off w
 SAMPLES = 4096
 # In a real step, unlike in a timing loop, the code of Python and of ATen is in no cache.
 PYTHON_SECONDS, ATEN_SECONDS = 2e-4, 2e-5
-
-OUR_ROUTINES = ("ours", "winograd")  # how their names begin; the others are made of ATen's ops
 
 Trial = Callable[[], tuple[float, Sequence[Tensor]]]
 

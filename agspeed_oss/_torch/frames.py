@@ -70,10 +70,20 @@ _UNMARKED = Patch(
     loss="each call takes some microseconds longer",
     settings={"torch._dynamo.config:record_runtime_overhead": False},
 )
+_NO_ADVICE = Patch(
+    "advice on scalars",
+    loss="torch logs advice on `item()` that is meant for torch.compile",
+    wraps={
+        "torch._dynamo.variables.tensor:TensorVariable._warn_capture_scalar_outputs": lambda _: staticmethod(
+            lambda: None
+        )
+    },
+)
 _WHILE_TRACING = (
     _GUARDS,
     _RECOMPILE_LIMIT,
     _UNMARKED,
+    _NO_ADVICE,
     needless_breaks.LOGGING,
     needless_breaks.UNOBSERVED_LEAVES,
     passed_along.UNGUARDED,

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from agspeed_oss import _extension
+from agspeed_oss import _extension, optimize
 from agspeed_oss._support.cache import Cache
 
 ops = torch.ops.agspeed
@@ -196,7 +196,7 @@ def test_steps_that_alternate_in_size_take_no_page_faults(period, cycles_to_lear
 def test_the_pool_leaves_room_under_a_limit_on_address_space():
     script = """
 import resource, torch
-from agspeed_oss import _extension
+from agspeed_oss import _extension, optimize
 from agspeed_oss._support.cache import Cache
 _extension.load(Cache.open(None))
 limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (5 << 30)
@@ -229,3 +229,13 @@ def test_a_forked_child_has_a_pool_of_its_own():
         busy.result()
     assert process.exitcode == 0
     assert (inherited == 1).all()
+
+
+@pytest.mark.parametrize(("rows", "is_served"), [(1024, True), (128, False)])
+def test_the_loss_of_a_large_result_comes_from_the_pool(rows, is_served):
+    model = optimize(torch.nn.Linear(4, 256), backend="cpp", strict=True)
+    ops.pool_serves_aten(False)  # an earlier test's forward may have had no backward
+    squares = model(torch.randn(rows, 4)).square()
+    assert ops.pool_owns(squares) == is_served
+    squares.sum().backward()
+    assert not ops.pool_owns(torch.empty(MB))

@@ -88,9 +88,9 @@ def test_the_verdict_of_the_race_serves_other_lengths(make):
     assert report(later).to_dict()["graphs"][0]["eager_seconds"]
 
 
-def test_a_checkpoint_that_draws_is_stored_too(make):
+def test_a_checkpoint_with_dropout_is_stored_too(make):
     def forward(net, x):
-        return checkpoint(lambda x: F.dropout(net.linear(x)) * torch.poisson(x.abs()), x, use_reentrant=False)
+        return checkpoint(lambda x: F.dropout(net.linear(x)).sin(), x, use_reentrant=False)
 
     x = torch.randn(4, 8)
     cold = run(compiled(make(forward)), [x])

@@ -191,8 +191,8 @@ struct Pass {
     return pack_transposed(Reader(matrix, data, 0, 0, matrix.run), matrix.lines(), to);
   }
 
-  Panels as_depth(const Matrix& matrix, const Stored* data, u32* to, i64 width = PANEL) const {
-    return pack_across(Reader(matrix, data, 0, 0, matrix.run), matrix.lines(), width, to, spare);
+  Panels as_depth(const Matrix& matrix, const Stored* data, u32* to) const {
+    return pack_across(Reader(matrix, data, 0, 0, matrix.run), matrix.lines(), to, spare);
   }
 
   Strip as_strip(const Matrix& matrix, const Stored* data) const {
@@ -212,7 +212,7 @@ struct Pass {
     const Strip left = as_strip(Matrix::plain(rows, pitch, depth * PER_WORD), factors + span.begin);
     for (i64 column = 0; column < right.columns; column += PANEL) {
       const Panels panel{right.words + right.offset(span.begin / PER_WORD, column), depth,
-                         right.columns - column, PANEL};
+                         right.columns - column};
       multiply_panel(left, panel, depth, 0, panel.columns, results + column, widest, false);
     }
   }
@@ -291,7 +291,7 @@ static void write_sums(const Task& task, const f32* sums, i64 first, i64 count, 
 }
 
 struct Backward : Pass {
-  u32 *values_as_columns, *keys_as_depth, *block_as_depth, *bands;
+  u32 *values_as_columns, *keys_as_depth, *block_as_depth, *strips;
   f32 *weight_gradients, *own_sums;
   Stored *weights, *score_gradients;
 
@@ -300,7 +300,7 @@ struct Backward : Pass {
         values_as_columns(scratch.take<u32>(Panels::size(words(p.value_width), p.keys))),
         keys_as_depth(scratch.take<u32>(Panels::size(words(p.keys), p.width))),
         block_as_depth(scratch.take<u32>(Panels::size(words(p.block_queries), widest))),
-        bands(scratch.take<u32>(same<Stored, f32> ? 0 : Panels::size(words(p.block_queries), p.keys))),
+        strips(scratch.take<u32>(same<Stored, f32> ? 0 : Strips::size(words(p.block_queries), p.keys))),
         weight_gradients(scratch.take<f32>(ROWS * pitch)),
         own_sums(scratch.take<f32>(p.parts > 1 ? 0 : 2 * sums_size(p))),
         weights(scratch.take<Stored>(p.block_queries * pitch)),
@@ -391,8 +391,9 @@ struct Backward : Pass {
     const i64 count = span.end - span.begin;
     factors += span.begin, sums += span.begin * widest;
     constexpr bool in_place = same<Stored, f32>;
-    const Panels left =
-        in_place ? Panels{} : as_depth(Matrix::plain(rows.lines(), pitch, count), factors, bands, BAND);
+    const Matrix matrix = Matrix::plain(rows.lines(), pitch, count);
+    const Strips left =
+        in_place ? Strips{} : pack_strips(Reader(matrix, factors, 0, 0, count), rows.lines(), strips, spare);
     const Panels right = as_depth(rows, data, block_as_depth);
     for (i64 key = 0; key < count; key += ROWS) {
       // The last strip runs past the span, and those rows must not change.

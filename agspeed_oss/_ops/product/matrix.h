@@ -99,6 +99,7 @@ struct Cursor {
 class Reader {
  public:
   const i64 count;
+  bool fetches = true;  // the lines that follow
 
   Reader(const Matrix& matrix, const Stored* data, i64 line, i64 first, i64 count)
       : count(count), cursor_(matrix, line), data_(matrix.taps ? data : data + first) {
@@ -120,7 +121,8 @@ class Reader {
   // The next line, where it lies or else gathered in `spare`, which has a vector's room to spare.
   AG_ALWAYS const Stored* next(Stored* spare) {
     const Stored* line = cursor_.matrix.taps ? gather(spare) : data_ + cursor_.offset;
-    fetch(data_ + cursor_.offset + newest_.offset + AHEAD * cursor_.matrix.strides[3], newest_.length);
+    if (fetches)
+      fetch(data_ + cursor_.offset + newest_.offset + AHEAD * cursor_.matrix.strides[3], newest_.length);
     cursor_.advance();
     return line;
   }

@@ -18,8 +18,8 @@ struct Product {
   i64 sums_size() const { return round_up(task_rows, ROWS) * sums_pitch(); }
 };
 
-constexpr i64 PACKED_ROWS = 4 * BAND;      // at a time, of a left operand that lies across
-constexpr i64 COMPACTED_FROM = 4 * PANEL;  // columns, which repay the copy of a strip
+constexpr i64 PACKED_ROWS = 16 * ROWS;  // at a time, of a left operand that lies across
+constexpr i64 HIDING_DEPTH = 64;        // words; a shallower tile ends before it has fetched much
 
 // Which block of the right operand a worker has packed. Its next task often needs the same one.
 struct Packed {
@@ -29,15 +29,14 @@ struct Packed {
 
 struct Workspace {
   Packed* packed;
-  u32 *left, *strip, *right;
+  u32 *left, *right;
   f32* sums;
   Stored* spare;
 
   Workspace(const Product& p, Scratch& scratch)
       : packed(scratch.take<Packed>(1)),
-        left(scratch.take<u32>(p.left_across ? Panels::size(words(p.block_depth), PACKED_ROWS)
+        left(scratch.take<u32>(p.left_across ? Strips::size(words(p.block_depth), PACKED_ROWS)
                                              : strip_size(p.block_depth))),
-        strip(scratch.take<u32>(p.left_across ? strip_size(p.block_depth) : 0)),
         right(scratch.take<u32>(Panels::size(words(p.block_depth), p.task_columns))),
         sums(scratch.take<f32>(p.depth > p.block_depth ? p.sums_size() : ROWS * p.sums_pitch())),
         spare(scratch.take<Stored>(2 * (most(most(p.block_depth, p.task_columns), PACKED_ROWS) + 2 * W))) {}
@@ -50,15 +49,20 @@ struct Workspace {
 };
 
 // The part of the result that one task computes, alone or with others that share out the depth.
+//
+// Neighbouring tasks go to one worker. They have the same band of rows, which it has just made or will soon
+// read, and within that the same columns, which it then packs once.
 struct Region {
   i64 batch, row, rows, column, columns;
 
-  Region(const Product& p, i64 tile)
-      : batch(tile / p.column_parts() / p.row_parts()),
-        row(tile % p.row_parts() * p.task_rows),
-        rows(least(p.task_rows, p.rows - row)),
-        column(tile / p.row_parts() % p.column_parts() * p.task_columns),
-        columns(least(p.task_columns, p.columns - column)) {}
+  Region(const Product& p, i64 tile) {
+    const i64 down = p.row_parts(), across = p.column_parts(), band = pieces(down, p.workers);
+    batch = tile / (down * across), tile %= down * across;
+    const i64 first = tile / (band * across) * band, height = least(band, down - first);
+    tile -= first * across;
+    row = (first + tile % height) * p.task_rows, rows = least(p.task_rows, p.rows - row);
+    column = tile / height * p.task_columns, columns = least(p.task_columns, p.columns - column);
+  }
 };
 
 struct Operands {
@@ -85,45 +89,66 @@ static Panels right_block(const Product& p, const Region& region, const Stored* 
   if (packed.batch != region.batch || packed.column != region.column || packed.start != start) {
     packed = {region.batch, region.column, start};
     packed.panels = p.right_across ? pack_across(Reader(p.right, data, start, region.column, region.columns),
-                                                 depth, PANEL, space.right, space.spare)
+                                                 depth, space.right, space.spare)
                                    : pack_transposed(Reader(p.right, data, region.column, start, depth),
                                                      region.columns, space.right);
   }
   return packed.panels;
 }
 
+// The part of an operand that has `count` rows or columns from `first` on, and `depth` steps from `start` on.
+static Lookahead part_of(const Matrix& matrix, bool across, const Stored* data, i64 first, i64 count, i64 start,
+                         i64 depth) {
+  if (!matrix.is_plain() || count <= 0 || depth <= 0) return {};
+  const i64 stride = matrix.strides[3];
+  return across ? Lookahead::of(data + matrix.start + start * stride + first, depth, stride, count)
+                : Lookahead::of(data + matrix.start + first * stride + start, count, stride, depth);
+}
+
 // Sums over [begin, end) of the depth. With `partial`, they stay there, and else they go to the result.
 static void compute(const Product& p, const Region& region, Operands data, i64 begin, i64 end,
                     Workspace space, f32* partial) {
-  const i64 pitch = p.sums_pitch();
+  const i64 pitch = p.sums_pitch(), rows_at_once = p.left_across ? PACKED_ROWS : ROWS;
   const bool in_one_block = !partial && p.depth <= p.block_depth;
   for (i64 start = begin; start < end || start == begin; start += p.block_depth) {
-    const i64 depth = least(p.block_depth, end - start);
+    const i64 depth = least(p.block_depth, end - start), next_depth = least(p.block_depth, end - start - depth);
     const bool finishes = !partial && start + depth == end;
     const Panels right = right_block(p, region, data.right, start, depth, space);
+    const bool hides = right.depth >= HIDING_DEPTH && region.columns > PANEL;
     Reader lines(p.left, data.left, p.left_across ? 0 : region.row, start, p.left_across ? 0 : depth);
+    lines.fetches = !(hides && p.left.is_plain());
     Cursor out(p.out, region.row);
-    Panels bands;
+    Strips strips;
+    Lookahead results{}, next_left;
+    Lookahead next_right =
+        part_of(p.right, p.right_across, data.right, region.column, region.columns, start + depth, next_depth);
 
     for (i64 row = 0; row < region.rows; row += ROWS) {
       const i64 rows = least(ROWS, region.rows - row);
-      if (p.left_across && row % PACKED_ROWS == 0) {
-        const i64 count = least(PACKED_ROWS, region.rows - row);
-        bands = pack_across(Reader(p.left, data.left, start, region.row + row, count), depth, BAND,
-                            space.left, space.spare);
+      if (row % rows_at_once == 0) {
+        const bool is_last = row + rows_at_once >= region.rows;
+        const i64 next = is_last ? 0 : row + rows_at_once;
+        next_left = part_of(p.left, p.left_across, data.left, region.row + next,
+                            least(rows_at_once, region.rows - next), is_last ? start + depth : start,
+                            is_last ? next_depth : depth);
+        if (p.left_across) {
+          const i64 count = least(PACKED_ROWS, region.rows - row);
+          strips = pack_strips(Reader(p.left, data.left, start, region.row + row, count), depth, space.left,
+                               space.spare);
+        }
       }
-      Strip left = p.left_across ? bands.strip(row % PACKED_ROWS)
-                                 : next_strip(lines, p.left, rows, space.left, space.spare);
-      if (p.left_across && region.columns >= COMPACTED_FROM) left = compacted(left, right.depth, space.strip);
+      const Strip left = p.left_across ? strips.strip(row % PACKED_ROWS)
+                                       : next_strip(lines, p.left, rows, space.left, space.spare);
       f32* sums = (partial ? partial : space.sums) + (in_one_block ? 0 : row * pitch);
       Stored* to[ROWS];
       for (int r = 0; finishes && r < rows; ++r, out.advance()) to[r] = data.out + out.offset;
+      if (finishes && hides) results = Lookahead::of(to[0], rows, p.out.strides[3], region.columns);
 
       for (i64 column = 0; column < region.columns; column += PANEL) {
-        const i64 columns = least(PANEL, region.columns - column);
-        // The result is seldom in a cache. Fetching it now hides that behind the arithmetic.
-        for (int r = 0; finishes && r < rows; ++r) fetch(to[r] + column, columns);
-        multiply_panel(left, right, right.depth, column, region.columns, sums, pitch, start > begin);
+        for (int r = 0; finishes && !hides && r < rows; ++r)
+          fetch(to[r] + column, least(PANEL, region.columns - column));
+        Lookahead* soonest = !results.is_done() ? &results : !next_left.is_done() ? &next_left : &next_right;
+        multiply_panel(left, right, right.depth, column, region.columns, sums, pitch, start > begin, soonest);
       }
       for (int r = 0; finishes && r < rows; ++r)
         finish_row(sums + r * pitch, data.bias, region.columns, to[r]);
@@ -147,10 +172,10 @@ extern "C" void product(const Product& p, char* memory, const Stored* left, cons
   };
   for (i64 worker = 0; worker < p.workers; ++worker) workspace(worker).packed->batch = -1;
   share_out(p.tiles() * parts, p.workers, [&](i64 task, i64 worker) {
-    const Region region(p, task / parts);
-    const i64 begin = task % parts * p.task_depth;
+    const i64 tile = task % p.tiles(), part = task / p.tiles(), begin = part * p.task_depth;
+    const Region region(p, tile);
     compute(p, region, data.of(p, region), begin, least(begin + p.task_depth, p.depth), workspace(worker),
-            parts > 1 ? partials + task * p.sums_size() : nullptr);
+            parts > 1 ? partials + (tile * parts + part) * p.sums_size() : nullptr);
   });
   if (parts == 1) return;
 

@@ -16,7 +16,7 @@ ROW_UNIT, COLUMN_UNIT = 6, 64  # of a tile, as in tiles.h at its widest
 DEPTH_UNIT = 32
 MOST_COLUMNS, MOST_ROWS = 512, 1536  # in a task; the rows are limited only if their sums must be kept
 CACHE_SHARE = 9 / 16  # of L2 for a block of the right operand, and of L1 for a strip of the left one
-STRIP_STEP_BYTES = {False: 4 * ROW_UNIT, True: 108}  # of L1 for a step in depth, by whether it lies across
+STRIP_STEP_BYTES = {False: 4 * ROW_UNIT, True: 64}  # of L1 for a step in depth, by whether it lies across
 
 # In multiply-adds: to pack one element, to pass one partial sum through memory, and to hand out a task.
 PACKING_COST, PARTIAL_COST, TASK_COST = 16, 48, 100_000

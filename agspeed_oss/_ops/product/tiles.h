@@ -24,7 +24,6 @@ constexpr int VECTORS = 4;  // 24 sums, in 32 registers
 constexpr int VECTORS = 2;
 #endif
 constexpr i64 PANEL = VECTORS * W;  // columns of the right operand that are packed together
-constexpr i64 BAND = 8 * ROWS;      // likewise rows of a left operand that lies across; a multiple of every W
 
 constexpr i64 words(i64 elements) { return pieces(elements, PER_WORD); }
 
@@ -58,41 +57,77 @@ struct Strip {
   i64 row_step, depth_step;
 };
 
-// Columns in groups of `width`. Within a group, each step in depth has its words side by side.
+// Columns in groups of PANEL. Within a group, each step in depth has its words side by side.
 struct Panels {
   u32* words;
-  i64 depth, columns, width;
+  i64 depth, columns;
 
   static i64 size(i64 depth, i64 columns) { return depth * round_up(columns, W) + W; }
   u32* at(i64 first_column) const { return words + first_column * depth; }
-  i64 pitch(i64 first_column) const { return least(width, round_up(columns - first_column, W)); }
+  i64 pitch(i64 first_column) const { return least(PANEL, round_up(columns - first_column, W)); }
   i64 offset(i64 step, i64 column) const {
-    const i64 first = column / width * width;
+    const i64 first = column / PANEL * PANEL;
     return first * depth + step * pitch(first) + column - first;
   }
-  Strip strip(i64 row) const { return {at(row / BAND * BAND) + row % BAND, 1, pitch(row / BAND * BAND)}; }
+};
+
+// Strips one after another. Within a strip, each step in depth has its words side by side.
+struct Strips {
+  u32* words;
+  i64 pitch;
+
+  static constexpr i64 pitch_for(i64 depth) { return (pieces(depth * ROWS + 2, 16) | 1) * 16; }  // odd in lines
+  static i64 size(i64 depth, i64 rows) { return pieces(rows, ROWS) * pitch_for(depth); }
+  Strip strip(i64 row) const { return {words + row / ROWS * pitch, 1, ROWS}; }
+};
+
+// One step in depth: a line, or the two whose elements pair up.
+struct Step {
+  const Stored *first, *second;
+
+  AG_ALWAYS Step(Reader& reader, i64 lines_left, Stored* spare)
+      : first(reader.next(spare)),
+        second(PER_WORD == 2 && lines_left > 1 ? reader.next(spare + reader.count + 2 * W) : nullptr) {}
+
+  AG_ALWAYS u32x words(i64 at, int count) const {
+    const u32x packed = (u32x)load<Element>(first + at, 1, count);
+    if constexpr (PER_WORD == 1) return packed;
+    return (packed >> 16) | (second ? (u32x)load<Element>(second + at, 1, count) : u32x{});
+  }
 };
 
 // Packs `lines` lines as steps in depth. `spare` holds two lines.
-__attribute__((noinline)) static Panels pack_across(Reader&& reader, i64 lines, i64 width, u32* to,
-                                                    Stored* spare) {
-  const Panels panels{to, words(lines), reader.count, width};
-  for (i64 step = 0; step < panels.depth; ++step) {
-    const Stored* first = reader.next(spare);
-    const Stored* second =
-        PER_WORD == 2 && 2 * step + 1 < lines ? reader.next(spare + reader.count + 2 * W) : nullptr;
-    for (i64 column = 0; column < panels.columns; column += width) {
-      u32* into = panels.at(column) + step * panels.pitch(column);
-      for_vectors(least(width, panels.columns - column), [&](i64 at, int count) AG_ALWAYS {
-        u32x packed = (u32x)load<Element>(first + column + at, 1, count);
-        if constexpr (PER_WORD == 2) {
-          packed = (packed >> 16) | (second ? (u32x)load<Element>(second + column + at, 1, count) : u32x{});
-        }
-        store_words(into + at, packed);
-      });
+__attribute__((noinline)) static Panels pack_across(Reader&& reader, i64 lines, u32* to, Stored* spare) {
+  const Panels panels{to, words(lines), reader.count};
+  for (i64 depth = 0; depth < panels.depth; ++depth) {
+    const Step step(reader, lines - depth * PER_WORD, spare);
+    for (i64 column = 0; column < panels.columns; column += PANEL) {
+      u32* into = panels.at(column) + depth * panels.pitch(column);
+      for_vectors(least(PANEL, panels.columns - column),
+                  [&](i64 at, int count) AG_ALWAYS { store_words(into + at, step.words(column + at, count)); });
     }
   }
   return panels;
+}
+
+// Likewise for a left operand. Each step spills two words, which the next one overwrites.
+__attribute__((noinline)) static Strips pack_strips(Reader&& reader, i64 lines, u32* to, Stored* spare) {
+  constexpr int LANES = least(W, ROWS + 2);
+  const i64 rows = reader.count, pitch = Strips::pitch_for(words(lines));
+  for (i64 depth = 0; depth < words(lines); ++depth) {
+    const Step step(reader, lines - depth * PER_WORD, spare);
+    const auto copy = [&](i64 row, i64 left, u32* into) AG_ALWAYS {
+      for (int at = 0; at < least(ROWS, left); at += LANES) {
+        const u32x packed = step.words(row + at, least(LANES, left - at));
+        __builtin_memcpy(into + at, &packed, LANES * sizeof(u32));
+      }
+    };
+    u32* into = to + depth * ROWS;
+    i64 row = 0;
+    for (; row + ROWS + 2 <= rows; row += ROWS, into += pitch) copy(row, ROWS + 2, into);
+    for (; row < rows; row += ROWS, into += pitch) copy(row, rows - row, into);
+  }
+  return {to, pitch};
 }
 
 template <int HALF>
@@ -120,7 +155,7 @@ AG_INLINE void transpose(u32x (&square)[W]) {
 
 // Packs `lines` lines, which have no taps, as columns.
 __attribute__((noinline)) static Panels pack_transposed(Reader&& reader, i64 lines, u32* to) {
-  const Panels panels{to, words(reader.count), lines, PANEL};
+  const Panels panels{to, words(reader.count), lines};
   for (i64 column = 0; column < lines; column += W) {
     const Stored* from[W];
     for (int lane = 0; lane < W; ++lane) from[lane] = column + lane < lines ? reader.next(nullptr) : from[0];
@@ -164,41 +199,64 @@ __attribute__((noinline)) static Strip next_strip(Reader& reader, const Matrix& 
   return {to, pitch, 1};
 }
 
-// A strip of a band spreads over a cache line for each step, and crowds the panels out of L1. This one does
-// not.
-AG_INLINE Strip compacted(Strip strip, i64 depth, u32* to) {
-  for (i64 step = 0; step < depth; ++step)
-    __builtin_memcpy(to + step * ROWS, strip.words + step * strip.depth_step, ROWS * sizeof(u32));
-  return {to, 1, ROWS};
-}
+// Lines of a matrix that will be needed soon. A tile fetches them little by little, behind its arithmetic.
+// All at once, they would take every slot for a cache miss, and the tile would wait for its own operands.
+struct Lookahead {
+  const char *next, *line_end, *end;
+  i64 stride, bytes;
+
+  static Lookahead of(const Stored* first, i64 lines, i64 stride, i64 count) {
+    const char* begin = reinterpret_cast<const char*>(first);
+    const i64 bytes = count * sizeof(Stored), pitch = most(stride, count) * sizeof(Stored);
+    return {begin, begin + bytes, begin + (lines - 1) * pitch + bytes, pitch, bytes};
+  }
+
+  bool is_done() const { return next >= end; }
+  AG_ALWAYS void advance() {
+    if (is_done()) return;
+    __builtin_prefetch(next, 0, 2);
+    next = reinterpret_cast<const char*>((u64(next) | 63) + 1);
+    if (next >= line_end) line_end += stride, next = line_end - bytes;
+  }
+};
+
+struct NoLookahead {
+  void advance() {}
+};
 
 #define AG_EACH_SUM \
   _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; ++r) _Pragma("GCC unroll 4") for (int v = 0; v < V; ++v)
 
-template <int V>
+template <int V, class Ahead>
 __attribute__((noinline)) static void tile(const Strip left, const u32* right, i64 right_pitch, i64 depth,
-                                           f32* out, i64 out_pitch, bool accumulate) {
+                                           f32* out, i64 out_pitch, bool accumulate, Ahead* lookahead) {
   f32x sums[ROWS][V];
   AG_EACH_SUM sums[r][v] = f32x{};
   const u32* row = left.words;
-  _Pragma("GCC unroll 2") for (i64 step = 0; step < depth;
-                               ++step, row += left.depth_step, right += right_pitch) {
+  const auto step = [&]() AG_ALWAYS {
     AG_EACH_SUM {
       u32 word;  // a pair may start at an odd element
       __builtin_memcpy(&word, row + r * left.row_step, sizeof word);
       sums[r][v] = multiply_add(sums[r][v], splat(word), read(right + v * W, 1, W));
     }
-  }
+    row += left.depth_step, right += right_pitch;
+  };
+  Ahead ahead = lookahead ? *lookahead : Ahead{};
+  if (depth % 2) step();
+  for (i64 pairs = depth / 2; pairs--;) step(), ahead.advance(), step();
+  if (lookahead) *lookahead = ahead;
   if (accumulate) AG_EACH_SUM sums[r][v] += load_floats(out + r * out_pitch + v * W);
   AG_EACH_SUM store_floats(out + r * out_pitch + v * W, sums[r][v]);
 }
 
 // One panel's share of a product. `out` has room for ROWS rows of whole vectors.
+template <class Ahead = NoLookahead>
 AG_INLINE void multiply_panel(Strip left, const Panels& right, i64 depth, i64 column, i64 columns, f32* out,
-                              i64 pitch, bool accumulate) {
-  static constexpr decltype(&tile<1>) TILES[] = {tile<1>, tile<2>, tile<least(3, VECTORS)>, tile<VECTORS>};
+                              i64 pitch, bool accumulate, Ahead* lookahead = nullptr) {
+  static constexpr decltype(&tile<1, Ahead>) TILES[] = {tile<1, Ahead>, tile<2, Ahead>,
+                                                        tile<least(3, VECTORS), Ahead>, tile<VECTORS, Ahead>};
   TILES[pieces(least(PANEL, columns - column), W) - 1](left, right.at(column), right.pitch(column), depth,
-                                                       out + column, pitch, accumulate);
+                                                       out + column, pitch, accumulate, lookahead);
 }
 
 // The product with the first `columns` columns, over the first `depth` words.

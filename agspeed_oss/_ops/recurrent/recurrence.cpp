@@ -134,7 +134,7 @@ struct Crew {
 static Panels packed(const Stored* data, i64 lines, i64 run, bool transposed, u32* to, Stored* spare) {
   const Matrix matrix = Matrix::plain(lines, run, run);
   return transposed ? pack_transposed(Reader(matrix, data, 0, 0, run), lines, to)
-                    : pack_across(Reader(matrix, data, 0, 0, run), lines, PANEL, to, spare);
+                    : pack_across(Reader(matrix, data, 0, 0, run), lines, to, spare);
 }
 
 // What both passes need. Backward multiplies by the weights as they lie, and forward by their transposes.

@@ -70,6 +70,9 @@ class Cpu(Target):
     def pools(self, size: int) -> bool:
         return size >= memory.POOLED_FROM_BYTES
 
+    def lend_pool(self, lends: bool) -> None:
+        torch.ops.agspeed.pool_serves_aten.default(lends)
+
     def page_fault_seconds(self, results: Sequence[Tensor | None]) -> float:
         return memory.page_fault_seconds(results)
 
