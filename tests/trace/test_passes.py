@@ -204,11 +204,11 @@ def test_attention_with_dropout_is_one_op_whose_backward_uses_its_mask():
 
 @PRECISIONS
 def test_attention_with_a_learned_bias_or_two_widths_gets_our_op(context):
-    def forward(q, k, v, for_each_head, for_each_query):
-        biased = [F.scaled_dot_product_attention(q, k, v, bias) for bias in (for_each_head, for_each_query)]
+    def forward(q, k, v, for_each_head, for_each_key):
+        biased = [F.scaled_dot_product_attention(q, k, v, bias) for bias in (for_each_head, for_each_key)]
         return biased, F.scaled_dot_product_attention(q, k, v[..., :5])
 
-    shapes = (2, 3, 19, 8), (2, 3, 23, 8), (2, 3, 23, 8), (1, 3, 19, 23), (19, 1)
+    shapes = (2, 3, 19, 8), (2, 3, 23, 8), (2, 3, 23, 8), (1, 3, 19, 23), (1, 23)
     with ours_at_any_size():
         found = check(forward, *map(torch.randn, shapes), context=context)
     assert library_calls(found) == {"agspeed_graph.attention", "agspeed_graph.attention_backward"}

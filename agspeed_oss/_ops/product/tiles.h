@@ -82,10 +82,10 @@ struct Strips {
 };
 
 // One step in depth: a line, or the two whose elements pair up.
-struct Step {
+struct DepthStep {
   const Stored *first, *second;
 
-  AG_ALWAYS Step(Reader& reader, i64 lines_left, Stored* spare)
+  AG_ALWAYS DepthStep(Reader& reader, i64 lines_left, Stored* spare)
       : first(reader.next(spare)),
         second(PER_WORD == 2 && lines_left > 1 ? reader.next(spare + reader.count + 2 * W) : nullptr) {}
 
@@ -100,7 +100,7 @@ struct Step {
 __attribute__((noinline)) static Panels pack_across(Reader&& reader, i64 lines, u32* to, Stored* spare) {
   const Panels panels{to, words(lines), reader.count};
   for (i64 depth = 0; depth < panels.depth; ++depth) {
-    const Step step(reader, lines - depth * PER_WORD, spare);
+    const DepthStep step(reader, lines - depth * PER_WORD, spare);
     for (i64 column = 0; column < panels.columns; column += PANEL) {
       u32* into = panels.at(column) + depth * panels.pitch(column);
       for_vectors(least(PANEL, panels.columns - column),
@@ -115,7 +115,7 @@ __attribute__((noinline)) static Strips pack_strips(Reader&& reader, i64 lines, 
   constexpr int LANES = least(W, ROWS + 2);
   const i64 rows = reader.count, pitch = Strips::pitch_for(words(lines));
   for (i64 depth = 0; depth < words(lines); ++depth) {
-    const Step step(reader, lines - depth * PER_WORD, spare);
+    const DepthStep step(reader, lines - depth * PER_WORD, spare);
     const auto copy = [&](i64 row, i64 left, u32* into) AG_ALWAYS {
       for (int at = 0; at < least(ROWS, left); at += LANES) {
         const u32x packed = step.words(row + at, least(LANES, left - at));
