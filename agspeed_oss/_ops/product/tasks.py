@@ -19,7 +19,7 @@ CACHE_SHARE = 9 / 16  # of L2 for a block of the right operand, and of L1 for a 
 STRIP_STEP_BYTES = {False: 4 * ROW_UNIT, True: 64}  # of L1 for a step in depth, by whether it lies across
 
 # In multiply-adds: to pack one element, to pass one partial sum through memory, and to hand out a task.
-PACKING_COST, PARTIAL_COST, TASK_COST = 16, 48, 100_000
+PACKING_COST, PARTIAL_COST, TASK_COST = 32, 48, 100_000
 TASKS_EACH = (1, 2, 4, 8)  # for a worker
 STRAGGLING = 0.25  # tasks by which the last worker ends late
 

@@ -242,8 +242,12 @@ __attribute__((noinline)) static void tile(const Strip left, const u32* right, i
     row += left.depth_step, right += right_pitch;
   };
   Ahead ahead = lookahead ? *lookahead : Ahead{};
-  if (depth % 2) step();
-  for (i64 pairs = depth / 2; pairs--;) step(), ahead.advance(), step();
+  constexpr int ROUND = 8 / VECTORS;  // steps between two fetches: 48 multiply-adds
+  for (i64 odd = depth % ROUND; odd--;) step();
+  for (i64 rounds = depth / ROUND; rounds--;) {
+    _Pragma("GCC unroll 4") for (int n = 0; n < ROUND; ++n) step();
+    ahead.advance();
+  }
   if (lookahead) *lookahead = ahead;
   if (accumulate) AG_EACH_SUM sums[r][v] += load_floats(out + r * out_pitch + v * W);
   AG_EACH_SUM store_floats(out + r * out_pitch + v * W, sums[r][v]);
