@@ -39,7 +39,9 @@ __attribute__((noinline)) static void stack_tiles(const Stacks left, const Stack
       const f32* from = ACROSS ? left.at(0, row).data + u64(row) % W : left.at(row, done).data;
       for (i64 steps = ACROSS ? depth : least(W, depth - done); steps--; from += ACROSS ? W : 1, factors += W)
         AG_UNROLLED(r, R) AG_UNROLLED(v, V) {
-          sums[r][v] += from[ACROSS ? r : r * W] * load_floats(factors + v * right.stack);
+          const f32x number = splat(from[ACROSS ? r : r * W]), line = load_floats(factors + v * right.stack);
+          // A number that is used once is best broadcast by the multiplication itself.
+          sums[r][v] = V == 1 ? sums[r][v] + number * line : multiply_add(sums[r][v], number, line);
         }
     }
     f32* to = out.data + row * W;

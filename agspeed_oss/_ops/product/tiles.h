@@ -27,15 +27,22 @@ constexpr i64 PANEL = VECTORS * W;  // columns of the right operand that are pac
 
 constexpr i64 words(i64 elements) { return pieces(elements, PER_WORD); }
 
-// In assembly on x86. With 16 registers, g++ would shuffle the sums and load operands twice.
-AG_INLINE f32x multiply_add(f32x sum, u32x a, u32x b) {
+// In assembly on x86. Left to itself, g++ loads an operand anew for each use, and the loads set the pace.
+AG_INLINE f32x multiply_add(f32x sum, f32x a, f32x b) {
 #if defined(__FMA__) && !defined(AG_LANES)
-  if constexpr (PER_WORD == 2) asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  else asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
-  return sum + (f32x)a * (f32x)b;
+  return sum + a * b;
 #endif
+}
+
+AG_INLINE f32x multiply_add(f32x sum, u32x a, u32x b) {
+  if constexpr (PER_WORD == 1) return multiply_add(sum, (f32x)a, (f32x)b);
+#if defined(__AVX512BF16__) && !defined(AG_LANES)
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+  return sum;
 }
 
 AG_INLINE f32x load_floats(const f32* from) { return read(from, 1, W); }
