@@ -43,7 +43,8 @@ def without_gradients(backward: GraphModule, absent_inputs: Collection[int]) -> 
 
 
 def is_gradient(placeholder: Node) -> bool:
-    return placeholder.name.startswith("tangents")
+    """The gradient of a tensor subclass brings its other parts along, such as a DTensor's mesh."""
+    return placeholder.name.startswith("tangents") and isinstance(placeholder.meta["val"], torch.Tensor)
 
 
 def _drop(source: Node, user: Node) -> None:

@@ -19,7 +19,7 @@ from harness import Net, block, kernel_names
 from small_llama import batch, seeded_model
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import agspeed_oss
@@ -200,6 +200,23 @@ def check_each_kernel_is_built_once(_folder):
 
 def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+class TwoResults(nn.Module):
+    def forward(self, x, y):
+        return x.sin() * 2, y.cos() * 3
+
+
+def check_a_graph_may_return_dtensors(folder):
+    """The gradient of each comes with its mesh."""
+    mesh, model = init_device_mesh(DEVICE.type, (2,)), compiled(TwoResults())
+    x, y = (DTensor.from_local(own_rows(), mesh, [Shard(0)]).requires_grad_() for _ in "xy")
+    sum(result.to_local().sum() for result in model(x, y)).backward()
+    torch.testing.assert_close(x.grad.to_local(), 2 * own_rows().cos())
+    torch.testing.assert_close(y.grad.to_local(), -3 * own_rows().sin())
+    assert {"aten.sin", "aten.cos"} <= {
+        op for each in report(model).to_dict()["kernels"] for op in each["ops"]
+    }
 
 
 def matches_one_eager_process(example, folder, atol=1e-5, steps=3):
