@@ -1,6 +1,7 @@
 """What we cost where there is little to gain: a tiny model, a deep one, and shapes that change at every step.
 
-Each case has a process and an empty cache of its own. Eager and optimized copies take turns step by step.
+Each case runs in two processes: with an empty cache, and then with the cache that the first has left.
+Eager and optimized copies take turns step by step.
 """
 
 import copy
@@ -11,6 +12,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -41,8 +43,15 @@ def changing() -> Workload:
     return workloads.bert_qa(1, "cpu")[0], batch
 
 
-def compare(steps: int, workload: Callable[..., Workload], *settings: int) -> str:
-    torch.manual_seed(0)
+class Run(NamedTuple):
+    gain: float
+    start_up: float
+    graphs: int
+    kernels: int
+
+
+def compare(seed: int, steps: int, workload: Callable[..., Workload], *settings: int) -> Run:
+    torch.manual_seed(seed)
     model, batch = workload(*settings)
     models = copy.deepcopy(model), agspeed_oss.optimize(model, strict=True)
     optimizers = [torch.optim.AdamW(each.parameters(), 1e-4, fused=True) for each in models]
@@ -59,7 +68,7 @@ def compare(steps: int, workload: Callable[..., Workload], *settings: int) -> st
     start_up = sum(ours - eager / gain for eager, ours in pairs[1 : steps // 4]) + pairs[0][1]
     found = agspeed_oss.report(model).to_dict()
     kernels = len({kernel["name"] for kernel in found["kernels"]})
-    return f"{gain:.2f}x | {start_up:.1f} | {len(found['graphs'])} | {kernels}"
+    return Run(gain, start_up, len(found["graphs"]), kernels)
 
 
 CASES = {
@@ -70,12 +79,23 @@ CASES = {
 }
 
 
+def in_a_new_process(*arguments: Any) -> Run:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(compare, *arguments).result()
+
+
 def main() -> None:
-    print("| | over eager | cold start s | compilations | distinct kernels |\n| --- |" + " ---: |" * 4)
+    print("| | over eager | cold start s | warm start s | compilations | distinct kernels |")
+    print("| --- |" + " ---: |" * 5)
     for name, case in CASES.items():
-        with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, get_context("spawn")) as process:
+        with tempfile.TemporaryDirectory() as cache:
             os.environ["AGSPEED_CACHE_DIR"] = cache
-            print(f"| {name} | {process.submit(compare, *case).result()} |", flush=True)
+            cold, warm = (in_a_new_process(seed, *case) for seed in (0, 1))
+        print(
+            f"| {name} | {cold.gain:.2f}x | {cold.start_up:.1f} | {warm.start_up:.1f} "
+            f"| {cold.graphs}, then {warm.graphs} | {cold.kernels} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
