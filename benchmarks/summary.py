@@ -9,8 +9,9 @@ PEERS = ("eager_malloc", "inductor", "inductor_malloc", "inductor_graphs")
 
 
 def lead_over_peers(row: Row) -> float | None:
+    """Plain eager sometimes beats them all, and is then the one to lead."""
     times = [row.arms[arm].ms for arm in PEERS if row.counts(arm)]
-    return min(times) / row.arms["agspeed"].ms if times else None
+    return min(row.arms["eager"].ms, *times) / row.arms["agspeed"].ms if times else None
 
 
 def payback_steps(row: Row) -> float:

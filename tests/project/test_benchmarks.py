@@ -112,21 +112,30 @@ def test_the_gpu_commands_name_tests_and_models_that_exist():
         assert name in workload_file.load(gpu.ROOT / "benchmarks" / f"{file}.py")
 
 
-def test_saved_rows_are_shown_and_a_void_arm_gets_no_mean(tmp_path, capsys):
-    def arm(ms, valid=True):
-        return {"ms": ms, "worst_ms": ms, "start_s": 1, "peak_mb": 9, "error": 0, "valid": valid}
+def arm(ms, valid=True):
+    return {"ms": ms, "worst_ms": ms, "start_s": 1, "peak_mb": 9, "error": 0, "valid": valid}
 
+
+def show(folder, *rows):
+    saved = folder / "rows.json"
+    saved.write_text(
+        json.dumps([{"workload": "w", "precision": "fp32", "floor_ms": 1, "arms": r} for r in rows])
+    )
+    return main(["--show", str(saved)])
+
+
+def test_saved_rows_are_shown_and_a_void_arm_gets_no_mean(tmp_path, capsys):
     rows = [
         {"eager": arm(8), "inductor": arm(8), "agspeed": arm(1)},
         {"eager": arm(8), "inductor": arm(2), "agspeed": arm(1, valid=False)},
     ]
-    saved = tmp_path / "rows.json"
-    saved.write_text(
-        json.dumps([{"workload": "w", "precision": "fp32", "floor_ms": 1, "arms": r} for r in rows])
-    )
-
-    assert main(["--show", str(saved)]) == 1
+    assert show(tmp_path, *rows) == 1
     assert "inductor 2.00x, agspeed void" in capsys.readouterr().out
+
+
+def test_plain_eager_is_the_best_peer_where_it_beats_the_others(tmp_path, capsys):
+    assert show(tmp_path, {"eager": arm(6), "inductor": arm(8), "agspeed": arm(2)}) == 0
+    assert "3.00x the best peer" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("factor", "passes"), [(1.0001, True), (1.1, False), (0, False), (torch.nan, False)])
