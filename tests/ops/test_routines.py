@@ -25,6 +25,7 @@ from agspeed_oss._ops.product import cpu as product
 from agspeed_oss._ops.recurrent import cpu as recurrent
 from agspeed_oss._ops.recurrent.loops import CELLS
 from agspeed_oss._ops.recurrent.op import recurrence, recurrence_backward
+from agspeed_oss._runtime import tuner
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
@@ -285,6 +286,15 @@ def test_either_flash_backward_follows_our_forward(build):
     found = by_routine(*routine, attention.flash, results, *inputs, 0.0, True, attn_mask=None, scale=None)
     assert_rounded(found[0], exact[0], roundings=4)
     assert_rounded(found[1], exact[1])
+
+
+@pytest.mark.parametrize(("side", "taps", "groups"), [(1, 1, 1), (1, 3, 1), (2, 3, 48)])
+def test_a_tiny_convolution_gets_our_routine(monkeypatch, side, taps, groups):
+    monkeypatch.setattr(tuner, "winner", lambda times: "ours" if "ours" in times else next(iter(times)))
+    layer = torch.nn.Conv2d(48, 48, taps, padding=taps // 2, groups=groups)
+    choices = check(layer, torch.randn(4, 48, side, side))["tuning"]["choices"]
+    choices = [choice for choice in choices if choice["name"].startswith("aten.convolution")]
+    assert [(choice["winner"], None in choice["times"]) for choice in choices] == [("ours", False)] * 2
 
 
 def test_a_routine_that_does_not_compile_costs_only_its_speed(monkeypatch, caplog):

@@ -20,6 +20,7 @@ from agspeed_oss._targets.cpu.binaries import in_passes
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
 from ..head_starts import starts_early
+from ..product.cpu import OURS_FROM
 from ..product.cpu import SOURCE as PRODUCT
 from ..product.matrix import MATRIX_H, MOST_TAPS, TILES_H
 from . import winograd
@@ -73,24 +74,26 @@ def _start_convolution(dtype: DType, cache: Cache, *args: Any) -> None:
 
 @offers(aten.convolution.default, aten.convolution_backward.default, on="cpu")
 def _convolution_routines(call: Call, cache: Cache) -> Offers:
-    if not routines.is_worth_tuning(call):
-        return {}
-    found, given = routines.torchs_own(call), _Convolution.of(call)
+    given = _Convolution.of(call)
     weight, tensors = given.weight, [*call.operands, *(b.whole for b in call.writes if isinstance(b, Buffer))]
     multiply_adds = hint(
         product((given.image if given.transposed else given.output).sizes) * product(weight.sizes[1:])
     )
+    is_worth_ours = routines.can_compile_for(weight.dtype) and multiply_adds >= OURS_FROM
+    if not (is_worth_ours or routines.is_worth_tuning(call)):
+        return {}
+    found = routines.torchs_own(call)
     if (
         all(isinstance(size, int) for size in (given.groups, *weight.sizes))
         and hint(product(weight.sizes[2:])) <= MOST_TAPS
         and len(given.image.sizes) == len(weight.sizes) <= 5
         and all(has_strides(t, channels_last(t.sizes) if len(t.sizes) > 1 else (1,)) for t in tensors)
         and (call.target is aten.convolution.default or call.results[2] is None)
-        and routines.is_worth_compiling(multiply_adds)
+        and is_worth_ours
     ):
         source = DEPTHWISE if is_depthwise(weight.sizes, given.groups) else PRODUCT
         found["ours"] = routines.compiled(source, call, cache, prepare)
-        if winograd.suits(
+        if routines.is_worth_compiling(multiply_adds) and winograd.suits(
             [*map(hint, given.image.sizes)], weight.sizes, [*given.stride, *given.dilation, given.groups]
         ):
             found["winograd"] = routines.compiled(WINOGRAD, call, cache, prepare)
