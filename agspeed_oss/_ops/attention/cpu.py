@@ -142,7 +142,7 @@ def prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
         strides[3] = (0, 0, 0, *along)[-4:-1]
     (batches, heads, queries, width), (_, key_heads, keys, value_width) = sizes([query.sizes, value.sizes])
     workers = torch.get_num_threads()
-    cut = _cut(batches * key_heads, heads // key_heads, queries, workers)
+    cut = _cut(batches * key_heads, heads // key_heads, queries, workers, causal or strides[3][2] != 0)
     problem = Attention(
         *strides[:5],
         tuple(strides[5:]),
@@ -154,11 +154,11 @@ def prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
     return in_passes([binary.pass_of("attention_backward" if grad else "attention", problem, *tensors)])
 
 
-def _cut(key_heads: int, group: int, queries: int, workers: int) -> tuple[int, int]:
+def _cut(key_heads: int, group: int, queries: int, workers: int, rows_differ: bool) -> tuple[int, int]:
     """Into how many tasks the queries of one head of keys are dealt, and in blocks of what size."""
 
     def candidate(parts: int) -> tuple[float, tuple[int, int]]:
-        dealt_at_once = 1 if parts == 1 else 2 * parts  # there and back
+        dealt_at_once = 2 * parts if rows_differ and parts > 1 else parts  # there and back evens them out
         wanted = share_of(group * parts_of(queries, BLOCK_QUERIES), 1, dealt_at_once)
         block = share_of(queries, parts_of(wanted, group), ROW_UNIT)
         each = min(parts_of(group * parts_of(queries, block), parts) * block, group * queries) + TASK_COST
