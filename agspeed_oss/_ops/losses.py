@@ -96,7 +96,7 @@ def nll_loss(scores: Tensor, labels: Tensor, weight: Tensor | None, reduction: i
     picked = torch.where(chosen, widened(scores), 0).sum(1, keepdim=True)
     losses = -torch.where(labels.unsqueeze(1) != ignored, picked, 0) * counts_for
     if reduction == _NONE:
-        return losses.squeeze(1).to(scores.dtype), scores.new_zeros(())
+        return losses.squeeze(1).to(scores.dtype).contiguous(), scores.new_zeros(())  # callers may `view` it
     total, count = losses.sum(), widened(counts_for).sum()
     return (total / count if reduction == _MEAN else total).to(scores.dtype), count.to(scores.dtype)
 

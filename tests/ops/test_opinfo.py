@@ -241,6 +241,11 @@ def test_edges(edge, backend):
     check_calls_of(op, [(setting, *make()) for make in samples for setting in SETTINGS], edge, backend)
 
 
+def test_an_unreduced_loss_is_dense_however_its_labels_lie():
+    labels = reversed_in_memory(torch.randint(3, (2, 4, 5)))
+    check(partial(F.cross_entropy, reduction="none"), torch.randn(2, 3, 4, 5), labels)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_every_op_is_traced_with_eagers_layout():
