@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from agspeed_oss import optimize, report
+from agspeed_oss import _torch, optimize, report
 from agspeed_oss._ops.recurrent import layers
 from agspeed_oss._runtime import tuner
 from agspeed_oss._support.errors import FallbackWarning
@@ -121,7 +121,9 @@ def test_packed_sequences(kind, is_sorted):
 @pytest.mark.parametrize("kind", ["gru", *(pytest.param(kind, marks=SLOW) for kind in ("tanh", "lstm"))])
 def test_autocast_gives_eagers_types(kind):
     autocast = partial(torch.autocast, "cpu", torch.bfloat16)
-    assert_captured(check(KINDS[kind](7, 19), torch.randn(5, 8, 7), context=autocast))
+    # Without bf16 instructions, oneDNN's LSTM raises, in eager too.
+    with torch.backends.mkldnn.flags(_torch.cpu_computes_natively(torch.bfloat16), allow_tf32=None):
+        assert_captured(check(KINDS[kind](7, 19), torch.randn(5, 8, 7), context=autocast))
 
 
 def test_dropout_falls_between_layers_and_a_checkpoint_repeats_it():
