@@ -12,14 +12,15 @@ import sys
 import traceback
 from pathlib import Path
 
+import jobs
 import pytest
 import torch
 import torch.distributed as dist
+from jobs import PATIENCE_SECONDS
 
 CHECKS = re.findall(
     r"^(?:def )?check_(\w+)", Path(__file__).with_name("distributed_checks.py").read_text(), re.M
 )
-PATIENCE_SECONDS = 300
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ddp.py"
 
 pytestmark = pytest.mark.xdist_group("distributed")  # so that one job serves all
@@ -44,33 +45,12 @@ def serve(rank, store, pipe):
             pipe.send(traceback.format_exc())
 
 
-class Job:
-    def __init__(self):
-        self.ranks = {}
-
+class Job(jobs.Job):
     def run(self, name, folder):
         if not self.ranks:
-            context = multiprocessing.get_context("spawn")
-            for rank in range(2):
-                near, far = context.Pipe()
-                self.ranks[near] = context.Process(target=serve, args=(rank, folder / "store", far))
-                self.ranks[near].start()
-                far.close()
-        for pipe in self.ranks:
-            pipe.send((name, folder / "shared"))
-        waiting = list(self.ranks)
-        while waiting:
-            ready = multiprocessing.connection.wait(waiting, PATIENCE_SECONDS)
-            if failure := ready[0].recv() if ready else "the ranks are deadlocked":
-                self.end()  # the other rank may be stuck in a collective
-                pytest.fail(failure, pytrace=False)
-            waiting.remove(ready[0])
-
-    def end(self):
-        while self.ranks:
-            process = self.ranks.popitem()[1]
-            process.kill()
-            process.join()
+            self.launch(multiprocessing.get_context("spawn"), 2, serve, folder / "store")
+        self.send((name, folder / "shared"))
+        self.expect_no_failure()
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """Horovod's API on three real processes, over loopback."""
 
 import multiprocessing
-import multiprocessing.connection
 import os
 import re
 import shutil
@@ -12,10 +11,11 @@ import sys
 import traceback
 from pathlib import Path
 
+import jobs
 import pytest
 import torch
 
-RANKS, PATIENCE_SECONDS = 3, 300
+RANKS = 3
 CHECKS = re.findall(r"^def check_(\w+)", Path(__file__).with_name("horovod_checks.py").read_text(), re.M)
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -45,34 +45,14 @@ def serve(rank, port, pipe):
             pipe.send(traceback.format_exc())
 
 
-class Job:
-    def __init__(self):
-        self.ranks = {}
-
+class Job(jobs.Job):
     def run(self, name, survivors=RANKS):
         if not self.ranks:
-            context, port = multiprocessing.get_context("forkserver"), free_port()
+            context = multiprocessing.get_context("forkserver")
             context.set_forkserver_preload(["torch._dynamo", "pytest"])  # once, for all ranks
-            for rank in range(RANKS):
-                near, far = context.Pipe()
-                self.ranks[near] = context.Process(target=serve, args=(rank, port, far))
-                self.ranks[near].start()
-                far.close()
-        for pipe in self.ranks:
-            pipe.send(name)
-        waiting = list(self.ranks)[:survivors]
-        while waiting:
-            ready = multiprocessing.connection.wait(waiting, PATIENCE_SECONDS)
-            if failure := ready[0].recv() if ready else "the ranks are deadlocked":
-                self.end()  # the others may be stuck in a collective
-                pytest.fail(failure, pytrace=False)
-            waiting.remove(ready[0])
-
-    def end(self):
-        while self.ranks:
-            process = self.ranks.popitem()[1]
-            process.kill()
-            process.join()
+            self.launch(context, RANKS, serve, free_port())
+        self.send(name)
+        self.expect_no_failure(survivors)
 
 
 @pytest.fixture(scope="module")

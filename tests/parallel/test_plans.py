@@ -5,11 +5,12 @@ import multiprocessing.connection
 import os
 import traceback
 
+import jobs
 import pytest
 import torch
 import torch.distributed as dist
+from jobs import PATIENCE_SECONDS
 
-PATIENCE_SECONDS = 300
 CHECKS_IN_A_JOB = 16  # each leaves process groups behind, whose threads keep polling
 
 pytestmark = pytest.mark.xdist_group("plans")  # so that one job serves all
@@ -31,22 +32,18 @@ def serve(rank, ranks, store, pipe):
             pipe.send((traceback.format_exc(-8), None))
 
 
-class Job:
+class Job(jobs.Job):
     def __init__(self, ranks, folders):
-        self.size, self.folders, self.ranks, self.checks = ranks, folders, {}, 0
+        super().__init__()
+        self.size, self.folders, self.checks = ranks, folders, 0
 
     def start(self, name, *args, **kwargs):
         folder, self.checks = self.folders.mktemp("job"), self.checks + 1
         if self.checks % CHECKS_IN_A_JOB == 0:
             self.end()
-        for rank in range(len(self.ranks), self.size):
-            context = multiprocessing.get_context("spawn")
-            near, far = context.Pipe()
-            self.ranks[near] = context.Process(target=serve, args=(rank, self.size, folder / "store", far))
-            self.ranks[near].start()
-            far.close()
-        for pipe in self.ranks:
-            pipe.send((name, (folder, *args), kwargs))
+        if not self.ranks:
+            self.launch(multiprocessing.get_context("spawn"), self.size, serve, self.size, folder / "store")
+        self.send((name, (folder, *args), kwargs))
 
     def check(self, name, *args, **kwargs):
         self.start(name, *args, **kwargs)
@@ -66,12 +63,6 @@ class Job:
             failures.append(failure)
             waiting.remove(ready[0])
         return failures
-
-    def end(self):
-        while self.ranks:
-            process = self.ranks.popitem()[1]
-            process.kill()
-            process.join()
 
 
 @pytest.fixture(scope="module")
