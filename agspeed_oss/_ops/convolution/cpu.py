@@ -20,7 +20,6 @@ from agspeed_oss._targets.cpu.binaries import in_passes
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
 from ..head_starts import starts_early
-from ..product.cpu import OURS_FROM
 from ..product.cpu import SOURCE as PRODUCT
 from ..product.matrix import MATRIX_H, MOST_TAPS, TILES_H
 from . import winograd
@@ -79,7 +78,7 @@ def _convolution_routines(call: Call, cache: Cache) -> Offers:
     multiply_adds = hint(
         product((given.image if given.transposed else given.output).sizes) * product(weight.sizes[1:])
     )
-    is_worth_ours = routines.can_compile_for(weight.dtype) and multiply_adds >= OURS_FROM
+    is_worth_ours = routines.is_worth_ours(weight.dtype, multiply_adds)
     if not (is_worth_ours or routines.is_worth_tuning(call)):
         return {}
     found = routines.torchs_own(call)

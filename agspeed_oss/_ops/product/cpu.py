@@ -28,8 +28,6 @@ from .tasks import Product, lies_in_lines, plain_product
 
 aten = torch.ops.aten
 
-OURS_FROM = 4096  # multiply-adds. It gains most on small products, where it spares ATen's many layers.
-
 SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("product.cpp")), (Matrix, Product))
 
 
@@ -41,9 +39,7 @@ def _start_product(dtype: DType, cache: Cache, *_: object) -> None:
 @offers(aten.mm.default, aten.bmm.default, aten.addmm.default, on="cpu")
 def _product_routines(call: Call, cache: Cache) -> Offers:
     a, b, bias = _factors(call)
-    is_worth_ours = (
-        routines.can_compile_for(a.dtype) and routines.elements(a) * hint(b.sizes[-1]) >= OURS_FROM
-    )
+    is_worth_ours = routines.is_worth_ours(a.dtype, routines.elements(a) * hint(b.sizes[-1]))
     if not (is_worth_ours or routines.is_worth_tuning(call)):
         return {}
     if call.kwargs:

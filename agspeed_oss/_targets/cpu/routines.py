@@ -33,6 +33,7 @@ from .memory import converted
 log = logging.getLogger(__name__)
 
 WORTH_TUNING_FROM = 4096  # elements in the largest operand
+WORTH_OURS_FROM = 4096  # multiply-adds; small products gain most, since ours spare ATen's many layers
 WORTH_COMPILING_FROM = 1 << 20  # multiply-adds; below this, the gain would never repay the compiler
 
 _ELEMENTS = {DType.F32: "Number<f32>", DType.BF16: "BFloat16", DType.F16: "Float16"}
@@ -120,6 +121,11 @@ def is_worth_tuning(call: Call) -> bool:
 
 def can_compile_for(dtype: DType) -> bool:
     return dtype in _ELEMENTS
+
+
+def is_worth_ours(dtype: DType, multiply_adds: int) -> bool:
+    """For a routine that nearly every model compiles anyway."""
+    return can_compile_for(dtype) and multiply_adds >= WORTH_OURS_FROM
 
 
 def is_worth_compiling(multiply_adds: int) -> bool:
