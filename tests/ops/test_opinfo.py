@@ -49,7 +49,8 @@ NAMES = [*OPS.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())
 QUICK_NAMES = ["constant_pad_nd", "pow", "slice_scatter", "var_mean", "nn.functional.nll_loss"]
 SAMPLES_PER_GRAPH = 8
 MOST_SAMPLES = {"nn.functional.max_pool2d": 64, "nn.functional.max_pool3d": 64}  # of over a thousand
-SLACKS = {"nn.functional.nll_loss": 32}  # its samples have both signs, so a loss is small beside its terms
+# Their samples have both signs, so a lone loss, or the gradient of a lone weight, is small beside its terms.
+SLACKS = {"nn.functional.nll_loss": 32, "nn.functional.conv3d": 16}
 DECLINED = {  # the only excuses for a fallback
     "a tensor is empty",
     "a tensor has no dimensions",
