@@ -50,7 +50,14 @@ QUICK_NAMES = ["constant_pad_nd", "pow", "slice_scatter", "var_mean", "nn.functi
 SAMPLES_PER_GRAPH = 8
 MOST_SAMPLES = {"nn.functional.max_pool2d": 64, "nn.functional.max_pool3d": 64}  # of over a thousand
 # Their samples have both signs, so a lone loss, or the gradient of a lone weight, is small beside its terms.
-SLACKS = {"nn.functional.nll_loss": 32, "nn.functional.conv3d": 16}
+SLACKS = {f"nn.functional.{name}": 16 for name in ("conv3d", "batch_norm", "prelu")}
+SLACKS["nn.functional.nll_loss"] = 32
+UNSUITED_SETTINGS = {
+    "as_strided": {"transposed"},  # it reads its input's memory
+    "view": {"transposed"},  # eager raises
+    "nn.functional.nll_loss": {"transposed"},  # ATen's backward raises
+    "softmax.with_dtype": {"constant gradient", "broadcast gradient"},  # 0 is compared with fp64's rounding
+}
 DECLINED = {  # the only excuses for a fallback
     "a tensor is empty",
     "a tensor has no dimensions",
@@ -59,7 +66,12 @@ DECLINED = {  # the only excuses for a fallback
     "it rolls the flattened tensor",
 }
 LEFT_TO_ATEN = {
-    "cumprod": {"aten.max", "aten.prod"},  # in its gradient
+    "cumprod": {"aten.max", "aten.prod"},  # these four in their gradients
+    "as_strided": {"aten.as_strided_scatter"},
+    "diagonal": {"aten.diagonal_backward"},
+    "unfold": {"aten.unfold_backward"},
+    "lerp": {"prims.copy_strided"},  # where its operands' layouts differ
+    "take_along_dim": {"aten.remainder"},  # for negative indices
     "nn.functional.embedding_bag": {"aten._embedding_bag", "aten._embedding_bag_backward"},  # for maxima
     "copysign": {"aten.copysign"},  # these two are here for their layouts
     "rrelu": {"aten.rrelu_with_noise_functional", "aten.rrelu_with_noise_backward"},
@@ -220,15 +232,14 @@ def test_samples(name, backend, exhaustive):
         samples = [sample for sample in samples if sample.input.dim() > 1]
     if name == "index_put":  # with a mask, the size of its gradient depends on the data
         samples = [sample for sample in samples if sample.args[0][0].dtype is not torch.bool]
+    if name == "narrow":  # a start that is a tensor leaves the graph to eager
+        samples = [sample for sample in samples if not any(map(torch.is_tensor, sample.args))]
     op = F.scaled_dot_product_attention if name.endswith("attention") else info.op  # torch's reseeds
     # Our masks differ from eager's, and the last two change the weight, or the kind of its gradient.
     unlike_eager = ("dropout_p", "max_norm", "sparse")
     samples = [sample for sample in samples if not any(map(sample.kwargs.get, unlike_eager))]
     random.Random(0).shuffle(samples)
-    # The first reads its input's memory, and ATen's backward of the second refuses other layouts.
-    settings = [
-        each for each in SETTINGS if not name.endswith(("as_strided", "nll_loss")) or each != "transposed"
-    ]
+    settings = [each for each in SETTINGS if each not in UNSUITED_SETTINGS.get(name, ())]
     calls = [
         (setting, (sample.input, *sample.args), sample.kwargs)
         for setting, sample in zip(itertools.cycle(settings), samples[: MOST_SAMPLES.get(name)])
