@@ -92,3 +92,11 @@ def backend(request):
 
     with lowered_as_for_a_gpu() if request.param == "triton" else contextlib.nullcontext():
         yield request.param
+
+
+@pytest.fixture
+def our_routines_win(monkeypatch):
+    """Wherever one is offered. Every other choice takes its default."""
+    monkeypatch.setattr(
+        "agspeed_oss._runtime.tuner.winner", lambda times: "ours" if "ours" in times else next(iter(times))
+    )

@@ -15,7 +15,6 @@ from torch import nn
 
 from agspeed_oss import optimize, report
 from agspeed_oss.__main__ import main
-from agspeed_oss._runtime import tuner
 from agspeed_oss._support import logs
 from agspeed_oss._targets.cpu import Cpu
 
@@ -46,7 +45,7 @@ def test_times_lines_and_recompiles():
     assert any("aten.sigmoid" in k["ops"] for k in found["kernels"])
 
 
-def test_what_is_left_to_aten_is_ranked_by_its_share(monkeypatch, tmp_path):
+def test_what_is_left_to_aten_is_ranked_by_its_share(our_routines_win, monkeypatch, tmp_path):
     def forward(x):
         return (
             F.scaled_dot_product_attention(x, x, x, dropout_p=0.1).sort()[0] + x.kthvalue(2, keepdim=True)[0]
@@ -54,7 +53,6 @@ def test_what_is_left_to_aten_is_ranked_by_its_share(monkeypatch, tmp_path):
 
     monkeypatch.setattr(Cpu, "lap", lambda _, run, __: (run(), lambda: 1.0))
     model, x = optimize(lambda x: forward(x).sort(2)[0], backend="cpp"), torch.randn(2, 4, 64, 32)
-    monkeypatch.setattr(tuner, "winner", lambda times: "ours" if "ours" in times else next(iter(times)))
     model(x)
     assert {call["aten_share"] for call in report(model).to_dict()["library_calls"]} == {None}
     model(x)

@@ -9,12 +9,8 @@ from harness import assert_as_close_as_eager, check, check_calls, library_calls,
 from torch.testing import assert_close
 
 from agspeed_oss import optimize, report
-from agspeed_oss._runtime import tuner
 
-
-@pytest.fixture(autouse=True)
-def our_routine(monkeypatch):
-    monkeypatch.setattr(tuner, "winner", lambda times: "ours" if "ours" in times else next(iter(times)))
+pytestmark = pytest.mark.usefixtures("our_routines_win")
 
 
 def ends_of(*counts):

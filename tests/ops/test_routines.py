@@ -25,7 +25,6 @@ from agspeed_oss._ops.product import cpu as product
 from agspeed_oss._ops.recurrent import cpu as recurrent
 from agspeed_oss._ops.recurrent.loops import CELLS
 from agspeed_oss._ops.recurrent.op import recurrence, recurrence_backward
-from agspeed_oss._runtime import tuner
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
@@ -289,8 +288,7 @@ def test_either_flash_backward_follows_our_forward(build):
 
 
 @pytest.mark.parametrize(("side", "taps", "groups"), [(1, 1, 1), (1, 3, 1), (2, 3, 48)])
-def test_a_tiny_convolution_gets_our_routine(monkeypatch, side, taps, groups):
-    monkeypatch.setattr(tuner, "winner", lambda times: "ours" if "ours" in times else next(iter(times)))
+def test_a_tiny_convolution_gets_our_routine(our_routines_win, side, taps, groups):
     layer = torch.nn.Conv2d(48, 48, taps, padding=taps // 2, groups=groups)
     choices = check(layer, torch.randn(4, 48, side, side))["tuning"]["choices"]
     choices = [choice for choice in choices if choice["name"].startswith("aten.convolution")]
