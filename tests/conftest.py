@@ -16,7 +16,9 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 # pytest gives a handler to each logger that does not propagate, and with one here torch renders every graph.
+# torch's own handler lets one record through before it removes itself, and that one would reach stderr.
 logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").handlers.clear()
 
 SLOW = "it is slow"
 
@@ -84,6 +86,12 @@ def unpooled_for_the_sanitizer(monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    """It remembers graphs and changing sizes by code object, and tests share code, such as torch.nn's."""
+    torch.compiler.reset()
 
 
 @pytest.fixture(params=["cpp", "triton"])
