@@ -52,8 +52,8 @@ test-arm: install
 		tests/ops/test_indexing.py tests/ops/test_scans.py tests/ops/test_draws.py
 
 # The core tests on the oldest and the newest torch that we support, each in an environment of its own.
-CORE_TESTS := $(foreach name,api amp autograd entries executor gradient_rules kernels memory_budget passes patches \
-	report tuning verify,$(wildcard tests/*/test_$(name).py))
+CORE_TESTS := $(foreach name,api amp autograd broken_steps entries executor gradient_rules kernels memory_budget passes \
+	patches report tuning verify whole_steps,$(wildcard tests/*/test_$(name).py))
 test-versions: test-torch-2.11 test-torch-2.16
 
 test-torch-%:

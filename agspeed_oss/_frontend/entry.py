@@ -80,6 +80,8 @@ class Entry:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # an enclosing model is being captured, and takes us along
             self._note_while_tracing()
+            if self.method:  # in torch 2.11, binding it would break the graph
+                return getattr(type(owner := self._model()), self.method)(owner, *args, **kwargs)
             return self.plain(*args, **kwargs)
         session = self.session
         # After `restore`, a framework's wrapper may still call us.

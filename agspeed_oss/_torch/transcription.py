@@ -181,7 +181,7 @@ class Transcriber:
                 break
             if node.op != "placeholder" and isinstance(result := _example(node), Tensor):
                 notes.bytes += 0 if result._is_view() else example_size_of(result.numel()) * result.itemsize
-        notes.weighed = next(reversed(tx.output.graph.nodes), None)
+        notes.weighed = next(iter(reversed(tx.output.graph.nodes)), None)
         if notes.bytes > LARGEST_BYTES:
             self._too_large()
 

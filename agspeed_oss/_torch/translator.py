@@ -6,11 +6,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .patches import Patch
+from .patches import Patch, torch_version
 
 _TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
 CALL_FUNCTION = f"{_TRANSLATOR}.call_function(self, fn, args, kwargs)"
 _VARIABLES = "torch._dynamo.variables"
+_TENSOR = f"{_VARIABLES}.tensor:TensorVariable"
 
 Method = Callable[..., Any]
 
@@ -60,14 +61,28 @@ def _on_gradient(stock: Method, listener: Any) -> Method:
     return gradient
 
 
+def _on_any_attribute(stock: Method, listener: Any) -> Method:
+    def attribute(tensor: Any, tx: Any, name: str) -> Any:
+        if name == "grad":
+            listener.note_other_read(tx, tensor)
+        return stock(tensor, tx, name)
+
+    return attribute
+
+
+_GRADIENT_READS = (
+    {f"{_TENSOR}.method_attr_grad(self, tx)": _on_gradient}
+    if torch_version() >= (2, 12)
+    else {f"{_TENSOR}.var_getattr(self, tx, name)": _on_any_attribute}
+)
 STEPS = Patch(
     "whole steps",
     loss="in an optimized function, backward and the optimizer break the graph",
     wraps={
         f"{_TRANSLATOR}._load_attr": _on_attribute,
         CALL_FUNCTION: _on_call,
-        f"{_VARIABLES}.tensor:TensorVariable.call_method(self, tx, name, args, kwargs)": _on_method,
-        f"{_VARIABLES}.tensor:TensorVariable.method_attr_grad(self, tx)": _on_gradient,
+        f"{_TENSOR}.call_method(self, tx, name, args, kwargs)": _on_method,
+        **_GRADIENT_READS,
     },
     needs=(
         "torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",

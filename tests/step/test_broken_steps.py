@@ -97,6 +97,12 @@ def reads_the_state(model, optimizer, schedule, seen, x, y):
     return optimizer.state[model[0].bias]["exp_avg"] * 1
 
 
+def reads_a_gradient_by_name(model, optimizer, schedule, seen, x, y):
+    usual(model, optimizer, schedule, seen, x, y)
+    gradient = getattr(model[0].bias, "grad", None)
+    return None if gradient is None else gradient * 1
+
+
 def reads_its_list(model, optimizer, schedule, seen, x, y):
     usual(model, optimizer, schedule, seen, x, y)
     seen.append(1)
@@ -131,6 +137,7 @@ def hooks_an_activation(model, optimizer, schedule, seen, x, y):
         reads_the_rate,
         asks_the_schedule,
         reads_the_state,
+        reads_a_gradient_by_name,
         reads_its_list,
         steps_twice,
         keeps_its_graph,

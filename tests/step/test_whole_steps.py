@@ -171,6 +171,7 @@ def test_an_update_by_hand_and_gradients_that_stay_apart():
     train_as_one_program(job)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="there Dynamo always breaks at `requires_grad_()`")
 def test_second_derivatives():
     def job():
         model = network(nn.LayerNorm(7), nn.GELU())
