@@ -94,6 +94,12 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """The doctor raises it, for the rest of its process."""
+    logging.getLogger("agspeed_oss").setLevel(logging.NOTSET)
+
+
 @pytest.fixture(params=["cpp", "triton"])
 def backend(request):
     from harness import lowered_as_for_a_gpu
