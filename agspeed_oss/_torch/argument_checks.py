@@ -43,6 +43,9 @@ def _asserting(stock: Callable[..., None]) -> Callable[..., None]:
     """`if not torch._is_all_true(valid): raise` becomes an assertion in the graph."""
     from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable, VariableTracker
 
+    # Newer versions ask through a helper, whose frame does not say what is being checked.
+    judge = getattr(torch.distributions.distribution, "_all_true_or_runtime_assert", torch._is_all_true)
+
     def call(tx: Any, fn: Any, args: Any, kwargs: Any) -> None:
         if tx.f_globals.get("__name__") != Distribution.__module__:
             return stock(tx, fn, args, kwargs)
@@ -50,12 +53,12 @@ def _asserting(stock: Callable[..., None]) -> Callable[..., None]:
             return tx.push(ConstantVariable.create(issubclass(args[0].python_type(), constraints._Dependent)))
         if found := _lazy_property_of_a_class(fn, args):
             return tx.push(UserDefinedObjectVariable(found))
-        if function_of(fn) is not torch._is_all_true:
+        if function_of(fn) is not judge:
             return stock(tx, fn, args, kwargs)
         name, kind = tx.symbolic_locals.get("param"), tx.symbolic_locals["self"].python_type().__name__
         what = f"parameter {name.as_python_constant()}" if name else "value argument"
         message = f"Expected {what} of distribution {kind} to satisfy its constraint, {_COMPLAINT}"
-        valid = VariableTracker.build(tx, torch.all).call_function(tx, args, {})
+        valid = VariableTracker.build(tx, torch.all).call_function(tx, args[:1], {})
         tx.output.create_proxy("call_function", torch._assert_async, (valid.as_proxy(), message), {})
         return tx.push(ConstantVariable.create(True))
 
