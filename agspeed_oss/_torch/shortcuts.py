@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +22,7 @@ _CACHE_ENTRIES = Patch(
     needs=(
         "torch._dynamo.eval_frame:_debug_get_cache_entry_list(code)",
         "torch._dynamo.eval_frame:_stance",
+        "torch._dynamo.guards:DeletedGuardManagerWrapper",
         "torch._C._dynamo.eval_frame:get_eval_frame_callback",
         "torch._C._dynamo.guards:RootGuardManager.check",
     ),
@@ -30,27 +32,30 @@ _CACHE_ENTRIES = Patch(
 class Shortcuts:
     def __init__(self, captured: Callable[..., Any]) -> None:
         """`captured` is what `capture` returned. This holds the graphs that it has by now."""
-        from torch._dynamo import eval_frame
+        from torch._dynamo import eval_frame, guards
 
-        self._entries: list[tuple[Any, Callable[..., Any], Callable[..., Any]]] = []
+        self._runs: dict[Any, Callable[..., Any]] = {}  # by their guards
         if _CACHE_ENTRIES.obstacle:
             return
         caller = inspect.unwrap(captured)
         self._dynamo, self._hook = eval_frame, torch._C._dynamo.eval_frame.get_eval_frame_callback
-        for entry in eval_frame._debug_get_cache_entry_list(caller.__code__):
-            names, guards = entry.code.co_names, entry.guard_manager
+        self._entries = partial(eval_frame._debug_get_cache_entry_list, caller.__code__)
+        for entry in self._entries():
+            if isinstance(entry.guard_manager, guards.DeletedGuardManagerWrapper):
+                continue
+            names = entry.code.co_names
             graphs = [name for name in names if name.startswith("__compiled_fn")]
-            is_whole = len(graphs) == 1 and not any(name.startswith("__resume") for name in names)
-            if is_whole and getattr(guards, "cache_entry", None) is not None:
+            if len(graphs) == 1 and not any(name.startswith("__resume") for name in names):
                 (graph,) = graphs  # it is wrapped to keep the hook out, and there will be none
                 scope = caller.__globals__ | {graph: inspect.unwrap(caller.__globals__[graph])}
-                self._entries.append((guards, guards.root.check, FunctionType(entry.code, scope)))
+                self._runs[entry.guard_manager] = FunctionType(entry.code, scope)
 
     def find(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What to call as `(function, *args, **kwargs)`, or None."""
-        if self._entries and self._hook() is None and self._dynamo._stance.stance == "default":
+        if self._runs and self._hook() is None and self._dynamo._stance.stance == "default":
             frame = {"function": function, "args": args, "kwargs": kwargs}
-            for guards, check, run in self._entries:
-                if guards.cache_entry is not None and check(frame):  # Dynamo drops an entry by clearing that
-                    return run
+            # Asked anew each time: Dynamo withdraws guards that know a dead object by its address.
+            for manager in [entry.guard_manager for entry in self._entries()]:
+                if manager in self._runs and manager.root.check(frame):
+                    return self._runs[manager]
         return None

@@ -1,6 +1,7 @@
 """The native executor, the memory plan, and the autograd node that small graphs become."""
 
 import copy
+import gc
 import sys
 import threading
 from functools import partial
@@ -40,7 +41,7 @@ def test_kernels_routines_and_library_calls_run_without_python():
                 assert_close(run(ours, inputs), run(model, inputs), rtol=1e-4, atol=1e-4)
         finally:
             torch.use_deterministic_algorithms(False)
-    assert kernel_names(ours) and not in_python.called
+    assert kernel_names(ours) and [call.args[1] for call in in_python.call_args_list] == []
 
 
 def test_other_threads_run_meanwhile():
@@ -139,6 +140,23 @@ def two_heads():
         return net.actor(hidden), net.critic(hidden).squeeze(1), hidden.detach() > 0
 
     return Net(forward, body=nn.Linear(8, 16), actor=nn.Linear(16, 4), critic=nn.Linear(16, 1))
+
+
+def test_a_graph_whose_guards_know_a_dead_object_is_no_shortcut():
+    class Scale(nn.Module):
+        def forward(self, x, kind):
+            return (x * kind.factor).tanh()
+
+    ours, x = compiled(Scale()), torch.randn(5, 8, requires_grad=True)
+    for factor in range(2, 6):
+        kind = type("Kind", (), {"factor": factor})  # the next may get its address
+        for _ in range(3):
+            (result := ours(x, kind)).sum().backward()
+            assert_close(result, (x * factor).tanh())
+        with mock.patch.object(vars(ours)["forward"], "_under_dynamo", side_effect=AssertionError):
+            ours(x, kind)
+        del kind, result
+        gc.collect()
 
 
 def test_a_small_graph_becomes_one_node_and_skips_dynamo():
