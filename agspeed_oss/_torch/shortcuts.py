@@ -34,28 +34,33 @@ class Shortcuts:
         """`captured` is what `capture` returned. This holds the graphs that it has by now."""
         from torch._dynamo import eval_frame, guards
 
-        self._runs: dict[Any, Callable[..., Any]] = {}  # by their guards
+        self._runs: list[tuple[Any, Callable[..., Any], Callable[..., Any]]] = []
         if _CACHE_ENTRIES.obstacle:
             return
         caller = inspect.unwrap(captured)
         self._dynamo, self._hook = eval_frame, torch._C._dynamo.eval_frame.get_eval_frame_callback
         self._entries = partial(eval_frame._debug_get_cache_entry_list, caller.__code__)
         for entry in self._entries():
-            if isinstance(entry.guard_manager, guards.DeletedGuardManagerWrapper):
+            if isinstance(manager := entry.guard_manager, guards.DeletedGuardManagerWrapper):
                 continue
             names = entry.code.co_names
             graphs = [name for name in names if name.startswith("__compiled_fn")]
             if len(graphs) == 1 and not any(name.startswith("__resume") for name in names):
                 (graph,) = graphs  # it is wrapped to keep the hook out, and there will be none
                 scope = caller.__globals__ | {graph: inspect.unwrap(caller.__globals__[graph])}
-                self._runs[entry.guard_manager] = FunctionType(entry.code, scope)
+                self._runs.append((manager, manager.root.check, FunctionType(entry.code, scope)))
 
     def find(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What to call as `(function, *args, **kwargs)`, or None."""
         if self._runs and self._hook() is None and self._dynamo._stance.stance == "default":
             frame = {"function": function, "args": args, "kwargs": kwargs}
-            # Asked anew each time: Dynamo withdraws guards that know a dead object by its address.
-            for manager in [entry.guard_manager for entry in self._entries()]:
-                if manager in self._runs and manager.root.check(frame):
-                    return self._runs[manager]
+            for manager, check, run in self._runs:
+                if self._still_holds(manager) and check(frame):
+                    return run
         return None
+
+    def _still_holds(self, manager: Any) -> bool:
+        """Dynamo withdraws guards that know a dead object by its address. In 2.14, a field is quicker."""
+        return getattr(manager, "cache_entry", None) is not None or any(
+            entry.guard_manager is manager for entry in self._entries()
+        )
