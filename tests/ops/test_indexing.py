@@ -66,6 +66,22 @@ def test_bags_may_be_empty_weighted_or_padded():
     assert not library_calls(check(function, torch.randn(12, 19), IDS, OFFSETS, torch.randn(11)))
 
 
+def test_padding_in_a_bag_takes_no_part_in_any_gradient():
+    def function(table, ids, scales):
+        return F.embedding_bag(ids, table, mode="sum", per_sample_weights=scales, padding_idx=0)
+
+    table, ids, scales = torch.randn(12, 19), torch.tensor([[1, 2, 0], [0, 0, 0]]), torch.randn(2, 3)
+    scales[ids == 0], table[0] = math.nan, math.inf
+    assert not library_calls(check(function, table, ids, scales))
+
+
+@pytest.mark.parametrize("has_last", [False, True])
+def test_the_number_of_bags_may_vary(has_last):
+    calls = [(torch.randint(12, (3 * bags,)), 3 * torch.arange(bags + has_last)) for bags in (5, 6, 9, 4)]
+    report = check_calls(nn.EmbeddingBag(12, 19, include_last_offset=has_last), calls)
+    assert len(report["graphs"]) == 2 and not library_calls(report)
+
+
 def test_sparse_gradients_stay_sparse():
     eager = Net(
         lambda net, ids, offsets: (net.bag(ids, offsets), net.words(ids).tanh()),

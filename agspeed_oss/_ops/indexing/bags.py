@@ -53,7 +53,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    scales = per_sample_weights
+    scales, spare_offsets = per_sample_weights, int(include_last_offset)  # a symbolic size takes no bool
     is_covered = (
         mode in ("sum", "mean")
         and max_norm is None
@@ -64,7 +64,7 @@ def embedding_bag(
         and all(each.dtype in (torch.int32, torch.int64) for each in (input, offsets) if each is not None)
         and input.numel()
         and weight.numel()
-        and (not include_last_offset if offsets is None else offsets.shape[0] > include_last_offset)
+        and (not include_last_offset if offsets is None else offsets.shape[0] > spare_offsets)
     )
     if not is_covered:
         how = max_norm, norm_type, scale_grad_by_freq, mode, sparse, scales, include_last_offset, padding_idx
@@ -73,17 +73,19 @@ def embedding_bag(
     indices = required(input, (input >= 0) & (input < weight.shape[0]), _BAD_INDEX)
     counts = torch.ones_like(input, dtype=torch.bool)
     rows = F.embedding(indices, weight, sparse=sparse)
-    if scales is not None:
-        rows = rows * scales[..., None]
     if padding_idx is not None:
+        # Both factors are masked, so that a NaN in one cannot reach the gradient of the other.
         counts = input != padding_idx % weight.shape[0]
         rows = torch.where(counts[..., None], rows, 0)
+        scales = None if scales is None else torch.where(counts, scales, 0)
+    if scales is not None:
+        rows = rows * scales[..., None]
 
     def summed(terms: Tensor) -> Tensor:
         if offsets is None:
             return terms.sum(1)
         bags = _bag_of_each(input.shape[0], offsets, include_last_offset)
-        totals = terms.new_zeros(offsets.shape[0] - include_last_offset, terms.shape[1])
+        totals = terms.new_zeros(offsets.shape[0] - spare_offsets, terms.shape[1])
         return totals.index_add(0, bags, terms)
 
     if mode == "sum":
