@@ -154,8 +154,20 @@ def test_batch_sizes_that_do_not_fit_are_refused():
     model, data = optimize(nn.GRU(7, 19), backend="cpp", strict=True), torch.randn(7, 7)
     model(PackedSequence(data, torch.tensor([3, 2, 2])))
     for sizes in [3, 1, 3], [3, 3, 3], [3, 2, 1]:
-        with pytest.raises(IndexError, match="batch sizes"):
+        with pytest.raises(RuntimeError, match="batch sizes"):
             model(PackedSequence(data, torch.tensor(sizes)))
+
+
+@pytest.mark.parametrize("routine", ["ours", "aten"])
+def test_packed_steps_may_be_empty(routine, monkeypatch):
+    monkeypatch.setattr("agspeed_oss._runtime.tuner.winner", lambda times: max(times, key=routine.__eq__))
+    eager, data = nn.GRU(7, 19, bidirectional=True), torch.randn(7, 7)
+    results = []
+    for model in optimize(copy.deepcopy(eager), backend="cpp", strict=True), eager:
+        outputs, last = model(PackedSequence(data, torch.tensor([3, 3, 1, 0, 0])))
+        gradients = torch.autograd.grad(outputs.data.sin().sum() + last.cos().sum(), [*model.parameters()])
+        results.append((outputs.data, last, gradients))
+    assert_close(*results)
 
 
 @pytest.mark.parametrize(

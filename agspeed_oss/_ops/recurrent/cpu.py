@@ -85,4 +85,4 @@ def prepare(binary: Binary, call: Call, sizes: Sizes, shares_steps: bool = False
     passes = [binary.pass_of(name, problem, *routines.positions(call, *tensors, *results))]
     if batch_sizes:
         passes.insert(0, binary.pass_of("check_batch_sizes", problem, *routines.positions(call, batch_sizes)))
-    return in_passes(passes, [(IndexError, MALFORMED)])
+    return in_passes(passes, [(RuntimeError, MALFORMED)])

@@ -29,8 +29,8 @@ def _steps(rows: int, batch: int, batch_sizes: Tensor | None, reverse: bool) -> 
     counts = [batch] * (rows // batch) if batch_sizes is None else batch_sizes.tolist()
     ends = list(itertools.accumulate(counts))
     for step, (before, count) in enumerate(itertools.pairwise([batch, *counts])):
-        if not (0 < count <= before and counts[0] == batch and (ends[-1] == rows or step < len(counts) - 1)):
-            raise IndexError(MALFORMED.format(step))
+        if not (0 <= count <= before and counts[0] == batch and (ends[-1] == rows or step < len(counts) - 1)):
+            raise RuntimeError(MALFORMED.format(step))
     steps = [(end - count, count) for end, count in zip(ends, counts, strict=True)]
     return steps[::-1] if reverse else steps
 

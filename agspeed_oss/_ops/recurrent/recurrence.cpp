@@ -28,15 +28,22 @@ struct Step {
   const Recurrence& p;
   const i64* const batch_sizes;
   const bool descends;
+  const i64 steps = without_empty_steps();
   i64 number = -1, first_row = descends ? p.rows : 0, sequences = 0;
 
   bool advance() {
-    const i64 before = sequences, time = descends ? p.steps - 2 - number : number + 1;
-    sequences = ++number == p.steps ? 0 : batch_sizes ? batch_sizes[time] : p.batch;
+    const i64 before = sequences, time = descends ? steps - 2 - number : number + 1;
+    sequences = ++number == steps ? 0 : batch_sizes ? batch_sizes[time] : p.batch;
     first_row += descends ? -sequences : before;
     return sequences;
   }
   int parity() const { return number & 1; }
+
+  i64 without_empty_steps() const {  // batch sizes never rise, so these come last
+    i64 count = p.steps;
+    while (batch_sizes && !batch_sizes[count - 1]) --count;
+    return count;
+  }
 };
 
 // A row of words for each sequence: numbers in fp32, or else the left operand of a product.
@@ -524,7 +531,7 @@ extern "C" Failure check_batch_sizes_entry(void* const* pointers, const Recurren
   const i64* sizes = static_cast<const i64*>(*pointers);
   i64 rows = 0;
   for (i64 step = 0; step < p.steps; rows += sizes[step++])
-    if (step ? sizes[step] < 1 || sizes[step] > sizes[step - 1] : sizes[0] != p.batch) return {true, step};
+    if (step ? sizes[step] < 0 || sizes[step] > sizes[step - 1] : sizes[0] != p.batch) return {true, step};
   return {rows != p.rows, p.steps - 1};
 }
 
