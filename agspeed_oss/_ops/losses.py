@@ -1,8 +1,9 @@
-"""Losses, and the bounds check on class labels."""
+"""Losses, and the checks on their labels and targets."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -13,7 +14,8 @@ from agspeed_oss._compiler.ir.sizes import Size
 from agspeed_oss._compiler.ir.values import Checked, Complaint, apply, where
 from agspeed_oss._compiler.lower.site import Site, lowers
 
-from .registry import along_channels, decompose_as_torch_does, decomposes, define, widened
+from .checks import assert_between
+from .registry import along_channels, decompose_as_torch_does, decomposes, define, replaces, widened
 
 aten = torch.ops.aten
 
@@ -21,9 +23,55 @@ _NONE, _MEAN = 0, 1  # ATen's codes for how a loss is reduced
 _COMPLAINT = Complaint(IndexError, "Target {} is out of bounds.")
 
 decompose_as_torch_does("""
-    mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
-    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
+    mse_loss mse_loss_backward smooth_l1_loss_backward huber_loss huber_loss_backward
+    binary_cross_entropy_backward binary_cross_entropy_with_logits
 """)
+
+
+def _as_torch_does(name: str, *args: Any) -> Any:
+    return _torch.stock_decompositions([name])[getattr(aten, name).default](*args)
+
+
+@decomposes(aten.binary_cross_entropy.default)
+def binary_cross_entropy(input: Tensor, target: Tensor, *rest: Any) -> Any:
+    """torch's decomposition drops ATen's checks, and would learn from a target of 255."""
+    if input.dtype is not target.dtype:
+        return NotImplemented  # ATen raises
+    assert_between(input, 0, 1, "all elements of input should be between 0 and 1")
+    assert_between(target, 0, 1, "all elements of target should be between 0 and 1")
+    return _as_torch_does("binary_cross_entropy", input, target, *rest)
+
+
+@decomposes(aten.smooth_l1_loss.default)
+def smooth_l1_loss(input: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1.0) -> Any:
+    if beta < 0:
+        return NotImplemented  # ATen raises
+    return _as_torch_does("smooth_l1_loss", input, target, reduction, beta)
+
+
+# torch traces the margin losses with no check of their labels, and with shape [1] for an unbatched sample.
+
+
+@replaces(F.multi_margin_loss, corrects_torch=True)
+def multi_margin_loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    assert_between(target, 0, _classes(input) - 1, "target out of range")
+    loss = F.multi_margin_loss(input, target, *args, **kwargs)
+    return loss if target.dim() else loss.view(())
+
+
+@replaces(F.multilabel_margin_loss, corrects_torch=True)
+def multilabel_margin_loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    assert_between(target, -1, _classes(input) - 1, "argument #2 'target' is out of range")
+    loss = F.multilabel_margin_loss(input, target, *args, **kwargs)
+    return loss if input.dim() > 1 else loss.view(())
+
+
+def _classes(scores: Tensor) -> int:
+    return scores.shape[-1] if scores.dim() else 1
+
+
+_torch.stand_in_for(F.multi_margin_loss, lambda _, *args, **kw: multi_margin_loss(*args, **kw))
+_torch.stand_in_for(F.multilabel_margin_loss, lambda _, *args, **kw: multilabel_margin_loss(*args, **kw))
 
 
 def _checked_labels(labels: Tensor, classes: int, ignored: int) -> Tensor:

@@ -17,6 +17,7 @@ from agspeed_oss._compiler.lower.layout import DTYPES, TORCH_DTYPES, channels_la
 from agspeed_oss._compiler.lower.nest import Nest
 from agspeed_oss._compiler.lower.site import NO_KERNEL, Declined, Site, lowers
 
+from .checks import decline_overflow
 from .registry import decompose_as_torch_does
 
 aten = torch.ops.aten
@@ -34,8 +35,11 @@ def _operand(nest: Nest, argument: Any, rounded_to: DType, dtype: DType) -> Any:
     return lift(argument, rounded_to).to(dtype) if is_number else argument
 
 
-def elementwise(*ops: Any, types: str = "numbers") -> Callable[[Formula], Formula]:
-    """Register a formula that computes in the result's type. It takes "floats", "numbers" or "bits"."""
+def elementwise(*ops: Any, types: str = "numbers", clamps: bool = False) -> Callable[[Formula], Formula]:
+    """Register a formula that computes in the result's type. It takes "floats", "numbers" or "bits".
+
+    An op that `clamps` has bounds among its arguments, which ATen requires to fit that type.
+    """
 
     def register(formula: Formula) -> Formula:
         @lowers(*ops)
@@ -43,6 +47,8 @@ def elementwise(*ops: Any, types: str = "numbers") -> Callable[[Formula], Formul
             dtype = site.traced.dtype.widened
             if types == "floats" and not dtype.is_float:
                 raise Declined("it has no kernel for integers")
+            for bound in arguments if clamps else ():
+                decline_overflow(bound, site.traced.dtype)
             if dtype is DType.BOOL and types == "numbers":
                 dtype = DType.I32  # storing then turns the sum of two truths back into one
             # Integers wrap to the result's type first, as in eager. Floats keep what precision they have.
@@ -81,8 +87,8 @@ elementwise(aten.add.Tensor, aten.add.Scalar)(lambda a, b, alpha: a + b * alpha)
 elementwise(aten.sub.Tensor, aten.sub.Scalar)(lambda a, b, alpha: a - b * alpha)
 elementwise(aten.rsub.Tensor, aten.rsub.Scalar)(lambda a, b, alpha: b - a * alpha)
 elementwise(aten.relu)(lambda x: maximum(x, 0))
-elementwise(aten.clamp_min)(maximum)
-elementwise(aten.clamp_max)(minimum)
+elementwise(aten.clamp_min, clamps=True)(maximum)
+elementwise(aten.clamp_max, clamps=True)(minimum)
 elementwise(aten.threshold_backward)(lambda grad, x, threshold: where(x <= threshold, 0, grad))
 elementwise(aten.sign, aten.sgn)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 on_floats(aten.div.Tensor, aten.div.Scalar)(operator.truediv)
@@ -101,7 +107,7 @@ def rsqrt(x: Value) -> Value:
     return 1 / sqrt(x)
 
 
-@elementwise(aten.clamp, aten.hardtanh)
+@elementwise(aten.clamp, aten.hardtanh, clamps=True)
 def clamp(x: Value, low: Value | None, high: Value | None) -> Value:
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
@@ -214,6 +220,7 @@ def select(site: Site, condition: View, if_true: View | float, if_false: View) -
 
 @lowers(aten.masked_fill)
 def masked_fill(site: Site, view: View, mask: View, fill: View | float) -> View:
+    decline_overflow(fill, view.dtype)
     return select(site, mask, fill, view)
 
 

@@ -18,14 +18,8 @@ KNOWN_DIFFERENCES = {
     ("nn_FractionalMaxPool", "nn_RReLU"): "it draws random numbers",
 }
 KNOWN_SAMPLES = {
-    **{
-        (f"nn_BatchNorm{rank}d", sample): "with momentum=None it reads a counter, which Dynamo cannot trace"
-        for rank, sample in enumerate(("affine_simple_average", "2d_simple_average", "3d_simple_average"), 1)
-    },
-    (
-        "nn_MultiLabelMarginLoss",
-        "1d_reduction_none",
-    ): "torch traces it with shape [1], and runs it with shape []",
+    (f"nn_BatchNorm{rank}d", sample): "with momentum=None it reads a counter, which Dynamo cannot trace"
+    for rank, sample in enumerate(("affine_simple_average", "2d_simple_average", "3d_simple_average"), 1)
 }
 
 

@@ -18,6 +18,7 @@ from agspeed_oss._compiler.lower.library_calls import leave_to_the_library
 from agspeed_oss._compiler.lower.nest import Nest
 from agspeed_oss._compiler.lower.site import Declined, Site, lowers
 
+from ..checks import decline_overflow
 from . import selection
 from .selection import OUT_OF_RANGE, Selection, Subscript, out_of_bounds, position_type
 
@@ -218,6 +219,7 @@ def index_copy(site: Site, base: View, dim: int, indices: View, source: View) ->
 
 @lowers(aten.index_fill.int_Scalar)
 def index_fill(site: Site, base: View, dim: int, indices: View, number: float) -> View:
+    decline_overflow(number, base.dtype)
     dim = selection.dimension(base.sizes, dim)
     indices, complaint = (
         site.reshape(indices, (product(indices.sizes),)),
@@ -236,6 +238,7 @@ def index_put(site: Site, base: View, indices: list[View | None], source: View, 
 
 @lowers(aten.scatter.src, aten.scatter.value)
 def scatter(site: Site, base: View, dim: int, indices: View, source: View | float) -> View:
+    decline_overflow(source, base.dtype)
     return _overwrite(site, base, _elements(base, dim, indices), _cut_to(source, indices))
 
 
