@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.ir.program import Program, leaves
@@ -25,8 +25,15 @@ from agspeed_oss._compiler.pipeline import compile_graph
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops import registry
 from agspeed_oss._support.cache import Cache
-from agspeed_oss._trace.absent_gradients import without_gradients
-from agspeed_oss._trace.passes import after_partition, before_autograd, before_partition, decompositions
+from agspeed_oss._trace.partial_backward import without_gradients
+from agspeed_oss._trace.passes import (
+    after_partition,
+    before_autograd,
+    before_partition,
+    decompositions,
+    when_backward_runs,
+)
+from agspeed_oss._trace.saved_inputs import SavedInputs
 from benchmarks.workload_file import Loss, Workload
 
 GPU = torch.device("cuda", 0)
@@ -81,17 +88,13 @@ class FakeStep:
             module,
             inputs,
             decompositions=decompositions(),
-            joint_pass=before_partition,
+            before_partition=graph.before_partition,
+            after_partition=after_partition,
             forward=graph.forward,
-            backward=lambda backward: graph.backward(after_partition(backward)),
+            backward=graph.backward,
         )
-
-        def run(*arguments: Any) -> Any:
-            outputs = traced(*arguments)
-            graph.inputs.keep_absent_gradients_absent(outputs)
-            return outputs
-
-        return run
+        _torch.keep_absent_gradients_absent(graph.inputs)
+        return traced
 
 
 class _Graph:
@@ -104,12 +107,19 @@ class _Graph:
         self._forward: Program | None = None
         self._backward: Program | None = None
 
+    def before_partition(self, joint: Graph, _visible: int | None, written: list[Node]) -> float:
+        self._volatile = SavedInputs.of(joint, written).volatile_in(joint)
+        before_partition(joint)
+        return 1.0
+
     def forward(self, module: GraphModule, visible: int | None, inputs: _torch.TracedInputs) -> _torch.Boxed:
         self.inputs = inputs
 
         def run(arguments: list[Any]) -> Sequence[Any]:
             if self._forward is None:
-                self._forward, self._saved = self._lower(module, visible_outputs=visible)
+                self._forward, self._saved = self._lower(
+                    module, visible_outputs=visible, volatile=self._volatile
+                )
             self._collect(self._forward)
             return _empty_results(module)
 
@@ -118,7 +128,7 @@ class _Graph:
     def backward(self, module: GraphModule) -> _torch.Boxed:
         def run(arguments: list[Any]) -> Sequence[Any]:
             absent = [position for position, argument in enumerate(arguments) if argument is None]
-            specialised = without_gradients(module, absent)
+            specialised = when_backward_runs(without_gradients(module, absent, is_linear=True))
             if self._backward is None:
                 self._backward, _ = self._lower(specialised, saved=self._saved)
             self._collect(self._backward)

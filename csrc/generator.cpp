@@ -4,6 +4,8 @@
 // under every other thread. Each random op on a CPU ends in one that takes an optional generator, so we fill
 // that in. A dispatch mode could too, but it slows the ops that a race times, and fails Dynamo's guards.
 
+#include "generator.h"
+
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
@@ -33,6 +35,10 @@ void fill_in_generator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, 
 }
 
 }  // namespace
+
+at::Generator current_generator() {
+  return own_generator.value_or(at::globalContext().defaultGenerator(at::kCPU));
+}
 
 TORCH_LIBRARY_FRAGMENT(agspeed, m) {
   m.def("draw_from(Generator? generator) -> ()", [](std::optional<at::Generator> generator) {

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from unittest import mock
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
@@ -16,7 +16,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tre
 
 from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.ir.program import Launch, source_lines
-from agspeed_oss._compiler.target import TARGETS, private_draws, target_of
+from agspeed_oss._compiler.target import TARGETS, private_draws
 from agspeed_oss._frontend.optimize import session_of, trained_part
 from agspeed_oss._frontend.session import Session
 from agspeed_oss._runtime import Visit
@@ -60,14 +60,10 @@ def _compare_with_eager(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(session.observed_by(check_kernel))
+        stack.enter_context(private_draws([]))  # each run starts from this copy, whatever other threads draw
         with session.all_eager():
             eager = trial.first_run()
-        if trial.drew_random_numbers:  # our masks differ from eager's, so only the kernels can be checked
-            trial.run()
-            stack.enter_context(_without_dropout(trial.modules))
-            with session.all_eager():
-                eager = trial.run()
-        draws_regardless, ours = trial.drew_random_numbers, trial.run()
+        ours = trial.run()
         with session.all_eager():
             blurred = trial.run(blur=True)
 
@@ -79,9 +75,6 @@ def _compare_with_eager(
         for name, error in errors.items()
         if error > SLACK * (_error(blurred.get(name), eager.get(name)) + trial.rounding(eager.get(name)))
     ]
-    if draws_regardless:
-        warnings.warn("dropout cannot be switched off here, so only the kernels were judged", stacklevel=3)
-        wrong = []
     if faults or wrong:
         causes = [*faults.values()] or [
             "every kernel agrees with ATen, so a rewrite or a routine is at fault"
@@ -98,7 +91,6 @@ class _Trial:
         self.modules: list[nn.Module] = []
         self._optimizers: list[Optimizer] = []
         self._names: dict[Tensor, str] = {}
-        self.drew_random_numbers = False
 
     def first_run(self) -> Results:
         """It also finds the modules and optimizers that a function calls, in time to preserve them."""
@@ -136,14 +128,13 @@ class _Trial:
         devices = list({*found, *filter(None, current)})
         with (
             private_draws(devices),
+            _same_python_draws(),
             _preserved(self.modules, self._names, self._optimizers),
             torch.enable_grad(),
         ):
             if blur:
                 self._blur([*self._names, *inputs])
-            before = _generator_states(devices)
             returned = self._model(*arguments[0], **arguments[1])
-            self.drew_random_numbers = not all(map(torch.equal, before, _generator_states(devices)))
             leaves = tree_flatten_with_path(returned)[0]
             outputs = {f"output{keystr(path)}": leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
             wanted = {
@@ -207,8 +198,15 @@ def _leaves_below(roots: list[Tensor]) -> Iterator[Tensor]:
                 yield node.variable
 
 
-def _generator_states(devices: list[torch.device]) -> list[Tensor]:
-    return [target_of(device).generator_state(device) for device in devices]
+@contextlib.contextmanager
+def _same_python_draws() -> Iterator[None]:
+    """A model may choose its layers with Python's generator or NumPy's."""
+    states = random.getstate(), numpy.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
 
 
 @contextlib.contextmanager
@@ -254,18 +252,6 @@ def _fresh_gradients(leaves: list[Tensor]) -> Iterator[None]:
         for leaf, table, (gradient, entries) in zip(leaves, hooks, saved, strict=True):
             leaf.grad = gradient
             table.update(entries)
-
-
-@contextlib.contextmanager
-def _without_dropout(modules: list[nn.Module]) -> Iterator[None]:
-    """Evaluation mode, except for norms, which would then compute something else."""
-    with contextlib.ExitStack() as stack:
-        for part in (part for module in modules for part in module.modules()):
-            if isinstance(part, nn.RNNBase):  # cuDNN's has no backward in evaluation mode
-                stack.enter_context(mock.patch.object(part, "dropout", 0.0))
-            elif not hasattr(part, "running_mean"):
-                stack.enter_context(mock.patch.object(part, "training", False))
-        yield
 
 
 def _error(found: Tensor | None, expected: Tensor | None) -> float:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .ir.dtypes import DType
 from .ir.index import Axis, Index
 from .ir.kernel import Kernel, Scatter, Store
 from .ir.values import Apply, Cast, Checked, Constant, Inside, Load, Position, Reduce, Scan, Value, identity
@@ -18,10 +17,9 @@ from .routine import Sizes
 SLICE_POINTS = 1 << 17  # no temporary exceeds 1 MB, above which a GPU's allocator reserves 20 MB
 ROUNDINGS = 64  # how far a routine or a reordered sum may stray, in units of the last place
 
-_DTYPES = TORCH_DTYPES | {DType.U32: torch.int64}
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     **{"and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor, "not": torch.bitwise_not},
-    **{"shift_right": torch.bitwise_right_shift, "rint": torch.round},
+    "rint": torch.round,
 }
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "add": torch.sum,
@@ -149,7 +147,7 @@ class Slice:
             (copies if store.scatter else copies[0]).copy_(result)
 
     def _compute(self, value: Value, operands: list[Tensor], noise: torch.Generator | None) -> Tensor:
-        dtype = _DTYPES[value.dtype]
+        dtype = TORCH_DTYPES[value.dtype]
         match value:
             case Constant():
                 exact = torch.float64 if value.dtype.is_float else torch.int64
@@ -174,7 +172,7 @@ class Slice:
                 result = (_RENAMED.get(op) or getattr(torch, op))(*operands)
                 if value.dtype.is_float and op != "where":
                     result = _blurred(result, ROUNDINGS * torch.finfo(dtype).eps, noise)
-        return result.to(dtype) & 0xFFFFFFFF if value.dtype is DType.U32 else result.to(dtype)
+        return result.to(dtype)
 
     def _reduce(
         self, combine: str, terms: Tensor, over: frozenset[Axis], noise: torch.Generator | None

@@ -168,7 +168,11 @@ class Target(ABC):
     # Random numbers
 
     @abstractmethod
-    def generator_state(self, device: torch.device) -> Tensor: ...
+    def generator_state(self, device: torch.device) -> Tensor | None:
+        """None while the device's work is being recorded, since a replay then decides what is drawn."""
+
+    @abstractmethod
+    def set_generator_state(self, device: torch.device, state: Tensor) -> None: ...
 
     @abstractmethod
     def private_draws(self, devices: Collection[torch.device]) -> Context:

@@ -1,4 +1,4 @@
-"""Loads `csrc/`, the C++ that is built once: the executor, the gradient rules, the pool and private draws."""
+"""Loads `csrc/`, the C++ that is built once: the executor, gradient rules, the pool, masks and the like."""
 
 from __future__ import annotations
 

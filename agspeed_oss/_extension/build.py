@@ -23,6 +23,7 @@ _COMPILE_FLAGS = (
     "-fvisibility=hidden",
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
 )
+_VECTORISED = {"bernoulli.cpp": ("-O3",)}  # the others are mostly torch's headers, which -O3 is slow on
 # No run path: torch has loaded these by the time that we are loaded, wherever it is installed.
 _LINK_FLAGS = ("-lc10", "-ltorch_cpu", "-pthread")
 
@@ -31,7 +32,7 @@ def library_name() -> str:
     """The library's file name, which changes with anything that would make a build unsafe to load."""
     sources = [path.read_bytes() for path in _source_files()]
     target = (torch.__version__, torch.version.git_version, platform.system(), platform.machine())
-    return f"libagspeed-{digest(*target, _COMPILE_FLAGS, _LINK_FLAGS, *sources)}.so"
+    return f"libagspeed-{digest(*target, _COMPILE_FLAGS, _VECTORISED, _LINK_FLAGS, *sources)}.so"
 
 
 def build_library(output: Path) -> None:
@@ -45,7 +46,7 @@ def build_library(output: Path) -> None:
 
         def compile_source(source: Path) -> Path:
             object_file = Path(scratch, f"{source.stem}.o")
-            toolchain.compile_object(source, object_file, flags)
+            toolchain.compile_object(source, object_file, [*flags, *_VECTORISED.get(source.name, ())])
             return object_file
 
         linked = Path(scratch, output.name)

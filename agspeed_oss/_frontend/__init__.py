@@ -10,7 +10,8 @@ graph       one Dynamo graph: traced, raced against eager, then called
 overlaps    a trace for each way in which its written inputs overlap
 programs    its forward and backward, compiled when they first run
 hidden_writes  writes that eager does not count
-second_derivatives  a backward that is itself differentiated
+backward    its nodes in autograd, and how each backward pass runs
+rerun       its forward once more in eager, for a pass that the compiled one cannot serve
 step        one Dynamo graph that holds a training step, and its programs
 headline    the gain, in one line
 """

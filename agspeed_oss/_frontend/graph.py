@@ -12,10 +12,7 @@ from torch.fx import GraphModule
 
 from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.target import autocast_state
-from agspeed_oss._ops.dropout import seeds
 from agspeed_oss._ops.head_starts import give_head_starts
-from agspeed_oss._runtime.autograd_node import AutogradNode
-from agspeed_oss._runtime.draws import draws_in
 from agspeed_oss._runtime.race import race
 from agspeed_oss._runtime.tuner import Times, winner
 from agspeed_oss._support.cache import digest
@@ -24,8 +21,8 @@ from agspeed_oss._support.record import GraphRecord
 from agspeed_oss._trace.tracing import trace
 
 from . import admission, hidden_writes, overlaps
+from .backward import Backward
 from .programs import Programs
-from .second_derivatives import SecondDerivatives
 from .session import COMPILING, Session
 from .step import Step
 from .varying_sizes import STATIC_AFTER_CALLS
@@ -65,6 +62,7 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
     except Exception as error:
         if _torch.is_restart(error):
             raise
+        log.debug("%s could not be traced", record.name, exc_info=True)
         graph, record.eager_because = eager, _torch.summary(error)
         session.suspect(record.name, record.eager_because)
     session.record.graphs.append(record)
@@ -72,12 +70,8 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
 
 
 def _reason_to_stay_eager(session: Session, module: GraphModule) -> str | None:
-    if _torch.may_be_differentiated_within(module):  # one node of autograd has no inside
-        return "torch.autograd.grad may need the path between two of its results"
     is_free_to_choose = session.options.backend == "auto" and session.options.memory_budget == 1
     if not (is_free_to_choose and (reason := admission.refusal(module))):
-        return None
-    if session.random_verdicts.setdefault(_torch.frame_being_compiled(), "eager") != "eager":
         return None
     module.meta["fragment"].is_given_up = not admission.has_weights(module)
     return reason
@@ -92,12 +86,6 @@ def _for_another_overlap(session: Session, name: str, module: GraphModule, trace
 
 def _only_counts(module: GraphModule) -> bool:
     return all(not getattr(node.meta.get("example_value"), "shape", ()) for node in _torch.nodes_in(module))
-
-
-def _without_zero_gradients(traced: Callable[..., Any], known: _torch.TracedInputs, *inputs: Any) -> Any:
-    outputs = traced(*inputs)
-    known.keep_absent_gradients_absent(outputs)
-    return outputs
 
 
 class Graph:
@@ -116,31 +104,20 @@ class Graph:
         self._record = record
         self._eager = eager
         self._varying = session.sizes.remember(nodes)
-        self._frame = _torch.frame_being_compiled()
         self._code = digest(*(part.code for part in _torch.graphs_in(module)))
         # A custom autograd function may rely on getting zeros for an unused output.
-        self._backward_is_linear = not any(
-            "autograd_function" in str(node.target) for node in _torch.nodes_in(module)
-        )
+        is_linear = not any("autograd_function" in str(node.target) for node in _torch.nodes_in(module))
 
         _extension.load(session.cache)
         give_head_starts(module, session.cache)
-        self._programs = Programs(session, record)
+        self._programs = Programs(session, record, is_linear)
         self._traced, record.gradient_rules = trace(
             module, inputs, self._programs, session.cache, session.options.memory_budget
         )
         _torch.accept_batched_gradients(self._programs.inputs)
-        self._second_derivatives = SecondDerivatives(session, record, module, inputs, self._programs)
-        self._long_way = self._traced
-        if (
-            len(self._programs.gradient_positions) > 1
-            and self._backward_is_linear
-            and self._programs.inputs.are_plain
-        ):
-            self._long_way = partial(_without_zero_gradients, self._traced, self._programs.inputs)
-        self._long_way = hidden_writes.kept_hidden(self._long_way, module, self._programs.inputs)
-        self._node: AutogradNode | None = None
-        self._may_become_a_node = self._backward_is_linear
+        self._backward = Backward(session, record, module, inputs, self._programs)
+        compiled = self._backward.with_result_nodes(self._traced)
+        self._compiled = hidden_writes.kept_hidden(compiled, module, self._programs.inputs)
         self.written_inputs = self._programs.inputs.mutated
         self._run: Callable[..., Any] | None = None
 
@@ -150,7 +127,6 @@ class Graph:
                 return self._traced(*inputs)
             with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted():
                 self._run = self._run or self._prepare(inputs)
-                self._programs.backward_has_run = False  # the race's does not count
                 return self.call(*inputs)
         self._record.calls += 1
         if (
@@ -160,20 +136,12 @@ class Graph:
         ):
             self._session.sizes.forget(self._varying)
         self._session.compiled_calls += self._run is not self._eager
-        return self._eager(*inputs) if self._second_derivatives.are_due() else self._run(*inputs)
-
-    def _compiled(self, *inputs: Any) -> Any:
-        node = self._node
-        if node and not (node.companion.was_needed or self._session.observer or _torch.autograd_is_watched()):
-            return node.apply(inputs)
-        if self._may_become_a_node and self._programs.are_settled:
-            self._may_become_a_node = False
-            self._node = self._programs.as_one_node(self._long_way, len(inputs))
-        return self._long_way(*inputs)
+        return self._eager(*inputs) if self._backward.is_better_in_eager() else self._run(*inputs)
 
     def _prepare(self, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if self._session.is_for_evaluation and not self._is_just_like_eager(inputs):
-            self._record.eager_because = "it is evaluation, and draws random numbers or calls custom ops"
+        # The clock decides when evaluation is compiled, and that differs from rank to rank.
+        if self._session.is_for_evaluation and not self._can_rehearse(inputs):
+            self._record.eager_because = "it is evaluation, and calls custom ops or collectives"
             return self._eager
         try:
             self._programs.compile_forward()
@@ -190,13 +158,7 @@ class Graph:
         ):
             self._record.eager_because = "eager is faster"
             return self._eager
-        if self._programs.backward_module is not None:
-            hidden_writes.note_reads(inputs, self._programs.inputs)
         return self._compiled
-
-    def _is_just_like_eager(self, inputs: Sequence[Any]) -> bool:
-        """Only then may the clock decide when it takes eager's place, which differs from rank to rank."""
-        return self._can_rehearse(inputs) and not draws_in(self._programs.forward_module)
 
     def _can_rehearse(self, inputs: Sequence[Any]) -> bool:
         """Whether extra runs would go unnoticed: no collectives, no custom ops, no hooks inside the graph."""
@@ -212,15 +174,6 @@ class Graph:
             and not any(map(_torch.has_opaque_ops, modules))
         )
 
-    def _race(self, inputs: Sequence[Any]) -> str:
-        # Our dropout masks differ from eager's, and a checkpoint may recompute a block through another
-        # graph of the same frame. So all of a frame's graphs that draw masks abide by the first verdict.
-        draws_masks = any(node.target is seeds for node in _torch.nodes_in(self._programs.forward_module))
-        verdicts = self._session.random_verdicts if draws_masks else {}
-        if self._frame not in verdicts:
-            verdicts[self._frame] = self._timed_verdict(inputs)
-        return verdicts[self._frame]
-
     def _times(self, inputs: Sequence[Any], device: torch.device) -> Times:
         """Replays take memory, so they join the race only if eager would win it otherwise."""
         replays = self._programs.replays
@@ -234,7 +187,7 @@ class Graph:
                 replays.release()  # they were made on the race's inputs
         return times
 
-    def _timed_verdict(self, inputs: Sequence[Any]) -> str:
+    def _race(self, inputs: Sequence[Any]) -> str:
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         device = max(tensors, key=torch.Tensor.numel).device
         layouts = self._programs.example_layouts, [tensor.requires_grad for tensor in tensors]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -14,35 +14,39 @@ from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.lower import Layouts, SymbolTable, require_functional
 from agspeed_oss._compiler.pipeline import compile_graph
 from agspeed_oss._compiler.target import Target, target_of
-from agspeed_oss._runtime import Executable, anomaly, draws, replays
-from agspeed_oss._runtime.autograd_node import AutogradNode, Wiring, qualify
+from agspeed_oss._runtime import Executable, anomaly, replays
 from agspeed_oss._runtime.first_run import FirstRunCheck
 from agspeed_oss._support.record import GraphRecord, ProgramRecord
-from agspeed_oss._trace.absent_gradients import is_gradient
+from agspeed_oss._trace.partial_backward import is_gradient, marks_in, segment_of, without_gradients
 from agspeed_oss._trace.passes import when_backward_runs
+from agspeed_oss._trace.results import Results
+from agspeed_oss._trace.saved_inputs import SavedInputs
 
 from .session import COMPILING, Session
 
 Function = Callable[[list[Any]], Sequence[Any]]
+# A backward program is for the positions whose gradients are absent, or for the segment of one result.
+Part = tuple[int, ...] | int
 
 LARGE_RESULT_BYTES = 1 << 20  # the user's loss on such a result spends much of its time on page faults
 
 
 class Programs:
-    def __init__(self, session: Session, record: GraphRecord) -> None:
+    def __init__(self, session: Session, record: GraphRecord, is_linear: bool) -> None:
+        """`is_linear` says that backward is known to be linear in the gradients that it is given."""
+        self.is_linear = is_linear
         self._session = session
         self._record = record
         self._symbols = SymbolTable()
         self._saved: Layouts = {}
-        self._backwards: dict[tuple[int, ...], Executable] = {}  # by which gradients are absent
+        self._backwards: dict[Part, Executable] = {}
         self._checks: dict[Executable, FirstRunCheck] = {}
         self._use_kernels = True
         self.replays = replays.Replays(session.tuner)
         self.backward_module: GraphModule | None = None
         self.gradient_positions: list[int] = []
-        self.backward_has_run = False
-        self.drawn: list[Node] = []  # the nodes of forward whose values `take_draws` gives
-        self._this_thread = threading.local()
+        self.results, self.saved_inputs = Results(), SavedInputs()
+        self._detached: list[int] = []  # among forward's outputs
         self._lenders: set[Target] = set()  # of their pool, between forward and backward
 
     def set_forward(
@@ -63,21 +67,36 @@ class Programs:
         if self.backward_module is not None:
             require_functional(self.backward_module)  # while eager is still an option
             self._lenders = {target_of(node.meta["val"].device) for node in self._large_results()}
-        module = draws.returning_draws(self.forward_module) if self.drawn else self.forward_module
-        self._forward, self._saved = self._compile("forward", module, visible_outputs=self.visible_outputs)
+        graph, by_eager = self.forward_module.graph, self.saved_inputs
+        volatile = by_eager.volatile_in(graph)
+        self._forward, self._saved = self._compile(
+            "forward", self.forward_module, visible_outputs=self.visible_outputs, volatile=volatile
+        )
+        # Where eager saves a view, its backward does not follow `x.data = other`.
+        outputs = [*enumerate(leaves(graph.output_node().args))][self.visible_outputs :]
+        viewed = by_eager.memory - by_eager.objects if self.backward_module else ()
+        self._detached = [
+            n for n, node in outputs if isinstance(node, Node) and _torch.memory_owner(node).name in viewed
+        ]
+
+    def has_segment(self, result: int) -> bool:
+        return result in self._segments
+
+    def run_segment(self, result: int, inputs: list[Any]) -> Sequence[Any]:
+        """From the saved values and that result's gradient, the gradients of its parents and its inputs."""
+        return self._backward(result, inputs)
+
+    @cached_property
+    def _segments(self) -> Collection[int]:
+        assert self.backward_module is not None
+        inputs, graph = self.inputs, self.backward_module.graph
+        gives_one_gradient_each = inputs.are_plain and not inputs.has_effects
+        return marks_in(graph).keys() if self.is_linear and gives_one_gradient_each else ()
 
     def _large_results(self) -> list[Node]:
         results = [*leaves(self.forward_module.graph.output_node().args)][: self.visible_outputs]
         nodes = (result for result in results if isinstance(result, Node))
         return [node for node in nodes if _torch.example_bytes(node) >= LARGE_RESULT_BYTES]
-
-    def take_draws(self) -> Sequence[Any]:
-        """Those of the forward that this thread has just run."""
-        return vars(self._this_thread).pop("draws", ())
-
-    @property
-    def are_settled(self) -> bool:
-        return self._forward.is_settled and any(backward.is_settled for backward in self._backwards.values())
 
     @property
     def sizes_seen(self) -> int:
@@ -92,34 +111,6 @@ class Programs:
             for example in examples
             if isinstance(example, Tensor)
         ]
-
-    def as_one_node(self, long_way: Callable[..., Any], inputs: int) -> AutogradNode | None:
-        """None unless the graph is small and simple, and has had only one kind of backward."""
-        differentiable = self.inputs.differentiable_outputs
-        if differentiable is None or len(self._backwards) != 1 or len(self.inputs.mutated) != inputs:
-            return None
-        if self.replays.are_possible:  # the node would go round them
-            return None
-        assert self.backward_module is not None
-        ((absent, backward),) = self._backwards.items()
-        outputs = [
-            getattr(node, "name", None) for node in leaves(self.forward_module.graph.output_node().args)
-        ]
-        names = [
-            node.name
-            for node in self.backward_module.graph.find_nodes(op="placeholder")
-            if not is_gradient(node)
-        ]
-        if not (
-            self.gradient_positions == list(range(len(names), len(names) + sum(differentiable)))
-            and set(names) <= set(outputs[len(differentiable) :])
-            and qualify(self._forward, backward)
-        ):
-            return None
-        present = (position not in absent for position in self.gradient_positions)
-        expected = [each and next(present) for each in differentiable]
-        saved = [outputs.index(name, len(differentiable)) for name in names]
-        return AutogradNode(self._forward, backward, Wiring(differentiable, saved, expected), long_way)
 
     def _compile(self, direction: str, module: GraphModule, **how: Any) -> tuple[Executable, Layouts]:
         record = ProgramRecord(direction)
@@ -158,7 +149,7 @@ class Programs:
         return self.replays.run(executable, inputs, observer)
 
     def _distrust(self, reason: str) -> None:
-        """Go on with library calls alone. Unlike eager, they draw the masks that a checkpoint expects."""
+        """Go on with library calls alone. Unlike eager, they save the tensors that a checkpoint expects."""
         if self._use_kernels:
             self._use_kernels = False
             self._backwards.clear()
@@ -168,15 +159,14 @@ class Programs:
             self._session.fall_back(self._record.name, reason)
 
     def _run_forward(self, inputs: list[Any]) -> Sequence[Any]:
-        outputs = self._run(self._forward, inputs)
-        if count := len(self.drawn):
-            outputs, self._this_thread.draws = outputs[:-count], outputs[-count:]
+        outputs = list(self._run(self._forward, inputs))
+        for position in self._detached:
+            outputs[position] = outputs[position].detach()
         for target in self._lenders:
             target.lend_pool(True)
         return outputs
 
     def _run_backward(self, inputs: list[Any]) -> Sequence[Any]:
-        self.backward_has_run = True
         for target in self._lenders:
             target.lend_pool(False)
         absent = tuple(
@@ -190,31 +180,33 @@ class Programs:
             with COMPILING:
                 unfused, _ = self._build(
                     ProgramRecord("backward"),
-                    self._backward_without(absent),
+                    self._backward_module_for(absent),
                     saved=self._saved,
                     use_kernels=False,
                 )
             raise RuntimeError(anomaly.explain(unfused, self.replays.as_plain(inputs)))
         return gradients
 
-    def _backward(self, absent: tuple[int, ...], inputs: list[Any]) -> Sequence[Any]:
-        if absent in self._backwards:
-            return self._run(self._backwards[absent], inputs)
+    def _backward(self, part: Part, inputs: list[Any]) -> Sequence[Any]:
+        if part in self._backwards:
+            return self._run(self._backwards[part], inputs)
         with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted():
-            if absent not in self._backwards:  # another thread may have got there first
-                self._backwards[absent] = self._compile_backward(absent)
+            if part not in self._backwards:  # another thread may have got there first
+                self._backwards[part] = self._compile_backward(part)
             with self._session.stage(f"tuning the backward pass of {self._record.name}"):
-                return self._run(self._backwards[absent], inputs)
+                return self._run(self._backwards[part], inputs)
 
-    def _communicates(self, absent: tuple[int, ...]) -> bool:
-        return any("c10d" in str(node.target) for node in self._backward_without(absent).graph.nodes)
+    def _communicates(self, part: Part) -> bool:
+        return any("c10d" in str(node.target) for node in self._backward_module_for(part).graph.nodes)
 
-    def _backward_without(self, absent: tuple[int, ...]) -> GraphModule:
+    def _backward_module_for(self, part: Part) -> GraphModule:
         assert self.backward_module is not None
-        return when_backward_runs(self.backward_module, absent)
+        if isinstance(part, int):
+            return when_backward_runs(segment_of(self.backward_module, part, self.results.results[part]))
+        return when_backward_runs(without_gradients(self.backward_module, part, self.is_linear))
 
-    def _compile_backward(self, absent: tuple[int, ...]) -> Executable:
-        module = self._backward_without(absent)
+    def _compile_backward(self, part: Part) -> Executable:
+        module = self._backward_module_for(part)
         try:
             return self._compile("backward", module, saved=self._saved)[0]
         except Exception as error:

@@ -77,8 +77,8 @@ class Router:
 
     def _is_rare(self, kind: Kind) -> bool:
         """An epoch's short last batch would cost a whole compilation."""
-        # A call that is run again, as by a checkpoint, must take the same route to get the same masks.
-        may_be_replayed = not torch.is_grad_enabled() or _torch.saved_tensor_hooks_are_active()
+        # A checkpoint must save the same tensors when it recomputes, so it takes the same route.
+        may_be_replayed = _torch.saved_tensor_hooks_are_active()
         batch = next((shape[0] for shape in kind.shapes if shape), 0)
         self._usual_batch = self._usual_batch or batch
         self._calls += 1

@@ -68,7 +68,6 @@ class Session:
         self.sizes = VaryingSizes(identity, partial(Cache.open, options.cache_directory))
         self.may_trace = True
         self.compiled_calls = 0
-        self.random_verdicts: dict[int | None, str] = {}  # by frame: see `Graph._race`
         self.suspected: dict[str, str] = {}
         self.recompile_cause: str | None = None  # of the frame that is being traced
         self.is_over = False

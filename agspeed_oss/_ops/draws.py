@@ -1,105 +1,93 @@
-"""Uniform, normal and Bernoulli draws. Like dropout's masks, they are functions of a seed and a position.
+"""Random ops. ATen draws their numbers, into tensors that are laid out as eager's are.
 
-ATen keeps a draw with a generator of its own, with tensors for parameters, in fp64, or of a single number.
+Which element gets which number depends on the layout, and so does ATen's method. Tracing turns an op such as
+`x.normal_()` into a functional twin that draws into a copy of `x`, and these rules restore the layout.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Node
 
-from agspeed_oss._compiler.ir.dtypes import DType
-from agspeed_oss._compiler.ir.program import View
-from agspeed_oss._compiler.lower.site import Site, lowers
+from agspeed_oss import _torch
+from agspeed_oss._compiler.lower.library_calls import leave_to_the_library
 
-from .dropout import bits_in_kernel, fresh_seed, seeded_bits, seeded_mask
+from .dropout import mask_like
 from .registry import decomposes, define
 
 aten = torch.ops.aten
 
-Seeds = Callable[[Tensor], Tensor]  # the next seed on a tensor's device
-Rule = Callable[..., Any]  # takes `Seeds` and an op's arguments, and may return NotImplemented
+RANDOM = torch.Tag.nondeterministic_seeded
 
-_DIGITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24}
-
-
-def _fraction_like(like: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(like, dtype=torch.float32)
-
-
-def _seeded_fraction(like: Tensor, seed: Tensor, digits: int) -> Tensor:
-    return _fraction_like(like).copy_(seeded_bits(like, seed) >> (32 - digits)).mul_(2.0**-digits)
-
-
-# In [0, 1), with that many binary digits. Only the shape and layout of `like` matter.
-seeded_fraction = define(
-    "seeded_fraction(Tensor like, Tensor seed, int digits) -> Tensor", _seeded_fraction, _fraction_like
-)
-
-
-@lowers(seeded_fraction)
-def _lower_fraction(site: Site, _like: View, seed: View, digits: int) -> View:
-    nest = site.nest()
-    bits = bits_in_kernel(nest, seed) >> (32 - digits)
-    return site.store(nest, bits.to(DType.I32).to(DType.F32) * 2.0**-digits)
-
-
-def _is_covered(like: Tensor, generator: Any, *parameters: Any) -> bool:
-    are_numbers = all(isinstance(each, int | float) and math.isfinite(each) for each in parameters)
-    return are_numbers and generator is None and like.dtype in _DIGITS and bool(like.numel() > 1)
-
-
-def _uniform(seed_for: Seeds, like: Tensor, low: float = 0, high: float = 1, *, generator: Any = None) -> Any:
-    if not _is_covered(like, generator, low, high) or not 0 <= high - low <= torch.finfo(like.dtype).max:
-        return NotImplemented
-    fraction = seeded_fraction(like, seed_for(like), _DIGITS[like.dtype])
-    if (low, high) == (0, 1):
-        return fraction.to(like.dtype)
-    drawn = (fraction * (high - low) + low).to(like.dtype)
-    return torch.where(drawn >= high, low, drawn)  # rounding may reach the end that is left out
-
-
-def _normal(seed_for: Seeds, like: Tensor, mean: float = 0, std: float = 1, *, generator: Any = None) -> Any:
-    """By Box and Muller's transform."""
-    if not _is_covered(like, generator, mean, std) or std < 0:
-        return NotImplemented
-    far, turn = (seeded_fraction(like, seed_for(like), _DIGITS[torch.float32]) for _ in range(2))
-    return ((torch.log1p(-far) * -2).sqrt() * (turn * math.tau).cos() * std + mean).to(like.dtype)
-
-
-def _bernoulli(seed_for: Seeds, like: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
-    if not _is_covered(like, generator, p) or not 0 < p < 1:
-        return NotImplemented
-    return (~seeded_mask(like, seed_for(like), p)).to(like.dtype)
-
-
-def _new(rule: Rule, make: Any, seed_for: Seeds, shape: Any, **how: Any) -> Any:
-    return NotImplemented if how.get("pin_memory") else rule(seed_for, make(shape, **how))
-
-
-def _in_place(rule: Rule, seed_for: Seeds, like: Tensor, *args: Any, **kwargs: Any) -> Any:
-    drawn = rule(seed_for, like, *args, **kwargs)
-    return drawn if drawn is NotImplemented else like.copy_(drawn)
-
-
-_TRACED: dict[Any, Rule] = {
-    aten.uniform.default: _uniform,
-    aten.normal_functional.default: _normal,
-    aten.bernoulli.p: _bernoulli,
-    aten.rand.default: partial(_new, _uniform, aten.empty.memory_format),
-    aten.rand_like.default: partial(_new, _uniform, aten.empty_like.default),
-    aten.randn.default: partial(_new, _normal, aten.empty.memory_format),
-    aten.randn_like.default: partial(_new, _normal, aten.empty_like.default),
+_IN_PLACE = {
+    aten.bernoulli.p: aten.bernoulli_.float,
+    aten.bernoulli.Tensor: aten.bernoulli_.Tensor,
+    aten.normal_functional.default: aten.normal_.default,
+    **{
+        getattr(getattr(aten, name), overload): getattr(getattr(aten, f"{name}_"), overload)
+        for name, overloads in {
+            "random": ("default", "from", "to"),
+            **dict.fromkeys(("cauchy", "exponential", "geometric", "log_normal", "uniform"), ("default",)),
+        }.items()
+        for overload in overloads
+    },
 }
-for _op, _rule in _TRACED.items():
-    decomposes(_op)(partial(_rule, fresh_seed))
 
-# An eager run that must draw what a compiled one drew meets these.
-FROM_SEEDS: dict[Any, Rule] = _TRACED | {
-    aten.uniform_.default: partial(_in_place, _uniform),
-    aten.normal_.default: partial(_in_place, _normal),
-    aten.bernoulli_.float: partial(_in_place, _bernoulli),
-}
+leave_to_the_library(*_IN_PLACE, aten.rand, aten.rand_like, aten.randn, aten.randn_like)
+
+
+def is_a_draw(node: Node) -> bool:
+    """Whether it moves a generator. ATen also tags attention that drops nothing, and attention's backward."""
+    if _torch.replays_draws(node.target):
+        return node.target.__name__ == "run_and_save_rng_state"  # type: ignore[union-attr]
+    if RANDOM not in getattr(node.target, "tags", ()) or "backward" in str(node.target):
+        return False
+    names = (argument.name for argument in _torch.schema_of(node.target).arguments)
+    given: dict[str, Any] = dict.fromkeys(names, 0) | node.kwargs
+    given.update(zip(given, node.args, strict=False))
+    return given.get("dropout_p") != 0
+
+
+def make_bernoulli_contiguous(module: GraphModule) -> None:
+    """`torch.bernoulli(x, p)` ignores the layout of `x`, yet is traced just like `x.bernoulli_(p)`."""
+    for part in _torch.graphs_in(module):
+        for node in part.graph.nodes:
+            if node.target in (torch.bernoulli, "bernoulli") and node.op.startswith("call"):
+                source = node.all_input_nodes[0]
+                with part.graph.inserting_before(node):
+                    dense = part.graph.call_method("contiguous", (source,))
+                dense.meta.update(source.meta)
+                node.replace_input_with(source, dense)
+                part.recompile()
+
+
+def _draw_with_strides(in_place: Any, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    drawn = in_place(like.new_empty_strided(like.shape, like.stride()), *args, **kwargs)
+    return torch.empty_like(like).copy_(drawn)
+
+
+def _keeping_layout(op: Any, strided: Callable[..., Tensor], like: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if op is aten.bernoulli.p and like.is_cpu and _is_dense(like) and kwargs.get("generator") is None:
+        (probability,) = args or (kwargs.get("p", 0.5),)
+        if isinstance(probability, float) and 0 <= probability <= 1:
+            return mask_like(like, probability).to(like.dtype)
+    return NotImplemented if like.is_contiguous() else strided(like, *args, **kwargs)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or torch.empty_like(tensor).stride() == tensor.stride()
+
+
+for _op, _in_place in _IN_PLACE.items():
+    _parameters = str(_torch.schema_of(_op)).partition("(")[2]
+    _strided = define(
+        f"strided_{_op.__name__.replace('.', '_')}({_parameters}",
+        partial(_draw_with_strides, _in_place),
+        lambda like, *_, **__: torch.empty_like(like),
+        RANDOM,
+    )
+    leave_to_the_library(_strided)
+    decomposes(_op)(partial(_keeping_layout, _op, _strided))

@@ -19,11 +19,15 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 STOCK_DECOMPOSITIONS: list[str] = []
 
 
-def define(schema: str, eager: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
-    """An op in `torch.ops.agspeed_graph`. `eager` is for a graph that runs without kernels and routines."""
+def define(schema: str, eager: Callable[..., Any] | None, fake: Callable[..., Any], *tags: torch.Tag) -> Any:
+    """An op in `torch.ops.agspeed_graph`. `eager` is for a graph that runs without kernels and routines.
+
+    It is None for an op that `csrc/` implements.
+    """
     name = schema.partition("(")[0]
     GRAPH_OPS.define(schema, tags=tags)
-    GRAPH_OPS.impl(name, eager, "CompositeExplicitAutograd")
+    if eager:
+        GRAPH_OPS.impl(name, eager, "CompositeExplicitAutograd")
     torch.library.register_fake(f"agspeed_graph::{name}", fake, lib=GRAPH_OPS)
     return getattr(torch.ops.agspeed_graph, name).default
 
@@ -89,20 +93,19 @@ def replace_within(callers: Iterable[Any], target: Any) -> None:
         REPLACEMENTS[caller] = replacement._replace(function=copy)
 
 
-def replace_ops(module: fx.GraphModule) -> None:
+def replace_ops(module: fx.GraphModule, only_corrections: bool = False) -> None:
     """Rewrites a Dynamo graph in place, checkpointed blocks included."""
     for part in _torch.graphs_in(module):
-        nodes = list(filter(is_replaced, part.graph.nodes))
+        nodes = list(filter(is_corrected if only_corrections else is_replaced, part.graph.nodes))
         for node in nodes:
             node.target = REPLACEMENTS[_key_of(node)].function
         if nodes:
             part.recompile()
 
 
-def correction_for(node: fx.Node) -> Callable[..., Any] | None:
-    """What takes the place of its target wherever torch's decompositions are in force."""
-    is_corrected = is_replaced(node) and REPLACEMENTS[_key_of(node)].corrects_torch
-    return REPLACEMENTS[_key_of(node)].function if is_corrected else None
+def is_corrected(node: fx.Node) -> bool:
+    """Whether torch's own trace of it would differ from eager."""
+    return is_replaced(node) and REPLACEMENTS[_key_of(node)].corrects_torch
 
 
 def _key_of(node: fx.Node) -> Any:

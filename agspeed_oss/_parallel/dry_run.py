@@ -24,8 +24,10 @@ from agspeed_oss._frontend.session import Session
 from agspeed_oss._support.options import Options
 from agspeed_oss._support.record import Record
 from agspeed_oss._torch.distributed import without_modes
-from agspeed_oss._trace.absent_gradients import is_gradient
+from agspeed_oss._trace.partial_backward import is_gradient, without_gradients
 from agspeed_oss._trace.passes import when_backward_runs
+from agspeed_oss._trace.results import Results
+from agspeed_oss._trace.saved_inputs import SavedInputs
 from agspeed_oss._trace.tracing import trace
 
 
@@ -37,19 +39,16 @@ def optimize_dryly(model: nn.Module, options: Options) -> None:
         _torch.pass_floats_as_tensors(module)
         programs = _Programs(session)
         traced, _ = trace(module, inputs, programs, session.cache, options.memory_budget)
-
-        def run(*inputs: Any) -> Any:
-            outputs = traced(*inputs)
-            programs.inputs.keep_absent_gradients_absent(outputs)
-            return outputs
-
-        return run
+        _torch.keep_absent_gradients_absent(programs.inputs)
+        return traced
 
     model.forward = partial(_torch.capture(backend, session, MOST_NODES, session.steps), model.forward)
 
 
 class _Programs:
     backward_module: GraphModule | None = None
+    results: Results
+    saved_inputs: SavedInputs
 
     def __init__(self, session: Session) -> None:
         self._symbols, self._cache = SymbolTable(), session.cache
@@ -62,7 +61,8 @@ class _Programs:
         self, module: GraphModule, visible_outputs: int | None, inputs: _torch.TracedInputs
     ) -> _torch.Boxed:
         self.forward_module, self.visible_outputs, self.inputs = module, visible_outputs, inputs
-        self._forward = self._compile(module, visible_outputs=visible_outputs)
+        volatile = self.saved_inputs.volatile_in(module.graph)
+        self._forward = self._compile(module, visible_outputs=visible_outputs, volatile=volatile)
         return partial(_allocate, self._forward)
 
     def set_backward(self, module: GraphModule) -> _torch.Boxed:
@@ -73,7 +73,8 @@ class _Programs:
 
         def run(inputs: list[Any]) -> Sequence[Any]:
             absent = tuple(n for n in gradients if inputs[n] is None or _torch.is_zero_tensor(inputs[n]))
-            compiled = self._compile(when_backward_runs(module, absent), saved=self._forward.layouts)
+            backward = when_backward_runs(without_gradients(module, absent, is_linear=True))
+            compiled = self._compile(backward, saved=self._forward.layouts)
             return _allocate(compiled, inputs)
 
         return run

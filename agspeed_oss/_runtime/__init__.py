@@ -3,9 +3,7 @@
 link           builds a program's kernels, and gives each step that has several ways a `slot`
 encoding       the program as `csrc/program.h` reads it
 executable     runs it in the executor, and does the steps that come back to Python
-autograd_node  runs a small graph's two programs with no Python at all
-kept_inputs    what a call keeps in case of a second derivative
-draws          its random numbers, repeated in eager
+kept_inputs    what a call keeps in case its forward must run again
 replays        when a program is replayed in one launch, as a CUDA graph
 recording      who owns the memory of a replay
 audition       a recording, compared with plain runs and raced against them

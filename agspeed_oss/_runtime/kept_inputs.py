@@ -1,148 +1,142 @@
-"""What a call keeps beyond its saved tensors, in case its forward must run again for a second derivative.
+"""The inputs and the generator states that a call keeps, in case its forward must run again.
 
-Most training never asks for one, and must not pay. Parameters, and inputs that backward reads, are alive
-anyway. The rest is kept within a small allowance. Beyond that, an input is used if somebody still has it.
+Most training never asks for that, and must not pay. So an input is kept by reference, with its version,
+unless there is reason to think that it will be overwritten before backward. None keeps its history, which the
+edges of the call's node have.
 """
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
+from agspeed_oss._compiler.target import TARGETS, target_of
+from agspeed_oss._ops.draws import is_a_draw
 
-from .draws import draws_in
-
+# An input is cheap to copy up to the larger of these.
 LEAST_ALLOWANCE = 4 << 20  # bytes
-SHARE_OF_SAVED = 1 / 64
+SHARE_OF_SAVED = 1 / 16
 
-
-class NotKept(RuntimeError):
-    def __init__(self, what: str) -> None:
-        super().__init__(
-            f"a second derivative needs {what}, which this call of the optimized model did not keep. "
-            "Call agspeed_oss.restore(model) before the forward pass that is differentiated twice"
-        )
-
-
-class Keeping:
-    """What one graph's calls keep. Inputs are known by position."""
-
-    def __init__(
-        self, forward: GraphModule, visible: int, inputs: Sequence[Any], written: list[bool]
-    ) -> None:
-        lasting = {n for n, value in enumerate(inputs) if _torch.belongs_to_a_module(value)}
-        names = forward.graph.find_nodes(op="placeholder")[-len(inputs) :]
-        outputs = list(leaves(forward.graph.output_node().args))
-        saved = {_torch.memory_owner(node) for node in outputs[visible:] if isinstance(node, Node)}
-        needed = _torch.needed_for(outputs[:visible], forward.graph)
-
-        self.tensors = [n for n, value in enumerate(inputs) if isinstance(value, Tensor)]
-        self.unwritten = [n for n in self.tensors if not written[n]]
-        self.passing = [n for n in self.unwritten if n not in lasting]
-        # The old value of a running statistic is not needed: it goes only into the new one.
-        self.copied = [
-            n for n in self.tensors if written[n] and (names[n] in needed or inputs[n].requires_grad)
-        ]
-        self.overwritten = [
-            n for n in self.tensors if written[n] and n not in lasting and n not in self.copied
-        ]
-        self.saved_as: dict[int, int] | None = None  # places among the saved tensors, as a call has shown
-
-        draws = [node for node in draws_in(forward) if node not in saved]
-        extras = [*draws, *(names[n] for n in self.copied)]
-        extras += [names[n] for n in self.passing if names[n] not in saved]
-        activations = sum(_torch.example_bytes(node) for node in saved if node.op != "placeholder")
-        allowance, costly = max(LEAST_ALLOWANCE, SHARE_OF_SAVED * activations), set[Node]()
-        for node in sorted(extras, key=_torch.example_bytes):
-            if (allowance := allowance - _torch.example_bytes(node)) < 0:
-                costly.add(node)
-        self.costly = {n for n in self.tensors if names[n] in costly}
-        self.affords_draws = costly.isdisjoint(draws)
-
-    def before_forward(self, inputs: Sequence[Any], spares_memory: bool) -> Kept:
-        kept = Kept(list(inputs), self.costly if spares_memory else set())
-        for n in self.copied:
-            with torch.enable_grad():
-                kept.inputs[n] = None if n in kept.spared else inputs[n].clone()
-        for n in self.overwritten:
-            kept.inputs[n] = inputs[n].detach()
-        return kept
-
-    def after_forward(self, kept: Kept, saved: Sequence[Any]) -> None:
-        inputs = kept.inputs
-        if self.saved_as is None:
-            places = {id(tensor): place for place, tensor in enumerate(saved)}
-            self.saved_as = {n: places[id(inputs[n])] for n in self.passing if id(inputs[n]) in places}
-        kept.versions = _torch.versions_of([inputs[n] for n in self.unwritten])
-        # Under hooks, as of a checkpoint, no activation may be held on to. They see all that is kept.
-        is_hooked, apart = _torch.saved_tensor_hooks_are_active(), {}
-        for n in self.passing:
-            # Some versions of torch save a view without its history.
-            if (place := self.saved_as.get(n)) is not None and saved[place] is inputs[n]:
-                kept.saved_as[n], inputs[n] = place, None
-            elif is_hooked:
-                apart[n], inputs[n] = inputs[n], None
-            elif n in kept.spared:
-                inputs[n] = weakref.ref(inputs[n])
-            elif not inputs[n].requires_grad:  # after `x += f(x)`, holding `x` itself would be a cycle
-                inputs[n] = inputs[n].detach()
-            elif inputs[n].grad_fn is not None:
-                apart[n], inputs[n] = inputs[n], inputs[n].detach()
-        if apart and is_hooked:
-            kept.apart, kept.holder = list(apart), _hold(*apart.values())
-        elif apart:
-            with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-                kept.apart, kept.holder = list(apart), _hold(*apart.values())
-
-    def inputs_of(self, kept: Kept, saved: Sequence[Tensor]) -> list[Any]:
-        """As forward found them, with their history."""
-        inputs: list[Any] = [each() if isinstance(each, weakref.ref) else each for each in kept.inputs]
-        for n, version in zip(self.unwritten, kept.versions, strict=True):
-            if inputs[n] is not None and _torch.versions_of([inputs[n]]) != [version]:
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an inplace "
-                    f"operation: a tensor of shape {list(inputs[n].shape)}, since an optimized model read it"
-                )
-        for n, place in kept.saved_as.items():
-            inputs[n] = saved[place]
-        for n, tensor in zip(
-            kept.apart, kept.holder.grad_fn.saved_tensors if kept.apart else (), strict=True
-        ):
-            inputs[n] = tensor
-        if any(inputs[n] is None for n in self.tensors):
-            raise NotKept("a large input")
-        return inputs
+States = dict[torch.device, Tensor | None]
 
 
 @dataclass(slots=True)
 class Kept:
     inputs: list[Any]
-    spared: set[int]
-    versions: Sequence[int] = ()
-    saved_as: dict[int, int] = field(default_factory=dict)
-    apart: Sequence[int] = ()  # the inputs that `holder` has
-    holder: Any = None
-    draws: Sequence[Tensor] = ()
+    versions: Sequence[int]
+    generators_before: States
+    generators_after: States
+    holder: Any = None  # under hooks on saved tensors, it has the inputs that belong to no module
+
+
+class Keeper:
+    """It keeps the inputs of one graph's calls, and knows them by position."""
+
+    def __init__(
+        self,
+        forward: GraphModule,
+        visible: int,
+        inputs: Sequence[Any],
+        traced: _torch.TracedInputs,
+        saved_by_eager: Collection[str],
+    ) -> None:
+        outputs = list(leaves(forward.graph.output_node().args))
+        saved = {_torch.memory_owner(node) for node in outputs[visible:] if isinstance(node, Node)}
+        activations = sum(_torch.example_bytes(node) for node in saved if node.op != "placeholder")
+        allowance = max(LEAST_ALLOWANCE, SHARE_OF_SAVED * activations)
+        # The parts of a tensor subclass are inputs by themselves, so positions then say nothing about nodes.
+        self._nodes = forward.graph.find_nodes(op="placeholder")[-len(inputs) :] if traced.are_plain else None
+        self._outputs = outputs[:visible]
+
+        self._tensors = [n for n, value in enumerate(inputs) if isinstance(value, Tensor)]
+        self._passing = [n for n in self._tensors if not _torch.belongs_to_a_module(inputs[n])]
+        written = {n for n in self._tensors if traced.mutated[n]}
+        # The old value of a running statistic goes only into the new one.
+        self._copied = {n for n in self._read_for(range(visible)) if n in written}
+        self._ignored = written - self._copied
+        unsaved = [
+            n
+            for n in self._passing
+            if n not in written and not (self._nodes and self._nodes[n].name in saved_by_eager)
+        ]
+        # Data may be refilled through NumPy, which no version shows.
+        self._copied |= {n for n in unsaved if inputs[n].is_leaf and _bytes(inputs[n]) <= allowance}
+        self._suspects = [n for n in unsaved if n not in self._copied]
+
+        nodes = forward.graph.nodes
+        draws = _torch.has_opaque_ops(forward) or any(map(is_a_draw, nodes))
+        devices = {getattr(value, "device", None) for node in nodes for value in leaves(node.meta.get("val"))}
+        self._devices = [device for device in devices if draws and device and device.type in TARGETS]
+
+    def before_forward(self, inputs: Sequence[Any]) -> Kept:
+        kept, is_hooked = list(inputs), _torch.saved_tensor_hooks_are_active()
+        for n in self._tensors:
+            kept[n] = kept[n].detach()
+        for n in self._copied:
+            kept[n] = kept[n].clone()
+        versions = _torch.versions_of([kept[n] for n in self._tensors])
+        holder = None
+        if is_hooked and self._passing:  # a checkpoint, or offloading, must see every activation that is kept
+            with torch.enable_grad():
+                anchor = torch.empty(0, device="cpu", requires_grad=True)
+                holder = _Holder.apply(anchor, *(kept[n] for n in self._passing))
+            for n in self._passing:
+                kept[n] = None
+        return Kept(kept, versions, self.generator_states(), {}, holder)
+
+    def generator_states(self) -> States:
+        return {device: target_of(device).generator_state(device) for device in self._devices}
+
+    def note_backward(self, kept: Kept) -> None:
+        """An input that the caller has overwritten by now, as in `x += f(x)`, is copied in later calls."""
+        if self._suspects and kept.holder is None and (changed := self._changed(kept, self._suspects)):
+            self._copied = self._copied.union(changed)
+            self._suspects = [n for n in self._suspects if n not in changed]
+
+    def inputs_of(self, kept: Kept, outputs: Collection[int] | None) -> list[Any]:
+        """Those that forward found, for a run in which only these of its outputs matter."""
+        if kept.holder is not None:  # a checkpoint gives each tensor out only once
+            versions = dict(zip(self._tensors, kept.versions, strict=True))
+            for n, tensor in zip(self._passing, kept.holder.grad_fn.saved_tensors, strict=True):
+                kept.inputs[n] = tensor.detach()
+                (versions[n],) = _torch.versions_of([kept.inputs[n]])
+            kept.holder, kept.versions = None, list(versions.values())
+        read = self._read_for(range(len(self._outputs)) if outputs is None else outputs)
+        if changed := self._changed(kept, [n for n in read if n not in self._ignored]):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: a tensor of shape {list(kept.inputs[changed[0]].shape)}, since an optimized "
+                "model read it"
+            )
+        return list(kept.inputs)
+
+    def _read_for(self, outputs: Collection[int]) -> list[int]:
+        if not self._nodes:
+            return self._tensors
+        needed = _torch.needed_for((self._outputs[n] for n in outputs), self._nodes[0].graph)
+        return [n for n in self._tensors if self._nodes[n] in needed]
+
+    def _changed(self, kept: Kept, among: Sequence[int]) -> list[int]:
+        before = dict(zip(self._tensors, kept.versions, strict=True))
+        now = _torch.versions_of([kept.inputs[n] for n in among])
+        return [n for n, version in zip(among, now, strict=True) if version != before[n]]
+
+
+def _bytes(tensor: Tensor) -> int:
+    return _torch.example_size_of(tensor.numel()) * tensor.itemsize
 
 
 class _Holder(torch.autograd.Function):
-    """Never differentiated. Autograd keeps a saved tensor's history apart from its data."""
+    """It is never differentiated, and only shows tensors to the hooks."""
 
     @staticmethod
     def forward(context: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
         context.save_for_backward(*tensors)
         return anchor.detach()
-
-
-def _hold(*tensors: Tensor) -> Tensor:
-    with torch.enable_grad():
-        return _Holder.apply(torch.empty(0, device="cpu", requires_grad=True), *tensors)

@@ -57,7 +57,7 @@ class GraphRecord:
     calls: int = 0
     race: Choice | None = None
     eager_because: str | None = None
-    reruns: int = 0  # of forward, in eager, for a backward with `create_graph=True`
+    reruns: int = 0  # of forward, in eager, for a backward that the compiled one cannot serve
     calls_left_to_eager: int = 0  # because such a backward was likely
 
     @property

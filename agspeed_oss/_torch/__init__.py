@@ -7,10 +7,10 @@ from .argument_checks import is_a_failed_argument_check
 from .autograd import (
     Boxed,
     TracedInputs,
+    attention_backends,
     expose_miopens_writes,
     inputs_seen_by,
     keeping_wrappers,
-    replays_draws,
     rewrap,
     stock_decompositions,
     trace_with_autograd,
@@ -22,7 +22,6 @@ from .changing_floats import float_carriers, pass_floats_as_tensors
 from .changing_sizes import Pattern
 from .cpu_library import cpu_computes_natively, onednn_linear, parallel_for_address
 from .dynamo import (
-    frame_being_compiled,
     is_compiled_by_torch,
     is_restart,
     old_objects_frozen,
@@ -30,7 +29,7 @@ from .dynamo import (
     run_while_tracing,
     summary,
 )
-from .eager_graphs import as_in_eager, may_be_differentiated_within
+from .eager_graphs import as_in_eager, node_by_node
 from .frames import Fragment, capture
 from .functional import functional_graph, host_vector, run_eagerly
 from .graphs import (
@@ -39,12 +38,14 @@ from .graphs import (
     example_size_of,
     graphs_in,
     has_opaque_ops,
+    is_in_backward,
     is_in_dispatcher,
     memory_owner,
     module_of,
     needed_for,
     nodes_in,
     overwrites_an_input,
+    replays_draws,
     schema_of,
     source_line,
     writes_to_an_argument,
@@ -54,8 +55,10 @@ from .insertion import insert
 from .interception import (
     belongs_to_a_module,
     counts_a_write_to,
-    differentiate_with_history,
-    draws_made_by,
+    hide_from_dynamo,
+    intercept_node,
+    keep_absent_gradients_absent,
+    saved_values_of,
     versions_of,
     writes_uncounted,
 )

@@ -7,10 +7,11 @@ import importlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from . import autograd_patches
 from .changing_floats import may_fix_a_float
@@ -26,31 +27,27 @@ class TracedInputs:
 
     metadata: Any
 
-    @property
+    @cached_property
     def are_plain(self) -> bool:
         """No tensor subclass goes in or out, and nothing reshapes an input in place."""
         meta = self.metadata
         described = [*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta]
-        return all(type(m).__name__ == "PlainTensorMeta" for m in described) and not any(
-            info.mutates_metadata or info.mutates_storage_metadata for info in meta.input_info
+        return all(type(m).__name__ == "PlainTensorMeta" for m in described) and not self.reshapes_an_input
+
+    @property
+    def reshapes_an_input(self) -> bool:
+        return any(
+            info.mutates_metadata or info.mutates_storage_metadata for info in self.metadata.input_info
         )
+
+    @property
+    def has_effects(self) -> bool:
+        """Then both graphs take and return tokens, which keep those in order."""
+        return bool(self.metadata.tokens)
 
     @property
     def mutated(self) -> list[bool]:
         return [info.mutates_data for info in self.metadata.input_info]
-
-    @property
-    def differentiable_outputs(self) -> list[bool] | None:
-        """None if the wrappers have more to do than to call the two graphs."""
-        meta = self.metadata
-        is_simple = (
-            self.are_plain
-            and not (any(self.mutated) or meta.num_intermediate_bases or meta.tokens)
-            and meta.grad_enabled_mutation is None
-            and all(info.output_type.name in ("non_alias", "unsafe_view_alias") for info in meta.output_info)
-            and not torch._dynamo.config.compiled_autograd
-        )
-        return [info.requires_grad for info in meta.output_info] if is_simple else None
 
     def autograd_function(self) -> Any:
         """The class of the graph's nodes in autograd. None if it has no backward."""
@@ -71,13 +68,15 @@ class TracedInputs:
         written = (inputs[n] for n in meta.mutated_inp_runtime_indices)
         return [*written, *own, *(bases[n] for n in range(meta.num_intermediate_bases))]
 
-    def keep_absent_gradients_absent(self, outputs: Iterable[Any]) -> None:
-        """Have autograd pass None, not zeros, for those of a call's outputs that get no gradient."""
-        for output in outputs:
-            context: Any = getattr(output, "grad_fn", None)
-            if getattr(getattr(context, "_forward_cls", None), "metadata", None) is self.metadata:
-                context.set_materialize_grads(False)
-                return
+    def positions_of_outputs(self, inputs: int) -> list[list[int]]:
+        """For each output of the node, what is made from it. Positions count inputs, and then outputs."""
+        meta = self.metadata
+        own = [[position] for position in range(inputs, inputs + len(meta.output_info))]
+        bases = [list[int]() for _ in range(meta.num_intermediate_bases)]
+        for position, info in enumerate(meta.output_info, inputs):
+            if info.output_type.name in ("alias_of_intermediate", "alias_of_intermediate_save_as_output"):
+                bases[info.base_idx].append(position)
+        return [*([position] for position in meta.mutated_inp_runtime_indices), *own, *bases]
 
 
 def trace_with_autograd(
@@ -85,15 +84,15 @@ def trace_with_autograd(
     inputs: Sequence[Any],
     *,
     decompositions: dict[Any, Callable[..., Any]],
-    joint_pass: Callable[[torch.fx.Graph], None],
+    before_partition: Callable[[Graph, int | None, list[Node]], float],
+    after_partition: Callable[[Graph, Graph, Graph], None],
     forward: Callable[[GraphModule, int | None, TracedInputs], Boxed],
     backward: Callable[[GraphModule], Boxed],
-    budget: Callable[[torch.fx.Graph, int, list[torch.fx.Node]], float] | None = None,
 ) -> Callable[..., Any]:
     """`forward` also gets how many of the outputs the caller sees (None for all); the rest are saved.
 
-    `budget` gets the joint graph, how many outputs are forward's, and the inputs that forward writes to. It
-    returns the share of the activations to save.
+    `before_partition` gets the joint graph, that number, and the inputs that forward writes to. It returns
+    the share of the activations to save. `after_partition` gets the joint graph and its two halves.
     """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -103,17 +102,17 @@ def trace_with_autograd(
     def partition(joint: GraphModule, joint_inputs: Any, **options: Any) -> Any:
         nonlocal visible_outputs
         visible_outputs = options["num_fwd_outputs"]
-        joint_pass(joint.graph)
-        share = budget(joint.graph, visible_outputs, _written_inputs(joint.graph)) if budget else 1.0
+        share = before_partition(joint.graph, visible_outputs, _written_inputs(joint.graph))
         with autograd_patches.MEMORY_BUDGET.applied(share):
             halves = min_cut_rematerialization_partition(joint, joint_inputs, **options)
+        after_partition(joint.graph, *(half.graph for half in halves))
         for half in halves:
             _describe_replayed_draws(half.graph)
         return halves
 
     def compile_forward(graph: GraphModule, _inputs: Any) -> Boxed:
         if visible_outputs is None:
-            joint_pass(graph.graph)
+            before_partition(graph.graph, None, [])
         metadata: Any = torch._guards.TracingContext.get().fw_metadata
         metadata.bw_donated_idxs = []  # left as None, it would count as "some" when backward runs
         return _boxed(forward(graph, visible_outputs, TracedInputs(metadata)))
@@ -129,7 +128,7 @@ def trace_with_autograd(
         return trace(module, inputs)
 
 
-def _describe_replayed_draws(graph: torch.fx.Graph) -> None:
+def _describe_replayed_draws(graph: Graph) -> None:
     """The partitioner wraps each random op inside a checkpoint, and gives the wrappers no example values."""
     from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
@@ -142,18 +141,12 @@ def _describe_replayed_draws(graph: torch.fx.Graph) -> None:
             node.meta["val"] = op(*args, **kwargs)
 
 
-def replays_draws(op: Any) -> bool:
-    from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
-
-    return op is run_and_save_rng_state or op is run_with_rng_state
-
-
 def expose_miopens_writes() -> None:
     """Its BatchNorm hides them. Only Inductor tells the tracer to use ATen's in its place."""
     importlib.import_module("torch._inductor.decomposition")
 
 
-def _written_inputs(joint: torch.fx.Graph) -> list[torch.fx.Node]:
+def _written_inputs(joint: Graph) -> list[Node]:
     written = [getattr(output, "mutated_input", None) for output in joint.output_node().meta["desc"]]
     inside = [
         node.args[0] for node in joint.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
@@ -196,6 +189,13 @@ def traces_repeatably(module: GraphModule) -> bool:
     except BypassAOTAutogradCache:
         return False
     return "_checkpoint_context_fn" not in module.meta
+
+
+def attention_backends() -> list[Any]:
+    """Those that `sdpa_kernel` allows at the moment."""
+    from torch.nn.attention import _cur_sdpa_kernel_backends
+
+    return _cur_sdpa_kernel_backends()
 
 
 def tracing_settings() -> list[Any]:

@@ -23,6 +23,7 @@ _BOTH_GRAPHS = Patch(
     settings={
         f"{_CONFIG}:cse": False,  # our joint pass does that, and knows which of our ops draw numbers
         f"{_CONFIG}:force_non_lazy_backward_lowering": True,  # we defer the real work ourselves
+        "torch._inductor.config:fallback_random": True,  # or a draw that nothing uses counts as dead code
     },
 )
 _AUTOCAST = Patch(

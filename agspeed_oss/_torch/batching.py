@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .autograd import TracedInputs
+from .engine import is_batched
 from .patches import Patch
 
 _UNBATCHING = Patch(
@@ -61,10 +62,7 @@ def _unbatching(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_batched(value: Any) -> bool:
-    functorch = torch._C._functorch
-    return isinstance(value, Tensor) and (
-        functorch.is_legacy_batchedtensor(value) or functorch.is_batchedtensor(value)
-    )
+    return isinstance(value, Tensor) and is_batched(value)
 
 
 @functools.cache

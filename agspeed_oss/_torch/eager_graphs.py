@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import CodeType
 from typing import Any, cast
 
 import torch
 from torch.autograd.function import once_differentiable
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.utils.checkpoint import checkpoint
 
-from .graphs import frames_of, graphs_in, module_of, needed_for, nodes_in
+from .graphs import frames_of, graphs_in, module_of, nodes_in
 
 Code = Sequence[CodeType]
 
@@ -32,39 +32,79 @@ _MINDS_GRAD_MODE = {
 }
 
 
-def as_in_eager(
-    module: GraphModule, *, recomputes: bool = True, targets: Mapping[Node, Any] | None = None
-) -> Callable[..., Any]:
-    """Unless it `recomputes`, a checkpointed block saves its activations like any other.
-
-    The nodes in `targets` call those in place of their own.
-    """
-    if len(graphs_in(module)) == 1 and not targets:
+def as_in_eager(module: GraphModule) -> Callable[..., Any]:
+    if len(graphs_in(module)) == 1:
         return module.forward
-    code = vars(module).setdefault("traced_code", torch._guards.TracingContext.get_traced_code() or ())
-    corrected = functools.cache(lambda: _corrected(module, recomputes, targets or {}, code))  # seldom run
+    corrected = _corrected_on_demand(module, recomputes=True)
     return lambda *inputs: corrected()(*inputs)
 
 
-def may_be_differentiated_within(module: GraphModule) -> bool:
-    """Whether it broke at `torch.autograd.grad`, which may ask for one of its outputs by another."""
-    if "torch.autograd.grad" not in getattr(getattr(module, "compile_subgraph_reason", None), "reason", ""):
-        return False
-    outputs = module.graph.output_node().all_input_nodes
-    outputs = [node for node in outputs if getattr(node.meta.get("example_value"), "requires_grad", False)]
-    earlier = needed_for((source for node in outputs for source in node.all_input_nodes), module.graph)
-    return any(node in earlier and node.op != "placeholder" for node in outputs)
+def node_by_node(module: GraphModule) -> Callable[..., list[Any]]:
+    """A `run(arguments, context, positions, visit)` that returns the graph's inputs and then its outputs.
+
+    It runs the graph on `arguments()` within `context()`, and a checkpointed block saves its activations like
+    any other. `visit(position, tensor)` is called for those positions, each as soon as it has its last value.
+    """
+    corrected = _corrected_on_demand(module, recomputes=False)
+    is_written = [_was_written(node) for node in _ends_of(module.graph)]
+
+    def run(
+        arguments: Any, context: Any, positions: Collection[int], visit: Callable[..., None]
+    ) -> list[Any]:
+        def once(versions: dict[int, int], visit: Callable[..., None]) -> list[Any]:
+            with context():
+                inputs = arguments()
+                return [*inputs, *_Visiting(corrected(), versions, visit).run(*inputs)]
+
+        versions = dict.fromkeys(positions, 0)
+        if any(
+            is_written[position] for position in positions
+        ):  # only a whole run shows which write is the last
+            values = once({}, visit)
+            versions = {position: values[position]._version for position in positions}
+            del values
+        return once(versions, visit)
+
+    return run
 
 
-def _corrected(module: GraphModule, recomputes: bool, targets: Mapping[Node, Any], code: Code) -> GraphModule:
+class _Visiting(Interpreter):
+    def __init__(self, module: GraphModule, versions: dict[int, int], visit: Callable[..., None]) -> None:
+        super().__init__(module)
+        ends, self._visit, self.extra_traceback = _ends_of(module.graph), visit, False
+        self._awaited = {position: (ends[position], version) for position, version in versions.items()}
+
+    def run_node(self, node: Node) -> Any:
+        self.env[node] = value = super().run_node(node)
+        for position, (source, version) in list(self._awaited.items()):
+            if source in self.env and self.env[source]._version >= version:
+                del self._awaited[position]
+                self._visit(position, self.env[source])
+        return value
+
+
+def _was_written(node: Any) -> bool:
+    example = node.meta.get("example_value") if isinstance(node, Node) else None
+    return isinstance(example, torch.Tensor) and not example.is_inference() and example._version > 0
+
+
+def _ends_of(graph: torch.fx.Graph) -> list[Any]:
+    outputs = cast(Any, graph.output_node().args[0])
+    return [*graph.find_nodes(op="placeholder"), *outputs]
+
+
+def _corrected_on_demand(module: GraphModule, recomputes: bool) -> Callable[[], GraphModule]:
+    code = vars(module).setdefault("traced_code", torch._guards.TracingContext.get_traced_code() or ())
+    return functools.cache(lambda: _corrected(module, recomputes, code))
+
+
+def _corrected(module: GraphModule, recomputes: bool, code: Code) -> GraphModule:
     duplicate = module_of(module, copy.deepcopy(module.graph))
     for name, child in duplicate.named_children():
         if isinstance(child, GraphModule):
-            setattr(duplicate, name, _corrected(child, recomputes, targets, code))
-    for original, node in zip(module.graph.nodes, duplicate.graph.nodes, strict=True):
-        if original in targets:
-            node.target = targets[original]
-        elif node.op == "call_function" and node.target.__name__ == "tag_activation_checkpoint":
+            setattr(duplicate, name, _corrected(child, recomputes, code))
+    for node in duplicate.graph.nodes:
+        if node.op == "call_function" and node.target.__name__ == "tag_activation_checkpoint":
             node.target, node.kwargs = _checkpointed if recomputes else _inlined, {}
         elif node.op == "call_function" and node.target.__name__ == "autograd_function_apply":
             forward, backward = (body.target for body in node.args[:2])

@@ -1,11 +1,17 @@
-"""Autograd's engine."""
+"""Autograd's engine and its graph. `csrc/history.cpp` has the parts that Python cannot reach."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Container, Iterable
+from graphlib import TopologicalSorter
+from typing import Any
 
 import torch
+from torch import Tensor
+
+Edge = tuple[Any, int]  # a node of autograd's graph, and one of its inputs
 
 
 @functools.cache
@@ -18,3 +24,77 @@ def keep_forkable() -> None:
     if not torch.accelerator.is_available():
         with contextlib.suppress(RuntimeError), torch.inference_mode(False):  # it may be too late already
             torch.ones((), device="cpu", requires_grad=True).backward()
+
+
+def edge_of(value: Any) -> Edge | None:
+    """Where a gradient of the value would go."""
+    if not (isinstance(value, Tensor) and value.requires_grad):
+        return None
+    if value.grad_fn is not None:
+        return value.grad_fn, value.output_nr
+    with torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(value).node, 0
+
+
+def nodes_in_order(roots: Iterable[Edge], stops: Container[Edge]) -> list[Any]:
+    """The nodes that backward would reach without passing `stops`, each after those that it leads to."""
+    pending, reached = [node for node, _ in roots], dict[Any, None]()
+    while pending:
+        if (node := pending.pop()) is not None and node not in reached and not hasattr(node, "variable"):
+            reached[node] = None
+            pending += (edge[0] for edge in node.next_functions if edge not in stops)
+    waits_for = {
+        node: [earlier for earlier, _ in node.next_functions if earlier in reached] for node in reached
+    }
+    return list(TopologicalSorter(waits_for).static_order())
+
+
+def saves_tensors(node: Any) -> bool:
+    """A backward pass frees those, and then no second one can pass the node."""
+    return _has_saved_tensors(type(node))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _has_saved_tensors(kind: type) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(kind))
+
+
+def adopt_history(tensor: Tensor, source: Tensor) -> None:
+    """From now on, the tensor's gradient goes where the source's does. It stays the same object."""
+    torch.ops.agspeed.adopt_history.default(tensor, source)
+
+
+def with_history_of(source: Tensor) -> Tensor:
+    """An alias that keeps the source's present history, whatever is written to the source later."""
+    adopt_history(alias := source.detach(), source)
+    return alias
+
+
+# These are for the node that the engine is running.
+
+
+def with_history_of_edge(value: Tensor, edge: int) -> Tensor:
+    """An alias whose gradient goes along that edge. `autograd.grad` by it fires none of the user's hooks."""
+    torch.ops.agspeed.adopt_edge.default(alias := value.detach(), edge)
+    with torch.enable_grad():
+        return alias.view_as(alias)
+
+
+def skipped_edges() -> list[int]:
+    """Those that lead to nothing that this pass was asked for."""
+    return torch.ops.agspeed.skipped_edges.default()
+
+
+def leads_to_a_watched_node(first_edge: int, oldest: Any) -> bool:
+    """Whether a hook or `autograd.grad` wants the gradient of a node between those edges and `oldest`."""
+    return torch.ops.agspeed.leads_to_a_watched_node.default(first_edge, oldest._sequence_nr())
+
+
+def keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """Under `vmap`, as in a vectorised Jacobian, it has a hidden dimension and no pointer."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)

@@ -32,8 +32,15 @@ def frames_of(node: Node) -> list[tuple[str, int]]:
 
 def has_opaque_ops(module: GraphModule) -> bool:
     """Custom ops, collectives and higher-order ops, which may do more than their schemas say."""
-    namespaces = {getattr(node.target, "namespace", "aten") for node in nodes_in(module)}
-    return not namespaces <= {"aten", "prims", "agspeed_graph"}
+    ops = (node.target for node in nodes_in(module) if not replays_draws(node.target))
+    return not {getattr(op, "namespace", "aten") for op in ops} <= {"aten", "prims", "agspeed_graph"}
+
+
+def replays_draws(op: Any) -> bool:
+    """In a checkpoint, these wrap a random op: one saves the generator's state, and one restores it."""
+    from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+
+    return op is run_and_save_rng_state or op is run_with_rng_state
 
 
 def example_size(expression: Any, shape_env: Any) -> int | None:
@@ -60,6 +67,11 @@ def memory_owner(node: Node) -> Node:
     maker = source if node.target is operator.getitem else node
     is_view = getattr(maker.target, "is_view", False) or maker.target is torch.ops.aten._unsafe_view.default
     return memory_owner(source) if is_view else node
+
+
+def is_in_backward(node: Node) -> bool:
+    """For a node of a joint graph, whether eager runs it in backward."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
 def needed_for(outputs: Iterable[object], graph: torch.fx.Graph) -> set[Node]:

@@ -1,60 +1,59 @@
-"""Puts our code around a graph's node in autograd, and in the place of ATen's random ops."""
+"""Puts our code around the node that AOTAutograd makes of a graph."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .autograd import TracedInputs
-from .patches import Patch
-
-_RERUNS = Patch(
-    "second derivatives",
-    loss="a second derivative raises an error",
-    needs=(
-        "torch._C._autograd:_get_current_graph_task_keep_graph",
-        "torch._dispatch.python:enable_python_dispatcher",
-    ),
-)
 
 
-def differentiate_with_history(
+def intercept_node(
     traced: TracedInputs,
     forward: Callable[[Any, Sequence[Any], Callable[..., Any]], Any],
-    backward: Callable[[Any, Any, Sequence[Any]], Sequence[Any]],
+    backward: Callable[[Any, list[Any], Callable[[], Any]], Sequence[Any]],
 ) -> None:
-    """`backward(context, kept, gradients)` takes the place of the graph's own whenever grad mode is on.
+    """`forward(node, inputs, own)` and `backward(node, gradients, own)` take the place of the node's own.
 
-    `forward(context, inputs, own)` returns what `own(context, *inputs)` does, and what is to be kept.
+    They may call `own(node, *inputs)` and `own()`.
     """
-    if _RERUNS.obstacle or (function := traced.autograd_function()) is None:
-        return
+    function = traced.autograd_function()
     own_forward, own_backward = function.forward, function.backward
-    keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
     backward = torch._dynamo.disable(backward)  # a forward that Dynamo watches may ask for a derivative
 
-    def keeping_forward(context: Any, *inputs: Any) -> Any:
-        outputs, context.kept = forward(context, inputs, own_forward)
-        return outputs
+    def our_backward(node: Any, *arguments: Any) -> Any:
+        is_boxed = len(arguments) == 1 and isinstance(arguments[0], list)  # depends on torch's version
+        gradients = arguments[0] if is_boxed else list(arguments)
+        return tuple(backward(node, gradients, lambda: own_backward(node, *arguments)))
 
-    def either_backward(context: Any, *arguments: Any) -> Any:
-        kept = context.kept
-        if not keeps_graph():
-            context.kept = None
-        if kept is not None and torch.is_grad_enabled():
-            is_boxed = len(arguments) == 1 and isinstance(arguments[0], list)  # depends on torch's version
-            return tuple(backward(context, kept, arguments[0] if is_boxed else arguments))
-        del kept
-        return own_backward(context, *arguments)
+    function.forward = staticmethod(lambda node, *inputs: forward(node, inputs, own_forward))
+    function.backward = staticmethod(our_backward)
+    hide_from_dynamo(our_backward)
 
-    function.forward = staticmethod(keeping_forward)
-    function.backward = staticmethod(either_backward)
-    torch._dynamo.eval_frame.skip_code(either_backward.__code__)
+
+def keep_absent_gradients_absent(traced: TracedInputs) -> None:
+    """Autograd will pass None, and not zeros, for an output that gets no gradient."""
+
+    def forward(node: Any, inputs: Sequence[Any], own: Callable[..., Any]) -> Any:
+        node.set_materialize_grads(False)
+        return own(node, *inputs)
+
+    if traced.autograd_function():
+        intercept_node(traced, forward, lambda _node, _gradients, own: own())
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def saved_values_of(node: Any) -> list[Any]:
+    """What the node's backward graph takes ahead of the gradients."""
+    unchecked, opaque = (getattr(node, name, ()) for name in ("_tensors_no_vc_check", "opaque_objects"))
+    return [*node.symints, *node.saved_tensors, *unchecked, *opaque]
 
 
 def belongs_to_a_module(value: Any) -> bool:
@@ -79,25 +78,3 @@ def counts_a_write_to(module: GraphModule) -> list[bool]:
 
 def writes_uncounted(tensors: tuple[torch.Tensor, ...]) -> contextlib.AbstractContextManager[None]:
     return torch.autograd._unsafe_preserve_version_counter(tensors)
-
-
-class _Draws(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, draw: Callable[..., Any]) -> None:
-        super().__init__()
-        self._draw = draw
-
-    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
-            return self._draw(op, *args, **kwargs or {})
-        return op(*args, **kwargs or {})
-
-
-@contextlib.contextmanager
-def draws_made_by(draw: Callable[..., Any]) -> Iterator[None]:
-    """`draw(op, *args, **kwargs)` gets the random ops that AOTAutograd sees, such as `native_dropout`."""
-    from torch._dispatch.python import enable_python_dispatcher
-
-    with enable_python_dispatcher(), _Draws(draw):
-        yield

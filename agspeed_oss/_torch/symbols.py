@@ -75,7 +75,7 @@ class Assumptions:
 
         mode = getattr(torch._guards.TracingContext.try_get(), "fake_mode", None)
         self._environment = getattr(mode, "shape_env", None) or ShapeEnv()
-        self._at_first = self._now()
+        self._at_first, self._first_symbols = self._now(), set(_examples_in(self._environment))
 
     def __str__(self) -> str:
         """Those made before this object was."""
@@ -87,8 +87,9 @@ class Assumptions:
         return Symbols(examples, {name: (ranges[name].lower, ranges[name].upper) for name in examples})
 
     def added(self) -> list[sympy.Basic]:
-        """Those made since."""
-        return [claim for claim in self._now() if claim not in self._at_first]
+        """Those made since. The partitioner gives a generator's state a symbol that no call decides."""
+        new = (claim for claim in self._now() if claim not in self._at_first)
+        return [claim for claim in new if not claim.free_symbols.isdisjoint(self._first_symbols)]
 
     def hold(self, claims: list[sympy.Basic]) -> bool:
         """For the call that is being compiled."""

@@ -1,5 +1,9 @@
 """From a Dynamo graph to a forward and a backward graph of ATen ops.
 
-tracing        runs AOTAutograd, or restores what it gave from `stored_graphs`
-passes         every pass, in order
+tracing           runs AOTAutograd, or restores what it gave from `stored_graphs`
+passes            every pass, in order
+draws             keeps random ops where eager has them
+results           how the results depend on each other in autograd
+saved_inputs      which inputs backward may read
+partial_backward  backward for some of the results
 """

@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._ops import registry
-from agspeed_oss._ops.dropout import draw_seeds_together
+from agspeed_oss._ops.draws import make_bernoulli_contiguous
 from agspeed_oss._ops.eager_layouts import with_eager_layouts
 from agspeed_oss._ops.gradient_rules import swap_in_gradient_rules
 from agspeed_oss._ops.indexing.gathers import recompute_gathered_rows
@@ -18,20 +18,28 @@ from agspeed_oss._ops.losses import pick_before_normalising
 from agspeed_oss._ops.norms.decompositions import expose_hidden_writes
 from agspeed_oss._ops.pooling.op import recompute_pooled_activations
 from agspeed_oss._ops.recurrent.layers import refuse_other_recurrent_ops
+from agspeed_oss._support.errors import CompileError
 
-from .absent_gradients import without_gradients
 from .common_values import merge_common_values
+from .draws import pin_draws, settle_draws
 from .recomputation import prepare_for_budget
+from .saved_inputs import save_frozen_statistics
 
 
 def before_autograd(module: GraphModule, keeps_history: bool = False) -> list[str]:
     """On Dynamo's graph, while a derivative can still be chosen. Returns the gradient rules that went in.
 
-    Our rules and ops have one derivative, so a graph that takes a second gets none of them.
+    Most of our rules and ops have one derivative and no rule for torch.func, so such graphs do without them.
     """
     expose_hidden_writes(module)
+    make_bernoulli_contiguous(module)
     rules = [] if keeps_history else swap_in_gradient_rules(module)
-    if not keeps_history and not any(_torch.opens_transform(part.graph) for part in _torch.graphs_in(module)):
+    if any(_torch.opens_transform(part.graph) for part in _torch.graphs_in(module)):
+        if node := next(filter(registry.is_corrected, _torch.nodes_in(module)), None):
+            raise CompileError(f"beside a torch.func transform, torch would trace {node.name} inexactly")
+    elif keeps_history:
+        registry.replace_ops(module, only_corrections=True)
+    else:
         registry.replace_ops(module)
         join_loss_heads(module)
     refuse_other_recurrent_ops(module)
@@ -47,7 +55,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def before_partition(joint: Graph) -> None:
-    draw_seeds_together(joint)
+    pin_draws(joint)
+    save_frozen_statistics(joint)
     merge_common_values(joint)
     pick_before_normalising(joint)
     recompute_log_probabilities(joint)
@@ -58,7 +67,6 @@ def before_partition(joint: Graph) -> None:
 def on_a_whole_step(graph: Graph) -> None:
     """It has no partition, since nothing is saved for later."""
     graph.eliminate_dead_code()
-    draw_seeds_together(graph)
     merge_common_values(graph)
     pick_before_normalising(graph)
 
@@ -68,10 +76,10 @@ def share_to_save(joint: Graph, forward_outputs: int, written_inputs: list[Node]
     return prepare_for_budget(joint, forward_outputs, written_inputs, budget) if budget < 1 else 1.0
 
 
-def after_partition(backward: GraphModule) -> GraphModule:
+def after_partition(joint: Graph, forward: Graph, backward: Graph) -> None:
+    settle_draws(joint, forward, backward)
+
+
+def when_backward_runs(backward: GraphModule) -> GraphModule:
+    """On each copy that `partial_backward` has specialised to the gradients at hand."""
     return chunk_loss_heads(backward)
-
-
-def when_backward_runs(backward: GraphModule, absent_gradients: tuple[int, ...]) -> GraphModule:
-    """Once for each pattern of outputs that got no gradient. This one leaves the graph as it is."""
-    return without_gradients(backward, absent_gradients) if absent_gradients else backward

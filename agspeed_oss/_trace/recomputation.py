@@ -40,8 +40,6 @@ def prepare_for_budget(
     needed = _torch.needed_for(list(leaves(joint.output_node().args))[:forward_outputs], joint)
     forward = [node for node in joint.nodes if node in needed]
     for node in forward:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not _is_attention(node):
-            _must_save(node)
         if "c10d" in str(node.target) and "recompute" not in node.meta:  # another rank may choose otherwise
             _must_save(node)
     activations = [node for node in forward if memory_owner(node) is node and node.op == "call_function"]
@@ -92,14 +90,6 @@ def _narrow_places(forward: list[Node], activations: list[Node]) -> set[Node]:
     return {
         node for node, life in lives.items() if example_bytes(node) and any(place in life for place in chosen)
     }
-
-
-def _is_attention(node: Node) -> bool:
-    """ATen tags it as random whether it drops anything or not."""
-    if "scaled_dot_product" not in str(node.target):
-        return False
-    arguments = node.normalized_arguments(node.graph.owning_module, normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
-    return arguments is not None and arguments.kwargs.get("dropout_p") == 0
 
 
 def _must_save(node: Node) -> None:

@@ -8,11 +8,10 @@ import logging
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
@@ -20,6 +19,8 @@ from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._support.cache import Cache, code_version, digest
 
 from . import passes
+from .results import Results, note_results
+from .saved_inputs import SavedInputs
 from .stored_graphs import StoredGraph
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ class _Trace:
     backward: StoredGraph | None
     wrappers: Any
     visible_outputs: int | None
+    results: Results
+    saved_inputs: SavedInputs
     gradient_rules: list[str]
     symbols: _torch.Symbols
     assumed: list[Any]  # by tracing, beyond what the key holds
@@ -56,6 +59,7 @@ class _Trace:
                 self.backward and self.backward.restored(number),
             )
         assumptions.make(self.assumed)
+        programs.results, programs.saved_inputs = self.results, self.saved_inputs
         run_forward = programs.set_forward(
             forward, self.visible_outputs, _torch.inputs_seen_by(self.wrappers)
         )
@@ -70,6 +74,8 @@ class Programs(Protocol):
     backward_module: GraphModule | None
     visible_outputs: int | None
     inputs: _torch.TracedInputs
+    results: Results
+    saved_inputs: SavedInputs
 
     def set_forward(
         self, module: GraphModule, visible_outputs: int | None, inputs: _torch.TracedInputs
@@ -96,15 +102,24 @@ def trace(
 
     module, wrappers = copy_of(module), list[Any]()
     rules = passes.before_autograd(module)
+    programs.results = note_results(module)
+
+    def before_partition(joint: Graph, visible_outputs: int | None, written: list[Node]) -> float:
+        programs.saved_inputs = SavedInputs.of(joint, written)
+        passes.before_partition(joint)
+        return (
+            passes.share_to_save(joint, visible_outputs, written, memory_budget) if visible_outputs else 1.0
+        )
+
     with _torch.keeping_wrappers(wrappers) if key else contextlib.nullcontext():
         function = _torch.trace_with_autograd(
             module,
             inputs,
             decompositions=passes.decompositions(),
-            joint_pass=passes.before_partition,
-            budget=partial(passes.share_to_save, budget=memory_budget),
+            before_partition=before_partition,
+            after_partition=passes.after_partition,
             forward=programs.set_forward,
-            backward=lambda graph: programs.set_backward(passes.after_partition(graph)),
+            backward=programs.set_backward,
         )
     # For inputs that overlap and are written to, tracing also adds guards, which a stored trace would lack.
     if key and wrappers and not _writes_to_shared_memory(inputs, programs.inputs.mutated):
@@ -112,7 +127,8 @@ def trace(
             forward = StoredGraph.of(programs.forward_module)
             backward = StoredGraph.of(programs.backward_module) if programs.backward_module else None
             made = _Trace(
-                *(forward, backward, wrappers[0], programs.visible_outputs, rules),
+                *(forward, backward, wrappers[0], programs.visible_outputs),
+                *(programs.results, programs.saved_inputs, rules),
                 *(assumptions.symbols, assumptions.added(), _elements(inputs)),
             )
             cache.write(next((p for p in places if not cache.read(p)), places[-1]), pickle.dumps(made))

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import random
 
 import pytest
 import torch
@@ -66,12 +67,13 @@ def test_the_modules_of_a_function_keep_their_state_and_attributes():
     assert model.calls == 0 and model.training
 
 
-def test_dropout_that_stays_on_raises_no_false_alarm():
-    with pytest.warns(UserWarning, match="only the kernels were judged"):
-        verify(
-            optimize(lambda x: nn.functional.dropout(x).sum(), backend="cpp"),
-            torch.randn(99, requires_grad=True),
-        )
+def test_a_model_that_draws_is_compared_as_it_is():
+    model = optimize(
+        lambda x: nn.functional.dropout(x.sin()) * random.uniform(1, 2), backend="cpp", strict=True
+    )
+    state = random.getstate()
+    assert verify(model, torch.randn(99, requires_grad=True))["gradient of input 0"] < 1e-5
+    assert random.getstate() == state and kernel_names(model)
 
 
 def test_a_short_batch_is_verified_on_kernels(monkeypatch):

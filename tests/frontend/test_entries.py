@@ -178,17 +178,16 @@ def test_a_compiled_call_between_a_short_batch_and_its_backward(hides_a_write):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("is_hidden", [False, True])
-def test_a_write_that_would_spoil_a_backward_is_counted(is_hidden):
-    """Eager counts the one. The other is to an input that a compiled backward reads."""
+def test_a_write_is_counted_exactly_where_eager_counts_it():
     x, scale = torch.randn(8, 37, requires_grad=True), torch.randn(37)
-    reader, writer = torch.mul, lambda scale: (scale.data if is_hidden else scale).add_(1)
-    if is_hidden:
-        reader = optimize(lambda x, scale: x * scale, backend="cpp", strict=True)
-    out = reader(x, scale)
-    optimize(writer, backend="cpp", strict=True)(scale)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        out.sum().backward()
+    reader = optimize(lambda x, scale: x * scale, backend="cpp", strict=True)
+    outputs = reader(x, scale), x * scale
+    optimize(lambda scale: scale.data.add_(1), backend="cpp", strict=True)(scale)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), x, retain_graph=True) for out in outputs))
+    optimize(lambda scale: scale.add_(1), backend="cpp", strict=True)(scale)
+    for out in outputs:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
 
 
 @pytest.mark.usefixtures("always_faster")

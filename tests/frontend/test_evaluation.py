@@ -94,7 +94,7 @@ def test_decoding_with_a_cache_stays_eager(args, kwargs, expected):
 
 
 def test_random_numbers_stay_eagers():
-    assert evaluate(*pair(Net(lambda _, x: F.dropout(x, training=True))), CALLS + 2, torch.randn(8, 37)) == 0
+    assert evaluate(*pair(Net(lambda _, x: F.dropout(x, training=True))), CALLS + 2, torch.randn(8, 37)) == 1
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -216,15 +216,19 @@ def test_the_random_numbers_are_those_of_the_forward_that_ran(where):
     assert kernel_names(model)
 
 
-def test_a_custom_op_that_draws_is_an_error():
+def seeded_penalty(model, x):
+    torch.manual_seed(2)
+    return penalty(model, x), torch.get_rng_state()
+
+
+def test_a_custom_op_that_draws_and_rrelu():
     @torch.library.custom_op("second_derivatives::noise", mutates_args=())
     def noise(x: torch.Tensor) -> torch.Tensor:
         return torch.rand_like(x)
 
     noise.register_fake(torch.empty_like)
-    model = optimize(Net(lambda _, x: x.exp() * noise(x.detach())), backend="cpp")
-    with pytest.raises(RuntimeError, match="cannot be repeated"):
-        penalty(model, torch.randn(8, 37))
+    ours, eager = twins(Net(lambda _, x: F.rrelu(x.sin(), training=True).exp() * noise(x.detach())))
+    assert_close(seeded_penalty(ours, x := torch.randn(8, 37)), seeded_penalty(eager, x))
 
 
 @pytest.mark.parametrize("probability", [0.0, 0.3])
@@ -249,8 +253,7 @@ def test_dropout_between_recurrent_layers(layer, probability, call):
     expected = torch.autograd.grad(out.square().sum(), sources, retain_graph=True)
     assert is_compiled(out)
     assert_close(grad(out.square().sum(), sources), expected)
-    if probability == 1:  # the only mask that eager draws too
-        assert_close(*(penalty(model, x.detach()) for model in twins(eager)))
+    assert_close(*(seeded_penalty(model, x.detach()) for model in twins(eager)))
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
@@ -271,17 +274,27 @@ def test_an_input_that_was_written_since_is_an_error():
             grad(loss, x)
 
 
-def test_first_order_training_keeps_no_large_input():
+def test_a_late_penalty_needs_an_input_that_nobody_holds(monkeypatch):
+    monkeypatch.setattr(kept_inputs, "LEAST_ALLOWANCE", 0)
     model, x = compiled(nn.Tanh()), torch.randn(8, 37, requires_grad=True)
-    with mock.patch.object(kept_inputs, "LEAST_ALLOWANCE", 0):
+    for _ in range(3):
         model(x * 2).sum().backward()
-    out = model(hidden := x * 2)
-    assert_close(grad(out.sum(), x)[0], 2 - 2 * out**2)  # while the caller has it
-    memory = weakref.ref(hidden.untyped_storage())
-    del hidden
-    assert memory() is None
-    with pytest.raises(RuntimeError, match="did not keep"):
-        grad(out.sum(), x)
+    out = model(x * 2)
+    assert_close(grad(out.sum(), x)[0], 2 - 2 * out**2)
+
+
+def test_a_late_penalty_after_the_input_was_overwritten():
+    def slopes(model):
+        x, data = torch.ones(8, 37, requires_grad=True), torch.zeros(8, 37)
+        for is_late in False, False, True:
+            data.numpy()[:] = 0.5
+            hidden = x * 2
+            hidden += model(hidden, data)
+            data.numpy()[:] = 9
+            (slope,) = torch.autograd.grad(hidden.sum(), x, create_graph=is_late)
+        return slope, grad(slope.sum(), x)
+
+    assert_close(*map(slopes, twins(Net(lambda _, x, data: (x / 4 + data).tanh()))))
 
 
 def test_a_small_input_is_kept_without_a_cycle_and_only_until_backward():
@@ -293,6 +306,7 @@ def test_a_small_input_is_kept_without_a_cycle_and_only_until_backward():
     memory = weakref.ref(hidden.untyped_storage())
     del hidden
     assert memory() is None
+    model = compiled(nn.Tanh())
     out = model(hidden := x * 2)
     memory = weakref.ref(hidden.untyped_storage())
     del hidden

@@ -14,7 +14,6 @@ from harness import Net, as_module, check, check_calls, device_for, is_float, la
 from torch import nn
 
 import agspeed_oss
-from agspeed_oss._ops import dropout
 from agspeed_oss._support import toolchain
 
 pytestmark = pytest.mark.usefixtures("every_configuration")
@@ -311,40 +310,6 @@ def test_labels_that_eager_refuses_are_refused(target):
     loss = agspeed_oss.optimize(nn.NLLLoss(), backend="cpp")
     with pytest.raises(RuntimeError, match=r"size mismatch|batch sizes don't match|expected .*Long"):
         loss(torch.randn(2, 5, 3, 4, requires_grad=True), target)
-
-
-def two_dropouts(x, y):
-    return F.dropout(x, 0.25), F.dropout(y, 0.25)
-
-
-def correlation(a, b):
-    return torch.corrcoef(torch.stack([a.flatten(), b.flatten()]).double())[0, 1].abs()
-
-
-def test_dropout_is_fair_and_backward_uses_its_mask(backend):
-    model = agspeed_oss.optimize(as_module(two_dropouts), backend=backend, strict=True)
-    x = torch.ones(255, 257, requires_grad=True, device=device_for(backend))
-    outputs = [*model(x, x), *model(x, x)]
-    noise = 4 / math.sqrt(x.numel())  # four standard deviations
-    for number, output in enumerate(outputs):
-        kept = output != 0
-        assert output.unique().tolist() == pytest.approx([0, 1 / 0.75])
-        assert abs(kept.double().mean() - 0.75) < noise * math.sqrt(0.75 * 0.25)
-        assert correlation(kept[1:], kept[:-1]) < noise and correlation(kept[:, 1:], kept[:, :-1]) < noise
-        assert all(correlation(output, other) < noise for other in outputs[:number])
-    upstream = torch.randn(2, *x.shape, device=x.device)
-    (gradient,) = torch.autograd.grad(outputs[:2], x, list(upstream))
-    torch.testing.assert_close(gradient, upstream[0] * outputs[0] + upstream[1] * outputs[1])
-
-
-def test_a_dropout_mask_depends_only_on_seed_and_position(backend):
-    model = agspeed_oss.optimize(as_module(two_dropouts), backend=backend, strict=True)
-    x = torch.ones(3, 19, 5, 7, device=device_for(backend))
-    torch.manual_seed(1)
-    outputs = model(x, x.bfloat16().contiguous(memory_format=CHANNELS_LAST))
-    torch.manual_seed(1)
-    for output, seed in zip(outputs, dropout.seeds(2, x.device), strict=True):
-        assert torch.equal(output != 0, dropout.seeded_mask(x, seed, 0.25))
 
 
 def test_a_derived_size_of_one_is_broadcast():

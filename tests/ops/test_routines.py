@@ -20,7 +20,6 @@ from agspeed_oss._compiler.lower.layout import DTYPES, channels_last
 from agspeed_oss._compiler.routine import Sizes
 from agspeed_oss._ops.attention import cpu as attention
 from agspeed_oss._ops.convolution import cpu as convolution
-from agspeed_oss._ops.dropout import seeded_mask
 from agspeed_oss._ops.product import cpu as product
 from agspeed_oss._ops.recurrent import cpu as recurrent
 from agspeed_oss._ops.recurrent.loops import CELLS
@@ -213,14 +212,14 @@ def test_winograd_spreads_a_nan_no_further_than_the_filter_reaches(build):
     assert torch.equal(found.isnan(), aten.convolution(image.double(), weight.double(), *rest).isnan())
 
 
-def exact_attention(query, key, value, mask, seed, probability, causal, scale):
+def exact_attention(query, key, value, mask, kept, probability, causal, scale):
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * (scale or query.shape[3] ** -0.5) + (0 if mask is None else mask.double())
     if causal:
         scores = scores.masked_fill(torch.ones(scores.shape[2:]).tril() == 0, -math.inf)
     weights = aten._safe_softmax(scores, -1)
-    if seed is not None:
-        weights = weights * seeded_mask(weights.detach(), seed, probability) / (1 - probability)
+    if kept is not None:
+        weights = weights * kept / (1 - probability)
     return weights @ value
 
 
@@ -253,8 +252,8 @@ def test_attention(build, heads, lengths, widths, masked, probability, causal, s
         mask[torch.arange(lengths[1]) >= ends] = -math.inf
     if masked:
         mask[mask < -0.5] = mask[0] = -math.inf  # some rows see nothing
-    seed = torch.tensor(0x1234_5678_9ABC_DEF0) if probability else None
-    rest = mask, seed, probability, causal, scale
+    kept = torch.rand(2, heads[0], *lengths) > probability if probability else None
+    rest = mask, kept, probability, causal, scale
 
     scores = (2, heads[0], *lengths)
     leaves = [x.double().requires_grad_() for x in [*inputs, *([mask.expand(scores)] if masked else [])]]

@@ -125,16 +125,12 @@ def test_an_op_that_may_return_a_view_gets_no_planned_operand():
 
 
 def settled(model, *inputs):
-    """The optimized model after enough steps to be one node, and an eager copy."""
+    """The optimized model once nothing more is tuned or timed, and an eager copy."""
     eager, ours = copy.deepcopy(model), compiled(model)
     for _ in range(8):
         run(ours, inputs)
     ours.zero_grad()
     return ours, eager
-
-
-def is_one_node(output):
-    return "agspeed::Compiled" in output.grad_fn.name()
 
 
 def two_heads():
@@ -162,10 +158,9 @@ def test_a_graph_whose_guards_know_a_dead_object_is_no_shortcut():
         gc.collect()
 
 
-def test_a_small_graph_becomes_one_node_and_skips_dynamo():
+def test_a_small_graph_skips_dynamo():
     ours, eager = settled(two_heads(), x := torch.randn(5, 8))
     with mock.patch.object(vars(ours)["forward"], "_under_dynamo", side_effect=AssertionError):
-        assert is_one_node(ours(x.requires_grad_())[0])
         assert_close(run(ours, [x]), run(eager, [x]))
     for model in ours, eager:
         model.actor.register_forward_hook(lambda _layer, _inputs, output: output * 2)
@@ -191,23 +186,22 @@ def with_history(outputs, x):
 
 
 @pytest.mark.parametrize("backward", [one_head, twice, batched, with_history])
-def test_the_node_takes_any_other_backward_too(backward):
+def test_a_settled_graph_takes_any_other_backward_too(backward):
     results = []
     for model in settled(two_heads(), rows := torch.randn(5, 8)):
         x, calls = rows.clone().requires_grad_(), []
         x.register_hook(lambda _, calls=calls: calls.append(1))
         outputs = model(x)
-        results.append((is_one_node(outputs[0]), backward(outputs, x)))
-        results[-1] += ([x.grad, *(p.grad for p in model.parameters())], len(calls))
-    assert [each[0] for each in results] == [True, False]
-    assert_close(results[0][2:], results[1][2:], rtol=1e-4, atol=1e-4)
+        assert ("Compiled" in outputs[0].grad_fn.name()) == (not results)
+        backward(outputs, x)
+        results.append(([x.grad, *(p.grad for p in model.parameters())], len(calls)))
+    assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-def test_the_node_notices_a_write_and_frees_its_inputs():
+def test_a_settled_graph_notices_a_write_and_frees_its_inputs():
     ours, _ = settled(nn.Sequential(nn.Linear(8, 4), nn.Tanh()), torch.randn(5, 8))
     x = torch.randn(5, 8, requires_grad=True) * 2
-    loss = (output := ours(x)).sum()
-    assert is_one_node(output)
+    loss = ours(x).sum()
     loss.backward()
     assert x._use_count() == 1
     with pytest.raises(RuntimeError, match="second time"):
@@ -218,9 +212,9 @@ def test_the_node_notices_a_write_and_frees_its_inputs():
         loss.backward()
 
 
-def test_a_label_out_of_range_raises_from_the_node():
+def test_a_label_out_of_range_raises_from_a_settled_graph():
     model = Net(lambda net, x, labels: F.cross_entropy(net.head(x), labels), head=nn.Linear(8, 4))
     ours, _ = settled(model, x := torch.randn(2, 8).requires_grad_(), labels := torch.tensor([0, 3]))
-    assert is_one_node(ours(x, labels))
+    assert "Compiled" in ours(x, labels).grad_fn.name()
     with pytest.raises(IndexError, match="Target 7 is out of bounds"):
         ours(x, torch.tensor([0, 7]))

@@ -61,7 +61,7 @@ def test_a_tuned_step_reads_nothing_back_and_follows_the_devices_generator():
     generator.set_state(state)
 
     assert first == model(*batch) != second
-    assert torch.ops.aten.randint.default in ops
+    assert any(torch.Tag.nondeterministic_seeded in op.tags for op in ops)
     waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     assert [op for op in ops if waiting.intersection(op.tags)] == []
 

@@ -199,6 +199,7 @@ def test_attention_with_dropout_is_one_op_whose_backward_uses_its_mask():
     assert library_calls(report(model).to_dict()) == {
         "agspeed_graph.attention",
         "agspeed_graph.attention_backward",
+        "agspeed_graph.bernoulli_mask",
     }
 
 
@@ -301,7 +302,7 @@ def test_a_loss_saves_no_tensor_as_large_as_the_logits_but_those():
         head=nn.Linear(8, 500),
     )
     loss, logits = optimize(model, backend="cpp", strict=True)(torch.randn(40, 8), torch.randint(500, (40,)))
-    large = [saved for saved in loss.grad_fn.saved_tensors if saved.numel() >= logits.numel()]
+    large = [saved for saved in loss.grad_fn.node.saved_tensors if saved.numel() >= logits.numel()]
     assert [saved.data_ptr() for saved in large] == [logits.data_ptr()]
 
 

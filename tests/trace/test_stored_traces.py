@@ -98,6 +98,19 @@ def test_a_checkpoint_with_dropout_is_stored_too(make):
         assert_close(run(compiled(make(forward)), [x]), cold, rtol=0, atol=0)
 
 
+def test_a_stored_trace_knows_how_its_results_depend_on_each_other(make):
+    def slope(model):
+        hidden, loss = model(torch.ones(4, 8))
+        return torch.autograd.grad(loss, hidden)
+
+    def forward(net, x):
+        return (hidden := net.linear(x).tanh()), hidden.sin().sum()
+
+    slope(compiled(make(forward)))
+    with nothing_is_redone():
+        assert_close(slope(compiled(make(forward))), slope(make(forward)))
+
+
 @pytest.mark.parametrize("lengths", [(6, 30, 7), (30, 6, 31)])
 @pytest.mark.parametrize("is_so", [lambda n: n > 10, lambda n: n == 6], ids=["a bound", "a value"])
 def test_what_tracing_assumed_is_checked_and_guarded(lengths, is_so, make, monkeypatch, tmp_path):

@@ -39,7 +39,8 @@ def facts(record: Record) -> dict[str, Any]:
 
 def _reruns(graph: GraphRecord) -> str:
     return (
-        f"backward ran with create_graph=True, so of {graph.calls} calls, {graph.reruns} ran again in eager "
+        "backward ran with create_graph=True, or for one result after another, "
+        f"so of {graph.calls} calls, {graph.reruns} ran again in eager "
         f"and {graph.calls_left_to_eager} went straight to eager"
     )
 

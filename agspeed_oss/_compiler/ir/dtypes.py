@@ -11,7 +11,6 @@ class DType(Enum):
     I8 = "i8"
     I16 = "i16"
     I32 = "i32"
-    U32 = "u32"  # never in memory: the dropout generator computes in it
     I64 = "i64"
     F16 = "f16"
     BF16 = "bf16"

@@ -24,7 +24,7 @@ Running = Literal["add", "mul", "logaddexp"]
 # Every operation that `Apply` can name, with its rough cost in vector instructions.
 COSTS = {
     **dict.fromkeys(["add", "sub", "mul", "neg", "abs", "where"], 1),
-    **dict.fromkeys(["eq", "ne", "lt", "le", "and", "or", "xor", "not", "shift_right"], 1),
+    **dict.fromkeys(["eq", "ne", "lt", "le", "and", "or", "xor", "not"], 1),
     **dict.fromkeys(["maximum", "minimum", "floor", "ceil", "trunc", "rint"], 2),
     **dict.fromkeys(["div", "sqrt"], 6),
     **dict.fromkeys(["exp", "expm1", "log", "log1p"], 16),
@@ -113,9 +113,6 @@ class Value(metaclass=Interned):
 
     def __xor__(self, other: Operand) -> Value:
         return apply("xor", self, other)
-
-    def __rshift__(self, other: Operand) -> Value:
-        return apply("shift_right", self, other)
 
     def __invert__(self) -> Value:
         return apply("not", self)
@@ -246,7 +243,7 @@ def lift(operand: Operand, dtype: DType) -> Value:
         return Constant(dtype, str(int(bool(operand))))
     if dtype.is_float:
         return Constant(dtype.widened, repr(float(operand))).to(dtype)
-    half = 0 if dtype is DType.U32 else 2 ** (dtype.widened.bits - 1)
+    half = 2 ** (dtype.widened.bits - 1)
     return Constant(dtype.widened, str((int(operand) + half) % 2**dtype.widened.bits - half)).to(dtype)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from agspeed_oss._support.errors import CompileError
 
-from ..ir.program import Buffer, Call, Program, Step, View, variables_in
+from ..ir.program import Buffer, Call, Program, Step, Variable, View, variables_in
 from ..ir.sizes import hint
 from . import library_calls
 from .layout import may_overlap, overlaps_itself
@@ -22,19 +22,15 @@ class Ending:
         """`sites` has one for each output that is a node. They add to the program's steps."""
         self._program, self._sites, self._use_kernels = program, sites, use_kernels
 
-    def write_to_inputs(self, writes: Sequence[tuple[Site, Any, Any]], visible_outputs: int) -> None:
-        """Each is an input and its new value. Until now each has its old one, which backward must get."""
+    def save_copies_of(self, inputs: Sequence[Any], visible_outputs: int) -> None:
+        """Backward must get the values that these have now."""
+        outputs, changing = self._program.outputs, set(variables_in(inputs))
+        for number in range(visible_outputs, len(outputs)):
+            outputs[number] = self._apart_from(changing, self._sites[number], outputs[number])
+
+    def write_to_inputs(self, writes: Sequence[tuple[Site, Any, Any]]) -> None:
+        """Each is an input and its new value. Until now each has its old one."""
         program, written = self._program, set(variables_in([old for _, old, _ in writes]))
-
-        def apart(site: Site, value: Any) -> Any:
-            if written.isdisjoint(variables_in(value)):
-                return value
-            if not isinstance(value, View):
-                raise CompileError("an input that kernels cannot address is both kept and written to")
-            return self._copied(site, value)
-
-        for number in range(visible_outputs, len(program.outputs)):
-            program.outputs[number] = apart(self._sites[number], program.outputs[number])
         by_aten, after = list[Step](), defaultdict[int, list[Step]](list)
         touched = {
             v: number for number, step in enumerate(program.steps) for v in (*step.reads, *step.writes)
@@ -48,7 +44,7 @@ class Ending:
                 program.overwrites[result.buffer] = old.buffer
             else:
                 site.steps = after[len(program.steps)]
-                arguments = old, apart(site, new)
+                arguments = old, self._apart_from(written, site, new)
                 by_aten.append(
                     Call(
                         torch.ops.aten.copy_.default, arguments, {}, None, site.origin, writes_to_inputs=True
@@ -68,6 +64,13 @@ class Ending:
                     overlaps = any(may_overlap(view, other) for other in others)
                     others[view] = self._copied(site, view) if overlaps else view
                 program.outputs[number] = others[view]
+
+    def _apart_from(self, inputs: set[Variable], site: Site, value: Any) -> Any:
+        if inputs.isdisjoint(variables_in(value)):
+            return value
+        if not isinstance(value, View):
+            raise CompileError("an input that kernels cannot address is both kept and written to")
+        return self._copied(site, value)
 
     def _copied(self, site: Site, view: View) -> View:
         if not self._use_kernels or 0 in view.sizes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -45,12 +45,14 @@ def lower(
     *,
     visible_outputs: int | None = None,
     saved: Layouts | None = None,
+    volatile: Collection[str] = (),
     use_kernels: bool = True,
 ) -> tuple[Program, Layouts]:
     """Lower a functional ATen graph.
 
     Outputs past the first `visible_outputs` are saved for backward, so they keep whichever layout they
     were made in. Those layouts are returned, to be passed as `saved` when the backward graph is lowered.
+    The inputs named in `volatile` may be overwritten before backward, which therefore gets copies.
     Without `use_kernels`, every node is a library call.
     """
     require_functional(module, but_for_inputs=saved is None)
@@ -68,7 +70,10 @@ def lower(
         [lowering.site_at_the_end(node) if isinstance(node, Node) else None for node in outputs],
         use_kernels,
     )
-    ending.write_to_inputs(lowering.writes, len(outputs) if visible_outputs is None else visible_outputs)
+    changing = [lowering.values[n] for n in module.graph.find_nodes(op="placeholder") if n.name in volatile]
+    changing = [*(view for view in changing if isinstance(view, View)), *(w[1] for w in lowering.writes)]
+    ending.save_copies_of(changing, len(outputs) if visible_outputs is None else visible_outputs)
+    ending.write_to_inputs(lowering.writes)
     if saved is not None:
         ending.keep_gradients_apart()
     program.symbols = symbols.definitions(lowering.given_sizes)

@@ -18,7 +18,7 @@ struct Attention {
   Heads query, key, value, mask, out;  // in backward, `out` is the result's gradient
   Heads extra[4];                      // the logarithms of the sums; or the gradients
   i64 batches, heads, key_heads, queries, keys, width, value_width;
-  i64 causal, drop_threshold;
+  i64 causal;
   i64 parts, block_queries, workers;  // see `Task`
   f64 scale, kept_scale;
 
@@ -70,25 +70,16 @@ struct Span {
   }
 };
 
-// The same bits as `scramble` in _ops/dropout.py.
+// One query's row of dropout's mask, which is contiguous and has an element for each score.
 struct Dropout {
-  u32 low_key, high_key, first;
-  i32 threshold;
+  const u8* row;
+  i64 keys;
 
-  Dropout(const Attention& p, const i64* seed, i64 batch, i64 head, i64 query) : threshold(p.drop_threshold) {
-    const i64 position = ((batch * p.heads + head) * p.queries + query) * p.keys, key = seed ? *seed : 0;
-    low_key = key, high_key = (key >> 32) + (position >> 32), first = position;
-  }
-
-  AG_INLINE u32x mix(u32x word) {
-    word = (word ^ (word >> 16)) * 0x7feb352du;
-    word = (word ^ (word >> 15)) * 0x846ca68bu;
-    return word ^ (word >> 16);
-  }
+  Dropout(const Attention& p, const u8* kept, i64 batch, i64 head, i64 query)
+      : row(kept ? kept + ((batch * p.heads + head) * p.queries + query) * p.keys : nullptr), keys(p.keys) {}
 
   AG_ALWAYS Mask keeps(i64 key) const {
-    const u32x counter = lane_numbers<u32>() + u32(first + key), carry = (u32x)(counter < first);
-    return (i32x)(mix(mix(counter ^ low_key) + high_key - carry) >> 1) >= threshold;
+    return key + W <= keys ? load<Bool>(row + key, 1, W) : load<Bool>(row + key, 1, keys - key);
   }
 };
 
@@ -132,7 +123,7 @@ static void write_rows(const f32* sums, i64 pitch, i64 rows, i64 width, const f3
 
 struct Inputs {
   const Stored *query, *key, *value, *mask;
-  const i64* seed;
+  const u8* kept;
 
   const Stored* mask_row(const Attention& p, const Queries& queries, i64 row) const {
     return mask ? queries.in(p.mask, mask, row) : nullptr;
@@ -254,13 +245,13 @@ struct Forward : Pass {
     for (i64 r = 0; r < queries.count; ++r)
       largest[r] = score(p, scores + r * pitch, in.mask_row(p, queries, r), span.of(p, queries.first + r));
     for (i64 r = 0; r < queries.count; ++r) {
-      const Dropout dropout(p, in.seed, queries.batch, queries.head, queries.first + r);
+      const Dropout dropout(p, in.kept, queries.batch, queries.head, queries.first + r);
       const Span seen = span.of(p, queries.first + r);
       const f32x shift = largest[r];
       const f32* from = scores + r * pitch;
       Stored* to = weights + r * pitch;
       f32x sum{};
-      either_way(in.seed, [&](bool drops) AG_ALWAYS {
+      either_way(in.kept, [&](bool drops) AG_ALWAYS {
         for (i64 at = seen.begin; at < seen.end; at += W) {
           const f32x weight = weight_of(load_floats(from + at) - shift);
           sum += weight;
@@ -347,12 +338,12 @@ struct Backward : Pass {
     for (i64 r = 0; r < queries.count; ++r)
       largest[r] = score(p, scores + r * pitch, in.mask_row(p, queries, r), span.of(p, queries.first + r));
     for (i64 r = 0; r < queries.count; ++r) {
-      const Dropout dropout(p, in.seed, queries.batch, queries.head, queries.first + r);
+      const Dropout dropout(p, in.kept, queries.batch, queries.head, queries.first + r);
       const Span seen = span.of(p, queries.first + r);
       const f32x shift = largest[r];
       f32 *row = scores + r * pitch + seen.begin, *gradients = weight_gradients + r * pitch + seen.begin;
       f32x sum{}, moment{};
-      either_way(in.seed, [&](bool drops) AG_ALWAYS {
+      either_way(in.kept, [&](bool drops) AG_ALWAYS {
         for_vectors(seen.end - seen.begin, [&](i64 at, int lanes) AG_ALWAYS {
           const f32x weight = weight_of(load_floats(row + at) - shift);
           f32x gradient = first_lanes(load_floats(gradients + at), lanes, f32x{});
@@ -419,12 +410,12 @@ static i64 bytes_for(const Attention& p) {
 extern "C" i64 attention_scratch(const Attention& p) { return p.workers * bytes_for<Forward>(p); }
 
 extern "C" void attention(const Attention& p, char* memory, const Stored* query, const Stored* key,
-                          const Stored* value, const Stored* mask, const i64* seed, Stored* out,
+                          const Stored* value, const Stored* mask, const u8* kept, Stored* out,
                           f32* logarithms) {
   const i64 bytes = bytes_for<Forward>(p);
   share_out(p.tasks(), p.workers, [&](i64 task, i64 worker) {
     Scratch scratch{memory + worker * bytes};
-    Forward(p, scratch).run({query, key, value, mask, seed}, Task{p, task}, out, logarithms);
+    Forward(p, scratch).run({query, key, value, mask, kept}, Task{p, task}, out, logarithms);
   });
 }
 
@@ -434,7 +425,7 @@ extern "C" i64 attention_backward_scratch(const Attention& p) {
 
 // `for_mask` may be null. It has an element for each score.
 extern "C" void attention_backward(const Attention& p, char* memory, const Stored* query, const Stored* key,
-                                   const Stored* value, const Stored* mask, const i64* seed,
+                                   const Stored* value, const Stored* mask, const u8* kept,
                                    const Stored* grad, Stored* for_query, Stored* for_key, Stored* for_value,
                                    Stored* for_mask) {
   const i64 bytes = bytes_for<Backward>(p), size = sums_size(p);
@@ -445,7 +436,7 @@ extern "C" void attention_backward(const Attention& p, char* memory, const Store
     const Backward pass(p, scratch);
     const Task task{p, number};
     f32* sums = p.parts > 1 ? partials + number * 2 * size : pass.own_sums;
-    pass.run({query, key, value, mask, seed}, grad, task, sums, out);
+    pass.run({query, key, value, mask, kept}, grad, task, sums, out);
     if (p.parts == 1) write_sums(task, sums, 0, p.keys, out);
   });
   if (p.parts == 1) return;

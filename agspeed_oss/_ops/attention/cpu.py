@@ -24,7 +24,6 @@ from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes, integers
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
-from ..dropout import drop_threshold
 from ..head_starts import starts_early
 from ..product.matrix import MATRIX_H, TILES_H
 from ..product.tasks import ROW_UNIT, STRAGGLING, parts_of, share_of
@@ -46,7 +45,7 @@ class Attention(ctypes.Structure):
         *((name, _Heads) for name in ("query", "key", "value", "mask", "out")),
         ("extra", _Heads * 4),
         *integers("batches", "heads", "key_heads", "queries", "keys", "width", "value_width"),
-        *integers("causal", "drop_threshold", "parts", "block_queries", "workers"),
+        *integers("causal", "parts", "block_queries", "workers"),
         *((name, ctypes.c_double) for name in ("scale", "kept_scale")),
     )
 
@@ -62,7 +61,7 @@ class _Arguments(NamedTuple):
     key: Any
     value: Any
     mask: Any
-    seed: View | None
+    kept: View | None
     probability: float
     causal: bool
     scale: float | None
@@ -128,7 +127,7 @@ def _attention_routines(call: Call, cache: Cache) -> Offers:
 
 
 def prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
-    grad, query, key, value, mask, seed, probability, causal, scale = _Arguments.of(call)
+    grad, query, key, value, mask, kept, probability, causal, scale = _Arguments.of(call)
     # ATen's backward needs forward's logarithms, and may be the one chosen. Our op has none.
     others = [grad, *call.writes, None][:5] if grad else [*call.writes, None][:2]
     strides = [
@@ -147,10 +146,10 @@ def prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
         *strides[:5],
         tuple(strides[5:]),
         *(batches, heads, key_heads, queries, keys, width, value_width),
-        *(causal, drop_threshold(probability), *cut, workers),
+        *(causal, *cut, workers),
         *(width**-0.5 if scale is None else scale, 1 / (1 - probability)),
     )
-    tensors = routines.positions(call, query, key, value, mask, seed, *others)
+    tensors = routines.positions(call, query, key, value, mask, kept, *others)
     return in_passes([binary.pass_of("attention_backward" if grad else "attention", problem, *tensors)])
 
 

@@ -1,6 +1,6 @@
 """Attention on a CPU, where ATen's builds and saves every score: with dropout, a learned bias, or two widths.
 
-Our backward computes the weights again, so it saves nothing but its inputs.
+Our backward computes the weights again, so it saves nothing but its inputs, dropout's mask among them.
 """
 
 import math
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from agspeed_oss._compiler.lower.library_calls import leave_to_the_library
 
-from ..dropout import fresh_seed, seeded_mask
+from ..dropout import bernoulli_mask
 from ..registry import define, differentiate, is_narrow_on_a_cpu, replace_within, replaces
 
 
@@ -29,7 +29,7 @@ def _weights(
     query: Tensor,
     key: Tensor,
     mask: Tensor | None,
-    seed: Tensor | None,
+    kept: Tensor | None,
     probability: float,
     causal: bool,
     scale: float | None,
@@ -40,7 +40,7 @@ def _weights(
         scores += mask
     if causal:
         scores.masked_fill_(scores.new_ones(scores.shape[2:], dtype=torch.bool).triu(1), -torch.inf)
-    factors = 1.0 if seed is None else seeded_mask(scores, seed, probability) / (1 - probability)
+    factors = 1.0 if kept is None else kept / (1 - probability)
     return torch.ops.aten._safe_softmax(scores, -1), factors
 
 
@@ -76,7 +76,7 @@ def _fake_gradients(_grad: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]
 
 _ATTENTION = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, "
-    "Tensor? seed, float probability, bool causal, float? scale"
+    "Tensor? kept, float probability, bool causal, float? scale"
 )
 attention = define(
     f"attention({_ATTENTION}) -> Tensor",
@@ -140,8 +140,10 @@ def scaled_dot_product_attention(
         attn_mask = torch.zeros_like(attn_mask, dtype=dtype).masked_fill(~attn_mask, -math.inf)
     query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
     mask = None if attn_mask is None else attn_mask.to(dtype)
-    seed = fresh_seed(query.detach()) if dropout_p else None
-    return attention(query, key, value, mask, seed, float(dropout_p), bool(is_causal), scale).contiguous()
+    kept, scores = None, (*query.shape[:3], key.shape[2])
+    if dropout_p:  # ATen drops from contiguous weights in fp32
+        kept = bernoulli_mask(scores, [0, 1, 2, 3], 1 - dropout_p, torch.float32, device=query.device)
+    return attention(query, key, value, mask, kept, float(dropout_p), bool(is_causal), scale).contiguous()
 
 
 replace_within([F.multi_head_attention_forward], F.scaled_dot_product_attention)

@@ -18,6 +18,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from agspeed_oss import _torch
 from agspeed_oss._compiler.target import target_of
 
+from ..result_gradients import gradient_of_result
+
 aten = torch.ops.aten
 
 CHUNK_BYTES = 16 << 20
@@ -77,7 +79,7 @@ def _is_by_class(node: Node) -> bool:
         return keeps_order and _spans(node.all_input_nodes[0], _classes(node))
     if target is _SOFTMAX:
         return node.args[2] in last and node.meta["val"].element_size() <= 4
-    return target in _COPIES or torch.Tag.pointwise in getattr(target, "tags", ())
+    return target in (*_COPIES, gradient_of_result) or torch.Tag.pointwise in getattr(target, "tags", ())
 
 
 def _follows_softmax(node: Node) -> bool:

@@ -61,13 +61,12 @@ def batch_norm(
             running_var = _blend(running_var, variance * count / (count - 1), momentum)
     else:
         assert running_mean is not None and running_var is not None
-        variance, mean = widened(running_var), widened(running_mean)
+        # The mean is a copy, which backward can save and which is not the op's own input.
+        variance, mean = widened(running_var), widened(running_mean).clone()
     rstd = (variance + eps).rsqrt()
     scale = rstd if weight is None else rstd * weight
     output = _affine(wide - along_channels(mean, x.dim()), scale, bias).to(x.dtype)
-    # Copies, since in evaluation these would otherwise be the op's own inputs.
-    saved = (mean, rstd) if training else (mean.clone(), rstd)
-    return output, *saved, running_mean, running_var
+    return output, mean, rstd, running_mean, running_var
 
 
 @decomposes(aten.native_batch_norm_backward.default)

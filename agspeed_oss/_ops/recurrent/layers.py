@@ -204,7 +204,7 @@ def _register(cell: str) -> Callable[..., Any]:
 
     layers.__name__ = layers.__qualname__ = f"{cell}_layers"  # fx prints it by name
     _torch.capture_recurrent_op(_OPS[cell], if_covered)
-    return replaces(_OPS[cell], corrects_torch=True)(layers)
+    return replaces(_OPS[cell])(layers)
 
 
 tanh_layers, relu_layers, gru_layers, lstm_layers = map(_register, _OPS)

@@ -88,6 +88,9 @@ class Cpu(Target):
     def generator_state(self, device: torch.device) -> Tensor:
         return torch.get_rng_state()
 
+    def set_generator_state(self, device: torch.device, state: Tensor) -> None:
+        torch.set_rng_state(state)
+
     def private_draws(self, devices: Collection[torch.device]) -> Context:
         return draws.private_draws()  # a GPU's ops may draw here too
 

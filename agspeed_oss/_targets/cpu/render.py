@@ -42,7 +42,7 @@ _ELEMENT = {
     **{dtype: f"Number<{dtype}>" for dtype in (DType.I32, DType.I64, DType.F32, DType.F64)},
 }
 _INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "shift_right": ">>"},
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/"},
     **{"and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<="},
 }
 _PREFIX = {"neg": "-", "not": "~"}

@@ -92,13 +92,16 @@ class Gpu(Target):
     def recorder(self, device: torch.device) -> Recorder | None:
         return graphs.recorder(device)
 
-    def generator_state(self, device: torch.device) -> Tensor:
-        return torch.cuda.get_rng_state(device)
+    def generator_state(self, device: torch.device) -> Tensor | None:
+        return None if torch.cuda.is_current_stream_capturing() else torch.cuda.get_rng_state(device)
+
+    def set_generator_state(self, device: torch.device, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state, device)
 
     @contextlib.contextmanager
     def private_draws(self, devices: Collection[torch.device]) -> Iterator[None]:
         """A GPU's dropout takes no generator, so the process's is saved and restored."""
-        states = {device: self.generator_state(device) for device in devices}
+        states = {device: torch.cuda.get_rng_state(device) for device in devices}
         try:
             yield
         finally:

@@ -84,7 +84,7 @@ class TritonKernel:
             "enable_fp_fusion": False,  # with it, `x * s - max(x * s)` would not be 0 at the maximum
             "enable_reflect_ftz": False,  # NVIDIA's libdevice would flush denormals, which ATen keeps
             "debug": bool(kernel.checks),  # keeps device_assert
-            "sanitize_overflow": False,  # the dropout generator wraps around on purpose
+            "sanitize_overflow": False,  # integers wrap around, as ATen's do
         }
         return triton.compile(ASTSource(self.function, signature, constants, attributes), target, options)
 

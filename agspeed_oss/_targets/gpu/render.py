@@ -40,11 +40,11 @@ from agspeed_oss._targets.gpu.device import *
 _TYPES = {
     DType.BOOL: "tl.int1",
     **{DType.U8: "tl.uint8", DType.I8: "tl.int8", DType.I16: "tl.int16"},
-    **{DType.I32: "tl.int32", DType.U32: "tl.uint32", DType.I64: "tl.int64"},
+    **{DType.I32: "tl.int32", DType.I64: "tl.int64"},
     **{DType.F16: "tl.float16", DType.BF16: "tl.bfloat16", DType.F32: "tl.float32", DType.F64: "tl.float64"},
 }
 _TEMPLATES = {
-    **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "shift_right": "{} >> {}"},
+    **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}"},
     **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "not": "~{}"},
     **{"eq": "{} == {}", "ne": "{} != {}", "lt": "{} < {}", "le": "{} <= {}"},
     "neg": "{} * -1",  # Triton's own negation is 0 - x, which loses the sign of zero

@@ -1,0 +1,130 @@
+"""How a graph's differentiable results depend on each other and on its inputs, as autograd sees it.
+
+One node of autograd's graph has no inside. Yet a caller may ask for the gradient of one result by another,
+or differentiate each in a pass of its own. This is read off the graph that autograd builds during tracing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from operator import or_
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from agspeed_oss._ops.result_gradients import gradient_of_result
+from agspeed_oss._torch import engine
+from agspeed_oss._torch.engine import Edge
+
+Bits = int  # a set of small integers
+
+
+@dataclass(frozen=True)
+class Result:
+    """An output that has a history, or an input that has a new one."""
+
+    position: int  # among the graph's inputs, followed by its outputs
+    parents: tuple[int, ...]  # the results that its gradient reaches first
+    inputs: tuple[int, ...]  # the inputs that it reaches without passing a result
+    all_inputs: Bits
+    saving_nodes: Bits  # those below it in autograd's graph that hold tensors, which a backward pass frees
+
+
+@dataclass
+class Results:
+    """With fewer than two, there is nothing to know, and it lists none."""
+
+    results: list[Result] = field(default_factory=list)  # parents come first
+    inputs_below: list[Bits] = field(default_factory=list)  # for each saving node
+
+    def nodes_run(self, results: Iterable[Result], wanted_inputs: Bits) -> Bits:
+        """The saving nodes that eager passes on its way from those results to those inputs."""
+        leading_there = _bits(n for n, inputs in enumerate(self.inputs_below) if inputs & wanted_inputs)
+        return leading_there & reduce(or_, (result.saving_nodes for result in results), 0)
+
+
+def note_results(module: GraphModule) -> Results:
+    """The result is filled in when the module is traced. Its backward graph then marks their gradients."""
+    found, graph = Results(), module.graph
+    inputs, end = graph.find_nodes(op="placeholder"), graph.output_node()
+    before: list[Edge | None] = []
+
+    def note_inputs(*values: Any) -> None:
+        before[:] = map(engine.edge_of, values)
+
+    def note_outputs(*values: Any) -> None:
+        edges: dict[Edge, int] = {}
+        for position, edge in enumerate(map(engine.edge_of, values)):
+            if edge and edge not in before and values[position].grad_fn:
+                edges.setdefault(edge, position)
+        if len(edges) > 1:
+            vars(found).update(vars(_survey(edges, before)))
+            _mark_gradients([values[result.position] for result in found.results])
+        before.clear()
+
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        graph.call_function(note_inputs, tuple(inputs))
+    with graph.inserting_before(end):
+        graph.call_function(note_outputs, (*inputs, *end.args[0]))  # type: ignore[misc]
+    module.recompile()
+    return found
+
+
+def _mark_gradients(results: Sequence[Tensor]) -> None:
+    def mark(number: int, gradient: Tensor | None) -> Tensor | None:
+        is_plain = gradient is not None and gradient.layout is torch.strided
+        return gradient_of_result(gradient, number) if is_plain else None
+
+    if not any(map(is_traceable_wrapper_subclass, results)):
+        for number, result in enumerate(results):
+            result.register_hook(partial(mark, number))
+
+
+def _survey(positions: dict[Edge, int], input_edges: Sequence[Edge | None]) -> Results:
+    inputs = {edge: position for position, edge in enumerate(input_edges) if edge}
+    nodes = engine.nodes_in_order(positions, stops=inputs)
+    order = {node: number for number, node in enumerate(nodes)}
+    numbers = {edge: number for number, edge in enumerate(sorted(positions, key=lambda edge: order[edge[0]]))}
+    found, below = Results(), dict[Any, _Below]()
+    for node in nodes:
+        below[node] = here = _Below()
+        for edge in node.next_functions:
+            if edge in inputs:
+                here.inputs |= 1 << inputs[edge]
+                here.all_inputs |= 1 << inputs[edge]
+            elif further := below.get(edge[0]):
+                here.parents |= 1 << numbers[edge] if edge in numbers else further.parents
+                here.inputs |= 0 if edge in numbers else further.inputs
+                here.all_inputs |= further.all_inputs
+                here.saving_nodes |= further.saving_nodes
+        if engine.saves_tensors(node):
+            here.saving_nodes |= 1 << len(found.inputs_below)
+            found.inputs_below.append(here.all_inputs)
+    for edge in numbers:
+        its = below[edge[0]]
+        direct = _members(its.parents), _members(its.inputs)
+        found.results.append(Result(positions[edge], *direct, its.all_inputs, its.saving_nodes))
+    return found
+
+
+@dataclass
+class _Below:
+    """What `Result` says, for any node."""
+
+    parents: Bits = 0
+    inputs: Bits = 0
+    all_inputs: Bits = 0
+    saving_nodes: Bits = 0
+
+
+def _bits(members: Iterable[int]) -> Bits:
+    return sum(1 << member for member in members)
+
+
+def _members(bits: Bits) -> tuple[int, ...]:
+    return tuple(member for member in range(bits.bit_length()) if bits >> member & 1)

@@ -1,0 +1,59 @@
+"""Which of a graph's inputs eager's backward reads. The user is free to overwrite any other before backward.
+
+The partitioner would save such an input and recompute from it. No version counter shows a write through
+NumPy or `.data`, so forward must save a copy.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from agspeed_oss import _torch
+from agspeed_oss._ops.attention.op import attention_backward
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class SavedInputs:
+    """Inputs are known by the names of their nodes."""
+
+    memory: frozenset[str] = (
+        frozenset()
+    )  # eager saves the input or a view of it, and forward does not write it
+    objects: frozenset[str] = frozenset()  # it saves the tensor itself, and so follows `x.data = other`
+
+    @staticmethod
+    def of(joint: Graph, written: list[Node]) -> SavedInputs:
+        """Call this before equal nodes are merged, which would mix forward's with backward's."""
+        read = {
+            source for node in filter(_reads_as_eager_does, joint.nodes) for source in node.all_input_nodes
+        }
+        inputs = set(joint.find_nodes(op="placeholder")).difference(written)
+        memory = inputs.intersection(map(_torch.memory_owner, read))
+        return SavedInputs(*(frozenset(node.name for node in nodes) for nodes in (memory, inputs & read)))
+
+    def volatile_in(self, forward: Graph) -> set[str]:
+        return {node.name for node in forward.find_nodes(op="placeholder")} - self.memory
+
+
+def _reads_as_eager_does(node: Node) -> bool:
+    """A checkpoint runs its block again. Our attention saves operands that ATen's is done with."""
+    is_recomputed = node.meta.get("recompute") in (
+        CheckpointPolicy.PREFER_RECOMPUTE,
+        CheckpointPolicy.MUST_RECOMPUTE,
+    )
+    return (_torch.is_in_backward(node) or is_recomputed) and node.target is not attention_backward
+
+
+def save_frozen_statistics(joint: Graph) -> None:
+    """A BatchNorm in training mode may move them, unseen, before the backward of one in evaluation mode."""
+    for backward in joint.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default):
+        for statistic in backward.args[3:5]:
+            for reader in statistic.users if isinstance(statistic, Node) else ():
+                if not _torch.is_in_backward(reader) and reader.op != "output":
+                    reader.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)

@@ -1,0 +1,77 @@
+// What Python cannot see or change in autograd's graph. `_torch/engine.py` says what each op is for.
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
+#include <torch/library.h>
+
+#include <unordered_set>
+
+namespace agspeed {
+namespace {
+
+using namespace torch::autograd;
+
+void adopt_history(const at::Tensor& tensor, const at::Tensor& source) {
+  impl::set_gradient_edge(tensor, impl::gradient_edge(source));
+}
+
+void adopt_edge(const at::Tensor& tensor, int64_t edge) {
+  impl::set_gradient_edge(tensor, get_current_node()->next_edges().at(edge));
+}
+
+std::vector<int64_t> skipped_edges() {
+  const auto node = get_current_node();
+  std::vector<int64_t> skipped;
+  for (size_t edge = 0; edge < node->num_outputs(); ++edge) {
+    if (node->should_compute_output(edge) && !node->task_should_compute_output(edge)) {
+      skipped.push_back(edge);
+    }
+  }
+  return skipped;
+}
+
+bool is_watched(Node& node) {
+  if (const auto* task = get_current_graph_task_exec_info()) {
+    if (const auto found = task->find(&node); found != task->end() && found->second.captures_) {
+      return true;
+    }
+  }
+  return !(node.tensor_pre_hooks().empty() && node.retains_grad_hooks().empty() && node.pre_hooks().empty() &&
+           node.post_hooks().empty());
+}
+
+bool leads_to_a_watched_node(int64_t first_edge, int64_t oldest) {
+  const auto current = get_current_node();
+  std::vector<Node*> pending;
+  std::unordered_set<Node*> seen;
+  const auto follow = [&](const Node& node, size_t first) {
+    for (size_t edge = first; edge < node.num_outputs(); ++edge) {
+      Node* const next = node.next_edge(edge).function.get();
+      if (next && next->sequence_nr() >= uint64_t(oldest) && next->sequence_nr() < current->sequence_nr() &&
+          seen.insert(next).second) {
+        pending.push_back(next);
+      }
+    }
+  };
+  for (follow(*current, first_edge); !pending.empty();) {
+    Node& node = *pending.back();
+    if (is_watched(node)) {
+      return true;
+    }
+    pending.pop_back();
+    follow(node, 0);
+  }
+  return false;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(agspeed, m) {
+  m.def("adopt_history(Tensor tensor, Tensor source) -> ()", adopt_history);
+  m.def("adopt_edge(Tensor tensor, int edge) -> ()", adopt_edge);
+  m.def("skipped_edges() -> int[]", skipped_edges);
+  m.def("leads_to_a_watched_node(int first_edge, int oldest) -> bool", leads_to_a_watched_node);
+}
+
+}  // namespace agspeed

@@ -1,0 +1,217 @@
+"""A graph's results feed each other, and are differentiated apart, as they are in eager."""
+
+import copy
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Net, kernel_names
+from torch import nn
+from torch.autograd import grad
+from torch.utils.checkpoint import checkpoint
+
+from agspeed_oss import optimize
+from agspeed_oss._frontend.optimize import record_of
+
+assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-9)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.sin()
+
+    @staticmethod
+    def backward(_, gradient):
+        return -gradient
+
+
+def chain(net, x):
+    first = F.dropout(net.a(x).tanh(), 0.3)
+    second = net.b(first).sin() + first
+    return first, second, net.c(second).square().mean()
+
+
+def out_of_order(net, x):
+    first, second, loss = chain(net, x)
+    return second, loss, first
+
+
+def in_place(net, x):
+    first = net.a(x)
+    early = first * 2
+    first.sigmoid_()
+    return first, net.b(first) * early
+
+
+def views(net, x):
+    hidden = net.a(x[None])
+    return hidden, hidden[:, 0], net.b(hidden).sin()
+
+
+def halves(net, x):
+    mean, spread = net.a(x).chunk(2, 1)
+    return mean, spread, (mean + spread.exp() * torch.randn_like(mean)).sin()
+
+
+def custom_function(net, x):
+    first = net.a(x).tanh()
+    return first, net.b(Reversed.apply(first))
+
+
+def checkpointed(net, x):
+    first = checkpoint(lambda x: F.dropout(net.a(x).tanh(), 0.2), x, use_reentrant=False)
+    return first, checkpoint(lambda x: net.b(x).sin(), first, use_reentrant=False)
+
+
+def written_after_a_break(net, x):
+    first = net.a(x)
+    torch._dynamo.graph_break()
+    return first, net.b(F.silu(first, inplace=True)).sin()
+
+
+def twins(forward):
+    eager = Net(forward, **{name: nn.Linear(6, 6) for name in "abc"}).double()
+    return optimize(copy.deepcopy(eager), backend="cpp", strict=True), eager
+
+
+def loss_of(results):
+    return sum((result * (n + 1)).cos().sum() for n, result in enumerate(results))
+
+
+def usual(results):
+    loss_of(results).backward()
+
+
+def asked_for(results):
+    return grad(loss_of(results), results)
+
+
+def retained(results):
+    results[0].retain_grad()
+    loss_of(results[1:]).backward()
+    return results[0].grad
+
+
+def hooked(results):
+    results[0].register_hook(lambda gradient: -gradient.clamp(-0.1, 0.1))
+    usual(results)
+
+
+def penalised(results):
+    (slope,) = grad(loss_of(results), results[0], create_graph=True)
+    (curvature,) = grad(slope.square().sum(), results[0], retain_graph=True)
+    slope.square().sum().backward()
+    return slope, curvature
+
+
+def outcome(model, use, call=lambda model, x: model(x)):
+    torch.manual_seed(1)
+    model.zero_grad()
+    x = torch.randn(5, 6, dtype=torch.float64, requires_grad=True)
+    found = use(call(model, x))
+    return found, x.grad, [p.grad for p in model.parameters()], torch.get_rng_state()
+
+
+def reruns(model):
+    return sum(graph.reruns for graph in record_of(model).graphs)
+
+
+COMPILED_THROUGHOUT = [chain, out_of_order, in_place, halves, checkpointed, written_after_a_break]
+
+
+@pytest.mark.parametrize("forward", [*COMPILED_THROUGHOUT, views, custom_function])
+def test_the_gradient_of_a_result_that_feeds_others(forward):
+    ours, eager = twins(forward)
+    for use in usual, usual, asked_for, usual, retained, usual, hooked, usual:
+        assert_close(outcome(ours, use), outcome(eager, use), msg=f"{use.__name__}: ".__add__)
+    assert (reruns(ours) == 0) == (forward in COMPILED_THROUGHOUT) and kernel_names(ours)
+    assert_close(outcome(ours, penalised), outcome(eager, penalised))
+
+
+def test_the_usual_pass_is_one_program():
+    ours, _ = twins(chain)
+    outcome(ours, lambda results: results[-1].backward())
+    assert [program.direction for program in record_of(ours).programs_in_use] == ["forward", "backward"]
+
+
+def test_a_hook_under_a_checkpoint_around_the_model():
+    around = partial(checkpoint, use_reentrant=False)
+    assert_close(*(outcome(model, hooked, around) for model in twins(chain)))
+
+
+def test_a_hook_outlives_its_tensor():
+    def use(results):
+        results[0].register_hook(torch.neg)
+        loss = results[-1]
+        results.clear()
+        loss.backward()
+
+    assert_close(*(outcome(model, use, lambda model, x: list(model(x))) for model in twins(chain)))
+
+
+def test_a_vectorised_jacobian_by_a_result():
+    def use(results):
+        rows = torch.eye(30, dtype=torch.float64).view(30, 5, 6)
+        return grad(results[1], results[0], rows, is_grads_batched=True)
+
+    assert_close(*(outcome(model, use) for model in twins(in_place)))
+
+
+def test_results_that_share_memory_are_written_to():
+    def use(results):
+        results[0].mul_(2)
+        results[1].add_(1)
+        usual(results)
+
+    ours, eager = twins(lambda net, x: (hidden := net.a(x), hidden[:, 0]))
+    assert_close(outcome(ours, use), outcome(eager, use))
+
+
+def heads(net, x):
+    return net.a(x).tanh(), F.dropout(net.b(x).sin(), 0.5)
+
+
+def test_independent_heads_with_an_update_between_their_passes():
+    def in_turn(model):
+        def use(results):
+            results[0].sum().backward()
+            torch.optim.SGD(model.a.parameters(), 0.1).step()
+            results[1].sum().backward()
+            with pytest.raises(RuntimeError, match="a second time"):
+                results[1].sum().backward()
+
+        return [outcome(model, use) for _ in range(3)]
+
+    ours, eager = twins(heads)
+    assert_close(in_turn(ours), in_turn(eager))
+    assert reruns(ours)
+
+
+def test_heads_on_one_trunk_can_be_differentiated_only_where_it_is_not_needed():
+    found = []
+    for model in twins(lambda net, x: heads(net, net.c(x).exp())):
+        first, second = model(torch.ones(5, 6, dtype=torch.float64))
+        second.sum().backward()
+        found.append(grad(first.sum(), model.a.weight, retain_graph=True))
+        with pytest.raises(RuntimeError, match="a second time"):
+            first.sum().backward()
+    assert_close(*found)
+
+
+def test_an_unused_head_beside_a_custom_function_gets_no_gradient():
+    for model in twins(lambda net, x: (Reversed.apply(net.a(x)), net.b(x))):
+        outcome(model, lambda results: results[0].sum().backward())
+        assert model.b.weight.grad is None and model.a.weight.grad.any()
+
+
+def test_a_loss_that_is_kept_holds_no_input():
+    ours, _ = twins(lambda net, x: (net.a(x).square().sum(), net.b(x).tanh()))
+    for _ in range(2):
+        loss, unused = ours(x := torch.ones(5, 6, dtype=torch.float64))
+        loss.backward()
+        memory = weakref.ref(x.untyped_storage())
+        del x, unused
+    assert memory() is None
