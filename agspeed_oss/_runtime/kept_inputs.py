@@ -66,8 +66,9 @@ class Keeper:
             for n in self._passing
             if n not in written and not (self._nodes and self._nodes[n].name in saved_by_eager)
         ]
-        # Data may be refilled through NumPy, which no version shows.
-        self._copied |= {n for n in unsaved if inputs[n].is_leaf and _bytes(inputs[n]) <= allowance}
+        # Data on the host may be refilled through NumPy, which no version shows.
+        data = (n for n in unsaved if inputs[n].is_leaf and inputs[n].is_cpu)
+        self._copied |= {n for n in data if _bytes(inputs[n]) <= allowance}
         self._suspects = [n for n in unsaved if n not in self._copied]
 
         nodes = forward.graph.nodes
