@@ -23,6 +23,7 @@ from agspeed_oss._ops.draws import is_a_draw
 # An input is cheap to copy up to the larger of these.
 LEAST_ALLOWANCE = 4 << 20  # bytes
 SHARE_OF_SAVED = 1 / 16
+SAMPLES = 256  # of larger data, which show whether it was refilled
 
 States = dict[torch.device, Tensor | None]
 
@@ -31,6 +32,7 @@ States = dict[torch.device, Tensor | None]
 class Kept:
     inputs: list[Any]
     versions: Sequence[int]
+    samples: dict[int, Tensor]
     generators_before: States
     generators_after: States
     holder: Any = None  # under hooks on saved tensors, it has the inputs that belong to no module
@@ -67,8 +69,9 @@ class Keeper:
             if n not in written and not (self._nodes and self._nodes[n].name in saved_by_eager)
         ]
         # Data on the host may be refilled through NumPy, which no version shows.
-        data = (n for n in unsaved if inputs[n].is_leaf and inputs[n].is_cpu)
+        data = [n for n in unsaved if inputs[n].is_leaf and inputs[n].is_cpu and self._nodes]
         self._copied |= {n for n in data if _bytes(inputs[n]) <= allowance}
+        self._sampled = [n for n in data if n not in self._copied and inputs[n].layout is torch.strided]
         self._suspects = [n for n in unsaved if n not in self._copied]
 
         nodes = forward.graph.nodes
@@ -83,6 +86,7 @@ class Keeper:
         for n in self._copied:
             kept[n] = kept[n].clone()
         versions = _torch.versions_of([kept[n] for n in self._tensors])
+        samples = {} if is_hooked else {n: _sample(kept[n]) for n in self._sampled}
         holder = None
         if is_hooked and self._passing:  # a checkpoint, or offloading, must see every activation that is kept
             with torch.enable_grad():
@@ -90,7 +94,7 @@ class Keeper:
                 holder = _Holder.apply(anchor, *(kept[n] for n in self._passing))
             for n in self._passing:
                 kept[n] = None
-        return Kept(kept, versions, self.generator_states(), {}, holder)
+        return Kept(kept, versions, samples, self.generator_states(), {}, holder)
 
     def generator_states(self) -> States:
         return {device: target_of(device).generator_state(device) for device in self._devices}
@@ -126,8 +130,15 @@ class Keeper:
 
     def _changed(self, kept: Kept, among: Sequence[int]) -> list[int]:
         before = dict(zip(self._tensors, kept.versions, strict=True))
+        refilled = {n for n, sample in kept.samples.items() if not sample.equal(_sample(kept.inputs[n]))}
         now = _torch.versions_of([kept.inputs[n] for n in among])
-        return [n for n, version in zip(among, now, strict=True) if version != before[n]]
+        return [n for n, version in zip(among, now, strict=True) if version != before[n] or n in refilled]
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """As bytes, so that a NaN equals itself."""
+    places = torch.arange(0, tensor.numel(), tensor.numel() // SAMPLES | 1, device="cpu")
+    return tensor.take(places).view(torch.uint8)
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -283,7 +283,10 @@ def test_a_late_penalty_needs_an_input_that_nobody_holds(monkeypatch):
     assert_close(grad(out.sum(), x)[0], 2 - 2 * out**2)
 
 
-def test_a_late_penalty_after_the_input_was_overwritten():
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_late_penalty_after_the_input_was_overwritten(is_large, monkeypatch):
+    monkeypatch.setattr(kept_inputs, "LEAST_ALLOWANCE", 0 if is_large else 1 << 20)
+
     def slopes(model):
         x, data = torch.ones(8, 37, requires_grad=True), torch.zeros(8, 37)
         for is_late in False, False, True:
