@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterator
 
 import torch
+
+from .patches import Patch
+
+_CLEANUP = Patch(
+    "quiet exit",
+    loss="Python may print an ignored exception of Dynamo's as it exits",
+    needs=("torch._dynamo.utils:CleanupManager.instance.clear",),
+)
 
 
 def recompile_limit() -> int:
@@ -39,6 +49,13 @@ def old_objects_frozen() -> Iterator[None]:
     finally:
         gc.collect()  # of new objects only. Tracing leaves cycles that hold the model.
         gc.unfreeze()
+
+
+@functools.cache
+def exit_quietly() -> None:
+    """Dynamo tidies up after each code object that dies, and fails once Python has emptied its modules."""
+    if not _CLEANUP.obstacle:
+        atexit.register(torch._dynamo.utils.CleanupManager.instance.clear)
 
 
 def summary(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import inspect
@@ -27,13 +28,16 @@ from . import (
     changing_floats,
     changing_sizes,
     eager_layers,
+    global_scopes,
     haste,
+    missing_guards,
     needless_breaks,
     passed_along,
+    python_draws,
     recurrent_layers,
     stand_ins,
 )
-from .dynamo import old_objects_frozen, recompile_limit, summary
+from .dynamo import exit_quietly, old_objects_frozen, recompile_limit, summary
 from .imports import imports_uninterrupted
 from .node_watch import NodeWatch
 from .patches import Patch
@@ -79,8 +83,17 @@ _NO_ADVICE = Patch(
         )
     },
 )
-_WHILE_TRACING = (
+_VITAL = (
+    _FRAME_HOOK,
     _GUARDS,
+    missing_guards.MODULE_CALLS,
+    global_scopes.OWN_GLOBALS,
+    python_draws.LEFT_TO_PYTHON,
+)
+_WHILE_TRACING = (
+    *_VITAL,
+    missing_guards.ENVIRONMENT,
+    python_draws.SEEDED_IN_PYTHON,
     _RECOMPILE_LIMIT,
     _UNMARKED,
     _NO_ADVICE,
@@ -137,12 +150,13 @@ def capture(backend: Backend, listener: Listener, most_nodes: int, steps: Transc
     """
     caller = _new_caller()
     try:
-        _FRAME_HOOK.require()
-        _GUARDS.require()
+        for patch in _VITAL:
+            patch.require()
     except CompileError as error:
         listener.suspect("the whole model", str(error))
         return caller
 
+    exit_quietly()
     frames = _Frames(caller.__code__, backend, listener, most_nodes, steps)
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     with argument_checks.left_on():
@@ -190,7 +204,8 @@ class _Frames:
             return self._convert_layer(layer, frame, trace)
         if torch._dynamo.trace_rules.check(code):  # torch's own, which Dynamo will decline at once
             return trace()
-        return self._convert(frame, trace)
+        with imports_uninterrupted():
+            return self._convert(frame, trace)
 
     def compile_graph(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         self._steps.review(module)
@@ -200,6 +215,7 @@ class _Frames:
         module.meta["is_the_whole_call"] = code is self._root and ends_the_frame
         if not module.meta["is_the_whole_call"]:
             module.meta["fragment"] = fragment
+        messages = needless_breaks.messages_amid(module.graph)
         graph = self._backend(module, inputs)
         # What follows a break, or what the frame is given to call, may be worth more than this graph.
         if fragment.is_given_up and ends_the_frame and not has_callables:
@@ -208,7 +224,7 @@ class _Frames:
             self._fruitful.discard(code)
         elif does_work:
             self._fruitful.add(code)
-        return graph
+        return needless_breaks.logging_on_error(graph, messages) if messages else graph
 
     def _convert_layer(self, layer: torch.nn.Module, frame: Any, trace: Callable[[], Any]) -> Any:
         is_container = isinstance(layer, torch.nn.Sequential)  # its layers will answer for themselves
@@ -216,7 +232,7 @@ class _Frames:
             if is_at_a_break := not is_container and eager_layers.broke_the_graph(layer, frame, self._breaks):
                 converted = trace()
             else:
-                with eager_layers.COMPILED_ALONE.applied(frame.f_code):
+                with imports_uninterrupted(), eager_layers.COMPILED_ALONE.applied(frame.f_code):
                     converted = self._convert(frame, trace)
             if converted.guarded_code is not None:
                 return converted
@@ -237,13 +253,7 @@ class _Frames:
         limit_hit: Any = () if _RECOMPILE_LIMIT.obstacle else torch._dynamo.exc.FailOnRecompileLimitHit
         known_breaks = len(torch._dynamo.utils.graph_break_reasons)
         try:
-            with (
-                listener.tracing(),
-                imports_uninterrupted(),
-                _patched(listener),
-                watch.watching(),
-                old_objects_frozen(),
-            ):
+            with listener.tracing(), _patched(listener), watch.watching(), old_objects_frozen():
                 converted = self._steps.convert(trace)
             self._traces[code] += converted.guarded_code is not None
             return converted
@@ -282,13 +292,16 @@ def _give_up(action: str, *, for_good: bool, callees: str | None = None) -> Any:
 
 
 def _new_caller() -> Callable[..., Any]:
-    """Dynamo keeps graphs, recompile counts and seen sizes by code object, and skips torch.nn's."""
+    """Dynamo keeps graphs, recompile counts and seen sizes by code object, and skips torch.nn's.
+
+    It stores what a graph refers to in the frame's globals, so each caller has its own of those too.
+    """
 
     def entry(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     code = entry.__code__.replace(co_name=f"forward_{next(_caller_numbers)}")
-    return FunctionType(code, entry.__globals__)
+    return FunctionType(code, {"__name__": __name__, "__builtins__": vars(builtins)})
 
 
 def _does_work(module: GraphModule) -> bool:
@@ -299,9 +312,7 @@ def _does_work(module: GraphModule) -> bool:
 
 
 def _ends_the_frame(module: GraphModule) -> bool:
-    """And nothing comes before it: Dynamo draws Python's random numbers ahead of the graph."""
-    output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
-    return not (module.compile_subgraph_reason.graph_break or output.random_calls)  # type: ignore[union-attr]
+    return not module.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
 
 
 def _plain_cause(failed_guard: str) -> str:

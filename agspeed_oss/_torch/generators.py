@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import random
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -65,7 +63,7 @@ def never_rewound_by_tracing() -> Iterator[None]:
         if not _GENERATORS.obstacle:
             stack.enter_context(state_kept_in_a_copy())
             if not _RESTORE_IN_PYTHON.is_needed:
-                stack.callback(_skip_restore_after_return)
+                stack.enter_context(_pythons_draws_kept())
         yield
 
 
@@ -78,41 +76,26 @@ def _without_setstate(module: Any) -> Any:
     return SimpleNamespace(**vars(module) | {"setstate": _except_on_this_thread(module.setstate)})
 
 
-def _with_examples_drawn_elsewhere(trace_call: Callable[..., Any]) -> Callable[..., Any]:
-    """To trace `random.random()`, Dynamo calls it for an example, and keeps it to call in every step."""
-
-    def trace(translator: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        name = getattr(function, "__name__", "")
-        if getattr(random, name, None) is not function:
-            return trace_call(translator, function, *args, **kwargs)
-        source = random.Random(0)
-        try:
-            return trace_call(translator, lambda *a, **k: getattr(source, name)(*a, **k), *args, **kwargs)
-        finally:
-            source = random  # type: ignore[assignment]
-
-    return trace
+@contextlib.contextmanager
+def _pythons_draws_kept() -> Iterator[None]:
+    """Dynamo's C++ calls `random.setstate` after its callback. If anybody has drawn, we skip that call."""
+    before = random.getstate()
+    try:
+        yield
+    finally:
+        if random.getstate() != before:
+            _skip_next_setstate()
 
 
-def _skip_restore_after_return() -> None:
-    """Dynamo's C++ calls `random.setstate` once its callback has returned. We skip that one call.
-
-    It seems to come from a frame that is on the stack now, and has not moved on. No call of the user's does.
-    """
-
-    def place(frame: FrameType) -> tuple[int, int, int]:
-        return id(frame), id(frame.f_code), frame.f_lasti  # code that Dynamo wrote may have no hash
-
-    waiting = {place(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
-    stock = getattr(random.setstate, "stock", random.setstate)
+def _skip_next_setstate() -> None:
+    tracer, stock = threading.get_ident(), random.setstate
 
     def setstate(state: Any) -> None:
-        if place(sys._getframe(1)) in waiting:
+        if threading.get_ident() == tracer:
             vars(random)["setstate"] = stock
         else:
             stock(state)
 
-    vars(setstate)["stock"] = stock
     vars(random)["setstate"] = setstate
 
 
@@ -120,10 +103,7 @@ _LOSS = "code that is first met while other threads exist runs eagerly, lest the
 _GENERATORS = Patch(
     "generators",
     loss=_LOSS,
-    wraps={
-        "torch.cuda.random:_lazy_call": _except_on_this_thread,
-        "torch._dynamo.variables.user_defined:call_random_fn(tx, fn)": _with_examples_drawn_elsewhere,
-    },
+    wraps={"torch.cuda.random:_lazy_call": _except_on_this_thread},
     needs=("torch.random:default_generator",),
 )
 _RESTORE_IN_PYTHON = Patch(

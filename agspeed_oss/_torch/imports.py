@@ -47,7 +47,7 @@ class _Stretch:
     current: ClassVar[_Stretch | None] = None
 
     def __init__(self) -> None:
-        self._handlers: dict[int, partial[None]] = {}
+        self._handlers: dict[int, Any] = {}
         self._enclosing: set[FrameType] = set()
         self._pending: dict[int, Handler] = {}
         self._error: BaseException | None = None
@@ -64,8 +64,9 @@ class _Stretch:
         _Stretch.current = None
         self._stop_watching()
         for number, ours in self._handlers.items():
+            stock = ours.args[0]
             if signal.getsignal(number) is ours:  # a handler may have installed another
-                signal.signal(number, ours.args[0])
+                signal.signal(number, stock)
         self._handlers, self._enclosing = {}, set()
         with contextlib.suppress(_Interruption):
             self._run_handlers(sys._getframe(1))

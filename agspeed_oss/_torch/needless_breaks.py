@@ -5,6 +5,7 @@ Hugging Face models do both in every step. The patches hold only while one of ou
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,9 +19,48 @@ _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 _SEES_GRADIENTS = ("hook", "autograd", "backward", "retain_grad", "function grad ")
 
 
+def messages_amid(graph: Graph) -> list[Callable[[], None]]:
+    """The logger calls that were put off in the graph that was just traced, except those at its end."""
+    if LOGGING.obstacle:
+        return []
+    tx: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    calls = [call.value for call, _ in tx.debug_locals if hasattr(call.value, "earlier_ops")]
+    return [call for call in calls if call.earlier_ops < _count_ops(graph)]
+
+
+def logging_on_error(run: Callable[..., Any], messages: list[Callable[[], None]]) -> Callable[..., Any]:
+    """A graph does not say which of its ops failed. A message too many is better than a lost one."""
+
+    def run_or_log(*inputs: Any) -> Any:
+        try:
+            return run(*inputs)
+        except (IndexError, RuntimeError, ValueError):
+            for message in messages:
+                message()
+            raise
+
+    return run_or_log
+
+
+def _count_ops(graph: Graph) -> int:
+    return sum(node.op.startswith("call_") for node in graph.nodes)
+
+
+def _logger_call(tx: Any, logger: logging.Logger, method: str, args: list[Any]) -> Callable[[], None]:
+    """The call's record names the file, the function and the line that Dynamo is tracing."""
+    call: Any = lambda: getattr(logger, method)(*args)  # noqa: E731
+    call.__code__ = call.__code__.replace(
+        co_filename=tx.f_code.co_filename, co_name=tx.f_code.co_name, co_firstlineno=tx.lineno
+    )
+    torch._dynamo.eval_frame.skip_code(call.__code__)
+    call.earlier_ops = _count_ops(tx.output.root_tracer.graph)
+    return call
+
+
 def _deferring_messages(stock: Callable[..., Any]) -> Callable[..., Any]:
     """A constant message is logged when the graph has run."""
-    from torch._dynamo.source import AttrSource
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import GlobalSource
     from torch._dynamo.variables import ConstantVariable
     from torch._dynamo.variables.misc import DebuggingVariable
 
@@ -29,8 +69,10 @@ def _deferring_messages(stock: Callable[..., Any]) -> Callable[..., Any]:
         is_constant = not kwargs and all(isinstance(arg, ConstantVariable) for arg in args)
         if not (is_message and is_constant and logger.source):
             return stock(logger, tx, name, args, kwargs, *more, **named)
-        method = DebuggingVariable(getattr(logger.value, name), source=AttrSource(logger.source, name))
-        tx.output.root_tx.debug_locals.append((method, list(args)))
+        install_guard(logger.source.make_guard(GuardBuilder.ID_MATCH))
+        call = _logger_call(tx, logger.value, name, [arg.as_python_constant() for arg in args])
+        source = GlobalSource(tx.output.install_global("__logger_call", call))
+        tx.output.root_tx.debug_locals.append((DebuggingVariable(call, source=source), []))
         return ConstantVariable.create(None)
 
     return call_method
@@ -63,7 +105,10 @@ LOGGING = Patch(
     needs=(
         "torch._dynamo.variables.misc:DebuggingVariable(value)",
         "torch._dynamo.variables:ConstantVariable.create(value)",
-        "torch._dynamo.source:AttrSource(base, member)",
+        "torch._dynamo.eval_frame:skip_code",
+        "torch._dynamo.guards:install_guard",
+        "torch._dynamo.output_graph:OutputGraph.install_global(self, prefix, value)",
+        "torch._dynamo.source:GlobalSource(global_name)",
     ),
 )
 UNOBSERVED_LEAVES = Patch(

@@ -21,7 +21,14 @@ from agspeed_oss._torch import patches
 from agspeed_oss._trace import tracing
 
 PATCHES = {patch.name: patch for patch in patches.PATCHES if patch.is_needed}
-VITAL = ("frame hook", "guards", "forward and backward graphs")
+VITAL = (
+    "frame hook",
+    "guards",
+    "guards of module calls",
+    "globals",
+    "draws in Python",
+    "forward and backward graphs",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -69,3 +69,22 @@ def test_a_forked_child_trains(tmp_path):
 
 def test_neither_ctrl_c_nor_exit_waits_for_a_compiler(tmp_path):
     assert play(interrupt_a_compiler_that_never_ends, tmp_path) == 0
+
+
+# The last lines force what is otherwise chance: Dynamo's code objects die just after its module is emptied.
+TRAINING = """
+import os, sys, torch, agspeed_oss
+
+model = agspeed_oss.optimize(torch.nn.Linear(8, 8), backend="cpp", strict=True)
+model(torch.randn(4, 8))
+sys.kept, utils = os, torch._dynamo.utils
+os.kept = utils, [code() for code in utils.CleanupManager.instance.refs.values()]
+assert os.kept[1]
+del utils
+torch.compiler.reset()
+"""
+
+
+def test_python_exits_without_a_traceback():
+    ran = subprocess.run([sys.executable, "-c", TRAINING], capture_output=True, text=True, check=True)
+    assert "Exception ignored" not in ran.stderr
