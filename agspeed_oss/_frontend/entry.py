@@ -18,7 +18,6 @@ from . import graph
 from .evaluation import Evaluation
 from .routing import Route, Router, tensors_in
 from .session import Session, this_thread
-from .step import LeftToEager
 from .varying_sizes import padded_lengths
 
 
@@ -57,6 +56,7 @@ class Entry:
         self._shortcuts: _torch.Shortcuts | None = None
         self._graphs_in_shortcuts = 0
         self._note_while_tracing = _torch.run_while_tracing(session.bypass.note_reached)
+        session.steps.eager_frames.context = session.all_eager
 
     @property
     def plain(self) -> Callable[..., Any]:
@@ -89,14 +89,10 @@ class Entry:
             return self.plain(*args, **kwargs)
         try:
             return self._optimized(args, kwargs)
-        except LeftToEager:
-            pass  # so that an error of eager's is not chained to it
         except RuntimeError as error:
             if _torch.is_a_failed_argument_check(error):
                 raise ValueError(str(error)) from None
             raise
-        with session.all_eager():
-            return self.plain(*args, **kwargs)
 
     def _optimized(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session = self.session
@@ -123,6 +119,7 @@ class Entry:
 
         record, start = session.record, time.perf_counter()
         compiled_calls, graphs = session.compiled_calls, len(record.graphs)
+        eager_frames = session.steps.eager_frames.count
         session.suspected.clear()
         try:
             result = self._under_dynamo()(self.plain, *args, **kwargs)
@@ -132,7 +129,11 @@ class Entry:
         session.confirm_suspicions()
         if not record.graphs and not record.fallbacks:
             session.fall_back(self.__name__, "Dynamo captured no graph; TORCH_LOGS=graph_breaks shows why")
-        elif session.compiled_calls == compiled_calls and any(g.eager_because for g in record.graphs):
+        elif (
+            session.compiled_calls == compiled_calls
+            and session.steps.eager_frames.count == eager_frames
+            and any(g.eager_because for g in record.graphs)
+        ):
             self._router.note_faster_in_eager(model, args, kwargs)
         session.announce_if_tuned()
         if self._graphs_in_shortcuts != len(record.graphs) and record.tuning_done and not _torch.under_ddp():

@@ -35,10 +35,6 @@ MOST_SITUATIONS = 32
 _KEEPS_CHANGING = "its shapes or its optimizer's settings keep changing"
 
 
-class LeftToEager(Exception):
-    """Nothing of this call has happened yet, so the user's own function can take it."""
-
-
 class _NotOneProgram(Exception):
     pass
 
@@ -48,7 +44,6 @@ class Step:
         _extension.load(session.cache)
         _torch.pass_floats_as_tensors(module)
         self._session, self._record, self._module = session, record, module
-        self._eager = _torch.as_in_eager(module)
         self._programs = defaultdict[Hashable, list[StepProgram]](list)  # by their settings
         self._seen = defaultdict[Hashable, list[Pattern]](list)
         self._is_taken_apart, record.is_a_step = False, True
@@ -59,14 +54,18 @@ class Step:
             self._take_apart(str(error))
 
     def call(self, *inputs: Any) -> Any:
+        """`NotImplemented` says that nothing has changed, and has the user's own code take the call."""
         self._record.calls += 1
-        is_eager = self._is_taken_apart or _torch.step_is_watched()
-        if not is_eager and (results := self._as_one_program(Reading(self._transcript, inputs))) is not None:
-            self._session.compiled_calls += 1
-            return results
-        if self._module.meta.get("is_the_whole_call"):
-            raise LeftToEager
-        return _torch.run_eagerly(self._eager, inputs)
+        if self._is_taken_apart or _torch.step_is_watched():
+            return NotImplemented
+        try:
+            reading = Reading(self._transcript, inputs)
+        except ArithmeticError:  # in the step's arithmetic on Python's numbers
+            return NotImplemented
+        if (results := self._as_one_program(reading)) is None:
+            return NotImplemented
+        self._session.compiled_calls += 1
+        return results
 
     def _as_one_program(self, reading: Reading) -> list[Any] | None:
         programs = self._programs[reading.settings]

@@ -2,26 +2,70 @@
 
 torch's optimizers do arithmetic on a learning rate and on `step.item()`, and pass the result as `alpha`.
 Under this mode the very same code is traced, and none of those values is fixed in the graph.
+
+A tensor differs from a number in most ops: it is another kind of index, and it takes part in type promotion.
+So `operand_dtype` and `fill_dtype` list the uses that we model, and every other one is refused.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+# Ops go by their bare names, which are the same for a function, a method and an operator.
+_RING = {"add", "sub", "mul"}
+_QUOTIENTS = {"div", "truediv", "true_divide"}
+_ARITHMETIC = _RING | _QUOTIENTS | {"pow"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_BLENDS = {"addcmul", "addcdiv", "lerp"}
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}  # of the second operand
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_FILLS = (torch.tensor, torch.as_tensor, torch.scalar_tensor)
+FILLS = {fill.__name__: fill for fill in (torch.tensor, torch.as_tensor, torch.scalar_tensor)}
+
+_WIDE, _NARROW = (torch.float32, torch.float64), (torch.float16, torch.bfloat16)
+_LARGEST_INTEGER = 2**53  # all numbers travel as doubles
+
+
+def bare_name(op: Any) -> str:
+    """It is `add` for `add_`, `__radd__` and `iadd` alike."""
+    name = getattr(op, "__name__", str(op)).strip("_")
+    return name[1:] if name[:1] in "ir" and name[1:] in _ARITHMETIC else name
+
+
+def operand_dtype(
+    name: str, tensors: Sequence[Tensor], is_float: bool, options: Mapping[str, Any]
+) -> torch.dtype | None:
+    """The dtype in which the op combines a number with these tensors, if we model that."""
+    if len({tensor.dtype for tensor in tensors}) != 1 or not options.keys() <= {_FACTORS.get(name)}:
+        return None
+    dtype = tensors[0].dtype
+    if not (dtype.is_floating_point or dtype.is_complex) and (is_float or name in _QUOTIENTS):
+        return torch.get_default_dtype() if name in _ARITHMETIC | _COMPARISONS and not options else None
+    if dtype in _WIDE and name in _ARITHMETIC | _BLENDS | _COMPARISONS:
+        return dtype
+    if dtype in _NARROW and name in _ARITHMETIC | _BLENDS:
+        return torch.float32
+    return dtype if dtype is torch.int64 and name in _RING | _COMPARISONS else None
+
+
+def fill_dtype(name: str, is_float: bool, options: Mapping[str, Any]) -> torch.dtype | None:
+    """The dtype of the tensor that the op makes of a number, if we model that."""
+    if name not in FILLS or not options.keys() <= {"dtype", "device"}:
+        return None
+    usual = torch.get_default_dtype() if is_float or name == "scalar_tensor" else torch.int64
+    dtype = options.get("dtype") or usual
+    return dtype if dtype in _WIDE or (dtype is torch.int64 and not is_float) else None
 
 
 class Numbers(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, assume: Callable[[Tensor], None]) -> None:
+        """`assume` takes a condition under which the trace holds."""
         super().__init__()
+        self._assume = assume
         self._numbers: dict[int, Tensor] = {}
         self._positive: set[int] = set()
         self._worked_out: dict[Hashable, Any] = {}  # once, and not for each parameter
@@ -33,22 +77,24 @@ class Numbers(TorchFunctionMode):
         return tensor
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        kwargs, name = kwargs or {}, bare_name(function)
         if name == "item":
             return self._item(args[0])
-        option = _FACTORS.get(name.strip("_"), "")
+        option = _FACTORS.get(name, "")
         if isinstance(kwargs.get(option), Tensor):  # ATen would call `item`
             kwargs = kwargs | {option: self._item(kwargs[option])}
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         others = [tensor for tensor in tensors if id(tensor) not in self._numbers]
         if len(others) == len(tensors):
             return function(*args, **kwargs)
+        is_float = any(each.is_floating_point() for each in tensors if id(each) in self._numbers)
+        if others and (dtype := operand_dtype(name, others, is_float, kwargs)):
+            return self._with_tensors(function, list(args), dict(kwargs), others[0].dtype, dtype)
+        if not others and (dtype := fill_dtype(name, is_float, kwargs)):
+            return self._as(args[0], dtype).to(kwargs.get("device"), copy=True)
         if others:
-            return self._with_tensors(function, name, list(args), dict(kwargs), others)
-        if function in _FILLS:
-            dtype = kwargs.get("dtype") or torch.result_type(torch.ones((), dtype=torch.bool), _like(args[0]))
-            return args[0].to(kwargs.get("device"), dtype, copy=True)
-        return self._among_themselves(function, name.strip("_"), args, kwargs)
+            raise _unmodelled(name)
+        return self._among_themselves(function, name, args, kwargs)
 
     def _item(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._numbers:
@@ -56,8 +102,16 @@ class Numbers(TorchFunctionMode):
         wide = torch.float64 if tensor.is_floating_point() else torch.int64
         return self.adopt(tensor.reshape(()).to(wide, copy=True))
 
+    def _as(self, number: Tensor, dtype: torch.dtype) -> Tensor:
+        if (id(number), dtype) not in self._worked_out:
+            self._worked_out[id(number), dtype] = number.to(dtype)
+            if dtype is torch.int64:
+                self._assume((number > -_LARGEST_INTEGER) & (number < _LARGEST_INTEGER))
+        return self._worked_out[id(number), dtype]
+
     def _among_themselves(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name == "to":  # an optimizer moves a tensor that it finds among its options
+        """Only an optimizer does this, in floats. The user's own arithmetic stays in Python."""
+        if name == "to":  # it moves a tensor that it finds among its options
             return args[0]
         if (
             name in _COMPARISONS
@@ -68,47 +122,36 @@ class Numbers(TorchFunctionMode):
             return getattr(operator, name)(1, 0)
         key = function, *(id(x) if isinstance(x, Tensor) else repr(x) for x in (*args, *kwargs.items()))
         if key not in self._worked_out:
-            self._worked_out[key] = result = function(*args, **kwargs)
+            floats = [self._as(x, torch.float64) if isinstance(x, Tensor) else x for x in args]
+            self._worked_out[key] = result = function(*floats, **kwargs)
             if isinstance(result, Tensor):
+                if name not in {*_ARITHMETIC, *_COMPARISONS, "neg"} or result is floats[0]:
+                    raise _unmodelled(name)
                 self.adopt(result)
         return self._worked_out[key]
 
     def _with_tensors(
-        self,
-        function: Callable[..., Any],
-        name: str,
-        args: list[Any],
-        kwargs: dict[str, Any],
-        tensors: list[Tensor],
+        self, function: Any, args: list[Any], kwargs: dict[str, Any], given: torch.dtype, dtype: torch.dtype
     ) -> Any:
-        """A number takes the type that the tensors are computed in, and leaves the result's alone."""
-        first = next((tensor for tensor in tensors if tensor.is_floating_point()), tensors[0])
-        is_narrow = {tensor.itemsize for tensor in tensors if tensor.is_floating_point()} == {2}
+        """The tensors have the `given` dtype. Narrow ones are widened, and the result is rounded once."""
 
-        def narrowed(value: Any) -> Any:
-            if id(value) not in self._numbers:
-                return value
-            dtype = torch.result_type(first, _like(value))
-            dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-            if (id(value), dtype) not in self._worked_out:
-                self._worked_out[id(value), dtype] = value.to(dtype)
-            return self._worked_out[id(value), dtype]
+        def operand(value: Any) -> Any:
+            if id(value) in self._numbers:
+                return self._as(value, dtype)
+            return value.to(dtype) if isinstance(value, Tensor) and given in _NARROW else value
 
-        if id(factor := kwargs.get(option := _FACTORS.get(name.strip("_"), ""))) in self._numbers:
+        operands = [*map(operand, args)]
+        if id(factor := kwargs.get(option := _FACTORS.get(bare_name(function), ""))) in self._numbers:
             del kwargs[option]
-            args[1] = args[1].to(torch.promote_types(args[1].dtype, narrowed(factor).dtype)) * narrowed(
-                factor
-            )
-        elif name.strip("_") == "lerp" and is_narrow:  # it would round a weight that is a tensor
-            blend = torch.lerp(args[0].float(), args[1].float(), narrowed(args[2]))
-            return args[0].copy_(blend) if name.endswith("_") else blend.to(first.dtype)
-        result = function(*map(narrowed, args), **{key: narrowed(value) for key, value in kwargs.items()})
-        return (
-            result.to(first.dtype)
-            if is_narrow and getattr(result, "dtype", None) is torch.float32
-            else result
-        )
+            operands[1] = operands[1] * operand(factor)
+        result = function(*operands, **kwargs)
+        is_in_place = result is operands[0]
+        if is_in_place and id(args[0]) in self._numbers:
+            raise _unmodelled(function.__name__)
+        if given not in _NARROW:
+            return result
+        return args[0].copy_(result) if is_in_place else result.to(given)
 
 
-def _like(number: Tensor) -> float:
-    return 1.0 if number.is_floating_point() else 1
+def _unmodelled(name: str) -> NotImplementedError:
+    return NotImplementedError(f"a Python number that changes goes to `{name}`")

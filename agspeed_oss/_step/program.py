@@ -12,6 +12,7 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.overwrite import last_refuser
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._runtime import Executable
+from agspeed_oss._torch import rollback
 
 from .reading import Reading
 from .situation import Pattern
@@ -34,16 +35,20 @@ class StepProgram:
         self._gradients, self._verdict = traced.gradients, traced.verdict
         self._native: Callable[..., list[Tensor] | None] | None = None
         self._may_become_native = target_of(self.device).is_host
+        may_be_undone = traced.draws and max(self._verdict, self._last_refuser) >= 0
+        self._generators = rollback.generators_of([self.device]) if may_be_undone else []
 
     def take(self, reading: Reading, tensors: list[Tensor]) -> list[Any] | None:
+        rewind = rollback.rewinder(self._generators)
         try:
             values = self.run(tensors, reading.numbers)
-        except (RuntimeError, IndexError) as error:
-            if isinstance(error, torch.OutOfMemoryError) or self._last_refuser < 0:
+        except (RuntimeError, IndexError):
+            rewind()
+            if not self._refuses(tensors, reading.numbers):
                 raise
-            return None
+            values = None
         if values is None:
-            return None
+            return rewind()
         torch.autograd.graph.increment_version([tensors[place] for place in self.written])
         for leaf, gradient in self._gradients.items():
             tensors[leaf].grad = values[gradient]
@@ -55,8 +60,10 @@ class StepProgram:
         """Also None if the call does not fit, or if the program needs Python."""
         if self._native is None or self.pattern.meets_hooks(reading.listed):
             return None
-        results = self._native(reading.listed, reading.numbers)
-        return None if results is None else self._completed(results, reading)
+        rewind = self._generators and rollback.rewinder(self._generators)
+        if (results := self._native(reading.listed, reading.numbers)) is not None:
+            return self._completed(results, reading)
+        return rewind() if rewind else None
 
     def run(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Any] | None:
         """The value at each place, unless an assumption failed."""
@@ -71,6 +78,27 @@ class StepProgram:
             with torch.no_grad():
                 _torch.copy_together([tensors[place] for place in written], scalars[: len(written)])
         return values
+
+    def with_copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The same tensors, but for copies of those that the program writes to."""
+        inputs = [tensor.detach() for tensor in tensors]
+        for place in self.written:
+            original = inputs[place]
+            inputs[place] = original.new_empty_strided(original.shape, original.stride()).copy_(original)
+        return inputs
+
+    def _refuses(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> bool:
+        """Whether it fails on these inputs before its first write. Only then may eager repeat the call."""
+        if self._last_refuser < 0:
+            return False
+        copies = self.with_copies(tensors)
+        try:
+            self.run(copies, numbers)
+        except (RuntimeError, IndexError) as error:
+            return not isinstance(error, torch.OutOfMemoryError) and all(
+                torch.allclose(copies[n], tensors[n], rtol=0, atol=0, equal_nan=True) for n in self.written
+            )
+        return False
 
     def _completed(self, results: list[Any], reading: Reading) -> list[Any]:
         for position, constant in self._constants.items():

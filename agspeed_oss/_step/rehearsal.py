@@ -33,10 +33,7 @@ def race(program: StepProgram, situation: Situation) -> Times:
 def _seconds(
     program: StepProgram, situation: Situation, step: Callable[[Sequence[Tensor], Sequence[float]], Any]
 ) -> float:
-    tensors = [tensor.detach() for tensor in situation.tensors]
-    for place in program.written:
-        original = tensors[place]
-        tensors[place] = original.new_empty_strided(original.shape, original.stride()).copy_(original)
+    tensors = program.with_copies(situation.tensors)
     try:
         with private_draws([program.device]), torch.autograd.set_multithreading_enabled(False):
             return target_of(program.device).wall_time(

@@ -74,7 +74,7 @@ class Situation:
         if any(gradient is not None and gradient.requires_grad for gradient in self.gradients):
             return "a gradient has a history"
         if not all(map(optimizers.is_stock, self.objects)):
-            return "the optimizer has hooks, or was patched"
+            return "the optimizer has hooks, was patched, or has settings that we do not model"
         if any(
             not isinstance(each, Optimizer) and optimizers.scaler_state(each)[1] is None
             for each in self.objects
@@ -108,6 +108,11 @@ class Situation:
         )
         if before != _python_state(twins.values()):
             raise NotImplementedError("the optimizer or the scaler keeps changing what it holds")
+        if any(
+            tensor.requires_grad != original.requires_grad or not tensor.is_leaf
+            for original, tensor in zip(self.tensors, tensors, strict=True)
+        ):
+            raise NotImplementedError("it changes whether a tensor that outlives it requires a gradient")
         return results, [leaf.grad for leaf in leaves]
 
     def _twins(

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.target import target_of
+from agspeed_oss._torch import rollback
 from agspeed_oss._trace import passes
 
 from .numbers import Numbers
@@ -38,6 +39,7 @@ class Traced:
     written: list[int] = field(default_factory=list)
     verdict: int = -1  # whether all that was assumed held. If not, the graph wrote nothing new.
     scalars: Scalars | None = None
+    draws: bool = False  # random numbers
 
 
 def trace(situation: Situation) -> Traced:
@@ -46,12 +48,15 @@ def trace(situation: Situation) -> Traced:
 
     def run(*inputs: Tensor) -> list[Any]:
         *tensors, vector = inputs
-        numbers, assumptions, grad_mode = Numbers(), _Assumptions(), torch.is_grad_enabled()
-        with assumptions, numbers:
-            scalars = situation.numbers_from(vector, numbers.adopt)
-            results, gradients = situation.play(tensors, scalars, for_tracing=True)
-        if torch.is_grad_enabled() != grad_mode:
-            raise NotImplementedError("it leaves gradients switched on or off")
+        assumptions, settings = _Assumptions(), rollback.read_settings()
+        try:
+            with assumptions, Numbers(assumptions.made.append) as numbers:
+                scalars = situation.numbers_from(vector, numbers.adopt)
+                results, gradients = situation.play(tensors, scalars, for_tracing=True)
+            if rollback.read_settings() != settings:
+                raise NotImplementedError("it leaves grad mode, autocast or another setting changed")
+        finally:
+            rollback.write_settings(settings)
         places = {id(None): -1} | {id(tensor): place for place, tensor in enumerate(tensors)}
         memory, outputs = {tensor.untyped_storage() for tensor in tensors}, list[Tensor]()
 
@@ -85,6 +90,9 @@ def trace(situation: Situation) -> Traced:
     traced.module = _torch.functional_graph(run, examples, passes.decompositions(), conclude)
     graph = traced.module.graph
     _require_repeatable(traced.module)
+    traced.draws = any(
+        torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in graph.nodes
+    )
     passes.on_a_whole_step(graph)
     if not target_of(device).is_host:
         traced.scalars = split_off_scalars(traced.module, device)

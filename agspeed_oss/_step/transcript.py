@@ -11,13 +11,19 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.types import py_sym_types
 
 from agspeed_oss import _torch
-from agspeed_oss._torch.training_calls import ObjectCall, has_derivatives, keeps_history
+from agspeed_oss._torch.changing_floats import is_torchs_own
+from agspeed_oss._torch.training_calls import ObjectCall, has_derivatives, keeps_history, set_option
 from agspeed_oss._trace import passes
 from agspeed_oss._trace.tracing import copy_of
 
+from . import numbers
+
 
 class Transcript:
-    """Counters, schedules and sizes are worked out in Python for each call. The rest is traced."""
+    """Counters, schedules and sizes are worked out in Python for each call. The rest is traced.
+
+    Such a number is *passed* to the program if we model each of its uses. Otherwise it is *fixed* in it.
+    """
 
     def __init__(self, module: GraphModule) -> None:
         self.as_captured, self._module = module, copy_of(module)
@@ -33,11 +39,19 @@ class Transcript:
 
         outputs: Any = graph.output_node().args[0]
         sizes = {s for node in self._tensors for size in _example(node).shape for s in _symbols(size)}
-        used = [
-            n for n in self._in_python if any(u not in self._in_python and u.op != "output" for u in n.users)
+        uses = {
+            n: [u for u in n.users if u not in self._in_python and u.op != "output"] for n in self._in_python
+        }
+        self._passed = [
+            number
+            for number, users in uses.items()
+            if users
+            and not _decides_the_trace(_example(number), sizes)
+            and all(_takes_a_tensor_for(number, user) for user in users)
         ]
-        self._fixed = [node for node in used if _decides_the_trace(_example(node), sizes)]
-        self._passed = [node for node in used if node not in self._fixed]
+        self._fixed = [number for number, users in uses.items() if users and number not in self._passed]
+        for user in (user for number in self._passed for user in uses[number]):
+            user.target = numbers.FILLS.get(numbers.bare_name(user.target), user.target)  # for Dynamo's own
         self.counted_outputs = [n for n, node in enumerate(outputs) if node in self._in_python]
         self.spent_outputs = [n for n, node in enumerate(outputs) if _is_differentiable(node)]
         wanted = self._fixed, self._passed, [outputs[n] for n in self.counted_outputs]
@@ -95,6 +109,21 @@ def _symbols(number: Any) -> set[Any]:
 
 def _decides_the_trace(number: Any, sizes: set[Any]) -> bool:
     return isinstance(number, torch.SymBool) or _symbols(number) <= sizes
+
+
+def _takes_a_tensor_for(number: Node, call: Node) -> bool:
+    if isinstance(call.target, ObjectCall):
+        return call.target.action is set_option
+    operands = [*call.args, *call.kwargs.values()]
+    if not (is_torchs_own(call) and any(operand is number for operand in operands)):
+        return False
+    name, result = numbers.bare_name(call.target), _example(call)
+    is_float = any(isinstance(_example(operand), float | torch.SymFloat) for operand in operands)
+    if not (tensors := [each for each in map(_example, operands) if isinstance(each, Tensor)]):
+        return call.args == (number,) and numbers.fill_dtype(name, is_float, call.kwargs) is not None
+    if not isinstance(result, Tensor) or numbers.operand_dtype(name, tensors, is_float, call.kwargs) is None:
+        return False
+    return tensors[0].itemsize != 2 or result.dtype == tensors[0].dtype  # autocast may widen it
 
 
 def _on_numbers_alone(graph: Graph) -> dict[Node, None]:

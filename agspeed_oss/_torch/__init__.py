@@ -31,7 +31,7 @@ from .dynamo import (
 )
 from .eager_graphs import as_in_eager, node_by_node
 from .frames import Fragment, capture
-from .functional import functional_graph, host_vector, run_eagerly
+from .functional import functional_graph, host_vector
 from .graphs import (
     example_bytes,
     example_size,

@@ -199,9 +199,10 @@ def _example(value: Any) -> Any:
     return value.meta.get("example_value") if isinstance(value, Node) else value
 
 
+def is_torchs_own(call: Node) -> bool:
+    """Python's operators count too. Anybody else's op does not, whatever it is called."""
+    return call.op == "call_method" or getattr(call.target, "__module__", None) in _STOCK_MODULES
+
+
 def _name(node: Node) -> str:
-    """Empty for anybody's op but torch's and Python's own, whatever it is called."""
-    if node.op == "call_method":
-        return str(node.target).strip("_")
-    is_stock = getattr(node.target, "__module__", None) in _STOCK_MODULES
-    return getattr(node.target, "__name__", "").strip("_") if is_stock else ""
+    return getattr(node.target, "__name__", str(node.target)).strip("_") if is_torchs_own(node) else ""

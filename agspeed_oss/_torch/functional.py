@@ -59,18 +59,3 @@ def functional_graph(
 def host_vector(numbers: Sequence[float]) -> Tensor:
     """With one element to spare, as it cannot be empty. `torch.tensor` takes ten times as long."""
     return torch.frombuffer(array("d", (*numbers, 0)), dtype=torch.float64)
-
-
-def run_eagerly(graph: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-    """In Dynamo's graph, a `with` block is a pair of calls, and an error would skip the second."""
-    kinds = ("cpu", "cuda")
-    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
-    grad_mode = torch.is_grad_enabled()
-    try:
-        return graph(*inputs)
-    except BaseException:
-        torch.set_grad_enabled(grad_mode)
-        for kind, (is_enabled, dtype) in zip(kinds, autocast, strict=True):
-            torch.set_autocast_enabled(kind, is_enabled)
-            torch.set_autocast_dtype(kind, dtype)
-        raise

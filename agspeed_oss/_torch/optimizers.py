@@ -14,17 +14,43 @@ from torch import Tensor, optim
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_leaves
+
+from .node_watch import break_graph
+from .patches import Patch
 
 # The others branch on their step count, run closures, or take sparse gradients.
 _TRACEABLE = (optim.SGD, optim.Adam, optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.NAdam)
+_WIDE, _NARROW = (torch.float32, torch.float64), (torch.float16, torch.bfloat16)
+# These options of a group choose the code that runs, or what it runs on.
+STRUCTURE = ("params", "foreach", "fused", "capturable", "differentiable")
 _ONE_TENSOR_AT_A_TIME = {"foreach": False, "fused": False, "capturable": False}
+
+
+def _breaking_at_optimizers(stock: Callable[..., None]) -> Callable[..., None]:
+    """Dynamo notes an assignment to an optimizer's attribute, and then never makes it."""
+
+    def store_attr(effects: Any, item: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(vars(item).get("value"), Optimizer) and item.value not in effects:
+            break_graph("An attribute of an optimizer is assigned")
+        stock(effects, item, *args, **kwargs)
+
+    return store_attr
+
+
+ASSIGNED_IN_PYTHON = Patch(
+    "attributes of optimizers",
+    loss="an assignment such as `optimizer.state = ...` may be lost",
+    wraps={"torch._dynamo.side_effects:SideEffects.store_attr(self, item)": _breaking_at_optimizers},
+    needs=("torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",),
+)
 
 
 def is_stock(owner: object) -> bool:
     """Whether it does what torch's source says: no subclass overrides it, and nobody has patched it."""
     if isinstance(owner, GradScaler):
         methods: Any = ("scale", "unscale_", "step", "update", "_unscale_grads_", "_maybe_opt_step")
-    elif isinstance(owner, _TRACEABLE) and not owner.defaults.get("differentiable"):
+    elif isinstance(owner, _TRACEABLE) and all(map(_is_modelled, owner.param_groups)):
         methods = ("step", "zero_grad", "_init_group")
     else:
         return False
@@ -35,6 +61,32 @@ def is_stock(owner: object) -> bool:
         if (own and not is_the_schedulers) or not home.startswith(torch.__path__[0]):
             return False
     return not (isinstance(owner, Optimizer) and has_hooks(owner))
+
+
+def _is_modelled(group: dict[str, Any]) -> bool:
+    """We trace the plain update. A fused one computes the same only where that does not round its steps."""
+    dtypes = _WIDE if group.get("fused") else _WIDE + _NARROW
+    return not group.get("differentiable") and all(
+        p.dtype in dtypes or not p.requires_grad for p in group["params"]
+    )
+
+
+def containers_of(owner: Optimizer | GradScaler) -> list[Any]:
+    """The Python objects that its methods read, apart from the groups themselves."""
+    if isinstance(owner, GradScaler):
+        return [owner, vars(owner)]
+    lists = [value for group in owner.param_groups for value in group.values() if isinstance(value, list)]
+    return [owner, vars(owner), owner.defaults, owner.param_groups, *lists, *state_of(owner)]
+
+
+def state_of(optimizer: Optimizer) -> list[Any]:
+    return [optimizer.state, *optimizer.state.values()]
+
+
+def tensors_of(scheduler: Any) -> list[Tensor]:
+    """Those that a step of it may write to, such as a learning rate."""
+    options = [{**group, "params": None} for group in scheduler.optimizer.param_groups]
+    return [leaf for leaf in tree_leaves((options, vars(scheduler))) if isinstance(leaf, Tensor)]
 
 
 def has_hooks(optimizer: Optimizer) -> bool:

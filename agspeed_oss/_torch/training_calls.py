@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +13,19 @@ from torch.fx import Graph, Node
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 DERIVATIVES = (torch.autograd.backward, torch.autograd.grad)
+_UNFORESEEN = "it looks at a gradient that backward or the optimizer has left otherwise than foreseen"
 
 
-def gradient_of(tensor: Tensor) -> Tensor | None:
+def gradient_of(tensor: Tensor) -> Tensor:
+    if tensor.grad is None:
+        raise NotImplementedError(_UNFORESEEN)
     return tensor.grad
+
+
+def confirm_gradient(tensor: Tensor, foreseen: Tensor | None) -> None:
+    """Dynamo has taken the user's branches on what it foresaw, and only a real backward pass can tell."""
+    if tensor.grad is not foreseen:
+        raise NotImplementedError(_UNFORESEEN)
 
 
 def set_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
@@ -49,7 +59,7 @@ class ObjectCall:
         return self.action(owner, *args, **kwargs)
 
 
-_FUNCTIONS = (*DERIVATIVES, clip_grad_norm_, clip_grad_value_, gradient_of, set_gradient)
+_FUNCTIONS = (*DERIVATIVES, clip_grad_norm_, clip_grad_value_, gradient_of, confirm_gradient, set_gradient)
 
 
 def is_training_call(node: Node) -> bool:
@@ -75,7 +85,7 @@ def hook_tables(leaf: Tensor) -> tuple[Any, Any]:
 
 def history_of(tensors: list[Tensor], stops: Any = ()) -> set[Any]:
     """The nodes of autograd's graph that backward would reach from these tensors."""
-    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(t).node for t in tensors if t.requires_grad]
+    pending = [*map(_node_of, tensors)]
     reached: set[Any] = set()
     while pending:
         if (node := pending.pop()) is not None and node not in reached and node not in stops:
@@ -84,9 +94,39 @@ def history_of(tensors: list[Tensor], stops: Any = ()) -> set[Any]:
     return reached
 
 
-def saves_tensors(node: Any) -> bool:
-    """A backward pass frees those, and then no second one can pass the node."""
-    return any(name.startswith("_raw_saved_") for name in dir(node))
+def freed_by_backward(reached: set[Any], wanted: list[Tensor]) -> set[Any]:
+    """The nodes that no second pass can get through. With `wanted`, backward runs only what leads there."""
+    if wanted:
+        later = defaultdict[Any, list[Any]](list)
+        for node in reached:
+            for earlier, _ in node.next_functions:
+                later[earlier].append(node)
+        pending, reached = [node for tensor in wanted for node in later[_node_of(tensor)]], set()
+        while pending:
+            if (node := pending.pop()) not in reached:
+                reached.add(node)
+                pending += later[node]
+    return set(filter(_saves_tensors, reached))
+
+
+def are_spent(results: list[Tensor], freed: set[Any]) -> bool:
+    """Whether every derivative of these fails, be it by a leaf or by another of them."""
+    ends = {*map(_node_of, results)}
+    for node in history_of(results, stops=freed):
+        earlier = {each for each, _ in node.next_functions if each is not None}
+        if not earlier or earlier & ends:
+            return False
+    return True
+
+
+def _node_of(tensor: Tensor) -> Any:
+    return torch.autograd.graph.get_gradient_edge(tensor).node if tensor.requires_grad else None
+
+
+def _saves_tensors(node: Any) -> bool:
+    """A custom function has room for them, even if it saves none."""
+    saved = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
+    return any(each is not None and each != () for each in saved)
 
 
 def as_spent(tensor: Tensor) -> Tensor:

@@ -1,14 +1,20 @@
 """Teaches Dynamo to write down backward, clipping and the optimizer as single nodes, where it would break.
 
 Dynamo then sees to the user's Python: its guards, and its side effects. It never learns what these nodes do
-to gradients and optimizers, so it must not look at those by itself. Where it does, or where a graph would be
-needed by a later backward pass, the frame is traced again in the stock way.
+to gradients and optimizers, and it makes Python's side effects only after the graph, too late for the nodes.
+So a step may do just this to the objects that the nodes use:
+
+- read and assign a leaf's `.grad`, which become nodes too;
+- read a group's options, and assign those that hold numbers;
+- step a scheduler and append to a list, which wait until the graph has run, if nothing can tell.
+
+Where it does more, or where a later backward pass could use its graph, the frame is traced in the stock way.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
@@ -23,10 +29,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from . import optimizers, translator
+from .eager_frames import HANDED_BACK, EagerFrames, changes_something, graph_comes_first
 from .graphs import example_size_of
 from .node_watch import break_graph
-from .state import is_plain_example
-from .training_calls import ObjectCall, gradient_of, history_of, saves_tensors, set_gradient, set_option
+from .state import is_plain_example, is_plain_tensor
+from .training_calls import (
+    ObjectCall,
+    are_spent,
+    confirm_gradient,
+    freed_by_backward,
+    gradient_of,
+    history_of,
+    set_gradient,
+    set_option,
+)
 
 # Beyond this, overhead is no part of a step, and memory is: forward and backward are better partitioned.
 LARGEST_BYTES = 64 << 20  # of all that forward computes, or of an optimizer's parameters
@@ -51,8 +67,11 @@ class _Notes:
 
     output: Any
     is_open: bool = False
-    has_gradient: dict[int, bool] = field(default_factory=dict)  # by `_identity`, where a node has decided it
+    # Where a node has decided a leaf's gradient, by `_identity`: its variable, or None while it is unread.
+    gradients: dict[int, Any] = field(default_factory=dict)
     spent: set[Any] = field(default_factory=set)  # nodes of autograd's graph that backward has freed
+    reads_a_gradient: bool = False  # for `_gradient`, at this moment
+    assigned: set[tuple[int, str]] = field(default_factory=set)  # options, by their group's id and their name
     stepped: list[Optimizer] = field(default_factory=list)
     postponed: list[Any] = field(default_factory=list)  # schedulers and lists, called once the graph has run
     looked_into: list[Any] = field(default_factory=list)  # schedulers
@@ -64,11 +83,16 @@ class Transcriber:
     def __init__(self) -> None:
         self.reach = Reach.NOTHING
         self.has_met_a_step = False
+        self.eager_frames = EagerFrames()
         self._notes: _Notes | None = None
         self._postpones = self._declined = False
 
     def convert(self, convert_frame: Callable[[], Any]) -> Any:
-        """With as much written down as turns out sound."""
+        with HANDED_BACK.applied(self.eager_frames), optimizers.ASSIGNED_IN_PYTHON.applied():
+            return self._convert(convert_frame)
+
+    def _convert(self, convert_frame: Callable[[], Any]) -> Any:
+        """It writes down as much as turns out sound."""
         for postpones in (True, False):
             if self.reach is Reach.NOTHING or translator.STEPS.obstacle:
                 break
@@ -92,20 +116,12 @@ class Transcriber:
         if not (notes := self._notes) or not notes.is_open:
             return
         effects = notes.output.side_effects
-        hidden = [
-            part for optimizer in notes.stepped for part in (optimizer.state, *optimizer.state.values())
-        ]
-        for owner in notes.postponed:
-            hidden += [owner] if isinstance(owner, list) else owner.optimizer.param_groups
-        schedulers = [owner for owner in notes.postponed if not isinstance(owner, list)]
         results = map(_example, module.graph.output_node().all_input_nodes)
         if (
-            any(id(part) in effects.id_to_variable for part in hidden)
-            or any(scheduler in notes.looked_into for scheduler in schedulers)
-            or (_changes_something(effects) and not all(map(optimizers.leaves_user_code_alone, schedulers)))
-            or any(
-                notes.spent.isdisjoint(history_of([t])) for t in results if getattr(t, "requires_grad", False)
-            )
+            not graph_comes_first(notes.output)
+            or any(part in effects for optimizer in notes.stepped for part in optimizers.state_of(optimizer))
+            or not all(_can_wait(owner, notes) for owner in notes.postponed)
+            or not are_spent([t for t in results if getattr(t, "requires_grad", False)], notes.spent)
         ):
             self._decline()
         self.has_met_a_step = True
@@ -132,23 +148,22 @@ class Transcriber:
         if name == "append" and notes.is_open and self._postpones and _is_unread_list(variable):
             return self._postponed(tx, variable, variable.peek_value(), name)
         variable = variable.realize()
-        if name == "grad" and type(variable) is variables.TensorVariable:
+        if name in ("grad", "_grad") and type(variable) is variables.TensorVariable:
             return self._gradient(tx, variable, stock)
-        owner = vars(variable).get("value") if variable.source else None
+        owner = _object_of(variable)
         if isinstance(owner, LRScheduler):
             is_stock = "step" not in vars(owner) and owner.step.__module__ == LRScheduler.__module__
-            if name == "step" and is_stock and notes.is_open and self._postpones:
+            if name == "step" and is_stock and notes.is_open and self._postpones and not _has_handler(tx):
                 return self._postponed(tx, variable, owner, name)
-            notes.looked_into.append(owner)
-        elif any(isinstance(owner, kind) and name in names for kind, names in _METHODS.items()):
-            if optimizers.is_stock(owner):
-                return _method(variable, name, "ID_MATCH", partial(self._call_method, tx, owner, name))
-        elif isinstance(owner, GradScaler) and notes.is_open:
-            self._decline()
-        return None
+        is_written_down = any(isinstance(owner, kind) and name in names for kind, names in _METHODS.items())
+        if is_written_down and optimizers.is_stock(owner):
+            return _method(variable, name, "ID_MATCH", partial(self._call_method, tx, owner, name))
+        return self._note_look_into(tx, owner)
 
     def function(self, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         self._weigh(tx)
+        if args and any(function is look for look in (getattr, hasattr, vars)):
+            self._note_look_into(tx, _object_of(args[0]))
         for known, write in (
             (torch.autograd.backward, self._differentiate),
             (torch.autograd.grad, self._differentiate),
@@ -167,7 +182,14 @@ class Transcriber:
 
     def note_other_read(self, tx: Any, tensor: Any) -> None:
         """`getattr(p, "grad")`, say."""
-        if _identity(tensor.as_proxy().node) in self._notes_for(tx).has_gradient:
+        if (notes := self._notes_for(tx)).is_open and not notes.reads_a_gradient:
+            self._decline()
+
+    def _note_look_into(self, tx: Any, owner: Any) -> None:
+        notes = self._notes_for(tx)
+        if isinstance(owner, LRScheduler):
+            notes.looked_into.append(owner)
+        elif isinstance(owner, GradScaler) and notes.is_open:
             self._decline()
 
     # Writing down
@@ -208,7 +230,7 @@ class Transcriber:
             gradient = assigned[tensor].pop("grad")
             if not assigned[tensor]:
                 del assigned[tensor]
-            self._notes_for(tx).has_gradient[_identity(tensor.as_proxy().node)] = gradient.is_tensor()
+            self._notes_for(tx).gradients[_identity(tensor.as_proxy().node)] = gradient
             tx.output.create_proxy(
                 "call_function", set_gradient, (tensor.as_proxy(), gradient.as_proxy()), {}
             )
@@ -219,19 +241,31 @@ class Transcriber:
         if not (example.is_leaf and is_plain_example(example)):
             return None
         self._write_assigned_gradients(tx)
-        has_one = self._notes_for(tx).has_gradient.get(_identity(tensor.as_proxy().node))
-        if has_one is None:
-            found = stock()  # which guards it
-            if not found.is_tensor() or not is_plain_example(_example(found.as_proxy().node)):
+        notes, leaf = self._notes_for(tx), _identity(tensor.as_proxy().node)
+        if leaf not in notes.gradients:
+            notes.reads_a_gradient = True
+            try:
+                found = stock()  # which guards it
+            finally:
+                notes.reads_a_gradient = False
+            if not (
+                notes.is_open or (found.is_tensor() and is_plain_example(_example(found.as_proxy().node)))
+            ):
                 return found
-        elif not has_one:
-            return _constant(None)
-        with tx.fake_mode:
-            return self._write(tx, gradient_of, [tensor], example=torch.empty_like(example.detach()))
+            notes.gradients[leaf] = None if found.is_tensor() else found
+        if notes.gradients[leaf] is not None:
+            self._write(tx, confirm_gradient, [tensor, notes.gradients[leaf]])
+        else:
+            with tx.fake_mode:
+                like = torch.empty_like(example.detach())
+                notes.gradients[leaf] = self._write(tx, gradient_of, [tensor], example=like)
+        return notes.gradients[leaf]
 
     def _differentiate(self, tx: Any, function: Any, given: dict[str, Any]) -> Any:
         if self.reach < Reach.EVERYTHING:
             return None
+        if tx.output.side_effects.tensor_hooks:  # Dynamo would register them after backward has run
+            self._decline()
         self._write_assigned_gradients(tx)
         roots, wanted = (
             [*map(_example, _nodes_of(given.get(name)))]
@@ -256,7 +290,7 @@ class Transcriber:
             result = self._write(tx, function, kwargs=given)
             self._note_gradients(tx, reached, wanted)
         if not _flag(given, "retain_graph", default=is_again):
-            self._notes_for(tx).spent.update(filter(saves_tensors, reached))
+            self._notes_for(tx).spent |= freed_by_backward(reached, wanted)
         self._weigh(tx)
         return result
 
@@ -264,7 +298,10 @@ class Transcriber:
         leaves = {id(node.variable) for node in reached if hasattr(node, "variable")}
         leaves &= {*map(id, wanted)} or leaves
         nodes = (node for node in tx.output.graph.nodes if id(_example(node)) in leaves)
-        self._notes_for(tx).has_gradient |= dict.fromkeys(map(_identity, nodes), True)
+        gradients = self._notes_for(tx).gradients
+        for leaf in map(_identity, nodes):
+            if not (leaf in gradients and gradients[leaf] is not None and gradients[leaf].is_tensor()):
+                gradients[leaf] = None  # otherwise backward adds to it in place
 
     def _clip(self, tx: Any, function: Any, given: dict[str, Any]) -> Any:
         from torch._dynamo.variables import VariableTracker
@@ -290,6 +327,8 @@ class Transcriber:
         is_plain = args[0].is_tensor() if name == "scale" and args else name == "zero_grad" or not args
         if not (is_plain and optimizers.is_stock(objects[-1]) and (name == "zero_grad" or not kwargs)):
             break_graph(f"{name}() has arguments that cannot be traced, such as a closure")
+        if any(_are_modified(optimizers.containers_of(each), tx.output.side_effects) for each in objects):
+            self._decline()
         if isinstance(optimizer := objects[-1], Optimizer):
             self._meet(tx, optimizer, name, [*args, *kwargs.values()])
         example = None
@@ -306,37 +345,45 @@ class Transcriber:
             self._too_large()
         if method == "zero_grad" and all(argument.as_python_constant() for argument in arguments):
             self._write_assigned_gradients(tx)
-            notes.has_gradient |= dict.fromkeys(map(id, parameters), False)
+            notes.gradients |= dict.fromkeys(map(id, parameters), _constant(None))
         if method == "step":
             if any(getattr(owner, "optimizer", None) is optimizer for owner in notes.postponed):
                 self._decline()
             notes.stepped.append(optimizer)
-            self._write_assigned_options(tx, optimizer)
+        self._write_assigned_options(tx, optimizer, optimizer.defaults if method == "step" else ())
 
-    def _write_assigned_options(self, tx: Any, optimizer: Optimizer) -> None:
+    def _write_assigned_options(self, tx: Any, optimizer: Optimizer, names: Iterable[str]) -> None:
         """As by `group["lr"] = rate`."""
-        effects = tx.output.side_effects
+        assigned = self._notes_for(tx).assigned
         for number, group in enumerate(optimizer.param_groups):
-            if id(group) in effects.id_to_variable and effects.is_modified(found := effects[group]):
-                for name in group.keys() & {"params", *optimizer.defaults}:
-                    value = found.call_method(tx, "__getitem__", [_constant(name)], {})
-                    if not (value.source and value.source.name == f"{found.source.name}[{name!r}]"):
-                        if name == "params":
-                            self._decline()
-                        self._write(
-                            tx, ObjectCall(set_option, optimizer), [*map(_constant, (number, name)), value]
-                        )
+            if not _are_modified([group], tx.output.side_effects):
+                continue
+            found = tx.output.side_effects[group]
+            # If the step holds the group itself, no guard says that it is still the optimizer's.
+            if not found.source.name.endswith(f".param_groups[{number}]"):
+                self._decline()
+            for name in filter(group.__contains__, ("params", *names)):
+                value = found.call_method(tx, "__getitem__", [_constant(name)], {})
+                if not (value.source and value.source.name == f"{found.source.name}[{name!r}]"):
+                    assigned.add((id(group), name))
+                if (id(group), name) in assigned:  # even if it has got its first value back
+                    if name in optimizers.STRUCTURE:
+                        self._decline()
+                    self._write(
+                        tx, ObjectCall(set_option, optimizer), [*map(_constant, (number, name)), value]
+                    )
 
     def _postponed(self, tx: Any, variable: Any, owner: Any, name: str) -> Any:
         from torch._dynamo.variables.misc import DebuggingVariable
 
         def postpone(*args: Any, **kwargs: Any) -> Any:
+            self._notes_for(tx).postponed.append(owner)
             if kwargs or not all(arg.is_tensor() or arg.is_python_constant() for arg in _flat(args)):
-                self._notes_for(tx).postponed.append(owner)
                 self._decline()
+            if not isinstance(owner, list):  # which keeps a reference, where a scheduler reads the value
+                args = tuple(arg.call_method(tx, "clone", [], {}) if arg.is_tensor() else arg for arg in args)
             call = DebuggingVariable(getattr(owner, name), source=method.source)
             tx.output.root_tx.debug_locals.append((call, list(args)))
-            self._notes_for(tx).postponed.append(owner)
             return _constant(None)
 
         method = _method(variable, name, "TYPE_MATCH" if isinstance(owner, list) else "ID_MATCH", postpone)
@@ -356,10 +403,30 @@ def _is_higher_order(node: Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
-def _changes_something(effects: Any) -> bool:
-    return any(
-        variable.source and effects.is_modified(variable) for variable in effects.id_to_variable.values()
+def _can_wait(owner: Any, notes: _Notes) -> bool:
+    """Whether nothing can tell that the list or the scheduler is called only after the graph."""
+    output, effects = notes.output, notes.output.side_effects
+    if isinstance(owner, list):
+        return owner not in effects
+    inputs = (argument.example for argument in output.graphargs)
+    memory = {tensor.untyped_storage() for tensor in inputs if is_plain_tensor(tensor)}
+    return not (
+        any(part in effects for part in (owner.optimizer.param_groups, *owner.optimizer.param_groups))
+        or any(tensor.untyped_storage() in memory for tensor in optimizers.tensors_of(owner))
+        or any(other.optimizer is owner.optimizer for other in notes.looked_into)
+        or _are_modified([owner], effects)
+        or (changes_something(effects) and not optimizers.leaves_user_code_alone(owner))
     )
+
+
+def _has_handler(tx: Any) -> bool:
+    """Whether the instruction is inside a `try` or a `with`, in its own frame or in one that calls it."""
+    is_inside = tx.block_stack or getattr(tx.current_instruction, "exn_tab_entry", None)
+    return bool(is_inside) or (tx.parent is not None and _has_handler(tx.parent))
+
+
+def _are_modified(values: Iterable[Any], effects: Any) -> bool:
+    return any(value in effects and effects.is_modified(effects[value]) for value in values)
 
 
 # Dynamo's variables
@@ -367,6 +434,12 @@ def _changes_something(effects: Any) -> bool:
 
 def _constant(value: Any) -> Any:
     return torch._dynamo.variables.ConstantVariable.create(value)
+
+
+def _object_of(variable: Any) -> Any:
+    """The user's object, if the variable stands for one that was there before the call."""
+    variable = variable.realize()
+    return vars(variable).get("value") if variable.source else None
 
 
 def _flag(given: dict[str, Any], name: str, default: bool = False) -> bool:

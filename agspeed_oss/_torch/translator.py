@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .eager_frames import HANDED_BACK
 from .patches import Patch, torch_version
 
 _TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
@@ -18,8 +19,8 @@ Method = Callable[..., Any]
 
 def function_of(variable: Any) -> Any:
     """The Python function that one of Dynamo's variables stands for, if any."""
-    fields = vars(variable.realize())
-    return fields["fn"] if "fn" in fields else fields.get("value")
+    fields = vars(variable := variable.realize())
+    return fields["fn"] if "fn" in fields else fields.get("value", getattr(type(variable), "_fn", None))
 
 
 def _on_attribute(stock: Method, listener: Any) -> Method:
@@ -94,6 +95,7 @@ STEPS = Patch(
         f"{_VARIABLES}.misc:DebuggingVariable(value)",
         f"{_VARIABLES}.misc:LambdaVariable(fn)",
     ),
+    builds_on=HANDED_BACK,
 )
 # Dynamo takes an integer in a global or on a module for a constant, however often it changes.
 _COUNTERS = Patch(

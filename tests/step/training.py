@@ -69,7 +69,9 @@ def assert_same(ours, eager, tolerance):
         assert type(found) is type(expected), path
         if torch.is_tensor(expected):
             assert (found.requires_grad, found.stride()) == (expected.requires_grad, expected.stride()), path
-            scale = expected.detach().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+            scale = (
+                expected.detach().double().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+            )
             atol = tolerance * max(scale, 1e-3) * expected.is_floating_point()
             torch.testing.assert_close(
                 found, expected, rtol=0, atol=atol, equal_nan=True, msg=f"{path}".__add__
