@@ -12,7 +12,6 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.overwrite import last_refuser
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._runtime import Executable
-from agspeed_oss._torch import rollback
 
 from .reading import Reading
 from .situation import Pattern
@@ -35,20 +34,20 @@ class StepProgram:
         self._gradients, self._verdict = traced.gradients, traced.verdict
         self._native: Callable[..., list[Tensor] | None] | None = None
         self._may_become_native = target_of(self.device).is_host
-        may_be_undone = traced.draws and max(self._verdict, self._last_refuser) >= 0
-        self._generators = rollback.generators_of([self.device]) if may_be_undone else []
+        self._generators = traced.generators if max(self._verdict, self._last_refuser) >= 0 else []
 
     def take(self, reading: Reading, tensors: list[Tensor]) -> list[Any] | None:
-        rewind = rollback.rewinder(self._generators)
+        states = self._generator_states()
         try:
             values = self.run(tensors, reading.numbers)
         except (RuntimeError, IndexError):
-            rewind()
+            _rewind(states)
             if not self._refuses(tensors, reading.numbers):
                 raise
             values = None
         if values is None:
-            return rewind()
+            _rewind(states)
+            return None
         torch.autograd.graph.increment_version([tensors[place] for place in self.written])
         for leaf, gradient in self._gradients.items():
             tensors[leaf].grad = values[gradient]
@@ -60,10 +59,11 @@ class StepProgram:
         """Also None if the call does not fit, or if the program needs Python."""
         if self._native is None or self.pattern.meets_hooks(reading.listed):
             return None
-        rewind = self._generators and rollback.rewinder(self._generators)
+        states = self._generator_states() if self._generators else []
         if (results := self._native(reading.listed, reading.numbers)) is not None:
             return self._completed(results, reading)
-        return rewind() if rewind else None
+        _rewind(states)
+        return None
 
     def run(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Any] | None:
         """The value at each place, unless an assumption failed."""
@@ -86,6 +86,9 @@ class StepProgram:
             original = inputs[place]
             inputs[place] = original.new_empty_strided(original.shape, original.stride()).copy_(original)
         return inputs
+
+    def _generator_states(self) -> list[tuple[torch.device, Tensor | None]]:
+        return [(device, target_of(device).generator_state(device)) for device in self._generators]
 
     def _refuses(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> bool:
         """Whether it fails on these inputs before its first write. Only then may eager repeat the call."""
@@ -115,3 +118,10 @@ class StepProgram:
         places = map(tuple, (self._results, self._gradients, self._gradients.values()))
         encoded, binding = (*places, self._verdict, self._last_refuser), self._executable.binding()
         return torch.classes.agspeed_executor.NativeStep(self.pattern.native, binding.native, encoded).take
+
+
+def _rewind(states: list[tuple[torch.device, Tensor | None]]) -> None:
+    """Eager is about to draw the numbers that the program has drawn."""
+    for device, state in states:
+        if state is not None:
+            target_of(device).set_generator_state(device, state)

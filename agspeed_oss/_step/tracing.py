@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
 from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._torch import rollback
 from agspeed_oss._trace import passes
@@ -39,7 +40,7 @@ class Traced:
     written: list[int] = field(default_factory=list)
     verdict: int = -1  # whether all that was assumed held. If not, the graph wrote nothing new.
     scalars: Scalars | None = None
-    draws: bool = False  # random numbers
+    generators: list[torch.device] = field(default_factory=list)  # the devices on which it draws
 
 
 def trace(situation: Situation) -> Traced:
@@ -90,9 +91,9 @@ def trace(situation: Situation) -> Traced:
     traced.module = _torch.functional_graph(run, examples, passes.decompositions(), conclude)
     graph = traced.module.graph
     _require_repeatable(traced.module)
-    traced.draws = any(
-        torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in graph.nodes
-    )
+    draws = (n for n in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()))
+    drawn = (value for node in draws for value in leaves(node.meta["val"]) if isinstance(value, Tensor))
+    traced.generators = [*{tensor.device for tensor in drawn}]
     passes.on_a_whole_step(graph)
     if not target_of(device).is_host:
         traced.scalars = split_off_scalars(traced.module, device)

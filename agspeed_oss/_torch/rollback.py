@@ -54,11 +54,11 @@ def rolled_back_on_error(
     may_repeat = may_repeat and any(map(_may_refuse, calls))
     if may_repeat and (written := _inputs_to_copy(module, nodes, has_side_effects)) is not None:
         devices = {tensor.device for node in nodes for tensor in _tensors(node)}
-        return partial(_undoing, as_in_eager(module), written, generators_of(devices), switches)
+        return partial(_undoing, as_in_eager(module), written, _generators_of(devices), switches)
     return _leaving_blocks if switches else None
 
 
-def generators_of(devices: Iterable[torch.device]) -> list[torch.Generator]:
+def _generators_of(devices: Iterable[torch.device]) -> list[torch.Generator]:
     """The host's default generator, and those of the devices that have their own."""
     own = [device for device in devices if _is_an_accelerator(device)]
     return [torch.default_generator, *(torch.get_device_module(d).default_generators[d.index] for d in own)]
@@ -68,7 +68,7 @@ def _is_an_accelerator(device: torch.device) -> bool:
     return device.index is not None and hasattr(torch.get_device_module(device), "default_generators")
 
 
-def rewinder(generators: list[torch.Generator]) -> Callable[[], None]:
+def _rewinder(generators: list[torch.Generator]) -> Callable[[], None]:
     """A function that takes the generators back to where they are now."""
     states = [generator.get_state() for generator in generators]
 
@@ -86,7 +86,7 @@ def _undoing(
         eager, graph = _leaving_blocks(eager), _leaving_blocks(graph)
 
     def run(*inputs: Any) -> Any:
-        rewind, copies = rewinder(generators), [inputs[n].data.clone() for n in written]
+        rewind, copies = _rewinder(generators), [inputs[n].data.clone() for n in written]
         try:
             return graph(*inputs)
         except CompileError:

@@ -205,3 +205,21 @@ def test_eager_does_not_hide_a_fault_of_ours(monkeypatch):
     monkeypatch.setattr(Executable, "run", fail)
     with pytest.raises(RuntimeError, match="our fault"):
         ours(indices)
+
+
+def test_a_forward_that_swaps_its_weights_through_data():
+    class Binary(nn.Linear):
+        def forward(self, x, _y, scale):
+            real = self.weight.data
+            self.weight.data = real.sign()
+            result = super().forward(x.sin() + self.weight.sum())
+            self.weight.data = real
+            return result.square().mean() * scale
+
+    eager = Binary(5, 3)
+    eager.log = None
+    ours = agspeed_oss.optimize(copy.deepcopy(eager), backend="cpp", strict=True)
+    for call in range(3):
+        inputs = labelled(call)
+        assert_same(outcome(ours, inputs), outcome(eager, inputs), 1e-9)
+    assert session_of(ours).compiled_calls >= 3

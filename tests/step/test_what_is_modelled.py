@@ -338,7 +338,32 @@ def returns_a_live_branch(run, x, y, _):
     run.seen += run.head(logits).square().mean(), run.head.weight
 
 
-@pytest.mark.parametrize("body", [returns_a_live_branch])
+def returns_a_path_that_saved_nothing(run, x, y, _):
+    (loss := F.cross_entropy(run.model(x), y) + run.head.bias.sum()).backward()
+    run.seen += loss, run.head.bias
+
+
+def returns_a_part_of_its_loss(run, x, y, _):
+    part = F.cross_entropy(run.model(x), y)
+    (loss := part + part).backward()
+    run.seen += loss, part
+
+
+def returns_what_backward_passed_by(run, x, y, _):
+    aside = run.head.bias.square().sum()
+    (F.cross_entropy(run.model(x), y) + aside).backward(inputs=[run.model[0].bias])
+    run.seen += aside, run.head.bias
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        returns_a_live_branch,
+        returns_a_path_that_saved_nothing,
+        returns_a_part_of_its_loss,
+        returns_what_backward_passed_by,
+    ],
+)
 def test_the_caller_differentiates_a_result_further(body):
     def between(run, _):
         (slope,) = torch.autograd.grad(*run.seen)
