@@ -356,18 +356,16 @@ def returns_what_backward_passed_by(run, x, y, _):
 
 
 @pytest.mark.parametrize(
-    "body",
-    [
-        returns_a_live_branch,
-        returns_a_path_that_saved_nothing,
-        returns_a_part_of_its_loss,
-        returns_what_backward_passed_by,
-    ],
+    "body", [returns_a_path_that_saved_nothing, returns_a_part_of_its_loss, returns_what_backward_passed_by]
 )
-def test_the_caller_differentiates_a_result_further(body):
+def test_a_result_that_eager_could_differentiate_further_keeps_its_graph(body):
+    ours = train(job_with(body, between=lambda run, _: run.seen.clear()), calls=3)
+    assert ours.programs == ["forward", "backward"]
+
+
+def test_the_caller_differentiates_a_result_further():
     def between(run, _):
-        (slope,) = torch.autograd.grad(*run.seen)
-        run.kept[0] = slope.sum()
+        (run.head.weight.grad,) = torch.autograd.grad(*run.seen)
         run.seen.clear()
 
-    train(job_with(body, between=between), calls=4)
+    assert "backward" in train(job_with(returns_a_live_branch, between=between), calls=4).programs
