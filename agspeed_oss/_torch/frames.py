@@ -215,7 +215,6 @@ class _Frames:
         module.meta["is_the_whole_call"] = code is self._root and ends_the_frame
         if not module.meta["is_the_whole_call"]:
             module.meta["fragment"] = fragment
-        messages = needless_breaks.messages_amid(module.graph)
         graph = self._backend(module, inputs)
         # What follows a break, or what the frame is given to call, may be worth more than this graph.
         if fragment.is_given_up and ends_the_frame and not has_callables:
@@ -224,7 +223,7 @@ class _Frames:
             self._fruitful.discard(code)
         elif does_work:
             self._fruitful.add(code)
-        return needless_breaks.logging_on_error(graph, messages) if messages else graph
+        return graph
 
     def _convert_layer(self, layer: torch.nn.Module, frame: Any, trace: Callable[[], Any]) -> Any:
         is_container = isinstance(layer, torch.nn.Sequential)  # its layers will answer for themselves

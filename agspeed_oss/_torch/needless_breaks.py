@@ -19,33 +19,6 @@ _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 _SEES_GRADIENTS = ("hook", "autograd", "backward", "retain_grad", "function grad ")
 
 
-def messages_amid(graph: Graph) -> list[Callable[[], None]]:
-    """The logger calls that were put off in the graph that was just traced, except those at its end."""
-    if LOGGING.obstacle:
-        return []
-    tx: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    calls = [call.value for call, _ in tx.debug_locals if hasattr(call.value, "earlier_ops")]
-    return [call for call in calls if call.earlier_ops < _count_ops(graph)]
-
-
-def logging_on_error(run: Callable[..., Any], messages: list[Callable[[], None]]) -> Callable[..., Any]:
-    """A graph does not say which of its ops failed. A message too many is better than a lost one."""
-
-    def run_or_log(*inputs: Any) -> Any:
-        try:
-            return run(*inputs)
-        except (IndexError, RuntimeError, ValueError):
-            for message in messages:
-                message()
-            raise
-
-    return run_or_log
-
-
-def _count_ops(graph: Graph) -> int:
-    return sum(node.op.startswith("call_") for node in graph.nodes)
-
-
 def _logger_call(tx: Any, logger: logging.Logger, method: str, args: list[Any]) -> Callable[[], None]:
     """The call's record names the file, the function and the line that Dynamo is tracing."""
     call: Any = lambda: getattr(logger, method)(*args)  # noqa: E731
@@ -53,7 +26,6 @@ def _logger_call(tx: Any, logger: logging.Logger, method: str, args: list[Any]) 
         co_filename=tx.f_code.co_filename, co_name=tx.f_code.co_name, co_firstlineno=tx.lineno
     )
     torch._dynamo.eval_frame.skip_code(call.__code__)
-    call.earlier_ops = _count_ops(tx.output.root_tracer.graph)
     return call
 
 
