@@ -43,6 +43,12 @@ _SECOND_TIME = (
     "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
 )
 
+_NOT_IN_PARTS = (
+    "an output of an optimized model has a hook or was asked for, but several of its outputs lead to one "
+    "custom function or tensor hook that may not be linear, and it would get their gradients one at a time. "
+    "Wrap that function's `apply`, or the call of `register_hook`, in torch.compiler.disable"
+)
+
 
 @dataclass(slots=True)
 class _Call:
@@ -91,7 +97,7 @@ class Backward:
         if len(traced.mutated) == len(inputs) and not traced.reshapes_an_input:
             visible, saved = programs.visible_outputs or 0, programs.saved_inputs.memory
             self._keeper = Keeper(forward, visible, inputs, traced, saved)
-            self._rerun = Rerun(module, forward, self._keeper, traced.mutated)
+            self._rerun = Rerun(module, forward, self._keeper, traced)
         tensors = [position for position, value in enumerate(inputs) if isinstance(value, Tensor)]
         self._edges = {position: edge for edge, position in enumerate(tensors)}
         self._results = programs.results.results
@@ -189,10 +195,13 @@ class Backward:
         values, sources = self._run_again(kept, edges, parents, None)
         return None, *gradients_of([values[result.position]], [gradient], sources)
 
-    @staticmethod
-    def _must_reach_parents(node: Any) -> bool:
-        """With `create_graph=True`, a later pass may yet ask for them."""
-        return torch.is_grad_enabled() or engine.leads_to_a_watched_node(1, node)
+    def _must_reach_parents(self, node: Any) -> bool:
+        is_watched = engine.leads_to_a_watched_node(1, node)
+        if self._programs.results.share_a_nonlinear_node:
+            if is_watched:
+                raise RuntimeError(_NOT_IN_PARTS)
+            return False
+        return is_watched or torch.is_grad_enabled()  # with `create_graph=True`, a later pass may ask
 
     def _is_still_possible(self, this_pass: Any, freeing_passes: Sequence[Any]) -> bool:
         """Whether eager would get by without the saved tensors that it has freed."""

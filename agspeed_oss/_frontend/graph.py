@@ -18,6 +18,7 @@ from agspeed_oss._runtime.tuner import Times, winner
 from agspeed_oss._support.cache import digest
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord
+from agspeed_oss._trace.linearity import takes_zeros
 from agspeed_oss._trace.tracing import trace
 
 from . import admission, hidden_writes, overlaps
@@ -70,6 +71,9 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
 
 
 def _reason_to_stay_eager(session: Session, module: GraphModule) -> str | None:
+    results = {id(node.meta.get("example_value")) for node in module.graph.output_node().all_input_nodes}
+    if not results.isdisjoint(map(id, _torch.hooked_examples(module))):
+        return "it puts a hook on a result, which must run before any that the caller adds"
     is_free_to_choose = session.options.backend == "auto" and session.options.memory_budget == 1
     if not (is_free_to_choose and (reason := admission.refusal(module))):
         return None
@@ -105,12 +109,10 @@ class Graph:
         self._eager = eager
         self._varying = session.sizes.remember(nodes)
         self._code = digest(*(part.code for part in _torch.graphs_in(module)))
-        # A custom autograd function may rely on getting zeros for an unused output.
-        is_linear = not any("autograd_function" in str(node.target) for node in _torch.nodes_in(module))
 
         _extension.load(session.cache)
         give_head_starts(module, session.cache)
-        self._programs = Programs(session, record, is_linear)
+        self._programs = Programs(session, record, is_linear=not takes_zeros(module))
         self._traced, record.gradient_rules = trace(
             module, inputs, self._programs, session.cache, session.options.memory_budget
         )

@@ -30,10 +30,11 @@ class Rerun:
     """Positions count the graph's inputs, and then its outputs. Edges are the running node's."""
 
     def __init__(
-        self, module: GraphModule, forward: GraphModule, keeper: Keeper, written: list[bool]
+        self, module: GraphModule, forward: GraphModule, keeper: Keeper, traced: _torch.TracedInputs
     ) -> None:
         """Call this in the state that the graph was captured in, which Dynamo guards."""
-        self._keeper, self._written = keeper, written
+        self._keeper, self._written = keeper, traced.mutated
+        self._differentiable = [position for position, is_so in enumerate(traced.require_grad) if is_so]
         self._run = _torch.node_by_node(module)
         self._casts = {
             kind: torch.get_autocast_dtype(kind) for kind in TARGETS if torch.is_autocast_enabled(kind)
@@ -58,6 +59,8 @@ class Rerun:
         parent's once it has been computed.
         """
         inputs = self._keeper.inputs_of(kept, outputs)
+        for position in self._differentiable:  # the graph may put a hook on what it makes of the others
+            inputs[position] = inputs[position].detach().requires_grad_()
         for position, edge in edges.items():
             inputs[position] = engine.with_history_of_edge(inputs[position], edge)
         sources = {position: inputs[position] for position in edges}

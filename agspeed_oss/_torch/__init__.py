@@ -29,7 +29,7 @@ from .dynamo import (
     run_while_tracing,
     summary,
 )
-from .eager_graphs import as_in_eager, node_by_node
+from .eager_graphs import as_in_eager, node_by_node, users_backwards
 from .frames import Fragment, capture
 from .functional import functional_graph, host_vector
 from .graphs import (
@@ -38,6 +38,7 @@ from .graphs import (
     example_size_of,
     graphs_in,
     has_opaque_ops,
+    hooked_examples,
     is_in_backward,
     is_in_dispatcher,
     memory_owner,

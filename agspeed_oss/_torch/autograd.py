@@ -46,6 +46,10 @@ class TracedInputs:
         return bool(self.metadata.tokens)
 
     @property
+    def require_grad(self) -> list[bool]:
+        return [info.requires_grad for info in self.metadata.input_info]
+
+    @property
     def mutated(self) -> list[bool]:
         return [info.mutates_data for info in self.metadata.input_info]
 

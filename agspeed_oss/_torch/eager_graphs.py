@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import CodeType
 from typing import Any, cast
 
@@ -93,6 +93,24 @@ def _ends_of(graph: torch.fx.Graph) -> list[Any]:
     return [*graph.find_nodes(op="placeholder"), *outputs]
 
 
+def users_backwards(module: GraphModule) -> Iterator[tuple[GraphModule, int]]:
+    """The body of each custom function's backward and of each hook, and how many gradients it takes."""
+    for part in graphs_in(module):
+        for node in part.graph.nodes:
+            name, args = getattr(node.target, "__name__", None), cast(Any, node.args)
+            if name == "register_hook":
+                yield getattr(part, args[1].target), 1
+            elif name == "autograd_function_apply":
+                forward, backward = (getattr(part, body.target) for body in args[:2])
+                yield backward, _gradients_of(forward, backward)
+
+
+def _gradients_of(forward: GraphModule, backward: GraphModule) -> int:
+    """Backward takes those, and then what forward has saved."""
+    _, saved = cast(Any, forward.graph.output_node().args[0])
+    return len(backward.graph.find_nodes(op="placeholder")) - len(saved)
+
+
 def _corrected_on_demand(module: GraphModule, recomputes: bool) -> Callable[[], GraphModule]:
     code = vars(module).setdefault("traced_code", torch._guards.TracingContext.get_traced_code() or ())
     return functools.cache(lambda: _corrected(module, recomputes, code))
@@ -138,9 +156,9 @@ def _with_history(call: Node, forward: GraphModule, backward: GraphModule, code:
 
 
 def _through(wrapper: Callable[..., Any], forward: GraphModule, backward: GraphModule) -> GraphModule:
-    graph, (_, saved) = torch.fx.Graph(), cast(Any, forward.graph.output_node().args[0])
+    graph, gradients = torch.fx.Graph(), _gradients_of(forward, backward)
     inputs = [graph.placeholder(node.name) for node in backward.graph.find_nodes(op="placeholder")]
-    graph.output(graph.call_function(wrapper, (graph.get_attr("body"), len(inputs) - len(saved), *inputs)))
+    graph.output(graph.call_function(wrapper, (graph.get_attr("body"), gradients, *inputs)))
     return module_of({"body": backward}, graph)
 
 

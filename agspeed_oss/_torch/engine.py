@@ -59,6 +59,10 @@ def _has_saved_tensors(kind: type) -> bool:
     return any(name.startswith("_raw_saved_") for name in dir(kind))
 
 
+def is_a_python_function(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
 def adopt_history(tensor: Tensor, source: Tensor) -> None:
     """From now on, the tensor's gradient goes where the source's does. It stays the same object."""
     torch.ops.agspeed.adopt_history.default(tensor, source)

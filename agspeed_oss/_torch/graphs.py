@@ -111,6 +111,12 @@ def nodes_in(module: GraphModule) -> Iterator[Node]:
     return (node for part in graphs_in(module) for node in part.graph.nodes)
 
 
+def hooked_examples(module: GraphModule) -> list[Any]:
+    """The tensors on which a Dynamo graph registers a hook of its own."""
+    hooks = (node for node in nodes_in(module) if getattr(node.target, "__name__", None) == "register_hook")
+    return [node.meta.get("example_value") for node in hooks]
+
+
 def schema_of(op: Any) -> Any:
     """None for what is no overload of an op."""
     return getattr(op, "_schema", None)

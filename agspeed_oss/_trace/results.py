@@ -17,9 +17,12 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from agspeed_oss import _torch
 from agspeed_oss._ops.result_gradients import gradient_of_result
 from agspeed_oss._torch import engine
 from agspeed_oss._torch.engine import Edge
+
+from .linearity import may_bend_gradients
 
 Bits = int  # a set of small integers
 
@@ -41,6 +44,8 @@ class Results:
 
     results: list[Result] = field(default_factory=list)  # parents come first
     inputs_below: list[Bits] = field(default_factory=list)  # for each saving node
+    # Two results lead to a custom function or a hook that may need the sum of their gradients.
+    share_a_nonlinear_node: bool = False
 
     def nodes_run(self, results: Iterable[Result], wanted_inputs: Bits) -> Bits:
         """The saving nodes that eager passes on its way from those results to those inputs."""
@@ -53,6 +58,7 @@ def note_results(module: GraphModule) -> Results:
     found, graph = Results(), module.graph
     inputs, end = graph.find_nodes(op="placeholder"), graph.output_node()
     before: list[Edge | None] = []
+    has_hooks, may_bend = bool(_torch.hooked_examples(module)), may_bend_gradients(module)
 
     def note_inputs(*values: Any) -> None:
         before[:] = map(engine.edge_of, values)
@@ -63,7 +69,10 @@ def note_results(module: GraphModule) -> Results:
             if edge and edge not in before and values[position].grad_fn:
                 edges.setdefault(edge, position)
         if len(edges) > 1:
-            vars(found).update(vars(_survey(edges, before)))
+            surveyed, shared = _survey(edges, before)
+            vars(found).update(vars(surveyed))
+            is_users = (has_hooks or engine.is_a_python_function(node) for node in shared)
+            found.share_a_nonlinear_node = may_bend and any(is_users)
             _mark_gradients([values[result.position] for result in found.results])
         before.clear()
 
@@ -85,7 +94,8 @@ def _mark_gradients(results: Sequence[Tensor]) -> None:
             result.register_hook(partial(mark, number))
 
 
-def _survey(positions: dict[Edge, int], input_edges: Sequence[Edge | None]) -> Results:
+def _survey(positions: dict[Edge, int], input_edges: Sequence[Edge | None]) -> tuple[Results, list[Any]]:
+    """Also gives the nodes that several results lead to without passing another."""
     inputs = {edge: position for position, edge in enumerate(input_edges) if edge}
     nodes = engine.nodes_in_order(positions, stops=inputs)
     order = {node: number for number, node in enumerate(nodes)}
@@ -109,7 +119,18 @@ def _survey(positions: dict[Edge, int], input_edges: Sequence[Edge | None]) -> R
         its = below[edge[0]]
         direct = _members(its.parents), _members(its.inputs)
         found.results.append(Result(positions[edge], *direct, its.all_inputs, its.saving_nodes))
-    return found
+    return found, _shared_nodes(nodes, numbers)
+
+
+def _shared_nodes(nodes: Sequence[Any], results: dict[Edge, int]) -> list[Any]:
+    above = dict.fromkeys(nodes, 0)
+    for (node, _), number in results.items():
+        above[node] |= 1 << number
+    for node in reversed(nodes):
+        for edge in node.next_functions:
+            if edge[0] in above and edge not in results:
+                above[edge[0]] |= above[node]
+    return [node for node in nodes if above[node].bit_count() > 1]
 
 
 @dataclass

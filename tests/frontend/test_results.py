@@ -28,6 +28,12 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
+class Clipped(Reversed):
+    @staticmethod
+    def backward(_, gradient):
+        return gradient.clamp(-0.1, 0.1)
+
+
 def chain(net, x):
     first = F.dropout(net.a(x).tanh(), 0.3)
     second = net.b(first).sin() + first
@@ -57,8 +63,14 @@ def halves(net, x):
 
 
 def custom_function(net, x):
+    hidden = Reversed.apply(net.a(x))
+    first = net.b(hidden)
+    return first, first.sin() + hidden
+
+
+def clipping_function(net, x):
     first = net.a(x).tanh()
-    return first, net.b(Reversed.apply(first))
+    return first, net.b(Clipped.apply(first))
 
 
 def checkpointed(net, x):
@@ -119,10 +131,18 @@ def reruns(model):
     return sum(graph.reruns for graph in record_of(model).graphs)
 
 
-COMPILED_THROUGHOUT = [chain, out_of_order, in_place, halves, checkpointed, written_after_a_break]
+COMPILED_THROUGHOUT = [
+    chain,
+    out_of_order,
+    in_place,
+    halves,
+    custom_function,
+    checkpointed,
+    written_after_a_break,
+]
 
 
-@pytest.mark.parametrize("forward", [*COMPILED_THROUGHOUT, views, custom_function])
+@pytest.mark.parametrize("forward", [*COMPILED_THROUGHOUT, views, clipping_function])
 def test_the_gradient_of_a_result_that_feeds_others(forward):
     ours, eager = twins(forward)
     for use in usual, usual, asked_for, usual, retained, usual, hooked, usual:
@@ -202,7 +222,7 @@ def test_heads_on_one_trunk_can_be_differentiated_only_where_it_is_not_needed():
 
 
 def test_an_unused_head_beside_a_custom_function_gets_no_gradient():
-    for model in twins(lambda net, x: (Reversed.apply(net.a(x)), net.b(x))):
+    for model in twins(lambda net, x: (Clipped.apply(net.a(x)), net.b(x))):
         outcome(model, lambda results: results[0].sum().backward())
         assert model.b.weight.grad is None and model.a.weight.grad.any()
 
@@ -215,3 +235,39 @@ def test_a_loss_that_is_kept_holds_no_input():
         memory = weakref.ref(x.untyped_storage())
         del x, unused
     assert memory() is None
+
+
+def clamped(gradient):
+    return gradient.clamp(-0.05, 0.05)
+
+
+def hooks_a_hidden_value(net, x):
+    hidden = net.a(x).tanh()
+    hidden.register_hook(clamped)
+    first = net.b(hidden).tanh()
+    return first, first.square().sum()
+
+
+def hooks_a_result(net, x):
+    first = net.a(x).tanh()
+    first.register_hook(clamped)
+    return first, net.b(first).sin()
+
+
+@pytest.mark.parametrize("forward", [hooks_a_hidden_value, hooks_a_result])
+def test_a_hook_that_forward_registers(forward):
+    ours, eager = twins(forward)
+    for use in usual, asked_for, retained, hooked, penalised:
+        assert_close(outcome(ours, use), outcome(eager, use), msg=f"{use.__name__}: ".__add__)
+
+
+def test_a_function_that_clips_is_not_given_its_gradient_in_parts():
+    def forward(net, x):
+        hidden = Clipped.apply(net.a(x))
+        first = net.b(hidden)
+        return first, first.sin() + hidden
+
+    ours, eager = twins(forward)
+    assert_close(outcome(ours, usual), outcome(eager, usual))
+    with pytest.raises(RuntimeError, match="one at a time"):
+        outcome(ours, hooked)
