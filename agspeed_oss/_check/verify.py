@@ -22,6 +22,7 @@ from agspeed_oss._frontend.session import Session
 from agspeed_oss._runtime import Visit
 from agspeed_oss._runtime.first_run import fault_in
 from agspeed_oss._support.errors import CompileError, MismatchError
+from agspeed_oss._torch.module_calls import modules_shown_to
 
 SLACK = 4  # we may be this many times further from eager than eager is from itself with blurred weights
 ROUNDINGS = 64  # how far those are blurred in fp32 and fp64, in units of the last place
@@ -97,9 +98,7 @@ class _Trial:
         verifier = threading.get_ident()
         with contextlib.ExitStack() as stack:
 
-            def adopt(module: Any, *_: Any) -> None:
-                if torch.compiler.is_dynamo_compiling() or threading.get_ident() != verifier:
-                    return  # as a hook, it sees every thread's modules
+            def adopt(module: Any) -> None:
                 if isinstance(module, nn.Module) and not any(module in m.modules() for m in self.modules):
                     prefix = f"{type(module).__name__} {len(self.modules)}" * bool(self.modules)
                     self._names = {p: name for name, p in module.named_parameters(prefix)} | self._names
@@ -115,7 +114,7 @@ class _Trial:
             for candidate in (self._model, owner, *self._arguments[0], *self._arguments[1].values()):
                 adopt(candidate)
             if not isinstance(self._model, nn.Module):
-                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(adopt))
+                stack.enter_context(modules_shown_to(adopt))
             stack.enter_context(register_optimizer_step_pre_hook(adopt_optimizer))
             return self.run()
 

@@ -77,14 +77,15 @@ class Step:
             if tensors := known.pattern.gather(reading.listed):
                 return known.take(reading, tensors)
         situation = Situation(reading)
-        try:
-            if not self._is_due(reading, situation):
+        with _torch.imports_uninterrupted():
+            try:
+                if not self._is_due(reading, situation):
+                    return None
+                programs.append(self._compile(reading, situation))
+            except Exception as error:
+                log.debug("%s is not one program", self._record.name, exc_info=True)
+                self._take_apart(str(error) if isinstance(error, _NotOneProgram) else _torch.summary(error))
                 return None
-            programs.append(self._compile(reading, situation))
-        except Exception as error:
-            log.debug("%s is not one program", self._record.name, exc_info=True)
-            self._take_apart(str(error) if isinstance(error, _NotOneProgram) else _torch.summary(error))
-            return None
         return programs[-1].take(reading, situation.tensors)
 
     def _is_due(self, reading: Reading, situation: Situation) -> bool:
@@ -106,7 +107,7 @@ class Step:
             raise _NotOneProgram(reason)
         if len(record.programs) >= _torch.recompile_limit():
             raise _NotOneProgram(_KEEPS_CHANGING)
-        with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted(), session.starting_up():
+        with COMPILING, _torch.old_objects_frozen(), session.starting_up():
             with session.stage(f"tracing the step in {record.name}"):
                 traced = trace(situation)
             if not (pattern := situation.pattern(traced.written)).gather(reading.listed):

@@ -12,7 +12,7 @@ import torch
 from .patches import Patch
 
 _VARIABLES = "torch._dynamo.variables"
-_GLOBAL_HOOKS = ("forward", "backward", "backward_pre")
+_GLOBAL_HOOKS = ("forward", "forward_pre", "backward", "backward_pre")
 
 
 def _guard(source: Any, kind: str) -> None:

@@ -209,6 +209,7 @@ def process_group():
 SETTINGS = {}
 CHANGES = {
     "forward hook": lambda: modules.register_module_forward_hook(lambda _, __, output: output * 2),
+    "forward pre-hook": lambda: modules.register_module_forward_pre_hook(lambda _, x: doubled(x)),
     "backward hook": lambda: modules.register_module_full_backward_hook(lambda _, g, __: doubled(g)),
     "backward pre-hook": lambda: modules.register_module_full_backward_pre_hook(lambda _, g: doubled(g)),
     "forward": lambda: mock.patch.object(nn.Tanh, "forward", lambda _, x: x.sin()),

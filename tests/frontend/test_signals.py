@@ -14,7 +14,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from agspeed_oss import _torch, optimize, report
-from agspeed_oss._frontend import programs
+from agspeed_oss._frontend import programs, step
+from agspeed_oss._frontend.optimize import session_of
 
 
 class Preempted(Exception):
@@ -66,6 +67,23 @@ def test_the_exception_arrives_and_the_next_call_compiles(place, monkeypatch):
     assert_close(run(model, [x]), run(eager, [x]))
     assert kernel_names(model) and not report(model).to_dict()["fallbacks"]
     assert signal.getsignal(signal.SIGUSR1) is preempt and sys.getprofile() is None
+
+
+def test_a_whole_step_is_not_taken_apart_by_the_exception(monkeypatch):
+    def update(model, x):
+        model.zero_grad()
+        model(x).square().sum().backward()
+
+    eager, x = layers(), torch.randn(3, 4)
+    model, optimized = copy.deepcopy(eager), optimize(update, backend="cpp", strict=True)
+    signal_in(monkeypatch, step, "compile_graph")
+    with pytest.raises(Preempted):
+        for _ in range(4):
+            optimized(model, x)
+    optimized(model, x), update(eager, x)
+    assert_close(model[0].weight.grad, eager[0].weight.grad)
+    record = session_of(optimized).record
+    assert any(graph.is_a_step and graph.programs for graph in record.graphs) and not record.graph_breaks
 
 
 def test_a_handler_runs_once_and_can_save_the_model(monkeypatch):
