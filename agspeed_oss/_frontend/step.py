@@ -46,6 +46,7 @@ class Step:
         self._session, self._record, self._module = session, record, module
         self._programs = defaultdict[Hashable, list[StepProgram]](list)  # by their settings
         self._seen = defaultdict[Hashable, list[Pattern]](list)
+        self._schedule_ends = module.meta.get("schedule_ends")
         self._is_taken_apart, record.is_a_step = False, True
         try:
             self._transcript = Transcript(module)
@@ -56,7 +57,11 @@ class Step:
     def call(self, *inputs: Any) -> Any:
         """`NotImplemented` says that nothing has changed, and has the user's own code take the call."""
         self._record.calls += 1
-        if self._is_taken_apart or _torch.step_is_watched():
+        if (
+            self._is_taken_apart
+            or _torch.step_is_watched()
+            or (self._schedule_ends and self._schedule_ends())
+        ):
             return NotImplemented
         try:
             reading = Reading(self._transcript, inputs)

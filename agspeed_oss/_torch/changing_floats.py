@@ -77,6 +77,16 @@ def would_be_fixed(call: Node) -> bool:
     )
 
 
+def may_leave_its_domain(call: Node) -> bool:
+    """Whether Python may raise at this arithmetic on a changing float, where a tensor would not."""
+    if not _is_changing(call):
+        return False
+    if _name(call) == "truediv":
+        return isinstance(call.args[1], Node)
+    is_a_whole_power = _name(call) == "pow" and call.args[1] in range(16)
+    return _name(call) in ("pow", "sym_sqrt") and not is_a_whole_power
+
+
 def pass_floats_as_tensors(module: GraphModule) -> None:
     if carriers := float_carriers(module.graph):
         with _example(carriers[0]).fake_mode:
@@ -132,6 +142,9 @@ def _convert(node: Node, tensors: dict[Any, Node]) -> None:
 
     if isinstance(result, torch.SymFloat):
         tensors[node] = _insert(node, _ON_FLOATS[name], *map(as_tensor, node.args))
+        if may_leave_its_domain(node):
+            is_finite = _insert(node, operator.lt, _insert(node, torch.abs, tensors[node]), torch.inf)
+            _insert(node, torch._assert_async, is_finite, "arithmetic on a Python float has no finite result")
     elif not isinstance(result, Tensor):
         return
     elif name in _FILLS:

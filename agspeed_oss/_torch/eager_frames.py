@@ -52,11 +52,6 @@ class EagerFrames:
         return torch.compiler.disable(run)
 
 
-def graph_comes_first(output: Any) -> bool:
-    """Dynamo draws Python's random numbers ahead of the graph, and the user's code would draw them again."""
-    return not output.random_calls
-
-
 def changes_something(effects: Any) -> bool:
     """Whether the frame changes a Python object that was there before it."""
     return any(
@@ -75,9 +70,7 @@ def _rolling_back(stock: Callable[..., Any], _frames: EagerFrames) -> Callable[.
         if is_a_step(module.graph):  # its program writes nothing until nothing can fail
             output.may_hand_back = True
             return stock(output, module, *args, **kwargs)
-        guard = rolled_back_on_error(
-            module, graph_comes_first(output), changes_something(output.side_effects)
-        )
+        guard = rolled_back_on_error(module, changes_something(output.side_effects))
         output.may_hand_back = guard is not None
         graph = stock(output, module, *args, **kwargs)
         return guard(graph) if guard else graph

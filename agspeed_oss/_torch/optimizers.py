@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections import defaultdict
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -143,6 +144,13 @@ def _zero_grad(groups: list[dict[str, Any]], set_to_none: bool = True) -> None:
     for parameter in (parameter for group in groups for parameter in group["params"]):
         if parameter.grad is not None:
             parameter.grad = None if set_to_none else parameter.grad.detach_().zero_()
+
+
+def end_check(called: list[Any]) -> Callable[[], bool] | None:
+    """A function that says whether one of these calls would raise, as `OneCycleLR` does at its end."""
+    finite = Counter(each for each in called if isinstance(each, optim.lr_scheduler.OneCycleLR))
+    steps = [(weakref.proxy(schedule), count) for schedule, count in finite.items()]
+    return (lambda: any(each.last_epoch + n > each.total_steps for each, n in steps)) if steps else None
 
 
 def leaves_user_code_alone(scheduler: Any) -> bool:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from agspeed_oss._support.errors import CompileError
 
+from .changing_floats import may_leave_its_domain
 from .eager_graphs import as_in_eager
 from .graphs import example_size_of, graphs_in, nodes_in
 from .state import is_plain_example
@@ -40,9 +41,7 @@ _STOCK_NAMESPACES = ("aten", "prims", "agspeed_graph")
 _REPEATABLE_BLOCKS = ("tag_activation_checkpoint", "autograd_function_apply", "cond", "flex_attention")
 
 
-def rolled_back_on_error(
-    module: GraphModule, may_repeat: bool, has_side_effects: bool
-) -> Callable[[Run], Run] | None:
+def rolled_back_on_error(module: GraphModule, has_side_effects: bool) -> Callable[[Run], Run] | None:
     """A decorator for whatever runs this Dynamo graph, or None if it needs none.
 
     If the graph refuses its inputs, the decorated call undoes it and returns `NotImplemented`. Any other
@@ -51,9 +50,9 @@ def rolled_back_on_error(
     nodes = [*nodes_in(module)]
     calls = [node for node in nodes if node.op in ("call_function", "call_method")]
     switches = any(_SWITCHES.search(_name(node)) for node in calls)
-    may_repeat = may_repeat and any(map(_may_refuse, calls))
-    if may_repeat and (written := _inputs_to_copy(module, nodes, has_side_effects)) is not None:
-        devices = {tensor.device for node in nodes for tensor in _tensors(node)}
+    devices = {tensor.device for node in nodes for tensor in _tensors(node)}
+    may_fail = any(map(_may_refuse, calls)) or (not any(map(_is_an_accelerator, devices)) and _has_a_try())
+    if may_fail and (written := _inputs_to_copy(module, nodes, has_side_effects)) is not None:
         return partial(_undoing, as_in_eager(module), written, _generators_of(devices), switches)
     return _leaving_blocks if switches else None
 
@@ -86,29 +85,29 @@ def _undoing(
         eager, graph = _leaving_blocks(eager), _leaving_blocks(graph)
 
     def run(*inputs: Any) -> Any:
-        rewind, copies = _rewinder(generators), [inputs[n].data.clone() for n in written]
+        rewind = _rewinder(generators)
+        before = [(n, inputs[n].data.clone(), inputs[n].grad_fn) for n in written]
         try:
             return graph(*inputs)
         except CompileError:
             raise
-        except (RuntimeError, IndexError, ValueError):
-
-            def undo() -> None:
-                rewind()
-                for n, copy in zip(written, copies, strict=True):
-                    inputs[n].data.copy_(copy)
-
-            undo()
-            is_refused = _fails(eager, inputs)  # if not, the fault is ours, and eager must not hide it
-            undo()
-            if not is_refused:
+        except (RuntimeError, IndexError, ValueError, ArithmeticError):
+            if any(inputs[n].grad_fn is not history for n, _, history in before):
                 raise
+            spares = list(inputs)
+            for n, copy, _ in before:
+                inputs[n].data.copy_(copy)
+                spares[n] = copy
+            rewind()
+            if not _fails(eager, spares):  # the fault is ours, and eager must not hide it
+                raise
+            rewind()
         return NotImplemented
 
     return run
 
 
-def _fails(graph: Run, inputs: tuple[Any, ...]) -> bool:
+def _fails(graph: Run, inputs: list[Any]) -> bool:
     try:
         graph(*inputs)
     except Exception:
@@ -170,9 +169,9 @@ _SETTINGS: list[tuple[Run, Run]] = [
 
 
 def _may_refuse(call: Node) -> bool:
-    """On a GPU, only a factorisation can. Any other check is an assertion there, which nothing survives."""
+    """On a GPU, most checks are assertions on the device, which nothing survives."""
     name, operands = _name(call), [tensor for source in call.all_input_nodes for tensor in _tensors(source)]
-    if _FACTORISES.search(name):
+    if _FACTORISES.search(name) or may_leave_its_domain(call):
         return True
     if any(_is_an_accelerator(tensor.device) for tensor in operands) or _ONLY_COUNTS.fullmatch(name):
         return False
@@ -203,7 +202,7 @@ def _inputs_to_copy(module: GraphModule, nodes: list[Node], has_side_effects: bo
     touched = sum(map(_bytes, {tensor.untyped_storage(): tensor for tensor in reversed(tensors)}.values()))
     is_small = sum(map(_bytes, written.values())) <= max(ALWAYS_COPIED_BYTES, COPIED_SHARE * touched)
     is_worth_it = is_small or has_side_effects or _has_a_try()
-    return [*written] if is_worth_it and all(tensor.is_leaf for tensor in written.values()) else None
+    return [*written] if is_worth_it else None
 
 
 def _is_repeatable(node: Node) -> bool:

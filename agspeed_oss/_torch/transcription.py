@@ -29,7 +29,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from . import optimizers, translator
-from .eager_frames import HANDED_BACK, EagerFrames, changes_something, graph_comes_first
+from .eager_frames import HANDED_BACK, EagerFrames, changes_something
 from .graphs import example_size_of
 from .node_watch import break_graph
 from .state import is_plain_example, is_plain_tensor
@@ -118,12 +118,12 @@ class Transcriber:
         effects = notes.output.side_effects
         results = map(_example, module.graph.output_node().all_input_nodes)
         if (
-            not graph_comes_first(notes.output)
-            or any(part in effects for optimizer in notes.stepped for part in optimizers.state_of(optimizer))
+            any(part in effects for optimizer in notes.stepped for part in optimizers.state_of(optimizer))
             or not all(_can_wait(owner, notes) for owner in notes.postponed)
             or not are_spent([t for t in results if getattr(t, "requires_grad", False)], notes.spent)
         ):
             self._decline()
+        module.meta["schedule_ends"] = optimizers.end_check(notes.postponed)
         self.has_met_a_step = True
 
     @property
@@ -278,7 +278,9 @@ class Transcriber:
         operators = {node.target.name() for node in tx.output.graph.nodes if _is_higher_order(node)}
         if any(getattr(_example(node), "grad_fn", None) in reached for node in inputs):
             break_graph("Backward leads out of the graph, to what ran before a graph break")
-        if operators - (set() if is_again else {"autograd_function_apply"}):
+        # Dynamo cannot differentiate its example of a custom function, so only a real pass may meet one.
+        needs_no_example = function is torch.autograd.backward and not is_again
+        if operators - ({"autograd_function_apply"} if needs_no_example else set()):
             break_graph(f"Backward leads through {min(operators)}")
         if not (roots and all(root.requires_grad for root in roots) and all(map(is_plain_example, tensors))):
             return None

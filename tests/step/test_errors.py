@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils._pytree import tree_flatten_with_path
-from training import assert_same, labelled, network, train, visible
+from training import assert_same, labelled, network, train, train_as_one_program, visible
 
 import agspeed_oss
 from agspeed_oss._frontend.optimize import session_of
@@ -96,6 +97,26 @@ def test_a_handler_around_a_schedule_that_has_ended():
         return locals()
 
     assert train(job, calls=7).names["ended"]
+
+
+def test_a_schedule_that_ends_between_two_counters():
+    def job():
+        model, log = network(), {"begun": 0, "ended": 0}
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        schedule = lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=6)
+
+        def step(x, y):
+            log["begun"] += 1
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            schedule.step()
+            log["ended"] += 1
+
+        return locals()
+
+    ours = train_as_one_program(job, calls=8, eager_calls=5)
+    assert ours.names["log"] == {"begun": 8, "ended": 6}
 
 
 class Careful(nn.Module):
@@ -193,6 +214,47 @@ def test_a_handler_around_a_custom_op_after_a_large_write():
     ours, bank = agspeed_oss.optimize(remember, backend="cpp", strict=True), torch.zeros(1 << 17)
     assert [ours(bank, torch.tensor([x])).item() for x in (2.0, -3.0, 8.0)] == [2, 3, 4]
     assert bank.eq(3).all() and session_of(ours).compiled_calls >= 2
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("numbers", [(0.5, 0.2, 0.3, 0.7, 0.0, -0.1, 0.4), (5, 2, 3, 7, 0, 4, 6)])
+def test_arithmetic_on_a_changing_number_raises_as_pythons_does(numbers, trains):
+    def job():
+        model = network()
+
+        def step(x, number):
+            try:
+                scale = 1 / number + math.sqrt(number)
+            except (ZeroDivisionError, ValueError):
+                scale = 5
+            loss = model(x * scale).square().mean()
+            if trains:
+                model.zero_grad()
+                loss.backward()
+            return loss.detach()
+
+        return locals() | {"batch": lambda call: (labelled(call)[0], numbers[call])}
+
+    assert train(job, calls=len(numbers)).compiled_calls >= 2
+
+
+def test_a_handler_after_a_break_and_a_write_to_an_activation():
+    def job():
+        model = network()
+
+        def step(x, y):
+            logits = model(x)
+            print(end="")
+            logits.mul_(2)
+            try:
+                loss = F.cross_entropy(logits, y)
+            except IndexError:
+                loss = logits.sum()
+            loss.backward()
+
+        return locals() | {"batch": batch}
+
+    assert train(job, calls=6).compiled_calls >= 10
 
 
 def test_eager_does_not_hide_a_fault_of_ours(monkeypatch):

@@ -232,6 +232,23 @@ def asks_for_a_withheld_gradient(run, x, y, _):
     return run.head.bias.grad is None
 
 
+def asks_for_a_withheld_derivative(run, x, y, _):
+    loss = Withholding.apply(run.model(x)[:, :2], run.head.bias).square().mean()
+    withheld, other = torch.autograd.grad(loss, [run.head.bias, run.model[0].bias], allow_unused=True)
+    return withheld is None, other
+
+
+def keeps_views_of_its_weights(run, x, y, _):
+    update(run, x, y)
+    run.seen.append(run.model[0].bias.data)
+
+
+def keeps_detached_weights(run, x, y, _):
+    row = run.model[0].weight.detach()[0]
+    update(run, x, y)
+    run.seen.append(row)
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -249,6 +266,9 @@ def asks_for_a_withheld_gradient(run, x, y, _):
         replaces_weights_through_data,
         compares_gradients_by_identity,
         asks_for_a_withheld_gradient,
+        asks_for_a_withheld_derivative,
+        keeps_views_of_its_weights,
+        keeps_detached_weights,
     ],
 )
 def test_a_step_that_does_more_is_right(body):
