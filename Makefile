@@ -31,12 +31,12 @@ test-slow: install
 samples: install
 	$(BIN)/python -m pytest -n 2 --exhaustive $(ARGS) tests/ops/test_opinfo.py tests/ops/test_moduleinfo.py tests/ops/test_kernels.py
 
-# New random programs, round after round, until the time is up or one fails.
+# New random programs, steps and scripts, round after round, until the time is up or one fails.
 MINUTES ?= 60
 fuzz: install
 	end=$$(($$(date +%s) + 60 * $(MINUTES))); while [ $$(date +%s) -lt $$end ]; do \
 		$(BIN)/python -m pytest -n 2 --exhaustive $(ARGS) tests/compiler/test_random_programs.py \
-			tests/step/test_random_steps.py || exit; done
+			tests/step/test_random_steps.py tests/scripts/test_random_scripts.py || exit; done
 
 # The generated kernels and the routines under AddressSanitizer. It needs g++. Python itself leaks by design.
 asan: install
