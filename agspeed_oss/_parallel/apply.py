@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from agspeed_oss._compiler.target import target_of
@@ -18,17 +19,19 @@ from agspeed_oss._frontend.optimize import optimize, restore
 from agspeed_oss._support import logs
 from agspeed_oss._support.cache import digest
 from agspeed_oss._support.options import Options
+from agspeed_oss._torch.distributed import hooks_of
 
 from . import heads, job, tensor
 from .blocks import blocks_of, is_within, shard_units
 from .choose import choose
 from .driver import Driver
-from .plan import Meshes, Plan, require_count
+from .gradients import Replicas, ShardsInStep, ShardsWithUnused
+from .plan import Meshes, Plan, meshes_of, require_count
 from .schedule import Pipeline
 from .skeleton import skeleton_of
 from .splitter import Splitter
 from .stages import Layout, Stage, lay_out
-from .survey import Step, Survey, step_on
+from .survey import Step, Survey, hooks_on, step_on
 from .weights import Loader
 
 _distributed: WeakSet[nn.Module] = WeakSet()
@@ -57,18 +60,21 @@ def apply(model: nn.Module, request: Request) -> None:
     plan = _agreed_plan(model, request, device)
     blocks = blocks_of(restore(model))
     with job.failing_together():  # before the model is changed
-        _require_suitable(model, blocks, plan)
-        skeleton = skeleton_of(model) if plan.tensor * plan.context * plan.pipeline > 1 else None
+        _require_suitable(model, blocks, plan, request.find_unused_parameters)
+        skeleton, users_hooks = _skeleton(model, plan), set(hooks_on(model))
         sides = tensor.sides_of(model, blocks, plan.tensor) if plan.tensor > 1 else {}
         layout = _layout(skeleton, blocks, plan, request.step, device) if skeleton is not None else None
 
-    meshes, loader = Meshes(plan, device), Loader(model, device)
+    meshes, loader = meshes_of(plan, device), Loader(model, device)
     stage = None
     if layout := job.from_every_rank(layout)[0]:
         stage = Stage(model, layout, meshes.pipeline.get_local_rank(), device)
         logs.announce(f"{plan}: stages begin at {', '.join(layout.order[cut - 1] for cut in layout.cuts)}")
     own_blocks = stage.layout.blocks_in(stage.number) if stage else blocks
     units = set(own_blocks).intersection(shard_units(model) if plan.uses_fsdp else ())
+    if units and request.find_unused_parameters:  # ranks that ran different units would wait for each other
+        logs.announce(f"{plan} with find_unused_parameters gathers all weights at once, not block by block")
+        units = set()
 
     # One block at a time is whole on the device.
     for part, without in [("", blocks), *((name, []) for name in blocks)]:
@@ -82,20 +88,27 @@ def apply(model: nn.Module, request: Request) -> None:
             if getattr(unit.forward, "__module__", "").startswith("torch."):
                 unit.forward = _Capturable(unit.forward)
 
-    driver = Driver(model, device, loader, blocks, skeleton, splits_sequences=plan.context > 1)
+    driver = Driver(model, plan, meshes, device, loader, blocks, skeleton, users_hooks)
     if stage:
         stage.take_over()
         driver.pipeline = Pipeline(
-            stage, driver.call_plainly, meshes, device, request.loss, request.microbatches
+            stage, driver.call_plainly, plan, meshes, device, request.loss, request.microbatches
         )
     if plan.uses_fsdp:
         _shard(model, plan, meshes, device)
+        if request.find_unused_parameters:
+            driver.shards = ShardsWithUnused(model, meshes.fsdp)
+        elif plan.data * plan.shard > 1:
+            driver.shards = ShardsInStep(model, plan, meshes.fsdp)
     elif plan.copies > 1:
-        group = meshes.copies.get_group()
-        driver.replicate(process_group=group, find_unused_parameters=request.find_unused_parameters)
+        driver.replicas = Replicas(model, driver.step, meshes.copies, request.find_unused_parameters)
     if skeleton is not None and plan.tensor * plan.context > 1:
-        driver.splitter = Splitter(model, skeleton, own_blocks, list(sides), plan, meshes)
-    optimize(model, **_in_step(request.options, meshes, device) if plan.tensor > 1 else request.options)
+        driver.splitter = Splitter(model, skeleton, own_blocks, list(sides), plan, meshes, device)
+    training_step = vars(model).get("training_step")
+    optimize(model, **_in_step(request.options, device) if plan.tensor > 1 else request.options)
+    if skeleton is not None:  # a graph of `training_step` would call parts behind the driver's back
+        vars(model).pop("training_step", None)
+        vars(model).update({"training_step": training_step} if training_step else {})
     driver.install()
     _distributed.add(model)
 
@@ -110,13 +123,32 @@ def _agreed_plan(model: nn.Module, request: Request, device: torch.device) -> Pl
     return choose(model, request.step, request.memory, plan.offload, device, Options.read(**request.options))
 
 
-def _require_suitable(model: nn.Module, blocks: list[str], plan: Plan) -> None:
+def _require_suitable(model: nn.Module, blocks: list[str], plan: Plan, finds_unused: bool) -> None:
+    if plan.uses_fsdp and finds_unused and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        raise ValueError(f"{plan} uses FSDP, and this torch's has no find_unused_parameters")
     for name in blocks:
         counts = heads.declared_heads(model.get_submodule(name))
         heads.require_divisible(counts, name, plan.tensor, plan.context)
     for name, parameter in model.named_parameters():
         if plan.uses_fsdp and parameter.dim() == 0:
             raise ValueError(f"{plan} uses FSDP, which takes no scalar parameter: give {name} the shape [1]")
+
+
+def _skeleton(model: nn.Module, plan: Plan) -> nn.Module | None:
+    """DDP alone needs none. Hooks that only look on are not shown fake tensors, except in a pipeline."""
+    if not (plan.uses_fsdp or plan.shares_batches):
+        return None
+    try:
+        skeleton = skeleton_of(model)
+    except Exception as error:
+        if plan.shares_batches:
+            raise ValueError(f"{plan} must copy the model to prove its cuts: {error}") from error
+        warnings.warn(f"{plan} cannot check that forward writes to no weight: {error}", stacklevel=2)
+        return None
+    for module in skeleton.modules() if plan.pipeline == 1 else ():
+        for hooks in hooks_of(module)[1:]:
+            hooks.clear()
+    return skeleton
 
 
 def _checked(model: nn.Module, request: Request) -> Plan:
@@ -184,9 +216,7 @@ class _Capturable:
         return self._forward(*args, **kwargs)
 
 
-def _in_step(options: dict[str, Any], meshes: Meshes, device: torch.device) -> dict[str, Any]:
-    """Ranks that share layers must draw the same masks. So none may race a graph, and leave it to eager."""
-    module = torch if target_of(device).is_host else torch.get_device_module(device)
-    module.set_rng_state(job.from_every_rank(module.get_rng_state(), meshes.tensor.get_group())[0])
+def _in_step(options: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Ranks that share layers must compute the same bits. So no timing may leave a graph to eager."""
     is_auto = options.get("backend", "auto") == "auto"
     return options | {"backend": target_of(device).backend} if is_auto else options

@@ -1,18 +1,18 @@
 """The sequence split across ranks inside each block, with an all-to-all around attention.
 
 Every collective here has its exact adjoint for a gradient. So the ranks' gradients average to the true one,
-as they do under data parallelism.
+as they do under data parallelism. The proof runs these same wrappers, with nodes in the place of collectives.
 """
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh
@@ -22,11 +22,65 @@ from torch.overrides import TorchFunctionMode
 from agspeed_oss._torch.distributed import all_to_all, map_tensors, tensors_in
 
 from .blocks import is_within
+from .graph import Graph, Node, values_in
+from .proof import WHOLE, Cut, Proof, Redistribute, Unproven, Whole, follow
+from .reach import Path
+from .rng import Fork, OnStream
 from .tensor import made_whole
-from .trial import Trial
+from .units import Assignment, Assignments, Gathering, Unit
 
 TOKENS = 1  # a hidden state is [batch, tokens, ...]
 HEADS, POSITIONS = 1, 2  # attention's operands are [batch, heads, positions, features]
+ATTENTION = "scaled_dot_product_attention"
+
+
+class Collectives:
+    def __init__(self, mesh: DeviceMesh, device: torch.device) -> None:
+        self.ranks, self._rank, self._mesh = mesh.size(), mesh.get_local_rank(), mesh
+        self.fork = Fork(self._rank, device)
+
+    def own(self, x: Tensor, dim: int) -> Tensor:
+        """Copies, so that backward does not keep the whole."""
+        _require_divisible(x.shape[dim], self.ranks)
+        size = x.shape[dim] // self.ranks
+        return x.narrow(dim, size * self._rank, size).clone(memory_format=torch.contiguous_format)
+
+    def gathered(self, x: Tensor, dim: int) -> Tensor:
+        return made_whole(x, Shard(dim), self._mesh, grad_placements=[Partial()])
+
+    def exchanged(self, x: Tensor, split: int, join: int) -> Tensor:
+        by_rank = x.unflatten(split, (self.ranks, -1)).movedim(split, 0)
+        return all_to_all(by_rank, self._mesh).movedim(0, join).flatten(join, join + 1)
+
+    def require_whole(self, x: Tensor) -> None:
+        """Only the proof has anything to check."""
+
+
+class _Declared(Collectives):
+    """It adds nodes to a graph. On the whole, there is one rank."""
+
+    def __init__(self, graph: Graph, ranks: int) -> None:
+        self.ranks, self._declare = ranks, graph.declare
+
+    def own(self, x: Tensor, dim: int) -> Tensor:
+        return self._moved(x, None, dim)
+
+    def gathered(self, x: Tensor, dim: int) -> Tensor:
+        return self._moved(x, dim, None)
+
+    def exchanged(self, x: Tensor, split: int, join: int) -> Tensor:
+        return self._moved(x, join, split)
+
+    def require_whole(self, x: Tensor) -> None:
+        self._moved(x, None, None)
+
+    def _moved(self, x: Tensor, source: int | None, target: int | None) -> Tensor:
+        shape = [
+            n * self.ranks if d == source else n // self.ranks if d == target else n
+            for d, n in enumerate(x.shape)
+        ]
+        ends = (WHOLE if dim is None else Cut(dim) for dim in (source, target))
+        return self._declare(Redistribute(next(ends), next(ends), "a collective"), x, shape)
 
 
 @dataclass(frozen=True)
@@ -35,121 +89,179 @@ class Way:
 
     attending: tuple[str, ...]  # the modules that call attention
     whole_for: tuple[str, ...] = ()  # children that need all of it. With none, attention exchanges parts.
+    cuts: tuple[tuple[Any, int, int], ...] = ()  # an argument's position or name, one of its tensors, a dim
+    gathered: tuple[tuple[Path, int], ...] = ()
+    draws: bool = False  # masks over its own tokens
+    takes_part: bool = False  # from the block before it
+    reason: str = field(default="", compare=False)  # why the first of `whole_for` needs the sequence
 
-    def apply(self, block: nn.Module, mesh: DeviceMesh) -> OnOwnTokens:
-        arguments = list(inspect.signature(type(block).forward).parameters)[1:]
+    def assignments(self, block: nn.Module, collectives: Collectives) -> Iterator[Assignment]:
+        yield from self.inside(block, collectives)
+        forward = _OnOwnTokens(Gathering(block, self.gathered, collectives.gathered), self, collectives)
+        yield block, "forward", OnStream(forward, collectives.fork, is_own=True) if self.draws else forward
+
+    def inside(self, block: nn.Module, collectives: Collectives) -> Iterator[Assignment]:
         for name in self.attending:
             module, has_all_tokens = (
                 block.get_submodule(name),
                 any(is_within(name, c) for c in self.whole_for),
             )
-            module.forward = _Attending(module.forward, mesh, has_all_tokens)
+            yield module, "forward", _Attending(module.forward, collectives, has_all_tokens)
         for child in map(block.get_submodule, self.whole_for):
-            child.forward = _OnAllTokens(child.forward, mesh)
-        masks = [n for n, name in enumerate(arguments) if "mask" in name]
-        block.forward = wrapper = OnOwnTokens(block.forward, mesh, masks, splits_others=not self.whole_for)
-        return wrapper
+            forward = _OnAllTokens(child.forward, collectives)
+            yield (
+                child,
+                "forward",
+                OnStream(forward, collectives.fork, is_own=False) if self.draws else forward,
+            )
+        yield block, "forward", partial(_without_fast_paths, block.forward)
 
 
-def way_for(trial: Trial, block: nn.Module) -> Way | None:
-    """None for a block that has no sequence, or that mixes its tokens in its own code."""
-    hidden = next(iter(tensors_in(trial.inputs())), None)
-    if hidden is None or hidden.dim() < 3 or not hidden.is_floating_point():
-        return None
-    _require_divisible(hidden.shape[TOKENS], trial.mesh)
-    children = [name for name, child in block.named_children() if _may_mix_tokens(child)]
-    attending = tuple(trial.attention())
-    for whole_for in dict.fromkeys([(), *((name,) for name in children), tuple(children)]):
-        way = Way(attending, whole_for)
-        if trial.passes(partial(way.apply, mesh=trial.mesh), gradients=False):
-            return way
-    return None
+def has_a_sequence(arguments: Sequence[Tensor]) -> bool:
+    return bool(arguments) and arguments[0].dim() >= 3 and arguments[0].is_floating_point()
 
 
-def _may_mix_tokens(module: nn.Module) -> bool:
-    by_token = nn.Linear | nn.LayerNorm | nn.RMSNorm | nn.ModuleList
-    return any(True for _ in module.parameters()) and not isinstance(module, by_token)
+def chained(way: Way, following: Way) -> tuple[Way, Way]:
+    """Between two blocks of which one only hands its result to the other, the sequence stays split."""
+    stored = tuple((path, dim) for path, dim in way.gathered if path[0] != "output")
+    if [dim for path, dim in way.gathered if path[0] == "output"] != [TOKENS]:
+        return way, following
+    return replace(way, gathered=stored), replace(following, takes_part=True)
 
 
-def _require_divisible(tokens: int, mesh: DeviceMesh) -> None:
-    if tokens % mesh.size():
-        raise ValueError(f"context={mesh.size()} does not divide the sequence of {tokens} tokens")
+def way_for(unit: Unit, ranks: int) -> Way:
+    """Gives the whole sequence to one child after another, until the proof holds or the block fails it."""
+    _require_divisible(tensors_in(unit.arguments)[0].shape[TOKENS], ranks)
+    plain = unit.record(partial(_prepare, Way(()), 1))
+    attending = dict.fromkeys((node.scope or ("",))[-1] for node in plain.nodes if node.name == ATTENTION)
+    way = Way(tuple(attending))
+    while True:
+        try:
+            return _proven(unit, way, ranks)
+        except Unproven as failure:
+            if not failure.scope or failure.scope[0] in way.whole_for:
+                raise
+            way = replace(
+                way, whole_for=(*way.whole_for, failure.scope[0]), reason=way.reason or str(failure)
+            )
 
 
-def _own(x: Tensor, dim: int, mesh: DeviceMesh) -> Tensor:
-    """A copy, so that backward does not keep the whole."""
-    size = x.shape[dim] // mesh.size()
-    return x.narrow(dim, size * mesh.get_local_rank(), size).clone(memory_format=torch.contiguous_format)
+def _prepare(way: Way, ranks: int, block: nn.Module, graph: Graph) -> None:
+    Assignments().add(way.inside(block, _Declared(graph, ranks)))
 
 
-def _gathered(x: Tensor, dim: int, mesh: DeviceMesh) -> Tensor:
-    return made_whole(x, Shard(dim), mesh, grad_placements=[Partial()])
+def _proven(unit: Unit, way: Way, ranks: int) -> Way:
+    def is_on_a_part(node: Node) -> bool:
+        return not node.scope or node.scope[0] not in way.whole_for
+
+    whole = unit.record(partial(_prepare, way, 1))
+    if read := next(filter(is_on_a_part, whole.reads), None):
+        raise Unproven(f"{read} depends on the values of a tensor", read.scope)
+    if whole.failure:
+        raise Unproven(whole.failure, tuple(whole.scope))
+    args, kwargs = whole.arguments
+    inputs = {
+        (key, n): x
+        for key, each in (*enumerate(args), *kwargs.items())
+        for n, x in enumerate(values_in(each))
+    }
+    hidden = next(iter(inputs.values()))
+    followed = follow(whole, hidden, Cut(TOKENS))
+    given = {
+        x: cut
+        for x in inputs.values()
+        if (cut := followed.get(x)) and cut.runs == 1 and x.shape[cut.dim] == hidden.shape[TOKENS]
+    }
+    cuts = tuple((*place, given[x].dim) for place, x in inputs.items() if x in given)
+    args, kwargs = unit.arguments
+    parts = _with_cuts(args, kwargs, cuts, lambda x, dim: x.narrow(dim, 0, x.shape[dim] // ranks))
+    proof = Proof(whole, unit.record(partial(_prepare, way, ranks), parts), given, ranks)
+    for node in whole.nodes:
+        if isinstance(node.op, Redistribute):
+            proof.require(node.results[0], node.name, Whole, Cut)
+    draws = {node: placement for node, placement in proof.draws.items() if is_on_a_part(node)}
+    has_masks = any(placement != WHOLE for placement in draws.values())
+    for node, placement in draws.items():
+        if has_masks and placement == WHOLE:
+            raise Unproven(
+                f"{node} needs the same numbers on all ranks, beside a mask that needs others", node.scope
+            )
+    for path, _ in proof.left_behind():
+        if path[0] == "arguments" and any(path[2] == key for key, *_ in cuts):
+            raise Unproven(f"{unit.name} adds to an argument that is cut")
+    return replace(way, cuts=cuts, gathered=unit.parts_left_behind(proof), draws=has_masks)
 
 
-def _exchanged(x: Tensor, split: int, join: int, mesh: DeviceMesh) -> Tensor:
-    by_rank = x.unflatten(split, (mesh.size(), -1)).movedim(split, 0)
-    return all_to_all(by_rank, mesh).movedim(0, join).flatten(join, join + 1)
+def _require_divisible(tokens: int, ranks: int) -> None:
+    if tokens % ranks:
+        raise ValueError(f"context={ranks} does not divide the sequence of {tokens} tokens")
 
 
-def _follows(x: Tensor, hidden: Tensor, tokens: int) -> bool:
-    return x.dim() == hidden.dim() and x.shape[0] == hidden.shape[0] and x.shape[TOKENS] == tokens
+def _with_cuts(
+    args: Any, kwargs: Any, cuts: Sequence[tuple[Any, int, int]], own: Callable[[Tensor, int], Tensor]
+) -> tuple[Any, Any]:
+    """A tensor that is passed twice stays one tensor."""
+    made: list[tuple[Tensor, Tensor]] = []
+    for key, number, dim in cuts:
+        for x in tensors_in(args[key] if isinstance(key, int) else kwargs.get(key))[number : number + 1]:
+            if not any(x is whole for whole, _ in made):
+                made.append((x, own(x, dim)))
+
+    return _replaced(args, kwargs, made)
 
 
-class OnOwnTokens:
+def _replaced(args: Any, kwargs: Any, made: Sequence[tuple[Tensor, Tensor]]) -> tuple[Any, Any]:
+    """An argument that holds none of these tensors stays the same object, since it may be a list to fill."""
+
+    def new(x: Tensor) -> Tensor:
+        for old, its_new in made:
+            if x is old:
+                return its_new
+        return x
+
+    def replaced(argument: Any) -> Any:
+        has_any = any(new(x) is not x for x in tensors_in(argument))
+        return map_tensors(new, argument) if has_any else argument
+
+    return tuple(replaced(each) for each in args), {name: replaced(each) for name, each in kwargs.items()}
+
+
+class _OnOwnTokens:
     """A block's forward. It takes and gives the whole sequence, except from and to a block like itself."""
 
-    def __init__(
-        self, forward: Callable[..., Any], mesh: DeviceMesh, masks: list[int], splits_others: bool
-    ) -> None:
-        """`masks` are positions among its arguments. Attention needs those whole."""
-        self.takes_part = self.gives_part = False
-        self._forward, self._mesh, self._masks, self._splits_others = forward, mesh, masks, splits_others
+    def __init__(self, forward: Callable[..., Any], way: Way, collectives: Collectives) -> None:
+        self._forward, self._way, self._collectives = forward, way, collectives
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        mesh, hidden = self._mesh, tensors_in((args, kwargs))[0]
-        tokens = hidden.shape[TOKENS] * (mesh.size() if self.takes_part else 1)
-        _require_divisible(tokens, mesh)
-        part = hidden if self.takes_part else _own(hidden, TOKENS, mesh)
-
-        def own(x: Tensor) -> Tensor:
-            if x is hidden:
-                return part
-            dim = _positions_of(x, hidden.shape[0], tokens) if self._splits_others else None
-            return x if dim is None else _own(x, dim, mesh)
-
-        args = tuple(x if n in self._masks else map_tensors(own, x) for n, x in enumerate(args))
-        kwargs = {name: x if "mask" in name else map_tensors(own, x) for name, x in kwargs.items()}
-        with _WithoutFastPaths():
-            output = self._forward(*args, **kwargs)
-        if self.gives_part:
-            return output
-        size = part.shape[TOKENS]
-        return map_tensors(lambda x: _gathered(x, TOKENS, mesh) if _follows(x, part, size) else x, output)
-
-
-def _positions_of(x: Tensor, batch: int, tokens: int) -> int | None:
-    """The dimension along which another argument, such as a table of rotations, follows the sequence."""
-    if x.dim() == 4 and x.shape[0] in (1, batch) and x.shape[2] == x.shape[3] == tokens:
-        return None  # a bias of the scores
-    dims = [dim for dim in range(x.dim()) if x.shape[dim] == tokens]
-    if len(dims) > 1 and dims[0] == 0 and batch == tokens and not (x.dim() == 2 and x.is_floating_point()):
-        return dims[1]
-    return dims[0] if dims else None
+        way, collectives, hidden = self._way, self._collectives, tensors_in((args, kwargs))[0]
+        args, kwargs = _with_cuts(
+            args,
+            kwargs,
+            way.cuts,
+            lambda x, dim: x if way.takes_part and x is hidden else collectives.own(x, dim),
+        )
+        return self._forward(*args, **kwargs)
 
 
 class _OnAllTokens:
     """The forward of a child that mixes tokens in a way of its own, or that counts positions itself."""
 
-    def __init__(self, forward: Callable[..., Any], mesh: DeviceMesh) -> None:
-        self._forward, self._mesh = forward, mesh
+    def __init__(self, forward: Callable[..., Any], collectives: Collectives) -> None:
+        self._forward, self._collectives = forward, collectives
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        mesh, part = self._mesh, tensors_in((args, kwargs))[0]
-        whole = _gathered(part, TOKENS, mesh)
-        args, kwargs = map_tensors(lambda x: whole if x is part else x, (args, kwargs))
+        collectives, part = self._collectives, tensors_in((args, kwargs))[0]
+        whole = collectives.gathered(part, TOKENS)
+        args, kwargs = _replaced(args, kwargs, [(part, whole)])
+        for x in tensors_in((args, kwargs)):
+            collectives.require_whole(x)
         output = self._forward(*args, **kwargs)
-        size = whole.shape[TOKENS]
-        return map_tensors(lambda x: _own(x, TOKENS, mesh) if _follows(x, whole, size) else x, output)
+
+        def own(x: Tensor) -> Tensor:
+            has_tokens = x.dim() == whole.dim() and x.shape[: TOKENS + 1] == whole.shape[: TOKENS + 1]
+            return collectives.own(x, TOKENS) if has_tokens else x
+
+        return map_tensors(own, output)
 
 
 class _WithoutFastPaths(TorchFunctionMode):
@@ -159,28 +271,28 @@ class _WithoutFastPaths(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _without_fast_paths(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _WithoutFastPaths():
+        return forward(*args, **kwargs)
+
+
 class _Attending:
     """The forward of a module that calls attention. A checkpoint around it repeats the exchange too."""
 
-    def __init__(self, forward: Callable[..., Any], mesh: DeviceMesh, has_all_tokens: bool) -> None:
-        self._forward, self._mesh, self._has_all_tokens = forward, mesh, has_all_tokens
+    def __init__(self, forward: Callable[..., Any], collectives: Collectives, has_all_tokens: bool) -> None:
+        self._forward, self._collectives, self._has_all_tokens = forward, collectives, has_all_tokens
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        mode = _AttentionByHeads(self._mesh, self._has_all_tokens)
-        with mode:
-            output = self._forward(*args, **kwargs)
-        if not (mode.was_used or self._has_all_tokens):
-            raise RuntimeError("context needs scaled_dot_product_attention in every call, as in the first")
-        return output
+        with _AttentionByHeads(self._collectives, self._has_all_tokens):
+            return self._forward(*args, **kwargs)
 
 
 class _AttentionByHeads(TorchFunctionMode):
     """Each rank attends over the whole sequence, with its share of the heads."""
 
-    def __init__(self, mesh: DeviceMesh, has_all_tokens: bool) -> None:
+    def __init__(self, collectives: Collectives, has_all_tokens: bool) -> None:
         super().__init__()
-        self._mesh, self._has_all_tokens = mesh, has_all_tokens
-        self._has_gradients, self.was_used = torch.is_grad_enabled(), False
+        self._collectives, self._has_all_tokens = collectives, has_all_tokens
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
@@ -188,18 +300,39 @@ class _AttentionByHeads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        *args: Any,
+        **kwargs: Any,
     ) -> Tensor:
-        mesh, self.was_used = self._mesh, True
-        if self._has_gradients and not (torch.is_grad_enabled() or self._has_all_tokens):
-            raise RuntimeError("context cannot follow a checkpoint inside attention's module: put it outside")
+        collectives, operands = self._collectives, [query, key, value]
+        if self._has_all_tokens and (dropout_p or query.dim() != 4):  # here all ranks draw the same numbers
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
         if attn_mask is not None and attn_mask.dim() >= 3 and attn_mask.shape[-3] > 1:
-            attn_mask = _own(attn_mask, attn_mask.dim() - 3, mesh)
+            attn_mask = collectives.own(attn_mask, attn_mask.dim() - 3)
         if self._has_all_tokens:
-            query, key, value = (_own(x, HEADS, mesh) for x in (query, key, value))
+            query, key, value = (collectives.own(x, HEADS) for x in operands)
         else:
-            query, key, value = (_exchanged(x, HEADS, POSITIONS, mesh) for x in (query, key, value))
-        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+            query, key, value = (collectives.exchanged(x, HEADS, POSITIONS) for x in operands)
+        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
         if self._has_all_tokens:
-            return _gathered(mixed, HEADS, mesh)
-        return _exchanged(mixed, POSITIONS, HEADS, mesh)
+            return collectives.gathered(mixed, HEADS)
+        return collectives.exchanged(mixed, POSITIONS, HEADS)
+
+
+class WithAveragedGradient(torch.autograd.Function):
+    """Nobody else averages the ranks' gradients of an input to the model."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mesh: DeviceMesh) -> Tensor:
+        ctx.group = mesh.get_group()
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        dist.all_reduce(total := gradient.contiguous() / ctx.group.size(), group=ctx.group)
+        return total, None

@@ -5,165 +5,266 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
-from agspeed_oss._compiler.target import autocast_state, private_draws
-from agspeed_oss._frontend.session import Session
-from agspeed_oss._torch.distributed import call_with_hooks, flatten, intercept_calls, map_tensors, tensors_in
+from agspeed_oss import _torch
+from agspeed_oss._compiler.target import autocast_state
+from agspeed_oss._torch.distributed import (
+    call_with_hooks,
+    intercept_calls,
+    is_intercepted,
+    map_tensors,
+    own_parameters,
+    tensors_in,
+)
 
-from . import job, tensor
-from .schedule import Batch, Pipeline, Prepared, gradient_norm
+from . import job, rng, tensor
+from .blocks import is_within
+from .context import WithAveragedGradient
+from .gradients import Replicas
+from .microbatches import Batch
+from .plan import Meshes, Plan
+from .reach import apply_settings, leaves_of, settings_of
+from .schedule import Pipeline, Prepared
 from .splitter import Splitter
-from .survey import NotTraceable, Step, Survey
+from .survey import Step, Survey, hooks_on
+from .units import Assignments
 from .weights import Loader
 
-KINDS_REMEMBERED = 256  # of batch
+T = TypeVar("T")
 
-# Of one kind of batch: the blocks that hand their result straight on, and a pipeline's route.
-Findings = tuple[list[tuple[str, str]], Prepared | None]
+KINDS_REMEMBERED = 256  # of call
+_SAMPLES = 8  # of each tensor, by which ranks compare their batches
 
 
 @dataclass
 class Driver:
+    """A proof holds for one *kind* of call: the form of its arguments, and the model's settings."""
+
     model: nn.Module
+    plan: Plan
+    meshes: Meshes
     device: torch.device
     loader: Loader
     blocks: list[str]
     skeleton: nn.Module | None
+    users_hooks: set[int]  # those that the model came with
     splitter: Splitter | None = None
     pipeline: Pipeline | None = None
-    splits_sequences: bool = False
-    _replicated: nn.parallel.DistributedDataParallel | None = None
-    _kinds: dict[Hashable, Findings] = field(default_factory=dict)
+    replicas: Replicas | None = None
+    shards: object = None  # it watches their gradients for as long as it lives
+    _own_hooks: set[int] = field(default_factory=set)
+    _parts: list[tuple[nn.Module, Callable[..., Any]]] = field(default_factory=list)
+    _kinds: dict[Hashable, Any] = field(default_factory=dict)
     _has_started: bool = False
     _is_inside: bool = False
 
-    def replicate(self, **how: Any) -> None:
-        """DDP stays out of sight, so that the model keeps its class and its names."""
-        if any(parameter.requires_grad for parameter in self.model.parameters()):
-            inner = _Calling(self.model, self._step)
-            self._replicated = nn.parallel.DistributedDataParallel(
-                inner, init_sync=False, gradient_as_bucket_view=True, **how
-            )
-
     def install(self) -> None:
+        self._own_hooks = hooks_on(self.model).keys() - self.users_hooks
+        if self.skeleton is not None:
+            parts = [each for each in self.model.named_modules() if each[0] and not is_intercepted(each[1])]
+            self._parts = [(part, functools.partial(self._call_part, name, part)) for name, part in parts]
+            self._guard_parts(True)
         intercept_calls(self.model, self.call)
         self.model.forward = _Forward(self.model.forward, self)
         for method in (self.no_sync, self.clip_grad_norm_):
             setattr(self.model, method.__name__, _Uncopied(method))
 
+    @torch.compiler.disable
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:
             return call_with_hooks(self.model, *args, **kwargs)
         if any(x.device != self.device for x in tensors_in((args, kwargs))):
             args, kwargs = map_tensors(lambda x: x.to(self.device), (args, kwargs))
-        return (self._replicated or self._step)(*args, **kwargs)
+        with self._parts_unguarded():
+            return (self.replicas.call if self.replicas else self.step)(*args, **kwargs)
 
     def call_plainly(self, /, *args: Any, **kwargs: Any) -> Any:
-        earlier = tensor.running.is_in_forward
-        self._is_inside = tensor.running.is_in_forward = True
+        self._is_inside = True
         try:
-            return call_with_hooks(self.model, *args, **kwargs)
+            with tensor.as_plain_tensors():
+                return call_with_hooks(self.model, *args, **kwargs)
         finally:
-            self._is_inside, tensor.running.is_in_forward = False, earlier
+            self._is_inside = False
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """As DDP's. Under FSDP, gradients add up in their shards, which needs the communication."""
-        return self._replicated.no_sync() if self._replicated else contextlib.nullcontext()
+        return self.replicas.no_sync() if self.replicas else contextlib.nullcontext()
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """As `torch.nn.utils.clip_grad_norm_`, which in a pipeline would see one stage only."""
-        named = dict(self.model.named_parameters())
-        norm = self.pipeline.total_norm(named) if self.pipeline else gradient_norm([*named.values()])
-        nn.utils.clip_grads_with_norm_(named.values(), max_norm, norm)
-        return norm
+        """As torch's function on all parameters, but the norm is a plain tensor under every plan."""
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
+        return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
-    def _step(self, /, *args: Any, **kwargs: Any) -> Any:
-        if pipeline := self.pipeline:
-            batches = pipeline.split(args, kwargs)
-            prepared = self._get_ready(lambda model: pipeline.through(model, batches[0]), batches)
-            assert prepared
-            return pipeline.step(prepared, batches, dict(self.model.named_parameters()))
-        self._get_ready(lambda model: model(*args, **kwargs), [(args, kwargs)])
-        return self.call_plainly(*args, **kwargs)
-
-    def _get_ready(self, step: Step, batches: list[Batch]) -> Prepared | None:
-        if not self._has_started:
-            self._start(step, batches)
-        if not (self.pipeline or self.splits_sequences):
-            return None
-        chained, prepared = self._surveyed(step, batches)
-        if self.splitter:
-            self.splitter.chain(chained)
-        return prepared
-
-    def _start(self, step: Step, batches: list[Batch]) -> None:
-        """What waited for the first batch."""
-        if self.loader.had_meta_tensors:
+    def step(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.loader.had_meta_tensors and not self._has_started:
             with job.failing_together():
                 self.loader.require_all_set()
-        prepared = self._surveyed(step, batches)[1] if self.pipeline else None
-        if self.splitter:
-            with job.failing_together(), self._unnoticed(), self.splitter.watching():
-                if self.pipeline and prepared:
-                    self.pipeline.rehearse(prepared, batches[0])
-                else:
-                    step(self.call_plainly)
         self._has_started = True
+        if self.skeleton is None:
+            return self.call_plainly(*args, **kwargs)
+        batch = self._shared((args, kwargs))
+        if self.splitter:
+            self.splitter.use(None)
+        kind = self._kind(batch)
+        if self.pipeline:
+            return self._pipelined(self.pipeline, self.skeleton, kind, batch)
+        self._get_ready(kind, lambda model: model(*batch[0], **batch[1]), batch)
+        return self.call_plainly(*batch[0], **batch[1])
 
-    def _surveyed(self, step: Step, batches: list[Batch]) -> Findings:
-        leaves, structure = flatten(batches[0])
-        forms = (_form_of(leaf, with_sizes=bool(self.pipeline)) for leaf in leaves)
-        modes = self.model.training, torch.is_grad_enabled(), autocast_state()
-        if (kind := (len(batches), str(structure), *forms, *modes)) not in self._kinds:
+    def _pipelined(self, pipeline: Pipeline, skeleton: nn.Module, kind: Hashable, batch: Batch) -> Any:
+        needing = [x for x in tensors_in(batch) if x.requires_grad and torch.is_grad_enabled()]
+        inputs = {x: x.detach().requires_grad_() for x in needing}
+        batch = map_tensors(lambda x: inputs.get(x, x), batch) if inputs else batch
+        has_new_hooks = bool(hooks_on(self.model).keys() - self._own_hooks - self.users_hooks)
+        microbatches = pipeline.cut(
+            batch, self._remembered(kind, lambda: pipeline.cutting_of(skeleton, batch, has_new_hooks))
+        )
+        first, count = microbatches.batches[0], len(microbatches.batches)
+        prepared = self._get_ready((kind, count), lambda model: pipeline.through(model, first), first)
+        assert prepared
+        return pipeline.step(prepared, microbatches, inputs)
+
+    def _shared(self, batch: Batch) -> Batch:
+        """Ranks that share a batch check that they do, and take their first rank's random generators."""
+        for mesh in self.meshes.sharing:
+            samples = [_sample(x) for x in tensors_in(batch)]
+            states = None if mesh.get_local_rank() else (rng.torch_state(self.device), rng.python_state())
+            (first, states), *others = job.from_every_rank((samples, states), mesh.get_group())
+            if not all(_are_alike(first, other) for other, _ in others):
+                raise ValueError(f"{self.plan} needs the same batch on all ranks of a group, and they differ")
+            if states and mesh.get_local_rank():
+                rng.set_torch_state(states[0], self.device)
+                rng.set_python_state(states[1])
+        if self.plan.context > 1 and any(x.requires_grad for x in tensors_in(batch)):
+            averaged = functools.cache(lambda x: WithAveragedGradient.apply(x, self.meshes.context))
+            return map_tensors(lambda x: averaged(x) if x.requires_grad else x, batch)
+        return batch
+
+    def _kind(self, batch: Batch) -> Hashable:
+        plan, modes = self.plan, (self.model.training, torch.is_grad_enabled())
+        if not plan.shares_batches:
+            return modes
+        has_sizes = plan.pipeline * plan.context > 1  # these cut an axis whose size varies
+        forms = [(path, _form(leaf, has_sizes, plan.pipeline > 1)) for path, leaf in leaves_of(batch).items()]
+        # Without a pipeline, only the code inside the blocks is cut.
+        cut = [""] if self.pipeline or not self.splitter else self.splitter.units
+        is_cut = functools.cache(lambda name: any(is_within(name, unit) for unit in cut))
+        settings = [(path, _form(x, False, is_cut(path[0]))) for path, x in settings_of(self.model).items()]
+        return *modes, autocast_state(), *forms, *settings, *sorted(self._hooked())
+
+    def _hooked(self) -> set[str]:
+        return {name for key, name in hooks_on(self.model).items() if key not in self._own_hooks}
+
+    def _remembered(self, key: Hashable, find: Callable[[], T]) -> T:
+        if key not in self._kinds:
             if len(self._kinds) == KINDS_REMEMBERED:
                 del self._kinds[next(iter(self._kinds))]
-            self._kinds[kind] = self._survey(step)
-        return self._kinds[kind]
+            assert self.skeleton is not None
+            apply_settings(self.skeleton, settings_of(self.model))
+            self._kinds[key] = find()
+        return self._kinds[key]
 
-    def _survey(self, step: Step) -> Findings:
+    def _get_ready(self, kind: Hashable, step: Step, batch: Batch) -> Prepared | None:
+        assignments, prepared = self._remembered(kind, lambda: self._analyse(step, batch))
+        if self.splitter:
+            self.splitter.use(assignments)
+        return prepared
+
+    def _analyse(self, step: Step, batch: Batch) -> tuple[Assignments | None, Prepared | None]:
         assert self.skeleton is not None
-        for blank, module in zip(self.skeleton.modules(), self.model.modules(), strict=True):
-            blank.training = module.training
+        watched = self.splitter.watched if self.splitter else ()
+        survey = (run := functools.partial(Survey, self.skeleton, self.blocks, step, self.device, watched))()
+        self._require_no_lost_write(survey)
+        prepared = self.pipeline.prepare(survey, batch) if self.pipeline else None
+        return self.splitter.settle(survey, self._hooked(), run) if self.splitter else None, prepared
+
+    def _require_no_lost_write(self, survey: Survey) -> None:
+        """Forward sees a gathered copy of a weight that is split or sharded."""
+        assert self.skeleton is not None
+        split = self.splitter.layers if self.splitter else ()
+        if survey.failure and (split or self.plan.uses_fsdp) and not self.pipeline:
+            message = f"{self.plan} cannot check that forward writes to no weight, as {survey.failure}"
+            warnings.warn(message, stacklevel=2)
+        for name, _ in self.skeleton.named_parameters(remove_duplicate=False):
+            is_split = name.rpartition(".")[0] in split or (self.plan.tensor > 1 and name in survey.rebound)
+            if name in survey.writes and (is_split or self.plan.uses_fsdp):
+                raise ValueError(
+                    f"{self.plan} would lose the write to {name} by {survey.writes[name][0]}, since forward "
+                    "sees a copy of that weight: make the write outside the model, after the optimizer's step"
+                )
+
+    def _call_part(self, name: str, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """The script has called a module of the model by itself. No proof covers that, so nothing is cut."""
+        if _torch.backward_is_running():  # a checkpoint runs it again
+            return call_with_hooks(part, *args, **kwargs)
+        if self.pipeline or (self.plan.uses_fsdp and not _is_gathered(part)):
+            raise RuntimeError(
+                f"{self.plan} has the weights of {name} ready only during a call of the model: call it from "
+                "the model's forward"
+            )
+        if not self.splitter:
+            return call_with_hooks(part, *args, **kwargs)
+        earlier, (args, kwargs) = (
+            self.splitter.current,
+            self._shared((args, kwargs)) if self.plan.tensor > 1 else (args, kwargs),
+        )
+        self.splitter.use(None)
         try:
-            survey = Survey(self.skeleton, self.blocks, step, self.device)
-        except NotTraceable:
-            if self.pipeline:
-                raise
-            return [], None
-        prepared = self.pipeline.prepare(survey) if self.pipeline else None
-        survey.note_reads(tensors_in(survey.result))
-        return [pair for pair in pairwise(survey.order) if survey.hands_over(*pair)], prepared
+            with self._parts_unguarded(), tensor.as_plain_tensors():
+                return call_with_hooks(part, *args, **kwargs)
+        finally:
+            self.splitter.use(earlier)
+
+    def _guard_parts(self, is_on: bool) -> None:
+        for part, guard in self._parts:
+            intercept_calls(part, guard if is_on else None)
 
     @contextlib.contextmanager
-    def _unnoticed(self) -> Iterator[None]:
-        """For a pass that the user did not ask for. It shows what has gradients, and saves nothing."""
-        forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
-        buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
+    def _parts_unguarded(self) -> Iterator[None]:
+        self._guard_parts(False)
         try:
-            with Session.all_eager(), private_draws([self.device]), torch.enable_grad(), forgetting:
-                yield
+            yield
         finally:
-            for buffer, value in buffers.items():
-                buffer.data = value
+            self._guard_parts(True)
 
 
-def _form_of(leaf: Any, with_sizes: bool) -> Any:
+def _is_gathered(part: nn.Module) -> bool:
+    """A unit of FSDP gathers its own weights when it is called."""
+    weights = own_parameters(part).values()
+    is_sharded = any(
+        isinstance(w, DTensor) and "shard" in (w.device_mesh.mesh_dim_names or ()) for w in weights
+    )
+    return isinstance(part, FSDPModule) or not is_sharded
+
+
+def _form(leaf: Any, with_sizes: bool, with_numbers: bool) -> Any:
     if isinstance(leaf, Tensor):
-        return leaf.shape if with_sizes else leaf.dim(), leaf.dtype
-    return leaf if isinstance(leaf, bool | str) or (with_sizes and isinstance(leaf, int)) else type(leaf)
+        return leaf.shape if with_sizes else leaf.dim(), leaf.dtype, leaf.requires_grad
+    return repr(leaf) if with_numbers or isinstance(leaf, bool | str) else type(leaf)
 
 
-class _Calling(nn.Module):
-    def __init__(self, model: nn.Module, call: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model, self.forward = model, call
+def _sample(x: Tensor) -> tuple[Any, list[Any]]:
+    flat = x.detach().flatten() if x.layout is torch.strided else torch.empty(0)
+    return x.shape, flat[:: len(flat) // _SAMPLES + 1].tolist()
+
+
+def _are_alike(samples: list[Any], others: list[Any]) -> bool:
+    """An input that each rank computed by itself may differ in its last bits."""
+    if [shape for shape, _ in samples] != [shape for shape, _ in others]:
+        return False
+    ours, theirs = (
+        torch.tensor([x for _, xs in each for x in xs], dtype=torch.cdouble) for each in (samples, others)
+    )
+    return torch.allclose(ours, theirs, rtol=1e-2, atol=1e-3, equal_nan=True)
 
 
 class _Forward:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import os
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -11,6 +12,9 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+# The first stage waits while all the others compile in turn, forward and backward. NCCL's is ten minutes.
+TIMEOUT = datetime.timedelta(hours=2)
 
 
 def join(model: object) -> torch.device:
@@ -23,7 +27,11 @@ def join(model: object) -> torch.device:
             )
         if accelerator:
             torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
-        dist.init_process_group(dist.get_default_backend_for_device(accelerator or host))
+        # Offloaded gradients are clipped on the host, so it needs a back end too.
+        backends = (
+            f"{each.type}:{dist.get_default_backend_for_device(each)}" for each in (host, accelerator) if each
+        )
+        dist.init_process_group(",".join(backends), timeout=TIMEOUT)
     weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
     if accelerator and weight is not None and weight.device.type == accelerator.type:
         torch.accelerator.set_device_index(weight.device)

@@ -19,8 +19,8 @@ from agspeed_oss._torch.distributed import DispatchMode, tensors_in
 
 from .blocks import shard_units
 from .dry_run import optimize_dryly
+from .microbatches import loss_in
 from .plan import Plan
-from .schedule import loss_in
 from .skeleton import skeleton_of
 from .survey import NotTraceable, Step, faked
 

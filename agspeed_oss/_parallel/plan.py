@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from torch.distributed import DeviceMesh
+
+from agspeed_oss._torch.distributed import inherit_timeout
 
 # Outermost first, so that the ranks which share a layer are neighbours, on one host.
 DEGREES = ("pipeline", "data", "shard", "context", "tensor")
@@ -46,6 +51,10 @@ class Plan:
         """DDP takes no DTensors, so FSDP with shards of one rank stands in for it."""
         return self.shard > 1 or self.offload or (self.tensor > 1 and self.copies > 1)
 
+    @property
+    def shares_batches(self) -> bool:
+        return self.tensor * self.context * self.pipeline > 1
+
     def require_ranks(self, ranks: int) -> None:
         if (product := math.prod(self.degrees.values())) != ranks:
             raise ValueError(f"the degrees {self} multiply to {product}, but the world size is {ranks}")
@@ -69,3 +78,18 @@ class Meshes:
         self.context = self.copies
         if plan.data > 1 and plan.context > 1:
             self.context = DeviceMesh(device.type, ranks, mesh_dim_names=DEGREES)["context"]
+        sharing = (self.tensor, plan.tensor), (self.context, plan.context), (self.pipeline, plan.pipeline)
+        self.sharing = [mesh for mesh, degree in sharing if degree > 1]  # the groups that get one batch
+        for group in (*self.whole.get_all_groups(), self.context.get_group()):
+            inherit_timeout(group, device)
+
+
+_meshes: WeakKeyDictionary[Any, dict[Any, Meshes]] = WeakKeyDictionary()
+
+
+def meshes_of(plan: Plan, device: torch.device) -> Meshes:
+    """Models under one plan share their groups, each of which costs threads and memory on the device."""
+    made = _meshes.setdefault(dist.group.WORLD, {})
+    if (plan, device) not in made:
+        made[plan, device] = Meshes(plan, device)
+    return made[plan, device]

@@ -44,6 +44,11 @@ def blank(like: Tensor, device: torch.device | str) -> Tensor:
     return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
+def fake_like(like: Tensor, mode: Any, device: torch.device) -> Tensor:
+    with mode:
+        return blank(like, device).requires_grad_(like.requires_grad)
+
+
 def in_place_of(old: Tensor, new: Tensor) -> Tensor:
     return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
 

@@ -42,6 +42,8 @@ def lay_out(
     model: nn.Module, blocks: list[str], stages: int, survey: Survey | None, device: torch.device
 ) -> Layout:
     """Without a survey, it goes by the order in which modules were registered, and by their sizes."""
+    if survey:
+        require_complete(survey, stages)
     order = survey.order if survey else blocks
     if len(set(order)) < len(order):
         raise ValueError(
@@ -67,6 +69,19 @@ def lay_out(
             layout.holders[name] = by_tensor.setdefault(tensor, set())
             layout.holders[name].update(range(stages) if is_constant else map(layout.stage_of, readers[name]))
     return layout
+
+
+def require_complete(survey: Survey, stages: int) -> None:
+    """Inside a block, and for a shape in the loss, a tensor's values cannot change what a stage needs."""
+    if survey.failure:
+        raise ValueError(f"pipeline={stages} must follow the model's forward, and {survey.failure}")
+    for event in survey.made_up:
+        is_in_the_loss = event.segment == len(survey.order) and torch.is_grad_enabled()
+        if not (event.block or (is_in_the_loss and event.op in ("index", "nonzero", "masked_select"))):
+            raise ValueError(
+                f"pipeline={stages} cannot follow {event}, which depends on the values of a tensor: move it "
+                "into a block or out of the model"
+            )
 
 
 def _readers_by_position(model: nn.Module, order: list[str]) -> dict[str, set[int]]:
@@ -138,12 +153,12 @@ class Stage:
         self.layout, self.number, self._device = layout, number, device
         self.is_last = number == len(layout.cuts)
         self.received: Sequence[Tensor] = ()
-        self.route = Route({}, [], [], [])
-        self._model, self._forward = model, model.forward
+        self.route = Route({}, [], [], [], {})
+        self.model, self._forward = model, model.forward
         self._sent: list[Tensor] = []
 
     def drop_others_weights(self, part: str, without: Sequence[str] = ()) -> None:
-        for prefix, module in self._model.get_submodule(part).named_modules(prefix=part):
+        for prefix, module in self.model.get_submodule(part).named_modules(prefix=part):
             for key, tensor in own_tensors(module).items():
                 name = joined(prefix, key)
                 if self.number not in self.layout.holders[name] and not any(
@@ -158,31 +173,41 @@ class Stage:
 
     def take_over(self) -> None:
         for segment, name in enumerate(self.layout.order, 1):
-            block, stage = self._model.get_submodule(name), self.layout.stage_of(segment)
+            block, stage = self.model.get_submodule(name), self.layout.stage_of(segment)
             if stage != self.number:
                 block.forward = functools.partial(self._skip, name) if stage < self.number else self._send
             elif segment in self.layout.cuts:
                 block.register_forward_pre_hook(self._receive, with_kwargs=True, prepend=True)
-        self._model.forward = functools.update_wrapper(functools.partial(self._run), self._forward)
+        self.model.forward = functools.update_wrapper(functools.partial(self._run), self._forward)
 
     def route_from(self, survey: Survey) -> Route:
         """Raises if this batch takes a way through the model that the layout does not allow."""
         layout, advice = self.layout, "give distribute an example=, or one like this batch"
+        require_complete(survey, stages := len(layout.cuts) + 1)
+        plan = f"pipeline={stages}"
         if survey.order != layout.order:
             pairs = itertools.zip_longest(survey.order, layout.order, fillvalue="none")
             found, expected = next(pair for pair in pairs if pair[0] != pair[1])
-            raise ValueError(f"the pipeline expected the block {expected}, and {found} ran: {advice}")
+            raise ValueError(f"{plan} expected the block {expected}, and {found} ran: {advice}")
         for name, holders in layout.holders.items():
             if strangers := set(map(layout.stage_of, survey.segments_reading(name))) - holders:
                 raise ValueError(
-                    f"stage {min(strangers)} reads {name}, which stage {min(holders)} has: {advice}"
+                    f"{plan}: stage {min(strangers)} reads {name}, which stage {min(holders)} has: {advice}"
                 )
+        writers = {}
+        for name, events in survey.writes.items():
+            if len(layout.holders.get(name, ())) > 1:
+                writers[name], *others = sorted({layout.stage_of(event.segment) for event in events})
+                if others:
+                    raise ValueError(
+                        f"{plan}: two stages write to {name}, one by {events[-1]}. Give each its own"
+                    )
         crossings: list[list[tuple[int, Tensor]]] = [[]]
         for cut in layout.cuts:
             block = layout.order[cut - 1]
             if not (positions := survey.crossing(cut)):
                 raise ValueError(
-                    f"stages cannot be cut before {block}, as more than its arguments gets past: {advice}"
+                    f"{plan} cannot be cut before {block}, as more than its arguments gets past: {advice}"
                 )
             crossings.append([(position, survey.arguments[block][position]) for position in positions])
         zeros = functools.cache(self._zeros_like)  # `_skip` tells them apart by identity
@@ -192,7 +217,7 @@ class Stage:
             for crossing in [*crossings, []][self.number : self.number + 2]
         )
         from_blocks = set(tensors_in(skipped))
-        return Route(skipped, incoming, outgoing, [x not in from_blocks for _, x in incoming])
+        return Route(skipped, incoming, outgoing, [x not in from_blocks for _, x in incoming], writers)
 
     def _zeros_like(self, x: Tensor) -> Tensor:
         return torch.zeros((), dtype=x.dtype, device=self._device).expand(x.shape)
@@ -234,6 +259,7 @@ class Route:
     incoming: list[tuple[int, Tensor]]  # by position among a block's tensor arguments
     outgoing: list[tuple[int, Tensor]]
     is_overwritten: list[bool]  # for each incoming tensor. The others are outputs of skipped blocks.
+    writers: dict[str, int]  # the stage that writes to a tensor of which others have copies
 
 
 def _with_its_history(received: Tensor) -> Tensor:

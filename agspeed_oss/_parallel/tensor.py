@@ -5,10 +5,12 @@ A split layer starts out *unpaired*: it takes and gives whole tensors, which is 
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import functools
 import threading
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -39,6 +41,16 @@ class _Running(threading.local):
 
 
 running = _Running()
+
+
+@contextlib.contextmanager
+def as_plain_tensors() -> Iterator[None]:
+    """Inside it, the model's own code is running, and reads its parameters as whole tensors."""
+    earlier, running.is_in_forward = running.is_in_forward, True
+    try:
+        yield
+    finally:
+        running.is_in_forward = earlier
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -121,16 +133,8 @@ def split_module(module: nn.Module, side: str | None, mesh: DeviceMesh, made: di
         own_parameters(module)[name] = made[parameter]
     if names := tuple(name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)):
         module.__class__ = _with_dtensors(cast(type, type(module)), names, is_split=side is not None)
+        # A module that sees only this rank's heads, as a norm of the queries does, `_meets_parts`.
         vars(module).update(_split=side and Split(side), _meets_parts=False)
-
-
-def set_split(layer: nn.Module, split: Split) -> None:
-    vars(layer)["_split"] = split
-
-
-def sum_gradients_of(module: nn.Module) -> None:
-    """For one that sees only this rank's heads, as a norm of the queries does."""
-    vars(module)["_meets_parts"] = True
 
 
 @functools.cache

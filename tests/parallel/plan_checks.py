@@ -7,11 +7,15 @@ import os
 import re
 import signal
 import time
+import warnings
+from collections import Counter
 from functools import partial
 from unittest import mock
 
+import plan_hazards
 import plan_models as models
 import pytest
+import random_plans
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -22,7 +26,7 @@ from torch.distributed.tensor import DTensor
 
 import agspeed_oss
 from agspeed_oss._parallel.memory import Estimate
-from agspeed_oss._parallel.plan import Plan
+from agspeed_oss._parallel.plan import Meshes, Plan
 from agspeed_oss._support.options import Options
 from benchmarks.estimate import measured_peak
 
@@ -95,8 +99,15 @@ def assert_changed_alike(ours, eager, start):
 
 @contextlib.contextmanager
 def announcements():
-    with mock.patch("agspeed_oss._support.logs.announce") as announce:
-        yield lambda: "\n".join(call.args[0] for call in announce.call_args_list)
+    """Gives a function that returns what was logged or warned of."""
+    with (
+        mock.patch("agspeed_oss._support.logs.announce") as announce,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        yield lambda: "\n".join(
+            [*(call.args[0] for call in announce.call_args_list), *(str(w.message) for w in caught)]
+        )
 
 
 def check_training(_folder, name, plan, says="", compiled=False, with_example=False):
@@ -115,6 +126,8 @@ def check_training(_folder, name, plan, says="", compiled=False, with_example=Fa
     if plan.keys() & {"shard", "tensor", "pipeline"}:
         held = sum((p.to_local() if isinstance(p, DTensor) else p).numel() for p in ours.parameters())
         assert held < sum(p.numel() for p in eager.parameters())
+    if compiled and plan.keys() <= {"tensor", "context"}:  # no wrapper of ours breaks the graph
+        assert len(agspeed_oss.report(ours).to_dict()["graphs"]) == 1, agspeed_oss.report(ours)
     if compiled:
         fused = {op for kernel in agspeed_oss.report(ours).to_dict()["kernels"] for op in kernel["ops"]}
         assert fused & {"aten.silu", "aten.gelu", "aten._softmax"} or pytest.fail(
@@ -143,15 +156,16 @@ def check_the_rest_of_a_loop(_folder, plan):
     assert_changed_alike(ours, eager, start)
 
 
-def check_autocast_and_checkpointed_blocks(_folder, plan):
+def check_autocast_and_checkpointed_blocks(_folder, plan, says):
     gradients = []
     for how in ({}, plan):
         model, batch = built(partial(models.llama, use_cache=False))
         model.gradient_checkpointing_enable({"use_reentrant": False})
         if how:
             distribute(model, **how)
-        with torch.autocast("cpu"):
+        with torch.autocast("cpu"), announcements() as said:
             loss = loss_of(model, own_part(batch(0, ROWS), **how))
+        assert says in said() or not how, said()
         loss.backward()
         found = {name: p.grad for name, p in model.named_parameters()}
         gradients.append({n: g.full_tensor() if isinstance(g, DTensor) else g for n, g in found.items()})
@@ -173,6 +187,16 @@ def check_dropout_keeps_a_tensor_group_alike(_folder):
     torch.manual_seed(dist.get_rank())
     train(distribute(model, tensor=2), batch, {"tensor": 2})
     assert torch.equal(*from_all(whole(model)["positions"]))
+
+
+def check_bert_with_dropout(_folder, plan, says, compiled):
+    """Its attention draws parts of masks, and its residual branches draw whole ones under `tensor`."""
+    model, batch = built(partial(models.from_transformers, "Bert", intermediate_size=48))
+    torch.manual_seed(dist.get_rank())
+    with announcements() as said:
+        loss = train(distribute(model, compiled, **plan), batch, plan)
+    assert says in said() and torch.equal(*from_all(loss)), said()
+    assert torch.equal(*from_all(whole(model)["bert.embeddings.word_embeddings.weight"]))
 
 
 def check_checkpoints(folder, plans):
@@ -314,6 +338,29 @@ def check_blocks_of_torchs_own_layers_are_compiled(_folder):
     model = distribute(nn.Sequential(layers(), layers()), compiled=True, shard=2)
     train(model, models.mlp()[1])
     assert any("aten.gelu" in kernel["ops"] for kernel in agspeed_oss.report(model).to_dict()["kernels"])
+
+
+def check_every_group_has_the_jobs_timeout(_folder, plan):
+    meshes, host = Meshes(Plan(**plan), torch.device("cpu")), torch.device("cpu")
+    groups = [dist.group.WORLD, *meshes.whole.get_all_groups()]
+    assert len({group._get_backend(host).options._timeout for group in groups}) == 1
+
+
+def check_hazards(_folder, plan, compiled):
+    for name, hazard in [*vars(plan_hazards).items()]:
+        if name.startswith((f"{plan}_", "cuts_" if plan in ("tensor", "context") else "?", "all_")):
+            torch.manual_seed(0)
+            with announcements() as said:
+                hazard(plan_hazards.Job(partial(distribute, compiled=compiled, **{plan: 2}), plan, said))
+
+
+def check_random_models(_folder, plan, seeds):
+    """Returns how many ended in each way."""
+    outcomes = Counter()
+    for seed in seeds:
+        with announcements() as said:
+            outcomes[random_plans.outcome(seed, plan, distribute, said)] += 1
+    return dict(outcomes)
 
 
 def check_a_killed_rank(_folder, plan):

@@ -94,7 +94,7 @@ COMBINED = [
     "tensor pipeline",
     "context pipeline",
 ]
-# A split that failed its trial would still train correctly, so the tests also assert which ones passed.
+# A cut that was not proven would still train correctly, so the tests also assert which ones were made.
 SAYS = {
     ("llama", "tensor"): "14 of the blocks' 14 split layers are paired",
     ("qwen", "tensor"): "14 of the blocks' 14",
@@ -103,7 +103,13 @@ SAYS = {
     ("vit", "tensor"): "8 of the blocks' 8",
     ("handwritten", "tensor"): "6 of the blocks' 8",
     ("mlp", "tensor"): "2 of the blocks' 3",
+    ("llama", "pipeline"): "a batch is cut into 8 microbatches",
+    ("bert", "pipeline"): "a batch is cut into 8 microbatches",
+    ("gpt2", "pipeline"): "a batch is cut into 8 microbatches",
+    ("checkpointed", "pipeline"): "a batch is cut into 8 microbatches",
+    ("vit", "pipeline"): "a batch is cut into 8 microbatches",
     ("llama", "context"): "2 blocks use an all-to-all",
+    ("bert", "context"): "2 blocks use an all-to-all",
     ("vit", "context"): "2 blocks use an all-to-all",
     ("handwritten", "context"): "and 2 a gather",
 }
@@ -145,7 +151,7 @@ def test_the_rest_of_a_loop(two, plan):
 
 @pytest.mark.parametrize("plan", ALONE[1:5])
 def test_autocast_and_checkpointed_blocks(two, plan):
-    two.check("autocast_and_checkpointed_blocks", degrees(plan))
+    two.check("autocast_and_checkpointed_blocks", degrees(plan), SAYS.get(("llama", plan), ""))
 
 
 @pytest.mark.parametrize("name", ["checkpoints", "meta_models"])
@@ -169,6 +175,33 @@ def test_on_two_ranks(two, name):
     two.check(name)
 
 
+@pytest.mark.parametrize("plan", ["data", "shard", "pipeline", "tensor", "context"])
+def test_what_a_plan_could_get_silently_wrong(two, plan):
+    two.check("hazards", plan, compiled=False)
+
+
+@slow
+@pytest.mark.parametrize("plan", ["data", "shard", "pipeline", "tensor", "context"])
+def test_what_a_plan_could_get_silently_wrong_compiled(two, plan):
+    two.check("hazards", plan, compiled=True)
+
+
+@pytest.mark.parametrize("plan", ["data", "shard", "pipeline", "tensor", "context"])
+def test_random_models_match_one_process_or_are_refused(two, plan, exhaustive):
+    first = int.from_bytes(os.urandom(3), "little") if exhaustive else 0
+    two.check("random_models", plan, range(first, first + (16 if exhaustive else 3)))
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("plan", ["tensor", "context"])
+def test_bert_with_dropout(two, plan, compiled):
+    two.check("bert_with_dropout", degrees(plan), SAYS["bert", plan], compiled)
+
+
+def test_every_group_has_the_jobs_timeout(two):
+    two.check("every_group_has_the_jobs_timeout", degrees("pipeline"))
+
+
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=slow)])
 @pytest.mark.parametrize("plan", ALONE[:2])
 def test_the_estimate_is_within_a_fifth(two, plan, compiled):
@@ -179,7 +212,7 @@ def test_the_estimate_is_within_a_fifth(two, plan, compiled):
 @pytest.mark.parametrize("plan", ALONE[:6])
 @pytest.mark.parametrize("model", ["llama", "handwritten"])
 def test_compiled(two, model, plan):
-    two.check("training", model, degrees(plan), compiled=True)
+    two.check("training", model, degrees(plan), SAYS.get((model, plan), ""), compiled=True)
 
 
 @slow
