@@ -64,7 +64,6 @@ class Bucket:
         self._shapes: list[tuple[int, ...]] = []
         self._empty_sparse: dict[Tensor, Tensor] = {}  # sent where a parameter's sparse gradient is absent
         self._as_sent: list[_Snapshot] = []
-        self._has_travelled = False
         self._dense: tuple[Handle[Arrival], dict[Tensor, Any]] | None = None
         self._sparse: dict[Tensor, Callable[[], Tensor]] = {}
 
@@ -94,16 +93,27 @@ class Bucket:
                 self._flat, self._shapes, self._name, route.reduction, len(parts), bytes(kinds)
             )
             self._dense = route.process_set.submit([request], lambda arrivals: arrivals[0]), contexts
-        # A mistake in the loop shows in its first step, so only that one pays for checksums.
-        self._as_sent = [_Snapshot.of(p.grad, with_checksum=not self._has_travelled) for p in self.parameters]
-        self._has_travelled = True
+        self._as_sent = [_Snapshot.of(parameter) for parameter in self.parameters]
 
     def changed_since_sent(self) -> str | None:
-        """The name of a parameter whose gradient has."""
+        """Returns the name of a parameter whose gradient has. It waits for the device only once."""
+        names, differences = [*self.parameters.values()], []
         for (parameter, name), snapshot in zip(self.parameters.items(), self._as_sent, strict=True):
-            if not snapshot.still_shows(parameter.grad):
+            gradient = parameter.grad
+            if gradient is not snapshot.gradient or (
+                gradient is not None and gradient._version != snapshot.version
+            ):
                 return name
-        return None
+            differences.append(snapshot.checksum != _checksum(parameter))
+        changed = torch.stack(differences).tolist()
+        return names[changed.index(True)] if any(changed) else None
+
+    def discard(self) -> None:
+        """Waits for what was sent, since the next transfer has the same name and the same memory."""
+        dense, sparse = self._dense, self._sparse
+        self._dense, self._sparse, self._as_sent = None, {}, []
+        for result in [*sparse.values(), *([dense[0].result] if dense else [])]:
+            result()
 
     @torch.no_grad()
     def receive(self) -> None:
@@ -151,28 +161,25 @@ class _Snapshot(NamedTuple):
     """Neither `GradScaler.unscale_` nor a write through `.data` bumps a version. They change a checksum."""
 
     gradient: Tensor | None
-    version: int = 0
-    checksum: Tensor | None = None
+    version: int
+    checksum: Tensor
 
     @classmethod
-    def of(cls, gradient: Tensor | None, with_checksum: bool) -> _Snapshot:
-        if gradient is None:
-            return cls(None)
-        return cls(gradient, gradient._version, _checksum(gradient) if with_checksum else None)
-
-    def still_shows(self, gradient: Tensor | None) -> bool:
-        if gradient is None or gradient is not self.gradient:
-            return gradient is self.gradient
-        return gradient._version == self.version and (
-            self.checksum is None or torch.equal(self.checksum, _checksum(gradient))
-        )
+    def of(cls, parameter: Tensor) -> _Snapshot:
+        gradient = parameter.grad
+        return cls(gradient, 0 if gradient is None else gradient._version, _checksum(parameter))
 
 
-def _checksum(gradient: Tensor) -> Tensor:
-    """Of the bits, and in integers: it holds for NaNs, and in whatever order it is summed."""
+def _checksum(parameter: Tensor) -> Tensor:
+    """Adds up the gradient's bits as integers, which holds for NaNs and in whatever order they are added."""
+    if (gradient := parameter.grad) is None:
+        return parameter.new_zeros((), dtype=torch.int64)
     values = gradient._values() if gradient.is_sparse else gradient
-    words = torch.int32 if values.element_size() >= 4 else torch.int16
-    return as_bytes(values.detach().resolve_conj().contiguous()).view(words).sum()
+    order = sorted(range(values.dim()), key=values.stride, reverse=True)  # channels-last needs no copy
+    data = as_bytes(values.detach().resolve_conj().permute(order).contiguous())
+    # A sum of 64-bit words needs no cast, which would take longer than the sum.
+    is_aligned = not (len(data) % 8 or data.storage_offset() % 8)
+    return data.view(torch.int64 if is_aligned else torch.int16).sum()
 
 
 def _name_for(parameters: Mapping[Tensor, str], process_set: ProcessSet) -> str:

@@ -12,7 +12,7 @@ import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _transfers
+from . import _launches, _transfers
 from ._errors import HorovodInternalError
 from ._matching import JOIN, Ledger, Match, Offer
 from ._streams import Streams
@@ -42,10 +42,7 @@ class Request:
         self.offer, self.payload = offer, payload
         self.started: Future[Started] = Future()
         self.made_at = time.monotonic()
-        self.in_callers_stream: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if payload is not None:
-            runtime = torch.get_device_module(payload.device)
-            self.in_callers_stream = runtime.stream(runtime.current_stream(payload.device))
+        self.ready = _launches.mark_ready(payload)
 
 
 class Coordinator:
@@ -54,6 +51,7 @@ class Coordinator:
         self._rank = dist.get_rank()
         self._ledger = Ledger(dist.get_process_group_ranks(control))
         self._under_way: list[dist.Work] = []
+        self._launcher = _launches.Launcher()
         self.stand_in_device = 0
 
         self._changed = threading.Condition()  # guards the four below
@@ -99,8 +97,7 @@ class Coordinator:
             while (offers := self._next_offers(pause=not had_news)) is not None:
                 news = _exchange(offers, self._control)
                 had_news = any(news)
-                for match in self._ledger.enter(news):
-                    self._start(match)
+                self._start_all(self._ledger.enter(news))
                 self._under_way = [work for work in self._under_way if not work.is_completed()]
         except Exception as error:
             self._fail(f"a rank is gone or late ({error})")
@@ -122,11 +119,21 @@ class Coordinator:
             offers, self._untold = self._untold, []
             return offers
 
+    def _start_all(self, matches: Iterable[Match]) -> None:
+        with contextlib.ExitStack() as turn:
+            has_turn = False
+            for match in matches:
+                if not has_turn and any(_launches.has_streams(o.terms.get("device")) for o in match.values()):
+                    turn.enter_context(_launches.own_turn(self._control))
+                    has_turn = True
+                self._start(match)
+
     def _start(self, match: Match) -> None:
         offer, objection = next(iter(match.values())), self._ledger.objection(match)
         if self._rank not in match:
             if offer.kind == "allreduce" and not objection:
-                self._transfer(_transfers.stand_in(offer, self.stand_in_device), match)
+                with self._launcher.on(torch.device(offer.terms["device"], self.stand_in_device)):
+                    self._transfer(_transfers.stand_in(offer, self.stand_in_device), match)
             return
         if offer.kind == JOIN:
             self._wait_for_transfers()  # no handle waits for a stand-in's
@@ -138,8 +145,10 @@ class Coordinator:
         try:
             if objection:
                 raise HorovodInternalError(objection)
-            with request.in_callers_stream:
-                transfer = None if request.payload is None else self._transfer(request.payload, match)
+            transfer = None
+            if request.payload is not None:
+                with self._launcher.on(request.payload.device, request.ready):
+                    transfer = self._transfer(request.payload, match)
             request.started.set_result(Started(match, transfer))
         except Exception as error:
             request.started.set_exception(error)

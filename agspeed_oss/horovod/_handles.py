@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ._coordinator import Request
 from ._errors import HorovodInternalError
+from ._launches import hand_over
 from ._matching import JOIN
 
 T = TypeVar("T")
@@ -69,6 +70,7 @@ def _arrival(request: Request) -> Arrival | None:
         raise HorovodInternalError(
             f"{request.offer.title} failed: a rank is gone or late ({error})"
         ) from error
+    hand_over(transfer.received)
     return Arrival(transfer.received, [offer.detail for offer in match.values()])
 
 

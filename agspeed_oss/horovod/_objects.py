@@ -76,7 +76,8 @@ def broadcast_optimizer_state(
     received["state"] = {key: roots(own["state"].get(key)) for key in received["state"]}
     if not is_root:
         groups = optimizer.param_groups
-        optimizer.load_state_dict(received)
+        # The root's reduction goes on, so this rank's must too.
+        getattr(optimizer, "_load_state_alone", optimizer.load_state_dict)(received)
         # A scheduler may hold the same groups through the optimizer that was wrapped.
         for group, loaded in zip(groups, optimizer.param_groups, strict=True):
             for key, value in loaded.items():

@@ -108,6 +108,15 @@ class Distributed(Optimizer):
 
     vars(step)["hooked"] = True  # or torch would run the user's step hooks here, and again in the base class
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in Horovod, it gives up the step that is under way."""
+        self._reducer.forget()
+        self._is_synchronized = False
+        self._load_state_alone(state_dict)
+
+    def _load_state_alone(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._require_reduced("zero_grad")
         super().zero_grad(*args, **kwargs)

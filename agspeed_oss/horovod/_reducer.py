@@ -13,12 +13,16 @@ from torch.utils.hooks import RemovableHandle
 from . import _buckets, _launcher
 from ._buckets import Bucket, Route
 from ._handles import untraced
+from ._overlap import Overlap
 
 
 class Reducer:
     def __init__(self, route: Route, groups: Mapping[Tensor, int], passes_per_step: int) -> None:
         self.passes_per_step = passes_per_step
         self._route, self._groups = route, groups
+        threshold = _launcher.setting("HOROVOD_FUSION_THRESHOLD")
+        self._most_bytes = _buckets.MOST_BYTES if threshold is None else threshold
+        self._overlap = Overlap(self._most_bytes)
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[Tensor, Bucket] = {}
         self._passes = Counter[Tensor]()  # since the last reduction
@@ -36,14 +40,12 @@ class Reducer:
 
     def watch(self, names: Mapping[Tensor, str]) -> None:
         """Every rank must give the same parameters, in the same order."""
-        threshold = _launcher.setting("HOROVOD_FUSION_THRESHOLD")
         hook = untraced(partial(_note_if_alive, weakref.ref(self)))
-        for members in _buckets.split(
-            [*names], _buckets.MOST_BYTES if threshold is None else threshold, self._groups
-        ):
+        for members in _buckets.split([*names], self._most_bytes, self._groups):
             self._buckets.append(bucket := Bucket({p: names[p] for p in members}, self._route))
             self._bucket_of |= dict.fromkeys(members, bucket)
             self._hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in members]
+        self._overlap.find_models(self._bucket_of)
 
     def note_gradient(self, parameter: Tensor) -> None:
         bucket = self._bucket_of[parameter]
@@ -58,6 +60,21 @@ class Reducer:
             if self._filled[bucket] == len(bucket.parameters):
                 bucket.send()
 
+    def forget(self) -> None:
+        """Drops the reduction that is under way. After a step's last backward, all ranks take part."""
+        has_ended_a_step = self.passes_per_step in self._passes.values()
+        self._passes.clear()
+        self._filled.clear()
+        if has_ended_a_step:
+            self._send_the_rest()
+            for bucket in self._buckets:
+                bucket.discard()
+
+    def _send_the_rest(self) -> None:
+        for bucket in reversed(self._buckets):
+            if not bucket.is_sent:
+                bucket.send()
+
     def finish(self) -> None:
         """Leaves the reduced gradients in the parameters."""
         self._passes.clear()
@@ -65,9 +82,8 @@ class Reducer:
         changed = [
             name for bucket in self._buckets if bucket.is_sent and (name := bucket.changed_since_sent())
         ]
-        for bucket in reversed(self._buckets):
-            if not bucket.is_sent:
-                bucket.send()
+        self._send_the_rest()
+        self._overlap.find_models(self._bucket_of)
         for bucket in reversed(self._buckets):
             bucket.receive()
         if changed:

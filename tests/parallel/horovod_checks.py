@@ -1,9 +1,11 @@
 """What each of three ranks checks. `test_horovod.py` runs these, in one job that they all share."""
 
+import contextlib
 import copy
 import math
 import os
 import signal
+import threading
 import time
 from unittest import mock
 
@@ -16,6 +18,7 @@ from torch.testing import assert_close
 
 import agspeed_oss
 import agspeed_oss.horovod as hvd
+from agspeed_oss.horovod import _buckets, _transfers
 
 RANKS = range(3)
 
@@ -329,6 +332,97 @@ def check_writes_that_bump_no_version_raise(rank):
         scaler.unscale_(optimizer) if unscales else x.grad.data.clamp_(max=1)
         with pytest.raises(RuntimeError, match="before you clip or unscale"):
             optimizer.synchronize()
+
+
+def check_a_clamp_that_first_bites_in_a_later_step_raises(rank):
+    x = nn.Parameter(torch.zeros(4))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([x]))
+    for slope in (0.5, 0.5, 9.0):
+        optimizer.zero_grad()
+        (x * slope).sum().backward()
+        x.grad.data.clamp_(max=1)
+        with pytest.raises(RuntimeError, match="synchronize") if slope > 1 else contextlib.nullcontext():
+            optimizer.step()
+
+
+def check_loading_a_state_gives_up_the_step(rank):
+    for passes in (1, 2):
+        x = nn.Parameter(torch.zeros(1))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([x], 1.0), backward_passes_per_step=passes)
+        (x * 100).backward()
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.zero_grad()
+        for _ in range(passes):
+            (x * rank).backward()
+        hvd.broadcast_optimizer_state(optimizer, 0)
+        optimizer.step()
+        assert x == -passes
+
+
+def check_launches_follow_nccls_rules(rank):
+    """The host stands in for a GPU. Ranks ask two overlapping process sets in opposite orders."""
+    runtime, launches, start = mock.MagicMock(), [], _transfers.start
+    submitter, pair = threading.get_ident(), hvd.add_process_set([0, 1])
+
+    def record_event():
+        assert threading.get_ident() == submitter
+        return "ready"
+
+    def launch(streams, payload, match):
+        launches.append(name := next(iter(match.values())).name)
+        time.sleep(0.002)
+        launches.append(name)
+        return start(streams, payload, match)
+
+    runtime.current_stream().record_event = record_event
+    with (
+        mock.patch("torch.accelerator.current_accelerator", lambda: torch.device("cpu")),
+        mock.patch("torch.get_device_module", lambda _: runtime),
+        mock.patch.object(torch.Tensor, "record_stream"),
+        mock.patch.object(_transfers, "start", launch),
+    ):
+        for number in range(8):
+            sets = [(hvd.global_process_set, "all"), (pair, "pair")][: 2 if rank < 2 else 1][
+                :: -1 if rank else 1
+            ]
+            handles = [
+                hvd.allreduce_async(torch.ones(1), name=f"{n} {number}", process_set=s) for s, n in sets
+            ]
+            assert all(hvd.synchronize(handle) == 1 for handle in handles)
+    assert launches[::2] == launches[1::2]  # no two at once
+    first, second, _ = hvd.allgather_object(launches)
+    assert first == second
+    calls = [
+        name for name, *_ in runtime.mock_calls if name in ("set_device", "Stream().wait_event", "stream")
+    ]
+    assert calls == ["set_device", "Stream().wait_event", "stream"] * (len(launches) // 2)
+    runtime.Stream().wait_event.assert_called_with("ready")
+    hvd.remove_process_set(pair)
+
+
+def check_an_optimized_backward_overlaps_its_all_reduces(rank):
+    """Only rank 0 compiles. Each layer is larger than a bucket."""
+    model, events = nn.Sequential(*(nn.Sequential(nn.Linear(600, 600), nn.SiLU()) for _ in range(2))), []
+    twin = copy.deepcopy(model)
+    if rank == 0:
+        agspeed_oss.optimize(model, backend="cpp", strict=True)
+    with mock.patch.dict(os.environ, HOROVOD_FUSION_THRESHOLD=str(1 << 20)):
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters()))
+    torch.use_deterministic_algorithms(True)
+    loss, send = model(of_rank(rank, 4, 600)).sum(), _buckets.Bucket.send
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            mock.patch.object(_buckets.Bucket, "send", lambda b: events.append("send") or send(b))
+        )
+        if rank == 0:
+            session = vars(model)["forward"].session
+            stack.enter_context(session.observed_by(lambda visit: events.append("compute") or visit.run()))
+        loss.backward()
+    torch.use_deterministic_algorithms(False)
+    optimizer.synchronize()
+    (twin(of_all(4, 600)).sum() / 3).backward()
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+    assert rank or "compute" in events[events.index("send") :]
 
 
 def check_loss_scaling(rank):
