@@ -97,8 +97,9 @@ class Way:
 
     def assignments(self, block: nn.Module, collectives: Collectives) -> Iterator[Assignment]:
         yield from self.inside(block, collectives)
-        forward = _OnOwnTokens(Gathering(block, self.gathered, collectives.gathered), self, collectives)
-        yield block, "forward", OnStream(forward, collectives.fork, is_own=True) if self.draws else forward
+        forward = Gathering(block, self.gathered, collectives.gathered).forward
+        forward = _OnOwnTokens(forward, self, collectives).forward
+        yield block, "forward", OnStream(forward, collectives.fork, True).forward if self.draws else forward
 
     def inside(self, block: nn.Module, collectives: Collectives) -> Iterator[Assignment]:
         for name in self.attending:
@@ -106,13 +107,13 @@ class Way:
                 block.get_submodule(name),
                 any(is_within(name, c) for c in self.whole_for),
             )
-            yield module, "forward", _Attending(module.forward, collectives, has_all_tokens)
+            yield module, "forward", _Attending(module.forward, collectives, has_all_tokens).forward
         for child in map(block.get_submodule, self.whole_for):
-            forward = _OnAllTokens(child.forward, collectives)
+            forward = _OnAllTokens(child.forward, collectives).forward
             yield (
                 child,
                 "forward",
-                OnStream(forward, collectives.fork, is_own=False) if self.draws else forward,
+                OnStream(forward, collectives.fork, False).forward if self.draws else forward,
             )
         yield block, "forward", partial(_without_fast_paths, block.forward)
 
@@ -232,7 +233,7 @@ class _OnOwnTokens:
     def __init__(self, forward: Callable[..., Any], way: Way, collectives: Collectives) -> None:
         self._forward, self._way, self._collectives = forward, way, collectives
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         way, collectives, hidden = self._way, self._collectives, tensors_in((args, kwargs))[0]
         args, kwargs = _with_cuts(
             args,
@@ -249,7 +250,7 @@ class _OnAllTokens:
     def __init__(self, forward: Callable[..., Any], collectives: Collectives) -> None:
         self._forward, self._collectives = forward, collectives
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         collectives, part = self._collectives, tensors_in((args, kwargs))[0]
         whole = collectives.gathered(part, TOKENS)
         args, kwargs = _replaced(args, kwargs, [(part, whole)])
@@ -282,7 +283,7 @@ class _Attending:
     def __init__(self, forward: Callable[..., Any], collectives: Collectives, has_all_tokens: bool) -> None:
         self._forward, self._collectives, self._has_all_tokens = forward, collectives, has_all_tokens
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         with _AttentionByHeads(self._collectives, self._has_all_tokens):
             return self._forward(*args, **kwargs)
 

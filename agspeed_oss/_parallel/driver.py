@@ -188,15 +188,15 @@ class Driver:
         return self.splitter.settle(survey, self._hooked(), run) if self.splitter else None, prepared
 
     def _require_no_lost_write(self, survey: Survey) -> None:
-        """Forward sees a gathered copy of a weight that is split or sharded."""
+        """Forward sees a gathered copy of a weight that is a DTensor."""
         assert self.skeleton is not None
-        split = self.splitter.layers if self.splitter else ()
-        if survey.failure and (split or self.plan.uses_fsdp) and not self.pipeline:
+        if not (self.plan.tensor > 1 or self.plan.uses_fsdp):
+            return
+        if survey.failure and not self.pipeline:
             message = f"{self.plan} cannot check that forward writes to no weight, as {survey.failure}"
             warnings.warn(message, stacklevel=2)
         for name, _ in self.skeleton.named_parameters(remove_duplicate=False):
-            is_split = name.rpartition(".")[0] in split or (self.plan.tensor > 1 and name in survey.rebound)
-            if name in survey.writes and (is_split or self.plan.uses_fsdp):
+            if name in survey.writes:
                 raise ValueError(
                     f"{self.plan} would lose the write to {name} by {survey.writes[name][0]}, since forward "
                     "sees a copy of that weight: make the write outside the model, after the optimizer's step"

@@ -47,13 +47,10 @@ class Pairing:
             yield from ((at(name), "_meets_parts", True) for name in pair.between)
             yield from ((at(name), attribute, count) for name, attribute, count in pair.counts)
         for name, is_own in self.streams:
-            yield at(name), "forward", OnStream(at(name).forward, fork, is_own)
+            yield at(name), "forward", OnStream(at(name).forward, fork, is_own).forward
         if self.gathered:
-            yield (
-                unit,
-                "forward",
-                Gathering(unit, self.gathered, lambda x, dim: made_whole(x, Shard(dim), mesh)),
-            )
+            gathering = Gathering(unit, self.gathered, lambda x, dim: made_whole(x, Shard(dim), mesh))
+            yield unit, "forward", gathering.forward
 
 
 def pairing_of(unit: Unit, layers: Collection[str], ranks: int) -> tuple[Pairing, list[str]]:

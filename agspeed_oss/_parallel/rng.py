@@ -66,7 +66,7 @@ class OnStream:
         self._forward = forward
         self._enter, self._leave = (fork.begin, fork.end) if is_own else (fork.end, fork.begin)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         self._enter()
         output = self._forward(*args, **kwargs)
         self._leave()

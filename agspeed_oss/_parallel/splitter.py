@@ -35,7 +35,7 @@ class Splitter:
     ) -> None:
         """`blocks` are this stage's, and `layers` the split linear ones."""
         self._model, self._skeleton, self._plan, self._meshes = model, skeleton, plan, meshes
-        self._blocks, self.layers, self._device = blocks, layers, device
+        self._blocks, self._layers, self._device = blocks, layers, device
         self.units = blocks
         if plan.pipeline == plan.context == 1 and all(len(self._layers_in(block)) < 2 for block in blocks):
             self.units = [""]  # as in an MLP
@@ -89,7 +89,7 @@ class Splitter:
         return self._made[key]
 
     def _layers_in(self, name: str) -> list[str]:
-        inside = (layer for layer in self.layers if is_within(layer, name) and layer != name)
+        inside = (layer for layer in self._layers if is_within(layer, name) and layer != name)
         return [layer.removeprefix(name).lstrip(".") for layer in inside]
 
     def _pairings(
@@ -136,8 +136,9 @@ class Splitter:
         fork = Fork(meshes.tensor.get_local_rank(), self._device)
         for name, pairing in pairings.items():
             assignments.add(pairing.assignments(at(name), meshes.tensor, fork))
+        collectives = context.Collectives(meshes.context, self._device)
         for name, way in ways.items():
-            assignments.add(way.assignments(at(name), context.Collectives(meshes.context, self._device)))
+            assignments.add(way.assignments(at(name), collectives))
         assignments.undo()
         return assignments
 

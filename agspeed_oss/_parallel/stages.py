@@ -207,7 +207,9 @@ class Stage:
             block = layout.order[cut - 1]
             if not (positions := survey.crossing(cut)):
                 raise ValueError(
-                    f"{plan} cannot be cut before {block}, as more than its arguments gets past: {advice}"
+                    f"{plan} cannot be cut before {block}, as the result of "
+                    f"{survey.obstacle(cut) or 'an earlier op'} gets past it: make that an argument of the "
+                    f"block, or {advice}"
                 )
             crossings.append([(position, survey.arguments[block][position]) for position in positions])
         zeros = functools.cache(self._zeros_like)  # `_skip` tells them apart by identity

@@ -101,7 +101,6 @@ class Survey(DispatchMode):
         self.entries: dict[str, Any] = {}  # None for a module that is called in several ways
         self.heads: defaultdict[str, set[int]] = defaultdict(set)  # of each block's attention
         self.writes: defaultdict[str, list[Event]] = defaultdict(list)  # to parameters and buffers
-        self.rebound: set[str] = set()  # those that got other memory, as through `.data =`
         self.made_up: list[Event] = []  # results that depend on the values of a tensor
         self.outside: dict[Tensor, None] = {}  # real tensors that need a gradient
         self.hooked: set[str] = set()  # modules to which the model itself adds hooks
@@ -150,11 +149,10 @@ class Survey(DispatchMode):
         self._may_go_another_way = has_drawn or any(event.block is None for event in self.made_up)
         self._left_behind = {x for x in leaves_of((self.result, model)).values() if isinstance(x, Tensor)}
         self.hooked = {name for key, name in hooks_on(model).items() if key not in hooks}
-        for name, tensor in _state_of(model).items():
+        for name, tensor in _state_of(model).items():  # one may have got other memory, as through `.data =`
             storage = tensor.untyped_storage()
             if name not in self._names.get(storage, ()) and storage in self._last_writes:
                 self.writes[name].append(self._last_writes[storage])
-                self.rebound.add(name)
 
     def is_used_outside(self, module: str, unit: str) -> bool:
         """Says whether an op reads the module's weights while the watched module `unit` is not running."""
@@ -170,15 +168,23 @@ class Survey(DispatchMode):
 
         None if something reaches it, or a later segment, in another way.
         """
-        arguments = self.arguments[self.order[segment - 1]]
-        live = {
+        positions = {x: n for n, x in enumerate(self.arguments[self.order[segment - 1]])}
+        live = self._live_at(segment)
+        return sorted(positions[x] for x in live) if set(live) <= positions.keys() else None
+
+    def obstacle(self, segment: int) -> Event | None:
+        """Finds the op whose result gets past the start of the segment in another way."""
+        arguments = set(self.arguments[self.order[segment - 1]])
+        past = (x for x in self._live_at(segment) if x not in arguments)
+        return next((self._last_writes.get(x.untyped_storage()) for x in past), None)
+
+    def _live_at(self, segment: int) -> list[Tensor]:
+        return [
             x
             for x, readers in self._read_in.items()
             if self._made_in.get(x, segment) < segment <= max(readers, default=0)
             and x.untyped_storage() in self._learned
-        }
-        positions = {x: position for position, x in enumerate(arguments)}
-        return sorted(positions[x] for x in live) if live <= positions.keys() else None
+        ]
 
     def hands_over(self, block: str, following: str) -> bool:
         """Whether one block's only result is the other's first argument, and nothing else looks at it."""

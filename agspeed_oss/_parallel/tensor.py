@@ -10,9 +10,9 @@ import fnmatch
 import functools
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,9 @@ from agspeed_oss._torch.distributed import own_parameters
 
 from .blocks import is_within, joined
 from .skeleton import in_place_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 COLUMNS, ROWS = "colwise", "rowwise"  # a rank has some of the layer's outputs, or some of its inputs
 
@@ -51,6 +54,16 @@ def as_plain_tensors() -> Iterator[None]:
         yield
     finally:
         running.is_in_forward = earlier
+
+
+def inlined_or_eager(function: Callable[P, T]) -> Callable[P, T]:
+    """Between two graphs it runs eagerly, and Dynamo would start graphs in DTensor's own code."""
+    eager = torch.compiler.disable(function)
+
+    def either(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (function if torch.compiler.is_compiling() else eager)(*args, **kwargs)
+
+    return either
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -153,22 +166,29 @@ def _as_a_plain_tensor(name: str) -> property:
         is_the_model = torch.compiler.is_compiling() or running.is_in_forward or _torch.backward_is_running()
         if not (is_the_model and isinstance(value, DTensor) and value.device_mesh.ndim == 1):
             return value  # with more dimensions, it is FSDP's shard, which FSDP itself asks for
-        whole = value.full_tensor()
-        return _with_summed_gradient(whole, value.device_mesh) if module._meets_parts else whole
+        return _whole_weight(value, module._meets_parts)
 
     return property(read)
+
+
+@inlined_or_eager
+def _whole_weight(weight: DTensor, meets_parts: bool) -> Tensor:
+    whole = weight.full_tensor()
+    return _with_summed_gradient(whole, weight.device_mesh) if meets_parts else whole
 
 
 def _with_summed_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(x, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
 
+@inlined_or_eager
 def made_whole(part: Tensor, placement: Placement, mesh: DeviceMesh, **how: Any) -> Tensor:
     """A copy, since autograd lets nobody write to what a DTensor gives, as `relu_` would."""
     whole = DTensor.from_local(part.contiguous(), mesh, [placement]).full_tensor(**how)
     return whole.clone(memory_format=torch.contiguous_format)
 
 
+@inlined_or_eager
 def _split_forward(layer: Any, input: Tensor) -> Tensor:
     split, weight, bias = layer._split, own_parameters(layer)["weight"], own_parameters(layer).get("bias")
     mesh = weight.device_mesh

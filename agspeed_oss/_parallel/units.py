@@ -20,6 +20,7 @@ from .reach import Path, member, replace_member, tensors_of, with_tensors
 from .skeleton import fake_like, rebuilt
 from .survey import Survey
 
+# A new `forward` is a bound method, since Dynamo would compile a callable object once for each block.
 Assignment = tuple[
     nn.Module, str, Any
 ]  # a module, one of its attributes, and the value that a split gives it
@@ -111,7 +112,7 @@ class Gathering:
         self._returned = {path[1]: dim for path, dim in parts if path[0] == "output"}
         self._stored = [(path, dim) for path, dim in parts if path[0] != "output"]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         output = self._forward(*args, **kwargs)
         roots = {"module": self._unit, "arguments": (args, kwargs)}
         for path, dim in self._stored:

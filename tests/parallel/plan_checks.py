@@ -191,11 +191,17 @@ def check_dropout_keeps_a_tensor_group_alike(_folder):
 
 def check_bert_with_dropout(_folder, plan, says, compiled):
     """Its attention draws parts of masks, and its residual branches draw whole ones under `tensor`."""
-    model, batch = built(partial(models.from_transformers, "Bert", intermediate_size=48))
+    model, batch = built(
+        partial(
+            models.from_transformers, "Bert", intermediate_size=48, num_hidden_layers=10 if compiled else 2
+        )
+    )
     torch.manual_seed(dist.get_rank())
     with announcements() as said:
         loss = train(distribute(model, compiled, **plan), batch, plan)
-    assert says in said() and torch.equal(*from_all(loss)), said()
+    if compiled:  # the streams break the graph, and the blocks share its pieces
+        assert len(agspeed_oss.report(model).to_dict()["graphs"]) < 10, agspeed_oss.report(model)
+    assert (compiled or says in said()) and torch.equal(*from_all(loss)), said()
     assert torch.equal(*from_all(whole(model)["bert.embeddings.word_embeddings.weight"]))
 
 
@@ -274,7 +280,11 @@ def check_errors_reach_every_rank(_folder):
         (partial(models.llama, intermediate_size=47), {"tensor": 2}, "does not divide the 47 features"),
         (partial(models.llama, num_hidden_layers=1), {"pipeline": 2}, "has 0 between its 1 blocks"),
         (models.handwritten, {"pipeline": 2, "microbatches": 3}, "3 does not divide the batch of 8"),
-        (models.skipping, {"pipeline": 2}, "cannot be cut before blocks.1"),
+        (
+            models.skipping,
+            {"pipeline": 2},
+            "pipeline=2 cannot be cut before blocks.1, .* add at .*plan_models.py",
+        ),
     ]:
         model, batch = built(make)
         with pytest.raises(ValueError, match=message):

@@ -359,16 +359,6 @@ def all_leave_whole_what_backward_mixes(job):
         job.assert_same_step(job.copy_of(eager), eager, hidden())
 
 
-def tensor_keeps_a_write_to_a_whole_weight(job):
-    def end(net, x):
-        net.gain.data.clamp_(max=0.5)
-        return (x * net.gain).square().mean()
-
-    eager = stack(end=end, gain=nn.Parameter(torch.rand(8)))
-    job.assert_same_step(ours := job.copy_of(eager), eager, hidden())
-    assert_close(whole(ours.gain), eager.gain)
-
-
 def cuts_show_a_hook_the_whole(job):
     eager, x, seen = stack(), hidden(), []
     ours = job.copy_of(eager)
