@@ -17,7 +17,7 @@ def text(step, rows):
 
 
 def from_transformers(family, **settings):
-    """Its labels are padded. Each half of the batch has as many, since ranks' losses are averaged."""
+    """Its labels are padded. Each pair of rows has as many, since ranks' losses are averaged."""
     import transformers
 
     sizes = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": 2, "vocab_size": WORDS}
@@ -28,7 +28,7 @@ def from_transformers(family, **settings):
         mask = torch.ones(rows, LENGTH, dtype=torch.long)
         mask[::2, -2:] = step % 2  # so a mask is built in some steps and not in others
         ids = tokens(step, rows)
-        lengths = torch.tensor([8, 2, 7, 3, 8, 1, 6, 5])
+        lengths = torch.tensor([8, 1, 7, 2, 6, 3, 5, 4])
         labels = ids.masked_fill(torch.arange(LENGTH) >= lengths[:rows, None], -100)
         return (), {"input_ids": ids, "labels": labels, "attention_mask": mask}
 

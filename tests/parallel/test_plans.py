@@ -11,8 +11,6 @@ import torch
 import torch.distributed as dist
 from jobs import PATIENCE_SECONDS
 
-CHECKS_IN_A_JOB = 16  # each leaves process groups behind, whose threads keep polling
-
 pytestmark = pytest.mark.xdist_group("plans")  # so that one job serves all
 slow = pytest.mark.slow
 
@@ -35,12 +33,10 @@ def serve(rank, ranks, store, pipe):
 class Job(jobs.Job):
     def __init__(self, ranks, folders):
         super().__init__()
-        self.size, self.folders, self.checks = ranks, folders, 0
+        self.size, self.folders = ranks, folders
 
     def start(self, name, *args, **kwargs):
-        folder, self.checks = self.folders.mktemp("job"), self.checks + 1
-        if self.checks % CHECKS_IN_A_JOB == 0:
-            self.end()
+        folder = self.folders.mktemp("job")
         if not self.ranks:
             self.launch(multiprocessing.get_context("spawn"), self.size, serve, self.size, folder / "store")
         self.send((name, (folder, *args), kwargs))
