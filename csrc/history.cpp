@@ -20,15 +20,29 @@ void adopt_edge(const at::Tensor& tensor, int64_t edge) {
   impl::set_gradient_edge(tensor, get_current_node()->next_edges().at(edge));
 }
 
-std::vector<int64_t> skipped_edges() {
-  const auto node = get_current_node();
-  std::vector<int64_t> skipped;
-  for (size_t edge = 0; edge < node->num_outputs(); ++edge) {
-    if (node->should_compute_output(edge) && !node->task_should_compute_output(edge)) {
-      skipped.push_back(edge);
+void redirect_here(at::TensorList roots, const at::Tensor& source, int64_t input, int64_t oldest) {
+  const Edge before = impl::gradient_edge(source), after(get_current_node(), input);
+  std::vector<Node*> pending;
+  std::unordered_set<Node*> seen;
+  const auto visit = [&](Node* node) {
+    if (node && node->sequence_nr() >= uint64_t(oldest) && seen.insert(node).second) {
+      pending.push_back(node);
+    }
+  };
+  for (const at::Tensor& root : roots) {
+    visit(root.grad_fn().get());
+  }
+  while (!pending.empty()) {
+    Node& node = *pending.back();
+    pending.pop_back();
+    for (Edge& edge : node.next_edges()) {
+      if (edge == before) {
+        edge = after;
+      } else {
+        visit(edge.function.get());
+      }
     }
   }
-  return skipped;
 }
 
 bool is_watched(Node& node) {
@@ -70,7 +84,7 @@ bool leads_to_a_watched_node(int64_t first_edge, int64_t oldest) {
 TORCH_LIBRARY_FRAGMENT(agspeed, m) {
   m.def("adopt_history(Tensor tensor, Tensor source) -> ()", adopt_history);
   m.def("adopt_edge(Tensor tensor, int edge) -> ()", adopt_edge);
-  m.def("skipped_edges() -> int[]", skipped_edges);
+  m.def("redirect_here(Tensor[] roots, Tensor source, int input, int oldest) -> ()", redirect_here);
   m.def("leads_to_a_watched_node(int first_edge, int oldest) -> bool", leads_to_a_watched_node);
 }
 

@@ -11,6 +11,7 @@ overlaps    a trace for each way in which its written inputs overlap
 programs    its forward and backward, compiled when they first run
 hidden_writes  writes that eager does not count
 backward    its nodes in autograd, and how each backward pass runs
+branch_nodes  nodes for the parts of backward that only some results lead to
 rerun       its forward once more in eager, for a pass that the compiled one cannot serve
 step        one Dynamo graph that holds a training step, and its programs
 headline    the gain, in one line

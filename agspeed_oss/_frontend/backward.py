@@ -2,22 +2,20 @@
 
 AOTAutograd makes one node of the whole graph, whose compiled backward serves the usual pass. Where the graph
 has several results, each also gets a small node of its own, with edges to the results and inputs that it was
-computed from. That node passes its gradient straight on, unless somebody is watching an earlier result.
+computed from. That node passes its gradient on, to the graph's node or to its `branch_nodes`, unless:
 
-The pass                                     is served by
-the usual one                                the compiled backward
-has a hook on a result, or asks for it       a compiled segment for each later result
-has `create_graph=True`                      a rerun of forward in eager
-follows one that freed other results' graph  a rerun of forward in eager
+the pass                                    and is served by
+has a hook on an earlier result, or asks    a compiled segment for each later result
+has `create_graph=True`                     a rerun of forward in eager
+follows a write to a result that we saved   a rerun of forward in eager
 """
 
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import reduce
-from operator import or_
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,22 +24,13 @@ from torch.fx import GraphModule
 
 from agspeed_oss import _torch
 from agspeed_oss._runtime.kept_inputs import Keeper, Kept
-from agspeed_oss._support.record import GraphRecord
 from agspeed_oss._torch import engine
+from agspeed_oss._trace.branches import Branches, branches_of
 from agspeed_oss._trace.results import Result
 
+from .branch_nodes import BranchNodes, hide_branches_from_dynamo
 from .programs import Programs
-from .rerun import CannotRerun, Rerun, gradients_of
-from .session import Session
-
-# If fewer than one call in so many has to run again, the others repay its second forward.
-RARE_FROM = 8
-LONGEST_EAGER_STRETCH = 256  # calls
-
-_SECOND_TIME = (
-    "Trying to backward through the graph a second time (or directly access saved tensors after they have "
-    "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
-)
+from .rerun import Rerun, RerunPolicy
 
 _NOT_IN_PARTS = (
     "an output of an optimized model has a hook or was asked for, but several of its outputs lead to one "
@@ -52,182 +41,197 @@ _NOT_IN_PARTS = (
 
 @dataclass(slots=True)
 class _Call:
-    """It hangs on the graph's node."""
+    """What the nodes of one call share."""
 
     kept: Kept | None
+    began: int  # no node of the call has a lower sequence number
     is_hooked: bool  # as by a checkpoint, which gives out each saved tensor only once in a pass
-    has_saved_tensors: bool
-    freeing_passes: list[tuple[list[int], list[int]]] = field(default_factory=list)  # outputs, skipped edges
-
-    @property
-    def is_freed(self) -> bool:
-        return self.has_saved_tensors and bool(self.freeing_passes)
+    branches: BranchNodes | None = None
+    is_released: bool = False  # with branches, whether a pass has arranged to let go of `kept`
+    looked_in: int = -1  # the last pass that looked for writes to saved results
+    is_stale: bool = False  # whether it found one
 
 
 class _CompiledResult(torch.autograd.Function):
-    """Its edges lead to the result's place in the graph's node, to its parents, and to its inputs."""
+    """Its edges lead to its parents, to its inputs, and then onward to the compiled backward."""
 
     @staticmethod
-    def forward(context: Any, result: Tensor, *_sources: Tensor) -> Tensor:
+    def forward(context: Any, result: list[Tensor], *_sources: Tensor) -> Tensor:
         context.set_materialize_grads(False)
-        return result.detach()
+        return result[0].detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> Any:
-        return context.serve(context, gradient)
+        return None, *context.serve(context, gradient)
 
 
 class Backward:
+    """Of a graph that has one."""
+
     def __init__(
-        self,
-        session: Session,
-        record: GraphRecord,
-        module: GraphModule,
-        inputs: Sequence[Any],
-        programs: Programs,
+        self, module: GraphModule, inputs: Sequence[Any], programs: Programs, policy: RerunPolicy
     ) -> None:
-        self._session, self._record, self._programs = session, record, programs
-        self._eager_until = self._eager_stretch = 0
-        self._results: list[Result] = []
-        if programs.backward_module is None:
-            return
         traced, forward = programs.inputs, programs.forward_module
-        self._keeper: Keeper | None = None
-        self._inputs = len(inputs)
+        self._programs, self._inputs = programs, len(inputs)
+        self._keeper = None
         if len(traced.mutated) == len(inputs) and not traced.reshapes_an_input:
             visible, saved = programs.visible_outputs or 0, programs.saved_inputs.memory
             self._keeper = Keeper(forward, visible, inputs, traced, saved)
-            self._rerun = Rerun(module, forward, self._keeper, traced)
+        self._rerun = Rerun(module, forward, self._keeper, traced, policy)
         tensors = [position for position, value in enumerate(inputs) if isinstance(value, Tensor)]
         self._edges = {position: edge for edge, position in enumerate(tensors)}
+
         self._results = programs.results.results
+        bases = programs.results.bases_of(traced.views_of_hidden_bases(len(inputs))) if self._keeper else []
+        # A view comes after its base, and a result after its parents.
+        self._in_order = sorted([*bases, *self._results], key=lambda result: result.number)
         self._rewritten = [result.position for result in self._results if result.position < len(inputs)]
+        self._gradients = {place: n for n, place in enumerate(traced.places_of_gradients(len(inputs)))}
+        self._views = traced.views_of_outputs(len(inputs))
+        self._branches = self._plan_branches()
+
         self._this_thread = threading.local()
         self._serve_result = torch.compiler.disable(self._backward_of_result)
         _torch.hide_from_dynamo(_CompiledResult.backward)
+        hide_branches_from_dynamo()
         _torch.intercept_node(traced, self._forward, self._backward)
+
+    def _plan_branches(self) -> Branches | None:
+        """Each gradient that backward takes must be a result's, since only its node can hand it over."""
+        programs, places = self._programs, {(r.position, r.is_base) for r in self._in_order}
+        is_possible = (
+            self._keeper
+            and programs.can_run_in_parts
+            and not self._rewritten
+            and places.issuperset(self._gradients)
+            and len(self._gradients) == len(programs.gradient_positions)
+        )
+        return branches_of(programs.backward_module) if is_possible and programs.backward_module else None
+
+    # Forward
 
     def with_result_nodes(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def run_and_attach(*inputs: Any) -> Any:
             sources = list(inputs)
             for position in self._rewritten:
                 sources[position] = engine.with_history_of(inputs[position])
-            outputs = run(*inputs)
-            node, values = vars(self._this_thread).pop("node"), (*inputs, *outputs)
+            values = [*inputs, *run(*inputs)]
             with torch.enable_grad():
-                for number, result in enumerate(self._results):
-                    parents = (values[self._results[parent].position] for parent in result.parents)
-                    tensor = values[result.position]
-                    proxy = _CompiledResult.apply(tensor, *parents, *map(sources.__getitem__, result.inputs))
-                    if own := proxy.grad_fn:
-                        vars(own).update(
-                            serve=self._serve_result, number=number, node=node, kept=node.call.kept
-                        )
-                        engine.adopt_history(tensor, proxy)
-            return outputs
+                self._attach(*vars(self._this_thread).pop("call"), sources, values)
+            return values[len(inputs) :]
 
         return run_and_attach if self._results else run
 
-    def is_better_in_eager(self) -> bool:
-        """Whether the call that has just been counted is likely to need a rerun."""
-        if self._record.calls > self._eager_until or self._session.observer:
-            return False
-        # A checkpoint must save the same tensors when it recomputes.
-        if _torch.saved_tensor_hooks_are_active():
-            return False
-        self._record.calls_left_to_eager += 1
-        return True
-
     def _forward(self, node: Any, inputs: Sequence[Any], own: Callable[..., Any]) -> Any:
+        began = engine.next_sequence_number() - 1
         kept = self._keeper.before_forward(inputs) if self._keeper else None
         outputs = own(node, *inputs)
         if self._keeper and kept:
-            kept.generators_after = self._keeper.generator_states()
-        node.call = _Call(kept, _torch.saved_tensor_hooks_are_active(), bool(node.to_save))
+            self._keeper.after_forward(kept, outputs)
+        node.call = _Call(kept, began, _torch.saved_tensor_hooks_are_active())
         node.set_materialize_grads(not self._programs.inputs.are_plain)
         if self._results:
-            self._this_thread.node = node
+            self._this_thread.call = node, _torch.take_saved_values(node, outputs) if self._branches else None
         return outputs
 
-    def _backward(self, node: Any, gradients: list[Any], own: Callable[[], Any]) -> Sequence[Any]:
+    def _attach(self, node: Any, saved: list[Any] | None, inputs: list[Any], values: list[Any]) -> None:
         call: _Call = node.call
-        kept, is_freed = call.kept, call.is_freed
+        if self._branches and saved is not None:
+            call.branches = BranchNodes(self._branches, self._programs, inputs, saved)
+            handles, node = call.branches.take_handles(), None
+        for result in self._in_order:
+            output = self._gradients.get((result.position, result.is_base)) if call.branches else None
+            if call.branches and result.position in self._views and not result.is_base:
+                values[result.position] = engine.view_anew(values[result.position])
+            tensor = result.tensor_among(values)
+            parents = (values[self._results[parent].position] for parent in result.parents)
+            onward = [tensor] if output is None else handles[output]
+            proxy = _CompiledResult.apply(
+                [tensor], *parents, *map(inputs.__getitem__, result.inputs), *onward
+            )
+            if own := proxy.grad_fn:
+                vars(own).update(serve=self._serve_result, result=result, output=output, call=call, node=node)
+                engine.adopt_history(tensor, proxy)
+                if call.branches and output is not None:
+                    call.branches.outputs[output] = weakref.ref(own)
+
+    # Backward
+
+    def _backward(self, node: Any, gradients: list[Any], own: Callable[[], Any]) -> Sequence[Any]:
+        """Of the graph's node."""
+        call: _Call = node.call
         present = [output for output, gradient in enumerate(gradients) if gradient is not None]
-        this_pass = present, engine.skipped_edges() if self._results else []
-        if is_freed and present and not self._is_still_possible(this_pass, call.freeing_passes):
-            raise RuntimeError(_SECOND_TIME)
+        is_rerun = bool(present) and self._needs_a_rerun(call)
+        kept = call.kept if is_rerun else None
         if not engine.keeps_graph():
             call.kept = None
-            call.freeing_passes.append(this_pass)
         if not present:
             return [None] * len(node.needs_input_grad)
-        if is_freed or torch.is_grad_enabled():
-            wanted = [position for position, is_wanted in enumerate(node.needs_input_grad) if is_wanted]
-            values, sources = self._run_again(kept, {n: self._edges[n] for n in wanted}, {}, present)
-            roots = self._programs.inputs.outputs_of_node(values[: self._inputs], values[self._inputs :])
-            found = dict(zip(wanted, gradients_of(roots, gradients, sources), strict=True))
+        if is_rerun:
+            edges = {n: self._edges[n] for n, is_wanted in enumerate(node.needs_input_grad) if is_wanted}
+            found = dict(zip(edges, self._rerun.whole(kept, edges, gradients), strict=True))
             return [*map(found.get, range(self._inputs))]
-        if self._keeper and kept:
-            self._keeper.note_backward(kept)
-        del kept
         if self._programs.is_linear or not (self._results and self._keeper):
             return own()
         # Absent gradients were taken for zeros, but an input that they alone lead to gets none.
-        reached = reduce(or_, (result.all_inputs for result in self._results_at(present)), 0)
-        return [gradient if reached >> position & 1 else None for position, gradient in enumerate(own())]
+        positions = self._programs.inputs.positions_of_outputs(self._inputs)
+        reached = self._programs.results.inputs_reached_from({p for n in present for p in positions[n]})
+        return [gradient if position in reached else None for position, gradient in enumerate(own())]
 
     def _backward_of_result(self, own: Any, gradient: Tensor | None) -> Sequence[Tensor | None]:
-        result, node, kept = self._results[own.number], own.node, own.kept
-        call: _Call = node.call
-        # The inputs stay for as long as a result that has not been differentiated does.
-        call.kept = kept = call.kept or kept
-        if not engine.keeps_graph():
-            own.kept = None
-        if gradient is None or not result.parents or not self._must_reach_parents(node):
-            return gradient, *[None] * (len(result.parents) + len(result.inputs))
-        is_usual = not (
-            torch.is_grad_enabled() or call.is_freed or call.is_hooked or engine.is_batched(gradient)
-        )
-        if is_usual and self._keeper and self._programs.has_segment(own.number):
-            return None, *self._programs.run_segment(own.number, [*_torch.saved_values_of(node), gradient])
-        parents = {self._results[parent].position: edge for edge, parent in enumerate(result.parents, 1)}
-        edges = {position: edge for edge, position in enumerate(result.inputs, 1 + len(parents))}
-        values, sources = self._run_again(kept, edges, parents, None)
-        return None, *gradients_of([values[result.position]], [gradient], sources)
+        result: Result = own.result
+        call: _Call = own.call
+        direct = None if gradient is None else self._served_alone(own, gradient)
+        onward: list[Tensor | None] = [None] * (len(own.next_functions) - len(result.parents + result.inputs))
+        passed = gradient if direct is None else None
+        if call.branches and own.output is not None:
+            call.branches.leave(own.output, passed)
+        else:
+            onward[0] = passed
+        if call.branches and not engine.keeps_graph():
+            vars(own).pop("kept", None)
+            if not call.is_released:
+                self._release_inputs(call, call.branches)
+        return *(direct or [None] * len(result.parents + result.inputs)), *onward
 
-    def _must_reach_parents(self, node: Any) -> bool:
-        is_watched = engine.leads_to_a_watched_node(1, node)
+    def _served_alone(self, own: Any, gradient: Tensor) -> Sequence[Tensor | None] | None:
+        """The gradients of a result's parents and inputs. None if the compiled backward can take it over."""
+        result: Result = own.result
+        call: _Call = own.call
+        is_watched = bool(result.parents) and engine.leads_to_a_watched_node(call.began)
         if self._programs.results.share_a_nonlinear_node:
             if is_watched:
                 raise RuntimeError(_NOT_IN_PARTS)
-            return False
-        return is_watched or torch.is_grad_enabled()  # with `create_graph=True`, a later pass may ask
+            return None
+        is_plain = _torch.is_plain_tensor(gradient) and not engine.is_batched(gradient)
+        is_usual = not self._needs_a_rerun(call)
+        if is_usual and not is_watched and (is_plain or not call.branches):
+            return None
+        has_segment = self._keeper and not result.is_base and self._programs.has_segment(result.number)
+        if is_usual and is_plain and has_segment and not call.is_hooked:
+            saved = (
+                call.branches.saved_for(self._programs.read_by_segment(result.number), own.output)
+                if call.branches
+                else _torch.saved_values_of(own.node)
+            )
+            return self._programs.run_segment(result.number, [*saved, gradient])
+        parents = [self._results[parent].position for parent in result.parents]
+        return self._rerun.segment(call.kept or vars(own).get("kept"), result, parents, gradient)
 
-    def _is_still_possible(self, this_pass: Any, freeing_passes: Sequence[Any]) -> bool:
-        """Whether eager would get by without the saved tensors that it has freed."""
+    def _needs_a_rerun(self, call: _Call) -> bool:
+        if self._keeper and call.kept and call.looked_in != (running := engine.running_pass()):
+            call.looked_in, call.is_stale = running, self._keeper.note_backward(call.kept)
+        return torch.is_grad_enabled() or call.is_stale
 
-        def nodes_run(outputs: list[int], skipped: list[int]) -> int:
-            wanted = sum(1 << position for position, edge in self._edges.items() if edge not in skipped)
-            return self._programs.results.nodes_run(self._results_at(outputs), wanted)
+    @staticmethod
+    def _release_inputs(call: _Call, branches: BranchNodes) -> None:
+        """When this pass ends, only a result that it has left whole may yet need a rerun."""
+        kept, intact = call.kept, branches.intact_outputs()
 
-        return bool(self._results) and not any(
-            nodes_run(*this_pass) & nodes_run(*earlier) for earlier in freeing_passes
-        )
+        def release() -> None:
+            call.kept = None
+            for node in intact:
+                node.kept = kept
 
-    def _results_at(self, outputs: Sequence[int]) -> list[Result]:
-        """Those behind some outputs of the graph's node."""
-        positions = self._programs.inputs.positions_of_outputs(self._inputs)
-        return [result for result in self._results if any(result.position in positions[n] for n in outputs)]
-
-    def _run_again(self, kept: Kept | None, *how: Any) -> tuple[list[Any], list[Tensor]]:
-        if self._keeper is None:
-            raise CannotRerun("it writes to inputs that overlap, or changes the shape of one")
-        if kept is None:
-            raise RuntimeError(_SECOND_TIME)
-        self._record.reruns += 1
-        # Nothing shows how eager's calls are differentiated, so ours are tried again, ever more seldom.
-        if (calls := self._record.calls) > self._eager_until:
-            is_rare = calls > self._eager_until + RARE_FROM or not self._eager_stretch
-            self._eager_stretch = 1 if is_rare else min(2 * self._eager_stretch, LONGEST_EAGER_STRETCH)
-            self._eager_until = calls + self._eager_stretch
-        return self._rerun(kept, *how)
+        call.is_released = True
+        engine.after_this_pass(release)

@@ -24,6 +24,7 @@ from agspeed_oss._trace.tracing import trace
 from . import admission, hidden_writes, overlaps
 from .backward import Backward
 from .programs import Programs
+from .rerun import RerunPolicy
 from .session import COMPILING, Session
 from .step import Step
 from .varying_sizes import STATIC_AFTER_CALLS
@@ -117,8 +118,9 @@ class Graph:
             module, inputs, self._programs, session.cache, session.options.memory_budget
         )
         _torch.accept_batched_gradients(self._programs.inputs)
-        self._backward = Backward(session, record, module, inputs, self._programs)
-        compiled = self._backward.with_result_nodes(self._traced)
+        self._reruns, compiled = RerunPolicy(record), self._traced
+        if self._programs.backward_module is not None:
+            compiled = Backward(module, inputs, self._programs, self._reruns).with_result_nodes(compiled)
         self._compiled = hidden_writes.kept_hidden(compiled, module, self._programs.inputs)
         self.written_inputs = self._programs.inputs.mutated
         self._run: Callable[..., Any] | None = None
@@ -138,7 +140,8 @@ class Graph:
         ):
             self._session.sizes.forget(self._varying)
         self._session.compiled_calls += self._run is not self._eager
-        return self._eager(*inputs) if self._backward.is_better_in_eager() else self._run(*inputs)
+        is_eager = not self._session.observer and self._reruns.leaves_call_to_eager()
+        return self._eager(*inputs) if is_eager else self._run(*inputs)
 
     def _prepare(self, inputs: Sequence[Any]) -> Callable[..., Any]:
         # The clock decides when evaluation is compiled, and that differs from rank to rank.

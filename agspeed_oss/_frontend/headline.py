@@ -13,9 +13,7 @@ def outcome(record: Record) -> str:
     text += f" ({eager} left to eager)" * bool(eager)
     if uncaptured := record.eager_layers | record.fallbacks.keys() - {graph.name for graph in record.graphs}:
         text += f"; not compiled: {', '.join(sorted(uncaptured))}"
-    text += "; second derivatives and repeated passes run in eager" * any(
-        graph.reruns for graph in record.graphs
-    )
+    text += "; second derivatives run in eager" * any(graph.reruns for graph in record.graphs)
     if races := record.races:
         before, after = record.raced_seconds
         # Eager is stopped once it is far behind.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -25,10 +26,16 @@ from agspeed_oss._trace.saved_inputs import SavedInputs
 from .session import COMPILING, Session
 
 Function = Callable[[list[Any]], Sequence[Any]]
-# A backward program is for the positions whose gradients are absent, or for the segment of one result.
-Part = tuple[int, ...] | int
 
 LARGE_RESULT_BYTES = 1 << 20  # the user's loss on such a result spends much of its time on page faults
+
+
+class Part(NamedTuple):
+    """Which part of backward a program is: one result's segment, or all but for some positions."""
+
+    absent: tuple[int, ...] = ()  # among its inputs
+    unwanted: tuple[int, ...] = ()  # among its outputs
+    segment: int | None = None
 
 
 class Programs:
@@ -40,6 +47,7 @@ class Programs:
         self._symbols = SymbolTable()
         self._saved: Layouts = {}
         self._backwards: dict[Part, Executable] = {}
+        self._read_by_segments: dict[int, list[int]] = {}
         self._checks: dict[Executable, FirstRunCheck] = {}
         self._use_kernels = True
         self.replays = replays.Replays(session.tuner)
@@ -61,7 +69,14 @@ class Programs:
         self.gradient_positions = [
             position for position, node in enumerate(placeholders) if is_gradient(node)
         ]
-        return self._run_backward
+        examples = enumerate(node.meta.get("val") for node in placeholders)
+        self._symbolic_inputs = [
+            position
+            for position, example in examples
+            if isinstance(example, Tensor)
+            and any(map(_torch.is_symbolic, (*example.shape, *example.stride())))
+        ]
+        return self.run_backward
 
     def compile_forward(self) -> None:
         if self.backward_module is not None:
@@ -84,14 +99,34 @@ class Programs:
 
     def run_segment(self, result: int, inputs: list[Any]) -> Sequence[Any]:
         """From the saved values and that result's gradient, the gradients of its parents and its inputs."""
-        return self._backward(result, inputs)
+        return self._backward(Part(segment=result), inputs)
+
+    def read_by_segment(self, result: int) -> list[int]:
+        """The positions of the saved tensors that it needs."""
+        if result not in self._read_by_segments:
+            *saved, _ = self._backward_module_for(Part(segment=result)).graph.find_nodes(op="placeholder")
+            tensors = ((n, node) for n, node in enumerate(saved) if isinstance(node.meta["val"], Tensor))
+            self._read_by_segments[result] = [n for n, node in tensors if node.users]
+        return self._read_by_segments[result]
+
+    def without_data(self, saved: Sequence[Any]) -> list[Any]:
+        """For a part of backward that does not read these. It may still need their sizes."""
+        values = [None if isinstance(value, Tensor) else value for value in saved]
+        for position in self._symbolic_inputs:
+            if position < len(saved):
+                values[position] = torch.empty_strided(
+                    saved[position].shape, saved[position].stride(), device="meta"
+                )
+        return values
+
+    @property
+    def can_run_in_parts(self) -> bool:
+        return self.is_linear and self.inputs.are_plain and not self.inputs.has_effects
 
     @cached_property
     def _segments(self) -> Collection[int]:
         assert self.backward_module is not None
-        inputs, graph = self.inputs, self.backward_module.graph
-        gives_one_gradient_each = inputs.are_plain and not inputs.has_effects
-        return marks_in(graph).keys() if self.is_linear and gives_one_gradient_each else ()
+        return marks_in(self.backward_module.graph).keys() if self.can_run_in_parts else ()
 
     def _large_results(self) -> list[Node]:
         results = [*leaves(self.forward_module.graph.output_node().args)][: self.visible_outputs]
@@ -166,21 +201,22 @@ class Programs:
             target.lend_pool(True)
         return outputs
 
-    def _run_backward(self, inputs: list[Any]) -> Sequence[Any]:
+    def run_backward(self, inputs: list[Any], unwanted: tuple[int, ...] = ()) -> Sequence[Any]:
         for target in self._lenders:
             target.lend_pool(False)
         absent = tuple(
             p for p in self.gradient_positions if inputs[p] is None or _torch.is_zero_tensor(inputs[p])
         )
+        part = Part(absent, unwanted)
         if not anomaly.is_wanted():
-            return self._backward(absent, inputs)
-        gradients = self._backward(absent, list(inputs))
+            return self._backward(part, inputs)
+        gradients = self._backward(part, list(inputs))
         # A collective cannot be repeated by one rank alone. Autograd then reports the graph as a whole.
-        if anomaly.holds_nan(gradients) and not self._communicates(absent):
+        if anomaly.holds_nan(gradients) and not self._communicates(part):
             with COMPILING:
                 unfused, _ = self._build(
                     ProgramRecord("backward"),
-                    self._backward_module_for(absent),
+                    self._backward_module_for(part),
                     saved=self._saved,
                     use_kernels=False,
                 )
@@ -201,9 +237,11 @@ class Programs:
 
     def _backward_module_for(self, part: Part) -> GraphModule:
         assert self.backward_module is not None
-        if isinstance(part, int):
-            return when_backward_runs(segment_of(self.backward_module, part, self.results.results[part]))
-        return when_backward_runs(without_gradients(self.backward_module, part, self.is_linear))
+        if part.segment is not None:
+            return when_backward_runs(segment_of(self.backward_module, self.results.results[part.segment]))
+        return when_backward_runs(
+            without_gradients(self.backward_module, part.absent, self.is_linear, part.unwanted)
+        )
 
     def _compile_backward(self, part: Part) -> Executable:
         module = self._backward_module_for(part)

@@ -15,7 +15,13 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.target import TARGETS, private_draws, target_of
 from agspeed_oss._ops.draws import is_a_draw
 from agspeed_oss._runtime.kept_inputs import Keeper, Kept
+from agspeed_oss._support.record import GraphRecord
 from agspeed_oss._torch import engine
+from agspeed_oss._trace.results import Result
+
+# If fewer than one call in so many has to run again, the others repay its second forward.
+RARE_FROM = 8
+LONGEST_EAGER_STRETCH = 256  # calls
 
 
 class CannotRerun(RuntimeError):
@@ -26,14 +32,44 @@ class CannotRerun(RuntimeError):
         )
 
 
+class RerunPolicy:
+    """While reruns are usual, calls go straight to eager.
+
+    Nothing shows how those are differentiated, so the compiled graph is tried again, ever more seldom.
+    """
+
+    def __init__(self, record: GraphRecord) -> None:
+        self._record = record
+        self._eager_until = self._eager_stretch = 0
+
+    def note_rerun(self) -> None:
+        self._record.reruns += 1
+        if (calls := self._record.calls) > self._eager_until:
+            is_rare = calls > self._eager_until + RARE_FROM or not self._eager_stretch
+            self._eager_stretch = 1 if is_rare else min(2 * self._eager_stretch, LONGEST_EAGER_STRETCH)
+            self._eager_until = calls + self._eager_stretch
+
+    def leaves_call_to_eager(self) -> bool:
+        """The one that has just been counted. A checkpoint must save the same tensors when it recomputes."""
+        if self._record.calls > self._eager_until or _torch.saved_tensor_hooks_are_active():
+            return False
+        self._record.calls_left_to_eager += 1
+        return True
+
+
 class Rerun:
     """Positions count the graph's inputs, and then its outputs. Edges are the running node's."""
 
     def __init__(
-        self, module: GraphModule, forward: GraphModule, keeper: Keeper, traced: _torch.TracedInputs
+        self,
+        module: GraphModule,
+        forward: GraphModule,
+        keeper: Keeper | None,
+        traced: _torch.TracedInputs,
+        policy: RerunPolicy,
     ) -> None:
         """Call this in the state that the graph was captured in, which Dynamo guards."""
-        self._keeper, self._written = keeper, traced.mutated
+        self._keeper, self._traced, self._policy, self._written = keeper, traced, policy, traced.mutated
         self._differentiable = [position for position, is_so in enumerate(traced.require_grad) if is_so]
         self._run = _torch.node_by_node(module)
         self._casts = {
@@ -46,18 +82,44 @@ class Rerun:
             for node in forward.graph.nodes
         )
 
-    def __call__(
+    def whole(
+        self, kept: Kept | None, edges: Mapping[int, int], gradients: Sequence[Tensor | None]
+    ) -> Sequence[Tensor | None]:
+        """For the graph's node: from the gradients of its outputs, those of the inputs that have `edges`."""
+        present = [output for output, gradient in enumerate(gradients) if gradient is not None]
+        values, sources = self._values(kept, edges, {}, present)
+        inputs = len(self._written)
+        return _gradients_of(
+            self._traced.outputs_of_node(values[:inputs], values[inputs:]), gradients, sources
+        )
+
+    def segment(
+        self, kept: Kept | None, result: Result, parents: Sequence[int], gradient: Tensor
+    ) -> Sequence[Tensor | None]:
+        """For a result's node: from its gradient, those of its parents and then of its inputs."""
+        edges = {position: edge for edge, position in enumerate(result.inputs, len(parents))}
+        slots = self._traced.positions_of_outputs(len(self._written))
+        outputs = [output for output, positions in enumerate(slots) if result.position in positions]
+        values, sources = self._values(kept, edges, {p: edge for edge, p in enumerate(parents)}, outputs)
+        return _gradients_of([result.tensor_among(values)], [gradient], sources)
+
+    def _values(
         self,
-        kept: Kept,
+        kept: Kept | None,
         edges: Mapping[int, int],
         parents: Mapping[int, int],
-        outputs: Collection[int] | None,
+        outputs: Collection[int],
     ) -> tuple[list[Any], list[Tensor]]:
         """The value at each position, and a tensor for each of `parents` and `edges` to differentiate by.
 
         Both map a position to an edge, which gives that tensor its history: an input's before the run, and a
         parent's once it has been computed.
         """
+        if self._keeper is None:
+            raise CannotRerun("it writes to inputs that overlap, or changes the shape of one")
+        if kept is None:
+            raise RuntimeError(engine.SECOND_TIME)
+        self._policy.note_rerun()
         inputs = self._keeper.inputs_of(kept, outputs)
         for position in self._differentiable:  # the graph may put a hook on what it makes of the others
             inputs[position] = inputs[position].detach().requires_grad_()
@@ -101,23 +163,24 @@ class Rerun:
                     raise CannotRerun("its random numbers were drawn inside a CUDA graph")
                 target_of(device).set_generator_state(device, state)
             yield
-            ends: list[Any] = [*self._keeper.generator_states().values(), *kept.generators_after.values()]
-            if not all(map(torch.equal, ends, ends[len(ends) // 2 :])):
-                raise CannotRerun("another thread drew from its generator meanwhile")
+            for device, state in kept.generators_after.items():
+                if not torch.equal(target_of(device).generator_state(device), state):  # type: ignore[arg-type]
+                    raise CannotRerun("another thread drew from its generator meanwhile")
 
 
-def gradients_of(
+def _gradients_of(
     roots: Sequence[Any], upstream: Sequence[Tensor | None], sources: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
-    """They have a history if the pass that is running builds one."""
-    pairs = [
-        (root, gradient)
-        for root, gradient in zip(roots, upstream, strict=True)
-        if gradient is not None and getattr(root, "requires_grad", False)
-    ]
-    if not (pairs and sources):
+    """The roots stand for the running node's outputs. The gradients have a history if its pass builds one."""
+    given = {n: gradient for n, gradient in enumerate(upstream) if gradient is not None}
+    given = {n: gradient for n, gradient in given.items() if getattr(roots[n], "requires_grad", False)}
+    if not (given and sources):
         return [None] * len(sources)
-    roots, gradients = zip(*pairs, strict=True)
-    return torch.autograd.grad(
-        roots, sources, gradients, create_graph=torch.is_grad_enabled(), allow_unused=True
+    began, builds = engine.next_sequence_number(), torch.is_grad_enabled()
+    found = torch.autograd.grad(
+        [roots[n] for n in given], sources, [*given.values()], create_graph=builds, allow_unused=True
     )
+    # A derivative may read its op's result, as tanh's does. That share belongs to the caller's tensor.
+    for n in given if builds else ():
+        engine.redirect_here([gradient for gradient in found if gradient is not None], roots[n], n, began)
+    return found

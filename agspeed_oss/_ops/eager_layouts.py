@@ -68,6 +68,11 @@ def _in_the_format_of_a_batch(result: Tensor, volumes: Tensor, *_: Any) -> Tenso
     return _in_the_inputs_format(result, volumes) if volumes.dim() == 5 else None
 
 
+def _as_if_joined(result: Tensor, source: Tensor, _shifts: Any, dims: Any = ()) -> Tensor:
+    """On a CPU, ATen rolls along a dimension with `cat`."""
+    return _in_the_inputs_format(result, source) if dims and result.is_cpu else _dense(result)
+
+
 def _on_a_cpu(layout: Layout) -> Layout:
     return lambda result, *args: layout(result, *args) if result.is_cpu else None
 
@@ -83,6 +88,8 @@ _LAYOUTS: dict[Any, Layout] = {
     aten.rrelu_with_noise_functional.default: _dense,
     aten.normal.Tensor_Tensor: _dense,
     aten.repeat.default: _dense,
+    aten.pow.Scalar: _dense,
+    aten.roll.default: _as_if_joined,
     aten.log_sigmoid_forward.default: _on_a_cpu(_dense),
     aten._native_batch_norm_legit_functional.default: _on_a_cpu(_in_the_inputs_format),
     aten._native_batch_norm_legit.no_stats: _on_a_cpu(_in_the_inputs_format),

@@ -10,10 +10,13 @@ from agspeed_oss._compiler.ir.sizes import Size
 from agspeed_oss._compiler.ir.values import Operand, Position, lift, where
 from agspeed_oss._compiler.lower.site import Site, lowers
 
+from .checks import decline_overflow
+
 aten = torch.ops.aten
 
 
 def _filled(site: Site, number: Operand) -> View:
+    decline_overflow(number, site.traced.dtype)
     nest = site.nest()
     return site.store(nest, lift(number, site.traced.dtype))
 

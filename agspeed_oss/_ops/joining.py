@@ -18,6 +18,7 @@ from agspeed_oss._compiler.routine import Offers, by_torch, offers
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._support.cache import Cache
 
+from .checks import decline_overflow
 from .registry import decompose_as_torch_does
 
 aten = torch.ops.aten
@@ -84,6 +85,7 @@ def _unsqueezed(view: View, dim: int) -> View:
 
 @lowers(aten.constant_pad_nd)
 def pad(site: Site, view: View, padding: list[Size], fill: Operand) -> View:
+    decline_overflow(fill, view.dtype)
     nest = site.nest()
     starts = [0] * (len(view.sizes) - len(padding) // 2) + list(padding[::2])[::-1]
     return site.store(nest, _place(nest, view, starts, lift(fill, view.dtype).to(view.dtype.widened)))

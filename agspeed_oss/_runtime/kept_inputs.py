@@ -23,7 +23,7 @@ from agspeed_oss._ops.draws import is_a_draw
 # An input is cheap to copy up to the larger of these.
 LEAST_ALLOWANCE = 4 << 20  # bytes
 SHARE_OF_SAVED = 1 / 16
-SAMPLES = 256  # of larger data, which show whether it was refilled
+SAMPLED_FROM, SAMPLES = 1 << 14, 256  # elements; they show a write that no version counts
 
 States = dict[torch.device, Tensor | None]
 
@@ -35,6 +35,7 @@ class Kept:
     samples: dict[int, Tensor]
     generators_before: States
     generators_after: States
+    results: Sequence[tuple[Tensor, int, Tensor | None]] = ()  # exposed ones, with a version and a sample
     holder: Any = None  # under hooks on saved tensors, it has the inputs that belong to no module
 
 
@@ -56,6 +57,17 @@ class Keeper:
         # The parts of a tensor subclass are inputs by themselves, so positions then say nothing about nodes.
         self._nodes = forward.graph.find_nodes(op="placeholder")[-len(inputs) :] if traced.are_plain else None
         self._outputs = outputs[:visible]
+        # We save these results and eager does not, so the caller may write to them. A copy would cost every
+        # call.
+        owners = (_torch.memory_owner(node) if isinstance(node, Node) else None for node in self._outputs)
+        self._exposed = [
+            n
+            for n, owner in enumerate(owners)
+            if traced.are_plain
+            and owner in saved
+            and owner.op != "placeholder"
+            and owner.name not in saved_by_eager
+        ]
 
         self._tensors = [n for n, value in enumerate(inputs) if isinstance(value, Tensor)]
         self._passing = [n for n in self._tensors if not _torch.belongs_to_a_module(inputs[n])]
@@ -69,9 +81,9 @@ class Keeper:
             if n not in written and not (self._nodes and self._nodes[n].name in saved_by_eager)
         ]
         # Data on the host may be refilled through NumPy, which no version shows.
-        data = [n for n in unsaved if inputs[n].is_leaf and inputs[n].is_cpu and self._nodes]
+        data = [n for n in unsaved if inputs[n].is_leaf and _is_on_the_host(inputs[n]) and self._nodes]
         self._copied |= {n for n in data if _bytes(inputs[n]) <= allowance}
-        self._sampled = [n for n in data if n not in self._copied and inputs[n].layout is torch.strided]
+        self._sampled = [n for n in data if n not in self._copied]
         self._suspects = [n for n in unsaved if n not in self._copied]
 
         nodes = forward.graph.nodes
@@ -94,18 +106,32 @@ class Keeper:
                 holder = _Holder.apply(anchor, *(kept[n] for n in self._passing))
             for n in self._passing:
                 kept[n] = None
-        return Kept(kept, versions, samples, self.generator_states(), {}, holder)
+        return Kept(kept, versions, samples, self.generator_states(), {}, holder=holder)
+
+    def after_forward(self, kept: Kept, outputs: Sequence[Any]) -> None:
+        kept.generators_after = self.generator_states()
+        if self._exposed and not _torch.saved_tensor_hooks_are_active():
+            results = [outputs[n].detach() for n in self._exposed if isinstance(outputs[n], Tensor)]
+            samples = (_sample(result) if _is_on_the_host(result) else None for result in results)
+            kept.results = [*zip(results, _torch.versions_of(results), samples, strict=True)]
 
     def generator_states(self) -> States:
         return {device: target_of(device).generator_state(device) for device in self._devices}
 
-    def note_backward(self, kept: Kept) -> None:
-        """An input that the caller has overwritten by now, as in `x += f(x)`, is copied in later calls."""
+    def note_backward(self, kept: Kept) -> bool:
+        """Returns whether the caller has written to a result that the compiled backward reads.
+
+        An input that the caller has overwritten by now, as in `x += f(x)`, is copied in later calls.
+        """
         if self._suspects and kept.holder is None and (changed := self._changed(kept, self._suspects)):
             self._copied = self._copied.union(changed)
             self._suspects = [n for n in self._suspects if n not in changed]
+        return any(
+            _torch.versions_of([result]) != [version] or not (sample is None or sample.equal(_sample(result)))
+            for result, version, sample in kept.results
+        )
 
-    def inputs_of(self, kept: Kept, outputs: Collection[int] | None) -> list[Any]:
+    def inputs_of(self, kept: Kept, outputs: Collection[int]) -> list[Any]:
         """Those that forward found, for a run in which only these of its outputs matter."""
         if kept.holder is not None:  # a checkpoint gives each tensor out only once
             versions = dict(zip(self._tensors, kept.versions, strict=True))
@@ -113,7 +139,7 @@ class Keeper:
                 kept.inputs[n] = tensor.detach()
                 (versions[n],) = _torch.versions_of([kept.inputs[n]])
             kept.holder, kept.versions = None, list(versions.values())
-        read = self._read_for(range(len(self._outputs)) if outputs is None else outputs)
+        read = self._read_for(outputs)
         if changed := self._changed(kept, [n for n in read if n not in self._ignored]):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace "
@@ -137,8 +163,19 @@ class Keeper:
 
 def _sample(tensor: Tensor) -> Tensor:
     """As bytes, so that a NaN equals itself."""
-    places = torch.arange(0, tensor.numel(), tensor.numel() // SAMPLES | 1, device="cpu")
-    return tensor.take(places).view(torch.uint8)
+    step = 1 if tensor.numel() < SAMPLED_FROM else tensor.numel() // SAMPLES | 1
+    flat = (
+        tensor.view(-1)[::step]
+        if tensor.is_contiguous()
+        else tensor.take(torch.arange(0, tensor.numel(), step, device="cpu"))
+    )
+    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _is_on_the_host(tensor: Tensor) -> bool:
+    """There NumPy can write to it."""
+    target = TARGETS.get(tensor.device.type)
+    return bool(target and target.is_host) and tensor.layout is torch.strided
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -60,6 +60,7 @@ from .interception import (
     intercept_node,
     keep_absent_gradients_absent,
     saved_values_of,
+    take_saved_values,
     versions_of,
     writes_uncounted,
 )

@@ -65,9 +65,8 @@ class TracedInputs:
         """
         meta, own, bases = self.metadata, list[Any](), dict[int, Any]()
         for output, info in zip(outputs, meta.output_info, strict=True):
-            kind = info.output_type.name
-            own.append(None if kind == "is_input" or kind.startswith("alias_of") else output)
-            if kind == "alias_of_intermediate_save_as_output":
+            own.append(None if _is_an_alias(info) else output)
+            if info.output_type.name == "alias_of_intermediate_save_as_output":
                 bases[info.base_idx] = output._base
         written = (inputs[n] for n in meta.mutated_inp_runtime_indices)
         return [*written, *own, *(bases[n] for n in range(meta.num_intermediate_bases))]
@@ -81,6 +80,32 @@ class TracedInputs:
             if info.output_type.name in ("alias_of_intermediate", "alias_of_intermediate_save_as_output"):
                 bases[info.base_idx].append(position)
         return [*([position] for position in meta.mutated_inp_runtime_indices), *own, *bases]
+
+    def places_of_gradients(self, inputs: int) -> list[tuple[int, bool]]:
+        """For each gradient that backward takes, a position, and whether it is for the base of that view."""
+        meta = self.metadata
+        written = (n for n in meta.mutated_inp_runtime_indices if meta.input_info[n].requires_grad)
+        outputs = (
+            position
+            for position, info in enumerate(meta.output_info, inputs)
+            if info.requires_grad and not _is_an_alias(info)
+        )
+        bases = (views[0] for views in self.views_of_hidden_bases(inputs))
+        return [*((position, False) for position in (*written, *outputs)), *((view, True) for view in bases)]
+
+    def views_of_hidden_bases(self, inputs: int) -> list[list[int]]:
+        """For each tensor that the node returns only so that outputs can be views of it, their positions."""
+        positions = self.positions_of_outputs(inputs)
+        return positions[len(positions) - self.metadata.num_intermediate_bases :]
+
+    def views_of_outputs(self, inputs: int) -> set[int]:
+        """The positions of the outputs that are made from the node's own, as views."""
+        outputs = enumerate(self.metadata.output_info, inputs)
+        return {n for n, info in outputs if info.output_type.name.startswith("alias_of_intermediate")}
+
+
+def _is_an_alias(output: Any) -> bool:
+    return output.output_type.name.startswith(("is_input", "alias_of"))
 
 
 def trace_with_autograd(

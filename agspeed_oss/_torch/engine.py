@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -12,6 +12,11 @@ import torch
 from torch import Tensor
 
 Edge = tuple[Any, int]  # a node of autograd's graph, and one of its inputs
+
+SECOND_TIME = (
+    "Trying to backward through the graph a second time (or directly access saved tensors after they have "
+    "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
+)
 
 
 @functools.cache
@@ -49,16 +54,6 @@ def nodes_in_order(roots: Iterable[Edge], stops: Container[Edge]) -> list[Any]:
     return list(TopologicalSorter(waits_for).static_order())
 
 
-def saves_tensors(node: Any) -> bool:
-    """A backward pass frees those, and then no second one can pass the node."""
-    return _has_saved_tensors(type(node))  # type: ignore[arg-type]
-
-
-@functools.cache
-def _has_saved_tensors(kind: type) -> bool:
-    return any(name.startswith("_raw_saved_") for name in dir(kind))
-
-
 def is_a_python_function(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
@@ -74,6 +69,16 @@ def with_history_of(source: Tensor) -> Tensor:
     return alias
 
 
+def view_anew(view: Tensor) -> Tensor:
+    """The same view, whose history leads to the history that its base has now."""
+    return view._view_func(view._base)  # type: ignore[attr-defined]
+
+
+def next_sequence_number() -> int:
+    """A thread numbers its nodes as it makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
 # These are for the node that the engine is running.
 
 
@@ -84,14 +89,26 @@ def with_history_of_edge(value: Tensor, edge: int) -> Tensor:
         return alias.view_as(alias)
 
 
-def skipped_edges() -> list[int]:
-    """Those that lead to nothing that this pass was asked for."""
-    return torch.ops.agspeed.skipped_edges.default()
+def leads_to_a_watched_node(oldest: int) -> bool:
+    """Whether a hook or `autograd.grad` wants the gradient of a node below, from that sequence number on."""
+    return torch.ops.agspeed.leads_to_a_watched_node.default(0, oldest)
 
 
-def leads_to_a_watched_node(first_edge: int, oldest: Any) -> bool:
-    """Whether a hook or `autograd.grad` wants the gradient of a node between those edges and `oldest`."""
-    return torch.ops.agspeed.leads_to_a_watched_node.default(first_edge, oldest._sequence_nr())
+def redirect_here(roots: Sequence[Tensor], source: Tensor, input: int, oldest: int) -> None:
+    """In the roots' history from that sequence number on, edges to the source become edges to us."""
+    torch.ops.agspeed.redirect_here.default(roots, source, input, oldest)
+
+
+def running_pass() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def will_run(node: Any) -> bool:
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+
+
+def after_this_pass(callback: Callable[[], Any]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def keeps_graph() -> bool:

@@ -56,6 +56,15 @@ def saved_values_of(node: Any) -> list[Any]:
     return [*node.symints, *node.saved_tensors, *unchecked, *opaque]
 
 
+def take_saved_values(node: Any, outputs: Sequence[Any]) -> list[Any]:
+    """The same, while its forward runs. The node then saves nothing, and none of them will get a history."""
+    unchecked, opaque = (getattr(node, name, ()) for name in ("_tensors_no_vc_check", "opaque_objects"))
+    returned = set(map(id, outputs))
+    saved = [tensor.detach() if id(tensor) in returned else tensor for tensor in node.to_save or ()]
+    node.save_for_backward()
+    return [*node.symints, *saved, *unchecked, *opaque]
+
+
 def belongs_to_a_module(value: Any) -> bool:
     """A parameter, or a buffer that Dynamo has seen."""
     is_marked = getattr(value, "_dynamo_static_input_type", None) is not None

@@ -1,10 +1,12 @@
-"""Proves that the user's own parts of backward, custom functions and hooks, are linear in their gradients.
+"""Finds whether the user's own parts of backward, custom functions and hooks, are linear in their gradients.
 
 Torch's derivatives are. Only then does a gradient that is absent give nothing, and only then may a gradient
 be taken in parts.
 """
 
 from __future__ import annotations
+
+import re
 
 import torch
 from torch.fx import GraphModule, Node
@@ -21,6 +23,7 @@ _LINEAR_IN_THE_FIRST = {
     *("t", "transpose", "permute", "contiguous", "clone", "detach", "to", "type_as", "float", "double"),
     *("half", "bfloat16"),
 }
+_DRAWS = re.compile("rand|bernoulli|dropout|normal|uniform|multinomial|poisson|exponential|cauchy|geometric")
 
 
 def may_bend_gradients(module: GraphModule) -> bool:
@@ -42,6 +45,8 @@ def _is_linear(body: GraphModule, gradients: int) -> bool:
     linear = set(body.graph.find_nodes(op="placeholder")[:gradients])
     for node in body.graph.nodes:
         is_a_size = isinstance(node.meta.get("example_value"), int | torch.SymInt | torch.Size)
+        if _DRAWS.search(_name(node)):  # each part of a gradient would get numbers of its own
+            return False
         if node.op != "output" and not is_a_size and not linear.isdisjoint(node.all_input_nodes):
             if not _keeps_linear(node, linear):
                 return False
@@ -50,15 +55,21 @@ def _is_linear(body: GraphModule, gradients: int) -> bool:
 
 
 def _keeps_linear(node: Node, linear: set[Node]) -> bool:
-    name, operands = getattr(node.target, "__name__", str(node.target)).strip("_"), list[object]()
+    name, operands = _name(node), list[object]()
     torch.fx.node.map_aggregate((node.args, node.kwargs), operands.append)
     count = sum(isinstance(operand, Node) and operand in linear for operand in operands)
+    if _is_a_tensor(node) and not node.meta["example_value"].is_floating_point():
+        return False
     if name in _SUMS:
         return count == 2
     if name in _JOINS:
         return all(source in linear for source in node.all_input_nodes if _is_a_tensor(source))
     is_first = name in _LINEAR_IN_THE_FIRST and operands[0] in linear and "rounding_mode" not in node.kwargs
     return count == 1 and (is_first or name in _PRODUCTS)
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).strip("_") if node.op.startswith("call") else ""
 
 
 def _is_a_tensor(node: Node) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss import _torch
+from agspeed_oss._ops.draws import is_a_draw
 from agspeed_oss._ops.result_gradients import gradient_of_result
 
 from .results import Result
@@ -20,9 +21,13 @@ from .results import Result
 aten = torch.ops.aten
 
 
-def without_gradients(backward: GraphModule, absent_inputs: Collection[int], is_linear: bool) -> GraphModule:
-    """A graph that is not known to be linear in the incoming gradients gets zeros for them."""
+def without_gradients(
+    backward: GraphModule, absent_inputs: Collection[int], is_linear: bool, unwanted: Collection[int] = ()
+) -> GraphModule:
+    """`unwanted` outputs become None. Unless it `is_linear`, it takes zeros for the absent gradients."""
     graph = copy.deepcopy(backward.graph)
+    end: Any = graph.output_node()
+    end.args = (tuple(None if n in unwanted else output for n, output in enumerate(end.args[0])),)
     inputs = graph.find_nodes(op="placeholder")
     absent = {inputs[position] for position in absent_inputs}
     if is_linear:
@@ -34,7 +39,7 @@ def without_gradients(backward: GraphModule, absent_inputs: Collection[int], is_
     return _finished(backward, graph, absent)
 
 
-def segment_of(backward: GraphModule, number: int, result: Result) -> GraphModule:
+def segment_of(backward: GraphModule, result: Result) -> GraphModule:
     """The part that leads from one result to its parents and its inputs, whose gradients it returns.
 
     It takes the saved values, and then that result's gradient.
@@ -43,8 +48,8 @@ def segment_of(backward: GraphModule, number: int, result: Result) -> GraphModul
     inputs, marks = graph.find_nodes(op="placeholder"), marks_in(graph)
     with graph.inserting_after(inputs[-1]):
         start = graph.placeholder("tangents_of_result")
-    start.meta.update(marks[number].meta)
-    marks.pop(number).replace_all_uses_with(start)
+    start.meta.update(marks[result.number].meta)
+    marks.pop(result.number).replace_all_uses_with(start)
     for mark in marks.values():  # what flows on from there is another segment's work
         with graph.inserting_after(start):
             cut = graph.placeholder(f"tangents_of_{mark.name}")
@@ -86,7 +91,7 @@ def _drop_absent(graph: Graph, present: set[Node], absent: set[Node]) -> None:
             dropped.append(node)
         elif missing:
             _drop(missing[0], node)
-    for node in reversed(dropped):  # attention's backward counts as random, and so never as dead code
+    for node in reversed(dropped):  # even those with an effect, which eager would not have run
         graph.erase_node(node)
 
 
@@ -94,8 +99,12 @@ def _finished(backward: GraphModule, graph: Graph, absent: Collection[Node]) -> 
     for placeholder in absent:
         placeholder.meta["val"] = None
     module = _torch.module_of(backward, graph)
-    module.graph.eliminate_dead_code()
+    module.graph.eliminate_dead_code(_has_an_effect)
     return module
+
+
+def _has_an_effect(node: Node) -> bool:
+    return is_a_draw(node) or node.is_impure(impure_random=False)
 
 
 def _drop(source: Node, user: Node) -> None:

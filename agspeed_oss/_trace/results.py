@@ -6,10 +6,9 @@ or differentiate each in a pass of its own. This is read off the graph that auto
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import partial, reduce
-from operator import or_
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,11 +30,14 @@ Bits = int  # a set of small integers
 class Result:
     """An output that has a history, or an input that has a new one."""
 
+    number: int
     position: int  # among the graph's inputs, followed by its outputs
-    parents: tuple[int, ...]  # the results that its gradient reaches first
+    parents: tuple[int, ...]  # the numbers of the results that its gradient reaches first
     inputs: tuple[int, ...]  # the inputs that it reaches without passing a result
-    all_inputs: Bits
-    saving_nodes: Bits  # those below it in autograd's graph that hold tensors, which a backward pass frees
+    is_base: bool = False  # it is the base of the view at that position, and has that view's number
+
+    def tensor_among(self, values: Sequence[Any]) -> Tensor:
+        return _torch.base_of(values[self.position]) if self.is_base else values[self.position]
 
 
 @dataclass
@@ -43,14 +45,21 @@ class Results:
     """With fewer than two, there is nothing to know, and it lists none."""
 
     results: list[Result] = field(default_factory=list)  # parents come first
-    inputs_below: list[Bits] = field(default_factory=list)  # for each saving node
     # Two results lead to a custom function or a hook that may need the sum of their gradients.
     share_a_nonlinear_node: bool = False
 
-    def nodes_run(self, results: Iterable[Result], wanted_inputs: Bits) -> Bits:
-        """The saving nodes that eager passes on its way from those results to those inputs."""
-        leading_there = _bits(n for n, inputs in enumerate(self.inputs_below) if inputs & wanted_inputs)
-        return leading_there & reduce(or_, (result.saving_nodes for result in results), 0)
+    def bases_of(self, views: Iterable[Sequence[int]]) -> list[Result]:
+        """One for each group of positions. A write to a view gives all of them the history of their base."""
+        firsts = ((group[0], [r for r in self.results if r.position in group]) for group in views)
+        return [replace(found[0], position=position, is_base=True) for position, found in firsts if found]
+
+    def inputs_reached_from(self, positions: Collection[int]) -> set[int]:
+        reached, inputs = set[int](), set[int]()
+        for result in reversed(self.results):
+            if result.position in positions or result.number in reached:
+                reached.update(result.parents)
+                inputs.update(result.inputs)
+        return inputs
 
 
 def note_results(module: GraphModule) -> Results:
@@ -69,8 +78,7 @@ def note_results(module: GraphModule) -> Results:
             if edge and edge not in before and values[position].grad_fn:
                 edges.setdefault(edge, position)
         if len(edges) > 1:
-            surveyed, shared = _survey(edges, before)
-            vars(found).update(vars(surveyed))
+            found.results, shared = _survey(edges, before)
             is_users = (has_hooks or engine.is_a_python_function(node) for node in shared)
             found.share_a_nonlinear_node = may_bend and any(is_users)
             _mark_gradients([values[result.position] for result in found.results])
@@ -94,32 +102,27 @@ def _mark_gradients(results: Sequence[Tensor]) -> None:
             result.register_hook(partial(mark, number))
 
 
-def _survey(positions: dict[Edge, int], input_edges: Sequence[Edge | None]) -> tuple[Results, list[Any]]:
+def _survey(positions: dict[Edge, int], input_edges: Sequence[Edge | None]) -> tuple[list[Result], list[Any]]:
     """Also gives the nodes that several results lead to without passing another."""
     inputs = {edge: position for position, edge in enumerate(input_edges) if edge}
     nodes = engine.nodes_in_order(positions, stops=inputs)
     order = {node: number for number, node in enumerate(nodes)}
     numbers = {edge: number for number, edge in enumerate(sorted(positions, key=lambda edge: order[edge[0]]))}
-    found, below = Results(), dict[Any, _Below]()
+    parents, reached = dict.fromkeys(nodes, 0), dict.fromkeys(nodes, 0)
     for node in nodes:
-        below[node] = here = _Below()
         for edge in node.next_functions:
             if edge in inputs:
-                here.inputs |= 1 << inputs[edge]
-                here.all_inputs |= 1 << inputs[edge]
-            elif further := below.get(edge[0]):
-                here.parents |= 1 << numbers[edge] if edge in numbers else further.parents
-                here.inputs |= 0 if edge in numbers else further.inputs
-                here.all_inputs |= further.all_inputs
-                here.saving_nodes |= further.saving_nodes
-        if engine.saves_tensors(node):
-            here.saving_nodes |= 1 << len(found.inputs_below)
-            found.inputs_below.append(here.all_inputs)
-    for edge in numbers:
-        its = below[edge[0]]
-        direct = _members(its.parents), _members(its.inputs)
-        found.results.append(Result(positions[edge], *direct, its.all_inputs, its.saving_nodes))
-    return found, _shared_nodes(nodes, numbers)
+                reached[node] |= 1 << inputs[edge]
+            elif edge in numbers:
+                parents[node] |= 1 << numbers[edge]
+            elif edge[0] in order:
+                parents[node] |= parents[edge[0]]
+                reached[node] |= reached[edge[0]]
+    results = [
+        Result(number, positions[edge], _members(parents[edge[0]]), _members(reached[edge[0]]))
+        for edge, number in numbers.items()
+    ]
+    return results, _shared_nodes(nodes, numbers)
 
 
 def _shared_nodes(nodes: Sequence[Any], results: dict[Edge, int]) -> list[Any]:
@@ -131,20 +134,6 @@ def _shared_nodes(nodes: Sequence[Any], results: dict[Edge, int]) -> list[Any]:
             if edge[0] in above and edge not in results:
                 above[edge[0]] |= above[node]
     return [node for node in nodes if above[node].bit_count() > 1]
-
-
-@dataclass
-class _Below:
-    """What `Result` says, for any node."""
-
-    parents: Bits = 0
-    inputs: Bits = 0
-    all_inputs: Bits = 0
-    saving_nodes: Bits = 0
-
-
-def _bits(members: Iterable[int]) -> Bits:
-    return sum(1 << member for member in members)
 
 
 def _members(bits: Bits) -> tuple[int, ...]:

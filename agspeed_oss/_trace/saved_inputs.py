@@ -20,11 +20,10 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class SavedInputs:
-    """Inputs are known by the names of their nodes."""
+    """Tensors are known by the names of their nodes."""
 
-    memory: frozenset[str] = (
-        frozenset()
-    )  # eager saves the input or a view of it, and forward does not write it
+    # Eager saves that input or output, or a view of it, and it is no input that forward writes to.
+    memory: frozenset[str] = frozenset()
     objects: frozenset[str] = frozenset()  # it saves the tensor itself, and so follows `x.data = other`
 
     @staticmethod
@@ -34,7 +33,8 @@ class SavedInputs:
             source for node in filter(_reads_as_eager_does, joint.nodes) for source in node.all_input_nodes
         }
         inputs = set(joint.find_nodes(op="placeholder")).difference(written)
-        memory = inputs.intersection(map(_torch.memory_owner, read))
+        outputs = map(_torch.memory_owner, joint.output_node().all_input_nodes)
+        memory = inputs.union(outputs).difference(written).intersection(map(_torch.memory_owner, read))
         return SavedInputs(*(frozenset(node.name for node in nodes) for nodes in (memory, inputs & read)))
 
     def volatile_in(self, forward: Graph) -> set[str]:

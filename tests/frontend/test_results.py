@@ -207,7 +207,7 @@ def test_independent_heads_with_an_update_between_their_passes():
 
     ours, eager = twins(heads)
     assert_close(in_turn(ours), in_turn(eager))
-    assert reruns(ours)
+    assert not reruns(ours) and kernel_names(ours)
 
 
 def test_heads_on_one_trunk_can_be_differentiated_only_where_it_is_not_needed():
@@ -271,3 +271,107 @@ def test_a_function_that_clips_is_not_given_its_gradient_in_parts():
     assert_close(outcome(ours, usual), outcome(eager, usual))
     with pytest.raises(RuntimeError, match="one at a time"):
         outcome(ours, hooked)
+
+
+@pytest.mark.parametrize(
+    "bend", [lambda g: (g * 2).to(torch.int8).to(g.dtype), lambda g: g * torch.rand(5, 6), lambda g: g + 1]
+)
+def test_what_is_not_linear(bend):
+    def forward(net, x):
+        (hidden := net.a(x)).register_hook(bend)
+        return (first := hidden.tanh()), net.b(first) + hidden
+
+    with pytest.raises(RuntimeError, match="one at a time"):
+        outcome(twins(forward)[0], retained)
+
+
+def test_a_kept_metric_holds_no_input():
+    ours, _ = twins(lambda net, x: ((hidden := net.a(x).tanh()).square().sum(), net.b(hidden).mean()))
+    for _ in range(2):
+        loss, metric = ours(x := torch.ones(5, 6, dtype=torch.float64))
+        loss.backward()
+        memory = weakref.ref(x.untyped_storage())
+        del x
+    assert memory() is None and metric.grad_fn
+
+
+@pytest.mark.parametrize("rows", [(5,), (5, 6, 7)], ids=["static", "varying"])
+def test_a_pass_from_one_head_leaves_the_other_alone(rows):
+    """It fires no hook there, frees nothing that came before it, and does not mind an update of its own."""
+
+    def in_turn(model, count):
+        torch.manual_seed(0)
+        model.zero_grad()
+        calls, encoder = [], nn.Linear(6, 6).double()
+        hook = model.b.weight.register_hook(lambda gradient: calls.append(gradient.sum()))
+        x = torch.randn(count, 6, dtype=torch.float64)
+        first, second = model(x, encoder(x).tanh())
+        first.sum().backward()
+        found = [len(calls), encoder.weight.grad, model.b.weight.grad]
+        torch.optim.Adam(model.a.parameters(), 0.1, fused=True).step()
+        second.sum().backward()
+        hook.remove()
+        return found, calls, encoder.weight.grad, [p.grad for p in model.parameters()]
+
+    ours, eager = twins(lambda net, x, code: (net.a(x).sin(), (net.b(code) + net.a(x).detach()).sin()))
+    for count in rows:
+        assert_close(in_turn(ours, count), in_turn(eager, count))
+    assert not reruns(ours) and kernel_names(ours)
+
+
+def test_twin_towers_are_differentiated_in_turn():
+    def use(results):
+        for result in results:
+            result.sum().backward()
+
+    ours, eager = twins(lambda net, x: (net.a(x).tanh(), net.a(x.flip(0)).sin()))
+    assert_close(outcome(ours, use), outcome(eager, use))
+
+
+def test_a_penalty_on_a_head_that_an_earlier_pass_left_whole():
+    def use(results):
+        results[0].sum().backward()
+        return penalised(results[1:2] * 2)
+
+    ours, eager = twins(heads)
+    assert_close(outcome(ours, use), outcome(eager, use))
+
+
+@pytest.mark.parametrize("write", [lambda x: x.div_(2), lambda x: x.detach().numpy()[:, 0].fill(-9)])
+def test_logits_are_written_to_before_backward(write):
+    def use(results):
+        write(results[1])
+        results[0].backward()
+
+    ours, eager = twins(lambda net, x: (F.cross_entropy(logits := net.a(x), torch.arange(5)), logits))
+    for each in usual, use:
+        assert_close(outcome(ours, each), outcome(eager, each))
+        assert bool(reruns(ours)) == (each is use)
+
+
+@pytest.mark.parametrize("forward", [chain, lambda net, x: (net.a(x).tanh(),)])
+def test_a_penalty_adds_to_the_gradient_that_a_result_retains(forward):
+    def penalised_weights(model):
+        def use(results):
+            (slope,) = grad(loss := loss_of(results), model.a.weight, create_graph=True)
+            results[0].retain_grad()
+            (loss + slope.square().sum()).backward()
+            return results[0].grad
+
+        return outcome(model, use)
+
+    assert_close(*map(penalised_weights, twins(forward)))
+
+
+def test_a_hook_below_two_views_of_which_one_is_written_to():
+    def forward(net, x):
+        both = net.b(first := net.a(x).tanh())
+        return first, both[:, :3], both[:, 3:]
+
+    def use(results):
+        results[2].clamp_(-0.3, 0.3)
+        hooked(results)
+
+    ours, eager = twins(forward)
+    for each in usual, use:
+        assert_close(outcome(ours, each), outcome(eager, each))

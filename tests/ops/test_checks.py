@@ -58,6 +58,8 @@ BAD_NUMBERS = {
     "clamp": lambda x: x.clamp(max=1e9),
     "index_fill": lambda x: x.index_fill(1, LABELS, 1e9),
     "scatter": lambda x: x.scatter(1, LABELS[:, None], 1e9),
+    "fill": lambda x: torch.full_like(x, 1e9) * x,
+    "pad": lambda x: F.pad(x, (1, 1), value=-1e9),
     "bytes": lambda x: x.byte().masked_fill(x > 0.5, 256),
     "smooth_l1_loss": lambda x: F.smooth_l1_loss(x, x * 2, beta=-1.0),
 }

@@ -79,6 +79,8 @@ def dropouts(x):
         F.dropout(x[:1].expand(3, -1, -1), 0.5),
         F.dropout(x, 1.0) + F.dropout(x, 0.0),
         F.dropout1d(x, 0.5),
+        F.dropout(2**turned, 0.5),
+        F.dropout(x.view(2, 2, 6, 9).permute(0, 3, 1, 2).roll(1, 2), 0.5),
         F.alpha_dropout(x, 0.2, training=True),
     )
 

@@ -39,7 +39,7 @@ def facts(record: Record) -> dict[str, Any]:
 
 def _reruns(graph: GraphRecord) -> str:
     return (
-        "backward ran with create_graph=True, or for one result after another, "
+        "backward ran with create_graph=True, or after a write to a result, "
         f"so of {graph.calls} calls, {graph.reruns} ran again in eager "
         f"and {graph.calls_left_to_eager} went straight to eager"
     )
