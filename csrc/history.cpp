@@ -55,26 +55,26 @@ bool is_watched(Node& node) {
            node.post_hooks().empty());
 }
 
-bool leads_to_a_watched_node(int64_t first_edge, int64_t oldest) {
+bool leads_to_a_watched_node(int64_t oldest) {
   const auto current = get_current_node();
   std::vector<Node*> pending;
   std::unordered_set<Node*> seen;
-  const auto follow = [&](const Node& node, size_t first) {
-    for (size_t edge = first; edge < node.num_outputs(); ++edge) {
-      Node* const next = node.next_edge(edge).function.get();
+  const auto follow = [&](const Node& node) {
+    for (const Edge& edge : node.next_edges()) {
+      Node* const next = edge.function.get();
       if (next && next->sequence_nr() >= uint64_t(oldest) && next->sequence_nr() < current->sequence_nr() &&
           seen.insert(next).second) {
         pending.push_back(next);
       }
     }
   };
-  for (follow(*current, first_edge); !pending.empty();) {
+  for (follow(*current); !pending.empty();) {
     Node& node = *pending.back();
     if (is_watched(node)) {
       return true;
     }
     pending.pop_back();
-    follow(node, 0);
+    follow(node);
   }
   return false;
 }
@@ -85,7 +85,7 @@ TORCH_LIBRARY_FRAGMENT(agspeed, m) {
   m.def("adopt_history(Tensor tensor, Tensor source) -> ()", adopt_history);
   m.def("adopt_edge(Tensor tensor, int edge) -> ()", adopt_edge);
   m.def("redirect_here(Tensor[] roots, Tensor source, int input, int oldest) -> ()", redirect_here);
-  m.def("leads_to_a_watched_node(int first_edge, int oldest) -> bool", leads_to_a_watched_node);
+  m.def("leads_to_a_watched_node(int oldest) -> bool", leads_to_a_watched_node);
 }
 
 }  // namespace agspeed

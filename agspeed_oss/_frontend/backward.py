@@ -116,8 +116,9 @@ class Backward:
             for position in self._rewritten:
                 sources[position] = engine.with_history_of(inputs[position])
             values = [*inputs, *run(*inputs)]
+            node, saved = vars(self._this_thread).pop("call")
             with torch.enable_grad():
-                self._attach(*vars(self._this_thread).pop("call"), sources, values)
+                self._attach(node, saved, sources, values)
             return values[len(inputs) :]
 
         return run_and_attach if self._results else run

@@ -60,7 +60,7 @@ class BranchNodes:
             sources = [*(self._handles[n] for n in branch.further), *(inputs[n] for n in branch.inputs)]
             self._handles.append(_CompiledBranch.apply([saved[n] for n in branch.saved], *sources))
             vars(self._handles[-1].grad_fn).update(nodes=self, number=number)
-        self._nodes = [weakref.ref(handle.grad_fn) for handle in self._handles]
+        self._nodes: list[weakref.ref[Any]] = [weakref.ref(handle.grad_fn) for handle in self._handles]
 
     def take_handles(self) -> list[list[Tensor]]:
         """For each output, tensors whose edges lead to its first branches."""

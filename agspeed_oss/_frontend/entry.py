@@ -56,7 +56,6 @@ class Entry:
         self._shortcuts: _torch.Shortcuts | None = None
         self._graphs_in_shortcuts = 0
         self._note_while_tracing = _torch.run_while_tracing(session.bypass.note_reached)
-        session.steps.eager_frames.context = session.all_eager
 
     @property
     def plain(self) -> Callable[..., Any]:

@@ -36,7 +36,7 @@ MOST_NODES = 50_000  # a Llama of 126 layers has a quarter of that
 
 def capture(session: Session) -> Callable[..., Any]:
     """A `call(function, *args, **kwargs)` with no memory of earlier ones."""
-    with _torch.imports_uninterrupted():
+    with _torch.interruptible():
         return _torch.capture(partial(compile_graph, session), session, MOST_NODES, session.steps)
 
 
@@ -129,7 +129,7 @@ class Graph:
         if self._run is None:
             if _torch.fake_mode_is_active():  # DDP's graph splitter asks for example outputs
                 return self._traced(*inputs)
-            with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted():
+            with COMPILING, _torch.old_objects_frozen(), _torch.interruptible():
                 self._run = self._run or self._prepare(inputs)
                 return self.call(*inputs)
         self._record.calls += 1

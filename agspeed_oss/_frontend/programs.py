@@ -226,7 +226,7 @@ class Programs:
     def _backward(self, part: Part, inputs: list[Any]) -> Sequence[Any]:
         if part in self._backwards:
             return self._run(self._backwards[part], inputs)
-        with COMPILING, _torch.old_objects_frozen(), _torch.imports_uninterrupted():
+        with COMPILING, _torch.old_objects_frozen(), _torch.interruptible():
             if part not in self._backwards:  # another thread may have got there first
                 self._backwards[part] = self._compile_backward(part)
             with self._session.stage(f"tuning the backward pass of {self._record.name}"):

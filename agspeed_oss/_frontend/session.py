@@ -73,6 +73,7 @@ class Session:
         self.is_over = False
         self.bypass = BypassWatch()
         self.steps = _torch.Transcriber()
+        self.steps.eager_frames.context = self.all_eager
         self.must_capture_anew = False
         self._on_tuned = on_tuned
         self._warned: set[str] = set()

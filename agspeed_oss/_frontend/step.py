@@ -82,7 +82,7 @@ class Step:
             if tensors := known.pattern.gather(reading.listed):
                 return known.take(reading, tensors)
         situation = Situation(reading)
-        with _torch.imports_uninterrupted():
+        with _torch.interruptible():
             try:
                 if not self._is_due(reading, situation):
                     return None

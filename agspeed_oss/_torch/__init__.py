@@ -51,7 +51,6 @@ from .graphs import (
     source_line,
     writes_to_an_argument,
 )
-from .imports import imports_uninterrupted
 from .insertion import insert
 from .interception import (
     belongs_to_a_module,
@@ -76,6 +75,7 @@ from .recording import (
 )
 from .recurrent_layers import capture_recurrent_op
 from .shortcuts import Shortcuts
+from .signals import interruptible
 from .stand_ins import stand_in_for
 from .state import (
     another_tracer_is_active,

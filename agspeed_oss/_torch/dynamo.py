@@ -65,9 +65,3 @@ def summary(error: BaseException) -> str:
 def is_restart(error: BaseException) -> bool:
     """Whether the exception is Dynamo's way of tracing a frame again, and so must get through."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
-
-
-def frame_being_compiled() -> int | None:
-    """A number that all recompilations of one frame share."""
-    compile_id = torch._guards.CompileContext.current_compile_id()
-    return compile_id.frame_id if compile_id else None

@@ -91,7 +91,7 @@ def with_history_of_edge(value: Tensor, edge: int) -> Tensor:
 
 def leads_to_a_watched_node(oldest: int) -> bool:
     """Whether a hook or `autograd.grad` wants the gradient of a node below, from that sequence number on."""
-    return torch.ops.agspeed.leads_to_a_watched_node.default(0, oldest)
+    return torch.ops.agspeed.leads_to_a_watched_node.default(oldest)
 
 
 def redirect_here(roots: Sequence[Tensor], source: Tensor, input: int, oldest: int) -> None:
@@ -104,7 +104,7 @@ def running_pass() -> int:
 
 
 def will_run(node: Any) -> bool:
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
 
 
 def after_this_pass(callback: Callable[[], Any]) -> None:

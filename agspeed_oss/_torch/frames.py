@@ -38,9 +38,9 @@ from . import (
     stand_ins,
 )
 from .dynamo import exit_quietly, old_objects_frozen, recompile_limit, summary
-from .imports import imports_uninterrupted
 from .node_watch import NodeWatch
 from .patches import Patch
+from .signals import interruptible
 from .training_calls import is_a_step
 from .transcription import Transcriber
 
@@ -204,7 +204,7 @@ class _Frames:
             return self._convert_layer(layer, frame, trace)
         if torch._dynamo.trace_rules.check(code):  # torch's own, which Dynamo will decline at once
             return trace()
-        with imports_uninterrupted():
+        with interruptible():
             return self._convert(frame, trace)
 
     def compile_graph(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -231,7 +231,7 @@ class _Frames:
             if is_at_a_break := not is_container and eager_layers.broke_the_graph(layer, frame, self._breaks):
                 converted = trace()
             else:
-                with imports_uninterrupted(), eager_layers.COMPILED_ALONE.applied(frame.f_code):
+                with interruptible(), eager_layers.COMPILED_ALONE.applied(frame.f_code):
                     converted = self._convert(frame, trace)
             if converted.guarded_code is not None:
                 return converted

@@ -110,6 +110,6 @@ def test_the_exception_ends_a_wait_inside_a_context_manager():
         yield
 
     waits = []
-    with pytest.raises(Preempted), _torch.imports_uninterrupted(), contextlib.suppress(Exception), locked():
+    with pytest.raises(Preempted), _torch.interruptible(), contextlib.suppress(Exception), locked():
         pass
     assert not waits

@@ -30,7 +30,7 @@ _IMPORTING = {"_find_and_load"}
 _UNINTERRUPTIBLE = {*_IMPORTING, "__enter__", "enter_context", "__exit__", "__del__", "__torch_dispatch__"}
 
 
-def imports_uninterrupted() -> contextlib.AbstractContextManager[None]:
+def interruptible() -> contextlib.AbstractContextManager[None]:
     """A signal handler runs as soon as that is safe. What it raises ends the block, and comes out as itself.
 
     The outermost block counts. Enter it outside of any `try` that takes an error for a failure to compile.
