@@ -1,8 +1,8 @@
-"""Trains DistilGPT-2 and a ConvNet for real, and checks that our loss curves lie among eager's.
+"""Trains DistilGPT-2 and a ConvNet for real, and checks that our loss curves lie on eager's.
 
-A seed decides the batches, the dropout masks, and the ConvNet's first weights. Our run shares the first seed
-but for its masks. Its smoothed curve may be no further from that seed's than other seeds' are.
-The exit status is 1 if it is.
+A seed decides the batches, the dropout masks, and the ConvNet's first weights. Our run shares the first seed,
+so only rounding parts it from that seed's curve. The exit status is 1 if it is not ten times closer to that
+curve than other seeds' are.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from benchmarks.settings import PRECISIONS
 
 TASKS = {"accelerate_gpt2": "DistilGPT-2 on Python's reference", "digits_convnet": "ConvNet on digits"}
 WINDOW = 10  # steps
+CLOSER_THAN_SEEDS = 10  # times
 
 Curves = dict[str, list[list[float]]]  # by title: ours, then eager's for each seed
 
@@ -80,7 +81,7 @@ def main() -> int:
     passed = True
     for title, (ours, twin, *others) in curves.items():
         gap, spread = distance(ours, twin), max(distance(other, twin) for other in others)
-        passed &= gap <= spread
+        passed &= CLOSER_THAN_SEEDS * gap <= spread
         print(f"{title}: {gap:.4f} from eager's curve; seeds are {spread:.4f} apart")
     return 0 if passed else 1
 

@@ -1,5 +1,8 @@
 // What Python cannot see or change in autograd's graph. `_torch/engine.py` says what each op is for.
 
+#include <ATen/functorch/BatchedTensorImpl.h>
+// The header above does not compile after this one.
+#include <ATen/LegacyBatchedTensorImpl.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
@@ -20,6 +23,15 @@ void adopt_edge(const at::Tensor& tensor, int64_t edge) {
   impl::set_gradient_edge(tensor, get_current_node()->next_edges().at(edge));
 }
 
+// Under either vmap, the history is that of the tensor inside.
+const at::Tensor& unbatched(const at::Tensor& tensor) {
+  if (const auto* batched = at::maybeGetBatchedImpl(tensor)) {
+    return batched->value();
+  }
+  const auto* batched = at::functorch::maybeGetBatchedImpl(tensor);
+  return batched ? unbatched(batched->value()) : tensor;
+}
+
 void redirect_here(at::TensorList roots, const at::Tensor& source, int64_t input, int64_t oldest) {
   const Edge before = impl::gradient_edge(source), after(get_current_node(), input);
   std::vector<Node*> pending;
@@ -30,7 +42,7 @@ void redirect_here(at::TensorList roots, const at::Tensor& source, int64_t input
     }
   };
   for (const at::Tensor& root : roots) {
-    visit(root.grad_fn().get());
+    visit(unbatched(root).grad_fn().get());
   }
   while (!pending.empty()) {
     Node& node = *pending.back();
@@ -86,6 +98,9 @@ TORCH_LIBRARY_FRAGMENT(agspeed, m) {
   m.def("adopt_edge(Tensor tensor, int edge) -> ()", adopt_edge);
   m.def("redirect_here(Tensor[] roots, Tensor source, int input, int oldest) -> ()", redirect_here);
   m.def("leads_to_a_watched_node(int oldest) -> bool", leads_to_a_watched_node);
+  for (const auto vmap : {c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched}) {
+    m.impl("redirect_here", torch::dispatch(vmap, redirect_here));
+  }
 }
 
 }  // namespace agspeed

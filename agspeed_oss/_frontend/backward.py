@@ -46,6 +46,7 @@ class _Call:
     kept: Kept | None
     began: int  # no node of the call has a lower sequence number
     is_hooked: bool  # as by a checkpoint, which gives out each saved tensor only once in a pass
+    outputs: Sequence[Tensor | None] = ()  # with subclasses, an absent gradient must be zeros like its output
     branches: BranchNodes | None = None
     is_released: bool = False  # with branches, whether a pass has arranged to let go of `kept`
     looked_in: int = -1  # the last pass that looked for writes to saved results
@@ -130,7 +131,9 @@ class Backward:
         if self._keeper and kept:
             self._keeper.after_forward(kept, outputs)
         node.call = _Call(kept, began, _torch.saved_tensor_hooks_are_active())
-        node.set_materialize_grads(not self._programs.inputs.are_plain)
+        node.set_materialize_grads(False)
+        if not self._programs.inputs.are_plain:
+            node.call.outputs = [x.detach() if isinstance(x, Tensor) else None for x in outputs]
         if self._results:
             self._this_thread.call = node, _torch.take_saved_values(node, outputs) if self._branches else None
         return outputs
@@ -158,26 +161,35 @@ class Backward:
 
     # Backward
 
-    def _backward(self, node: Any, gradients: list[Any], own: Callable[[], Any]) -> Sequence[Any]:
+    def _backward(self, node: Any, gradients: list[Any], own: Callable[[list[Any]], Any]) -> Sequence[Any]:
         """Of the graph's node."""
         call: _Call = node.call
         present = [output for output, gradient in enumerate(gradients) if gradient is not None]
         is_rerun = bool(present) and self._needs_a_rerun(call)
         kept = call.kept if is_rerun else None
+        if present and not is_rerun:
+            self._fill_with_zeros(gradients, call.outputs)
         if not engine.keeps_graph():
-            call.kept = None
+            call.kept, call.outputs = None, ()
         if not present:
             return [None] * len(node.needs_input_grad)
         if is_rerun:
             edges = {n: self._edges[n] for n, is_wanted in enumerate(node.needs_input_grad) if is_wanted}
             found = dict(zip(edges, self._rerun.whole(kept, edges, gradients), strict=True))
             return [*map(found.get, range(self._inputs))]
-        if self._programs.is_linear or not (self._results and self._keeper):
-            return own()
+        takes_zeros = not (self._programs.is_linear and self._programs.inputs.are_plain)
+        if not (takes_zeros and self._results and self._keeper):
+            return own(gradients)
         # Absent gradients were taken for zeros, but an input that they alone lead to gets none.
         positions = self._programs.inputs.positions_of_outputs(self._inputs)
         reached = self._programs.results.inputs_reached_from({p for n in present for p in positions[n]})
-        return [gradient if position in reached else None for position, gradient in enumerate(own())]
+        return [gradient if position in reached else None for position, gradient in enumerate(own(gradients))]
+
+    @staticmethod
+    def _fill_with_zeros(gradients: list[Any], outputs: Sequence[Tensor | None]) -> None:
+        for number, output in enumerate(outputs):
+            if gradients[number] is None and output is not None:
+                gradients[number] = torch.zeros_like(output)
 
     def _backward_of_result(self, own: Any, gradient: Tensor | None) -> Sequence[Tensor | None]:
         result: Result = own.result

@@ -103,6 +103,7 @@ class Rerun:
         values, sources = self._values(kept, edges, {p: edge for edge, p in enumerate(parents)}, outputs)
         return _gradients_of([result.tensor_among(values)], [gradient], sources)
 
+    @engine.outside_transforms()
     def _values(
         self,
         kept: Kept | None,

@@ -32,5 +32,3 @@ job           this rank's device, and failing on all ranks at once
 No batch, sequence or feature axis is cut without a proof. Where there is none, a slower way that is right for
 any code takes its place.
 """
-
-import agspeed_oss._torch.clipping  # noqa: F401  # so that `doctor` finds its patch

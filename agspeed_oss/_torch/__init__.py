@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 
-from . import optimizers, training_calls
+from . import clipping, optimizers, training_calls
 from .argument_checks import is_a_failed_argument_check
 from .autograd import (
     Boxed,

@@ -56,7 +56,12 @@ class TracedInputs:
     def autograd_function(self) -> Any:
         """The class of the graph's nodes in autograd. None if it has no backward."""
         functions = torch.autograd.Function.__subclasses__()
-        return next((each for each in functions if vars(each).get("metadata") is self.metadata), None)
+        return next((each for each in functions if any(m is self.metadata for m in _metadata_of(each))), None)
+
+    def with_whole_subclasses(self) -> TracedInputs:
+        """While it compiles, AOTAutograd describes the plain tensors inside each subclass."""
+        function = self.autograd_function()
+        return TracedInputs(function.metadata) if function else self
 
     def outputs_of_node(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """From an eager run of the graph, what its node returns: new values of inputs, outputs, and bases.
@@ -102,6 +107,11 @@ class TracedInputs:
         """The positions of the outputs that are made from the node's own, as views."""
         outputs = enumerate(self.metadata.output_info, inputs)
         return {n for n, info in outputs if info.output_type.name.startswith("alias_of_intermediate")}
+
+
+def _metadata_of(function: type) -> tuple[Any, Any]:
+    inside_subclasses = getattr(vars(function).get("maybe_subclass_metadata"), "fw_metadata", None)
+    return vars(function).get("metadata"), inside_subclasses
 
 
 def _is_an_alias(output: Any) -> bool:

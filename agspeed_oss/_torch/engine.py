@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -38,7 +38,8 @@ def edge_of(value: Any) -> Edge | None:
     if value.grad_fn is not None:
         return value.grad_fn, value.output_nr
     with torch.enable_grad():
-        return torch.autograd.graph.get_gradient_edge(value).node, 0
+        node = value.view_as(value).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    return (node, 0) if node else None  # a view that was made under `no_grad` has none
 
 
 def nodes_in_order(roots: Iterable[Edge], stops: Container[Edge]) -> list[Any]:
@@ -113,6 +114,15 @@ def after_this_pass(callback: Callable[[], Any]) -> None:
 
 def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """A pass may run under `vmap`, although its forward did not."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    with temporarily_clear_interpreter_stack():
+        yield
 
 
 def is_batched(gradient: Tensor) -> bool:

@@ -15,11 +15,11 @@ from .autograd import TracedInputs
 def intercept_node(
     traced: TracedInputs,
     forward: Callable[[Any, Sequence[Any], Callable[..., Any]], Any],
-    backward: Callable[[Any, list[Any], Callable[[], Any]], Sequence[Any]],
+    backward: Callable[[Any, list[Any], Callable[[list[Any]], Any]], Sequence[Any]],
 ) -> None:
     """`forward(node, inputs, own)` and `backward(node, gradients, own)` take the place of the node's own.
 
-    They may call `own(node, *inputs)` and `own()`.
+    They may call `own(node, *inputs)` and `own(gradients)`.
     """
     function = traced.autograd_function()
     own_forward, own_backward = function.forward, function.backward
@@ -27,8 +27,9 @@ def intercept_node(
 
     def our_backward(node: Any, *arguments: Any) -> Any:
         is_boxed = len(arguments) == 1 and isinstance(arguments[0], list)  # depends on torch's version
-        gradients = arguments[0] if is_boxed else list(arguments)
-        return tuple(backward(node, gradients, lambda: own_backward(node, *arguments)))
+        if is_boxed:
+            return tuple(backward(node, arguments[0], lambda gradients: own_backward(node, gradients)))
+        return tuple(backward(node, list(arguments), lambda gradients: own_backward(node, *gradients)))
 
     function.forward = staticmethod(lambda node, *inputs: forward(node, inputs, own_forward))
     function.backward = staticmethod(our_backward)
@@ -43,7 +44,7 @@ def keep_absent_gradients_absent(traced: TracedInputs) -> None:
         return own(node, *inputs)
 
     if traced.autograd_function():
-        intercept_node(traced, forward, lambda _node, _gradients, own: own())
+        intercept_node(traced, forward, lambda _node, gradients, own: own(gradients))
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

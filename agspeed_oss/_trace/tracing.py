@@ -121,6 +121,7 @@ def trace(
             forward=programs.set_forward,
             backward=programs.set_backward,
         )
+    programs.inputs = programs.inputs.with_whole_subclasses()
     # For inputs that overlap and are written to, tracing also adds guards, which a stored trace would lack.
     if key and wrappers and not _writes_to_shared_memory(inputs, programs.inputs.mutated):
         try:

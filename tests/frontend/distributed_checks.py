@@ -214,6 +214,9 @@ def check_a_graph_may_return_dtensors(folder):
     sum(result.to_local().sum() for result in model(x, y)).backward()
     torch.testing.assert_close(x.grad.to_local(), 2 * own_rows().cos())
     torch.testing.assert_close(y.grad.to_local(), -3 * own_rows().sin())
+    x.grad = y.grad = None
+    model(x, y)[0].to_local().sum().backward()
+    torch.testing.assert_close((x.grad.to_local(), y.grad), (2 * own_rows().cos(), None))
     assert {"aten.sin", "aten.cos"} <= {
         op for each in report(model).to_dict()["kernels"] for op in each["ops"]
     }

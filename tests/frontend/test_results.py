@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from harness import Net, kernel_names
 from torch import nn
 from torch.autograd import grad
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import optimize
@@ -160,6 +161,42 @@ def test_the_usual_pass_is_one_program():
 def test_a_hook_under_a_checkpoint_around_the_model():
     around = partial(checkpoint, use_reentrant=False)
     assert_close(*(outcome(model, hooked, around) for model in twins(chain)))
+
+
+def test_results_that_are_tensor_subclasses():
+    def forward(_, x):
+        first = x.tanh()
+        return first, (first * x).sin()
+
+    def gradients(model, use):
+        torch.manual_seed(0)
+        x = TwoTensor(*(torch.randn(5, 6, dtype=torch.float64) for _ in "ab")).requires_grad_()
+        tensors = [*(use(model(x)) or ()), x.grad]
+        return [(tensor.a, tensor.b) for tensor in tensors if tensor is not None]
+
+    ours, eager = twins(forward)
+    for use in usual, lambda results: results[1].sum().backward(), hooked, asked_for, penalised:
+        assert_close(gradients(ours, use), gradients(eager, use), msg=f"{use.__name__}: ".__add__)
+    assert kernel_names(ours)
+
+
+def test_an_input_that_is_a_view_made_without_gradients():
+    def call(model, x):
+        with torch.no_grad():
+            view = x[:]
+        return model(view)
+
+    assert_close(*(outcome(model, hooked, call) for model in twins(chain)))
+
+
+def test_second_derivatives_of_gradients_that_vmap_has_batched():
+    def use(results):
+        slopes = torch.vmap(lambda row: grad(results[1], results[0], row, create_graph=True)[0])(
+            torch.randn(3, *results[1].shape, dtype=torch.float64)
+        )
+        slopes.square().sum().backward()
+
+    assert_close(*(outcome(model, use) for model in twins(chain)))
 
 
 def test_a_hook_outlives_its_tensor():

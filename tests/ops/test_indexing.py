@@ -105,9 +105,9 @@ def test_a_bag_refuses_bad_indices_and_offsets():
         (IDS, OFFSETS * 2),
         (IDS, unordered),
     ):
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError) as expected:
             eager(*bad)
-        with pytest.raises(RuntimeError, match="embedding_bag: "):
+        with pytest.raises(RuntimeError, match=re.escape(str(expected.value).splitlines()[0])):
             ours(*bad)
     torch.testing.assert_close(ours(IDS, OFFSETS), eager(IDS, OFFSETS))
 

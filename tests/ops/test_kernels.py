@@ -92,8 +92,8 @@ ROWS = [
     Row("interleaved rope", interleaved_rope, [(2, 7, 38), (7, 38), (7, 38)], (1, 1), "map"),
     Row("pad, cat, slice and stack", assembled, [(5, 19), (5, 22)], (3, 2), "map"),
     Row("transpose", lambda x, y: y * x.mT, [(131, 67), (67, 131)], (1, 1), "map"),
-    Row(
-        "bias and residual", lambda x, b, r: F.gelu(x + b) + r, [(67, 37), (37,), (67, 37)], (1, 2), "column"
+    Row(  # eager does not save the bias, so a kernel copies it
+        "bias and residual", lambda x, b, r: F.gelu(x + b) + r, [(67, 37), (37,), (67, 37)], (2, 2), "column"
     ),
     Row("masked softmax", masked_softmax, [(3, 19, 37)], (1, 1), "row"),
     Row("softmax over a middle axis", lambda x: x.log_softmax(1), [(3, 7, 37)], (1, 1), "row"),
@@ -126,7 +126,7 @@ ROWS = [
         "running statistics, in evaluation",
         side_by_side(batch=nn.BatchNorm2d(5), instance=nn.InstanceNorm2d(5, track_running_stats=True)).eval(),
         [image(3, 5, 7, 5)],
-        (4, 3),
+        (5, 3),
         "column",
     ),
 ]

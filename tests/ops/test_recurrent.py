@@ -1,6 +1,7 @@
 """nn.RNN, nn.GRU and nn.LSTM: captured whole, and run by our routine."""
 
 import copy
+import re
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -153,9 +154,13 @@ def test_dropout_is_kept_beside_a_transform():
 def test_batch_sizes_that_do_not_fit_are_refused():
     model, data = optimize(nn.GRU(7, 19), backend="cpp", strict=True), torch.randn(7, 7)
     model(PackedSequence(data, torch.tensor([3, 2, 2])))
-    for sizes in [3, 1, 3], [3, 3, 3], [3, 2, 1]:
-        with pytest.raises(RuntimeError, match="batch sizes"):
+    for sizes in [3, 1, 3], [3, 3, 3]:
+        with pytest.raises(RuntimeError) as expected:
+            nn.GRU(7, 19)(PackedSequence(data, torch.tensor(sizes)))
+        with pytest.raises(RuntimeError, match=re.escape(str(expected.value))):
             model(PackedSequence(data, torch.tensor(sizes)))
+    with pytest.raises(RuntimeError, match="batch sizes"):  # eager drops the last row
+        model(PackedSequence(data, torch.tensor([3, 2, 1])))
 
 
 @pytest.mark.parametrize("routine", ["ours", "aten"])

@@ -14,6 +14,7 @@ from agspeed_oss import _extension, _torch, optimize, report
 from agspeed_oss._compiler.routine import Sizes, Work
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._frontend import graph
+from agspeed_oss._frontend.programs import Programs
 from agspeed_oss._runtime import Tuner, race
 from agspeed_oss._runtime.slot import Slot
 from agspeed_oss._support import toolchain
@@ -45,7 +46,7 @@ def test_a_race_leaves_no_trace(long_seconds, monkeypatch):
     eager, hook, x = copy.deepcopy(model), mock.Mock(return_value=None), torch.randn(8, 37)
     model[0].weight.register_hook(hook)
     with mock.patch.object(
-        graph.Graph, "_compiled", autospec=True, side_effect=graph.Graph._compiled
+        Programs, "_run_forward", autospec=True, side_effect=Programs._run_forward
     ) as runs:
         found = run(optimize(model, strict=True), [x])
     torch.testing.assert_close(found, run(eager, [x]))
