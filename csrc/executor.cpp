@@ -1,14 +1,16 @@
 // The executor, as Python sees it: `torch.classes.agspeed_executor`.
 //
-// program.h  a program, as data
-// way.h      the ways in which a step can be done
-// memory.h   a program at known sizes, and its buffers
-// run.h      one run of it
-// step.h     a whole training step
+// program.h        a program, as data
+// way.h            the ways in which a step can be done
+// memory.h         a program at known sizes, and its buffers
+// run.h            one run of it
+// autograd_node.h  a forward and a backward program, as a node of autograd's graph
+// step.h           a whole training step
 
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include "autograd_node.h"
 #include "step.h"
 
 namespace agspeed {
@@ -41,6 +43,11 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
                         bool is_watched) { return run->advance(is_watched, Run::Clock::now() + kLongestSilence); })
       .def("provide", [](const BindingPointer&, const RunPointer& run, const Tensors& results) {
         run->provide(results);
+      });
+  m.class_<Differentiable>("Differentiable")
+      .def(torch::init<BindingPointer, BindingPointer, c10::IValue, at::Tensor>())
+      .def("apply", [](const c10::intrusive_ptr<Differentiable>& self, const variable_list& inputs) {
+        return Compiled::apply(at::TensorList(inputs), self);
       });
   m.class_<Pattern>("Pattern").def(torch::init<TensorVector, c10::IValue>()).def("gather", &Pattern::gather);
   m.class_<NativeStep>("NativeStep")

@@ -111,7 +111,26 @@ class Backward:
 
     # Forward
 
-    def with_result_nodes(self, run: Callable[..., Any]) -> Callable[..., Any]:
+    def around(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """What takes the place of AOTAutograd's `run`."""
+        if self._results:
+            return self._with_result_nodes(run)
+        is_simple = self._keeper and self._keeper.needs_only_references and self._programs.is_linear
+        return self._native_once_settled(run) if is_simple and len(self._edges) == self._inputs else run
+
+    def _native_once_settled(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        programs, native, is_decided = self._programs, None, False
+
+        def run_natively(*inputs: Any) -> Any:
+            nonlocal native, is_decided
+            if not is_decided and programs.are_settled:
+                native = programs.as_native_node(torch.compiler.disable(self._rerun.for_native_node))
+                is_decided = True
+            return native(inputs) if native and not programs.are_watched else run(*inputs)
+
+        return run_natively
+
+    def _with_result_nodes(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def run_and_attach(*inputs: Any) -> Any:
             sources = list(inputs)
             for position in self._rewritten:
@@ -122,7 +141,7 @@ class Backward:
                 self._attach(node, saved, sources, values)
             return values[len(inputs) :]
 
-        return run_and_attach if self._results else run
+        return run_and_attach
 
     def _forward(self, node: Any, inputs: Sequence[Any], own: Callable[..., Any]) -> Any:
         began = engine.next_sequence_number() - 1

@@ -120,7 +120,7 @@ class Graph:
         _torch.accept_batched_gradients(self._programs.inputs)
         self._reruns, compiled = RerunPolicy(record), self._traced
         if self._programs.backward_module is not None:
-            compiled = Backward(module, inputs, self._programs, self._reruns).with_result_nodes(compiled)
+            compiled = Backward(module, inputs, self._programs, self._reruns).around(compiled)
         self._compiled = hidden_writes.kept_hidden(compiled, module, self._programs.inputs)
         self.written_inputs = self._programs.inputs.mutated
         self._run: Callable[..., Any] | None = None

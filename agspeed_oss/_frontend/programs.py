@@ -16,6 +16,7 @@ from agspeed_oss._compiler.lower import Layouts, SymbolTable, require_functional
 from agspeed_oss._compiler.pipeline import compile_graph
 from agspeed_oss._compiler.target import Target, target_of
 from agspeed_oss._runtime import Executable, anomaly, replays
+from agspeed_oss._runtime.autograd_node import Rerun, Wiring, autograd_node, qualify
 from agspeed_oss._runtime.first_run import FirstRunCheck
 from agspeed_oss._support.record import GraphRecord, ProgramRecord
 from agspeed_oss._trace.partial_backward import is_gradient, marks_in, segment_of, without_gradients
@@ -132,6 +133,34 @@ class Programs:
         results = [*leaves(self.forward_module.graph.output_node().args)][: self.visible_outputs]
         nodes = (result for result in results if isinstance(result, Node))
         return [node for node in nodes if _torch.example_bytes(node) >= LARGE_RESULT_BYTES]
+
+    @property
+    def are_settled(self) -> bool:
+        backward = self._backwards.get(Part())
+        return self._forward.is_settled and backward is not None and backward.is_settled
+
+    @property
+    def are_watched(self) -> bool:
+        return self._session.observer is not None or _torch.autograd_is_watched()
+
+    def as_native_node(self, rerun: Rerun) -> Callable[..., Any] | None:
+        """Of programs that have settled. None unless the graph is small and simple."""
+        differentiable, backward = self.inputs.differentiable_outputs or [], self._backwards[Part()]
+        assert self.backward_module is not None
+        outputs = [
+            getattr(node, "name", None) for node in leaves(self.forward_module.graph.output_node().args)
+        ]
+        *names, _ = (node.name for node in self.backward_module.graph.find_nodes(op="placeholder"))
+        if not (
+            sum(differentiable) == 1
+            and self.gradient_positions == [len(names)]
+            and set(names) <= set(outputs[len(differentiable) :])
+            and not self.replays.are_possible  # the node would go round them
+            and qualify(self._forward, backward)
+        ):
+            return None
+        saved = [outputs.index(name, len(differentiable)) for name in names]
+        return autograd_node(self._forward, backward, Wiring(differentiable, saved, self._detached), rerun)
 
     @property
     def sizes_seen(self) -> int:

@@ -93,6 +93,14 @@ class Rerun:
             self._traced.outputs_of_node(values[:inputs], values[inputs:]), gradients, sources
         )
 
+    def for_native_node(
+        self, inputs: list[Tensor], versions: list[int], gradients: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """That keeps nothing else, and has an edge for each input."""
+        edges = {n: n for n in self._differentiable if any(gradient is not None for gradient in gradients)}
+        found = self.whole(Kept(list(inputs), versions, {}, {}, {}), edges, gradients) if edges else ()
+        return [*map(dict(zip(edges, found, strict=True)).get, range(len(inputs)))]
+
     def segment(
         self, kept: Kept | None, result: Result, parents: Sequence[int], gradient: Tensor
     ) -> Sequence[Tensor | None]:

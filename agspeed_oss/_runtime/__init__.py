@@ -3,6 +3,7 @@
 link           builds a program's kernels, and gives each step that has several ways a `slot`
 encoding       the program as `csrc/program.h` reads it
 executable     runs it in the executor, and does the steps that come back to Python
+autograd_node  a small graph's two programs as one node of autograd's graph, in C++
 kept_inputs    what a call keeps in case its forward must run again
 replays        when a program is replayed in one launch, as a CUDA graph
 recording      who owns the memory of a replay

@@ -91,6 +91,11 @@ class Keeper:
         devices = {getattr(value, "device", None) for node in nodes for value in leaves(node.meta.get("val"))}
         self._devices = [device for device in devices if draws and device and device.type in TARGETS]
 
+    @property
+    def needs_only_references(self) -> bool:
+        """Whether the inputs and their versions are all that a call ever has to keep."""
+        return not (self._copied or self._sampled or self._suspects or self._exposed or self._devices)
+
     def before_forward(self, inputs: Sequence[Any]) -> Kept:
         kept, is_hooked = list(inputs), _torch.saved_tensor_hooks_are_active()
         for n in self._tensors:

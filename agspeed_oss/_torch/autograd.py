@@ -53,6 +53,19 @@ class TracedInputs:
     def mutated(self) -> list[bool]:
         return [info.mutates_data for info in self.metadata.input_info]
 
+    @property
+    def differentiable_outputs(self) -> list[bool] | None:
+        """None if the wrappers have more to do than to call the two graphs."""
+        meta = self.metadata
+        is_simple = (
+            self.are_plain
+            and not (any(self.mutated) or meta.num_intermediate_bases or meta.tokens)
+            and meta.grad_enabled_mutation is None
+            and all(info.output_type.name in ("non_alias", "unsafe_view_alias") for info in meta.output_info)
+            and not torch._dynamo.config.compiled_autograd
+        )
+        return [info.requires_grad for info in meta.output_info] if is_simple else None
+
     def autograd_function(self) -> Any:
         """The class of the graph's nodes in autograd. None if it has no backward."""
         functions = torch.autograd.Function.__subclasses__()

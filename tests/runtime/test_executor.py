@@ -133,6 +133,10 @@ def settled(model, *inputs):
     return ours, eager
 
 
+def is_native(output):
+    return "agspeed::Compiled" in output.grad_fn.name()
+
+
 def two_heads():
     def forward(net, x):
         hidden = net.body(x).tanh()
@@ -198,10 +202,36 @@ def test_a_settled_graph_takes_any_other_backward_too(backward):
     assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+def without_a_gradient(outputs, x):
+    class Withheld(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda *_: None)
+
+    (Withheld.apply(outputs[0]).sum() + x.sum()).backward()
+
+
+def with_other_data(outputs, x):
+    x.data = x.data * 2
+    outputs[0].square().sum().backward()
+
+
+@pytest.mark.parametrize("backward", [twice, batched, with_history, without_a_gradient, with_other_data])
+def test_a_graph_with_one_result_is_a_native_node_that_takes_any_backward(backward):
+    results, net = [], nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3), nn.Tanh())
+    for model in settled(net, rows := torch.randn(5, 8, requires_grad=True)):
+        model.zero_grad()
+        output = model(x := rows.detach().clone().requires_grad_())
+        assert is_native(output) == (not results)
+        backward((output, output), x)
+        results.append([x.grad, *(p.grad for p in model.parameters())])
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
 def test_a_settled_graph_notices_a_write_and_frees_its_inputs():
     ours, _ = settled(nn.Sequential(nn.Linear(8, 4), nn.Tanh()), torch.randn(5, 8))
     x = torch.randn(5, 8, requires_grad=True) * 2
-    loss = ours(x).sum()
+    loss = (output := ours(x)).sum()
+    assert is_native(output)
     loss.backward()
     assert x._use_count() == 1
     with pytest.raises(RuntimeError, match="second time"):
@@ -215,6 +245,6 @@ def test_a_settled_graph_notices_a_write_and_frees_its_inputs():
 def test_a_label_out_of_range_raises_from_a_settled_graph():
     model = Net(lambda net, x, labels: F.cross_entropy(net.head(x), labels), head=nn.Linear(8, 4))
     ours, _ = settled(model, x := torch.randn(2, 8).requires_grad_(), labels := torch.tensor([0, 3]))
-    assert "Compiled" in ours(x, labels).grad_fn.name()
+    assert is_native(ours(x, labels))
     with pytest.raises(IndexError, match="Target 7 is out of bounds"):
         ours(x, torch.tensor([0, 7]))
