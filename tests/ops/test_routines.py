@@ -12,6 +12,7 @@ import torch
 from harness import check
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from agspeed_oss import _extension
@@ -40,6 +41,13 @@ BUILDS = [
     (torch.bfloat16, "clang++", None),
 ]
 EXAMPLES = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def the_same_examples_in_any_order():
+    """Hypothesis also tries the constants in our source, of whichever modules earlier tests have imported."""
+    with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+        yield
 
 
 @pytest.fixture(scope="module", params=BUILDS, ids=lambda build: "-".join(map(str, build)))
