@@ -21,6 +21,7 @@ proof         whether code computes on parts what it computes on the whole
 rules         along which dimensions each op works independently
 shares        the weights with which parts add up
 graph         the ops of a run on fake tensors
+variables     the plain values that a forward reads from outside its module
 reach         the tensors and settings that an object holds
 rng           common and independent random numbers
 heads         where modules count their attention heads

@@ -37,6 +37,7 @@ from .schedule import Pipeline, Prepared
 from .splitter import Splitter
 from .survey import Step, Survey, hooks_on
 from .units import Assignments
+from .variables import variables_read_by
 from .weights import Loader
 
 T = TypeVar("T")
@@ -159,6 +160,9 @@ class Driver:
         cut = [""] if self.pipeline or not self.splitter else self.splitter.units
         is_cut = functools.cache(lambda name: any(is_within(name, unit) for unit in cut))
         settings = [(path, _form(x, False, is_cut(path[0]))) for path, x in settings_of(self.model).items()]
+        for is_exact in True, False:
+            modules = (module for name, module in self.model.named_modules() if is_cut(name) == is_exact)
+            settings += ((path, _form(x, False, is_exact)) for path, x in variables_read_by(modules).items())
         return *modes, autocast_state(), *forms, *settings, *sorted(self._hooked())
 
     def _hooked(self) -> set[str]:

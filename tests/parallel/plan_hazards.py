@@ -261,6 +261,21 @@ def pipeline_notices_a_new_setting(job):
         job.assert_same_step(ours, eager, hidden())
 
 
+SWITCHES = {"mixes": False}
+
+
+def mixed(x):
+    return x - x.mean() if SWITCHES["mixes"] else x.tanh()
+
+
+def all_notice_a_variable_that_changes(job):
+    is_scaled = False
+    eager = stack(partial(mlp, lambda _, x: mixed(x / x.std() if is_scaled else x)))
+    ours, x = job.copy_of(eager), hidden()
+    for SWITCHES["mixes"], is_scaled in (False, False), (True, False), (False, True):  # noqa: B007
+        job.assert_same_step(ours, eager, x)
+
+
 def pipeline_joins_what_evaluation_returns(job):
     eager, x = stack(end=lambda net, x: (x.transpose(0, 1).flatten(0, 1), (x > 0).sum(), x.mean(0))), hidden()
     with torch.no_grad():
