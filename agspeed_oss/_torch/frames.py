@@ -36,6 +36,7 @@ from . import (
     python_draws,
     recurrent_layers,
     stand_ins,
+    tensor_hooks,
 )
 from .dynamo import exit_quietly, old_objects_frozen, recompile_limit, summary
 from .node_watch import NodeWatch
@@ -91,6 +92,7 @@ _VITAL = (
     python_draws.LEFT_TO_PYTHON,
 )
 _WHILE_TRACING = (
+    tensor_hooks.REGISTERED_IN_PYTHON,
     *_VITAL,
     missing_guards.ENVIRONMENT,
     python_draws.SEEDED_IN_PYTHON,
