@@ -165,7 +165,8 @@ class Backward:
         for result in self._in_order:
             output = self._gradients.get((result.position, result.is_base)) if call.branches else None
             if call.branches and result.position in self._views and not result.is_base:
-                values[result.position] = engine.view_anew(values[result.position])
+                source = values[self._views[result.position]]
+                values[result.position] = engine.view_anew(values[result.position], source)
             tensor = result.tensor_among(values)
             parents = (values[self._results[parent].position] for parent in result.parents)
             onward = [tensor] if output is None else handles[output]

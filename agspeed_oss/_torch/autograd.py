@@ -116,10 +116,13 @@ class TracedInputs:
         positions = self.positions_of_outputs(inputs)
         return positions[len(positions) - self.metadata.num_intermediate_bases :]
 
-    def views_of_outputs(self, inputs: int) -> set[int]:
-        """The positions of the outputs that are made from the node's own, as views."""
-        outputs = enumerate(self.metadata.output_info, inputs)
-        return {n for n, info in outputs if info.output_type.name.startswith("alias_of_intermediate")}
+    def views_of_outputs(self, inputs: int) -> dict[int, int]:
+        """For each output that is made as a view, the position of its base. A hidden base has the view's."""
+        return {
+            position: inputs + info.base_idx if info.output_type.name.endswith("user_output") else position
+            for position, info in enumerate(self.metadata.output_info, inputs)
+            if info.output_type.name.startswith("alias_of_intermediate")
+        }
 
 
 def _metadata_of(function: type) -> tuple[Any, Any]:

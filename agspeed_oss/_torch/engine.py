@@ -70,9 +70,9 @@ def with_history_of(source: Tensor) -> Tensor:
     return alias
 
 
-def view_anew(view: Tensor) -> Tensor:
-    """The same view, whose history leads to the history that its base has now."""
-    return view._view_func(view._base)  # type: ignore[attr-defined]
+def view_anew(view: Tensor, source: Tensor) -> Tensor:
+    """The same view of the source, or of its base, with the history that that has now."""
+    return view._view_func(source if source._base is None else source._base)  # type: ignore[attr-defined]
 
 
 def next_sequence_number() -> int:
