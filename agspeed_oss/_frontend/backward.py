@@ -231,7 +231,8 @@ class Backward:
         """The gradients of a result's parents and inputs. None if the compiled backward can take it over."""
         result: Result = own.result
         call: _Call = own.call
-        is_watched = bool(result.parents) and engine.leads_to_a_watched_node(call.began)
+        goes_on = any(node and engine.will_run(node) for node, _ in own.next_functions[: len(result.parents)])
+        is_watched = goes_on and engine.leads_to_a_watched_node(call.began)
         if self._programs.results.share_a_nonlinear_node:
             if is_watched:
                 raise RuntimeError(_NOT_IN_PARTS)

@@ -199,6 +199,23 @@ def test_second_derivatives_of_gradients_that_vmap_has_batched():
     assert_close(*(outcome(model, use) for model in twins(chain)))
 
 
+def test_a_hook_that_a_later_pass_does_not_reach():
+    def forward(net, x):
+        first = net.a(x).tanh()
+        second = net.b(first).sin()
+        return first, second.square().sum(), net.c(second).square().sum()
+
+    def gradients(model):
+        def use(results):
+            results[0].register_hook(torch.neg)
+            results[1].backward()
+            return grad(results[2], [*model.c.parameters()])
+
+        return outcome(model, use)
+
+    assert_close(*map(gradients, twins(forward)))
+
+
 def test_a_hook_outlives_its_tensor():
     def use(results):
         results[0].register_hook(torch.neg)
