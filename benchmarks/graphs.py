@@ -18,22 +18,24 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 
-from agspeed_oss import _extension, _torch
+from agspeed_oss import _extension
 from agspeed_oss._compiler.ir.program import Program, leaves
 from agspeed_oss._compiler.lower import Layouts, SymbolTable
 from agspeed_oss._compiler.pipeline import compile_graph
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops import registry
-from agspeed_oss._support.cache import Cache
-from agspeed_oss._trace.partial_backward import without_gradients
-from agspeed_oss._trace.passes import (
+from agspeed_oss._passes.order import (
     after_partition,
     before_autograd,
     before_partition,
     decompositions,
     when_backward_runs,
 )
-from agspeed_oss._trace.saved_inputs import SavedInputs
+from agspeed_oss._passes.saved_inputs import SavedInputs
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._torch.aot.interception import keep_absent_gradients_absent
+from agspeed_oss._torch.aot.tracing import Boxed, TracedInputs, trace_with_autograd
+from agspeed_oss._trace.partial_backward import without_gradients
 from benchmarks.workload_file import Loss, Workload
 
 GPU = torch.device("cuda", 0)
@@ -84,7 +86,7 @@ class FakeStep:
         graph = _Graph(self.programs.append)
         with _replacing_as_on_a_gpu():
             before_autograd(module)
-        traced = _torch.trace_with_autograd(
+        traced = trace_with_autograd(
             module,
             inputs,
             decompositions=decompositions(),
@@ -93,7 +95,7 @@ class FakeStep:
             forward=graph.forward,
             backward=graph.backward,
         )
-        _torch.keep_absent_gradients_absent(graph.inputs)
+        keep_absent_gradients_absent(graph.inputs)
         return traced
 
 
@@ -112,7 +114,7 @@ class _Graph:
         before_partition(joint)
         return 1.0
 
-    def forward(self, module: GraphModule, visible: int | None, inputs: _torch.TracedInputs) -> _torch.Boxed:
+    def forward(self, module: GraphModule, visible: int | None, inputs: TracedInputs) -> Boxed:
         self.inputs = inputs
 
         def run(arguments: list[Any]) -> Sequence[Any]:
@@ -125,7 +127,7 @@ class _Graph:
 
         return run
 
-    def backward(self, module: GraphModule) -> _torch.Boxed:
+    def backward(self, module: GraphModule) -> Boxed:
         def run(arguments: list[Any]) -> Sequence[Any]:
             absent = [position for position, argument in enumerate(arguments) if argument is None]
             specialised = when_backward_runs(without_gradients(module, absent, is_linear=True))

@@ -19,11 +19,10 @@ from unittest import mock
 import torch
 
 import agspeed_oss
-from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import Launch
 from agspeed_oss._frontend.optimize import session_of
-from agspeed_oss._runtime.executable import Visit
-from agspeed_oss._runtime.tuner import Tuner
+from agspeed_oss._runtime.autotune.autotuner import Tuner
+from agspeed_oss._runtime.executor.executable import Visit
 from agspeed_oss._support.record import Choice
 from agspeed_oss._targets.cpu import binaries, routines
 from benchmarks import selection, workload_file
@@ -197,7 +196,7 @@ def _one_task_at_a_time(watch: _Watch) -> Iterator[None]:
     with (
         mock.patch.object(binaries, "_prelude", lambda: prelude),
         mock.patch.object(routines, "_builds", {}),
-        mock.patch.object(_torch, "parallel_for_address", lambda: ctypes.addressof(watch)),
+        mock.patch.object(binaries, "parallel_for_address", lambda: ctypes.addressof(watch)),
         mock.patch.object(torch, "get_num_threads", lambda: watch.threads),
         mock.patch.object(Tuner, "choose", choose),
     ):

@@ -1,5 +1,5 @@
 // A forward and a backward program as one node of autograd's graph, for a step so small that Python would be
-// most of it. `_runtime/autograd_node.py` says which graphs qualify.
+// most of it. `_runtime/executor/autograd_node.py` says which graphs qualify.
 
 #pragma once
 

@@ -1,4 +1,4 @@
-// What Python cannot see or change in autograd's graph. `_torch/engine.py` says what each op is for.
+// What Python cannot see or change in autograd's graph. `_torch/compat/engine.py` says what each op is for.
 
 #include <ATen/functorch/BatchedTensorImpl.h>
 // The header above does not compile after this one.

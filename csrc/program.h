@@ -1,5 +1,5 @@
 // A program as the executor holds it. Python sends it as nested tuples, whose fields are in the order of
-// the members here: see `_runtime/encoding.py`.
+// the members here: see `_runtime/executor/encoding.py`.
 
 #pragma once
 

@@ -1,5 +1,5 @@
 // A whole training step. Looking at its tensors in Python would take longer than a small step's kernels.
-// `_step/situation.py` says what the numbers mean.
+// `_step/specialization.py` says what the numbers mean.
 
 #pragma once
 

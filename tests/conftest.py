@@ -112,5 +112,6 @@ def backend(request):
 def our_routines_win(monkeypatch):
     """Wherever one is offered. Every other choice takes its default."""
     monkeypatch.setattr(
-        "agspeed_oss._runtime.tuner.winner", lambda times: "ours" if "ours" in times else next(iter(times))
+        "agspeed_oss._runtime.autotune.autotuner.winner",
+        lambda times: "ours" if "ours" in times else next(iter(times)),
     )

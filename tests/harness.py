@@ -15,7 +15,7 @@ import agspeed_oss
 from agspeed_oss._compiler.routine import OFFERS, Work
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops.loss_head import unbuilt_logits
-from agspeed_oss._runtime import tuner
+from agspeed_oss._runtime.autotune import autotuner
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.gpu import batching
 
@@ -216,7 +216,7 @@ def ours_at_any_size():
     with (
         mock.patch.multiple(routines, WORTH_TUNING_FROM=1, WORTH_OURS_FROM=1, WORTH_COMPILING_FROM=1),
         mock.patch.object(unbuilt_logits, "WORTH_JOINING_FROM", 0),
-        mock.patch.object(tuner, "winner", lambda times: [*times][-1]),
+        mock.patch.object(autotuner, "winner", lambda times: [*times][-1]),
     ):
         yield
 

@@ -12,12 +12,13 @@ from unittest import mock
 import torch
 from torch import nn
 
-from agspeed_oss import _extension, _torch
+from agspeed_oss import _extension
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._frontend.optimize import optimize
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache, default_directory
 from agspeed_oss._support.options import Options
+from agspeed_oss._torch.patches import PATCHES, torch_version
 
 from .report import report
 from .verify import verify
@@ -70,21 +71,21 @@ def _version_of(*packages: str) -> str | None:
 
 
 def _versions() -> str:
-    if _torch.torch_version() < OLDEST_TORCH:
+    if torch_version() < OLDEST_TORCH:
         raise RuntimeError(f"torch {torch.__version__} is older than any that we support")
     found = (
         f"agspeed_oss {_version_of('agspeed_oss') or 'from source'}, Python {platform.python_version()}, "
         f"torch {torch.__version__}"
     )
-    if _torch.torch_version() > NEWEST_TORCH:
+    if torch_version() > NEWEST_TORCH:
         raise _Caution(f"{found}, which is newer than any that we tested")
     return found
 
 
 def _patches() -> str:
-    if skipped := [patch for patch in _torch.PATCHES if patch.obstacle]:
+    if skipped := [patch for patch in PATCHES if patch.obstacle]:
         raise _Caution(*(f"'{p.name}' is skipped, because {p.obstacle}. So {p.loss}." for p in skipped))
-    return f"all {sum(patch.is_needed for patch in _torch.PATCHES)} fit"
+    return f"all {sum(patch.is_needed for patch in PATCHES)} fit"
 
 
 def _settings() -> str:

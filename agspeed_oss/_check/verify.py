@@ -20,9 +20,9 @@ from agspeed_oss._compiler.target import TARGETS, private_draws
 from agspeed_oss._frontend.optimize import session_of, trained_part
 from agspeed_oss._frontend.session import Session
 from agspeed_oss._runtime import Visit
-from agspeed_oss._runtime.first_run import fault_in
+from agspeed_oss._runtime.autotune.first_run import fault_in
 from agspeed_oss._support.errors import CompileError, MismatchError
-from agspeed_oss._torch.module_calls import modules_shown_to
+from agspeed_oss._torch.compat.module_calls import modules_shown_to
 
 SLACK = 4  # we may be this many times further from eager than eager is from itself with blurred weights
 ROUNDINGS = 64  # how far those are blurred in fp32 and fp64, in units of the last place

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
+from agspeed_oss._torch.dynamo.frames import Fragment
 
 TOO_SMALL = "it is too small to repay its start-up"
 KEEPS_CHANGING = "it keeps changing, and has been compiled twice"
@@ -27,7 +28,7 @@ PASSES_WITH_BACKWARD = 3
 
 def refusal(module: GraphModule) -> str | None:
     """A part of the model proper gets the benefit of the doubt, but not for an expert without tokens, say."""
-    fragment: _torch.Fragment | None = module.meta.get("fragment")
+    fragment: Fragment | None = module.meta.get("fragment")
     if fragment is None or _torch.saved_tensor_hooks_are_active():  # a checkpoint must save the same twice
         return None
     is_late = fragment.earlier_graphs >= COMPILATIONS

@@ -13,12 +13,16 @@ from typing import Any
 import torch
 
 from agspeed_oss import _torch
+from agspeed_oss._torch.compat.state import under_ddp
+from agspeed_oss._torch.dynamo.argument_checks import is_a_failed_argument_check
+from agspeed_oss._torch.dynamo.direct_calls import Shortcuts
+from agspeed_oss._torch.dynamo.utils import run_while_tracing
 
 from . import graph
+from .dynamic_shapes import padded_lengths
 from .evaluation import Evaluation
 from .routing import Route, Router, tensors_in
 from .session import Session, this_thread
-from .varying_sizes import padded_lengths
 
 
 class Owner:
@@ -53,9 +57,9 @@ class Entry:
         self._router = Router(session.options)
         self._evaluation = Evaluation(session)
         self._captured: dict[bool, Callable[..., Any]] = {}
-        self._shortcuts: _torch.Shortcuts | None = None
+        self._shortcuts: Shortcuts | None = None
         self._graphs_in_shortcuts = 0
-        self._note_while_tracing = _torch.run_while_tracing(session.bypass.note_reached)
+        self._note_while_tracing = run_while_tracing(session.bypass.note_reached)
 
     @property
     def plain(self) -> Callable[..., Any]:
@@ -89,7 +93,7 @@ class Entry:
         try:
             return self._optimized(args, kwargs)
         except RuntimeError as error:
-            if _torch.is_a_failed_argument_check(error):
+            if is_a_failed_argument_check(error):
                 raise ValueError(str(error)) from None
             raise
 
@@ -102,7 +106,7 @@ class Entry:
         session.bypass.note_reached()
         # If one autocast block holds the whole training loop, its cached casts predate the last update.
         torch.clear_autocast_cache()
-        if self._shortcuts and not (_torch.another_tracer_is_active() or _torch.under_ddp()):
+        if self._shortcuts and not (_torch.another_tracer_is_active() or under_ddp()):
             plain = self.plain
             if shortcut := self._shortcuts.find(plain, args, kwargs):
                 self._router.note_usual_call()
@@ -135,18 +139,18 @@ class Entry:
         ):
             self._router.note_faster_in_eager(model, args, kwargs)
         session.announce_if_tuned()
-        if self._graphs_in_shortcuts != len(record.graphs) and record.tuning_done and not _torch.under_ddp():
+        if self._graphs_in_shortcuts != len(record.graphs) and record.tuning_done and not under_ddp():
             # Where a graph lost its race, the router has the shorter way.
             self._graphs_in_shortcuts, has_losers = (
                 len(record.graphs),
                 any(g.eager_because for g in record.graphs),
             )
-            self._shortcuts = None if has_losers else _torch.Shortcuts(self._under_dynamo())
+            self._shortcuts = None if has_losers else Shortcuts(self._under_dynamo())
         return result
 
     def _under_dynamo(self) -> Callable[..., Any]:
         """Under DDP, Dynamo splits the graph so that all-reduces overlap backward. That needs a new trace."""
-        distributed = _torch.under_ddp()
+        distributed = under_ddp()
         if distributed not in self._captured:
             self._captured[distributed] = graph.capture(self.session)
         return self._captured[distributed]

@@ -12,22 +12,29 @@ from torch.fx import GraphModule
 
 from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.target import autocast_state
-from agspeed_oss._ops.head_starts import give_head_starts
-from agspeed_oss._runtime.race import race
-from agspeed_oss._runtime.tuner import Times, winner
+from agspeed_oss._ops.precompile import give_head_starts
+from agspeed_oss._runtime.autotune.autotuner import Times, winner
+from agspeed_oss._runtime.autotune.benchmark import race
+from agspeed_oss._step.capture import training_calls
 from agspeed_oss._support.cache import digest
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord
+from agspeed_oss._torch.aot.batching import accept_batched_gradients
+from agspeed_oss._torch.compat.signals import interruptible
+from agspeed_oss._torch.dynamo import frames
+from agspeed_oss._torch.dynamo.dynamic_floats import pass_floats_as_tensors
+from agspeed_oss._torch.dynamo.eager_graphs import as_in_eager
+from agspeed_oss._torch.dynamo.utils import is_restart, old_objects_frozen, recompile_limit, summary
 from agspeed_oss._trace.linearity import takes_zeros
 from agspeed_oss._trace.tracing import trace
 
 from . import admission, hidden_writes, overlaps
-from .backward import Backward
+from .autograd.backward import Backward
+from .autograd.rerun import RerunPolicy
+from .dynamic_shapes import STATIC_AFTER_CALLS
 from .programs import Programs
-from .rerun import RerunPolicy
 from .session import COMPILING, Session
 from .step import Step
-from .varying_sizes import STATIC_AFTER_CALLS
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +43,8 @@ MOST_NODES = 50_000  # a Llama of 126 layers has a quarter of that
 
 def capture(session: Session) -> Callable[..., Any]:
     """A `call(function, *args, **kwargs)` with no memory of earlier ones."""
-    with _torch.interruptible():
-        return _torch.capture(partial(compile_graph, session), session, MOST_NODES, session.steps)
+    with interruptible():
+        return frames.capture(partial(compile_graph, session), session, MOST_NODES, session.steps)
 
 
 def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -47,8 +54,8 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
     location = next(filter(None, map(_torch.source_line, module.graph.nodes)), None)
     record = GraphRecord(f"graph {len(session.record.graphs)}", location, session.recompile_cause)
     record.is_for_evaluation = session.is_for_evaluation
-    eager = _torch.as_in_eager(module)
-    is_a_step = _torch.training_calls.is_a_step(module.graph)
+    eager = as_in_eager(module)
+    is_a_step = training_calls.is_a_step(module.graph)
     if not is_a_step and (reason := _reason_to_stay_eager(session, module)):
         record.eager_because = reason
         session.record.graphs.append(record)
@@ -62,10 +69,10 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> C
             another = partial(_for_another_overlap, session, record.name, module)
             graph = overlaps.guarded(traced.call, inputs, traced.written_inputs, another)
     except Exception as error:
-        if _torch.is_restart(error):
+        if is_restart(error):
             raise
         log.debug("%s could not be traced", record.name, exc_info=True)
-        graph, record.eager_because = eager, _torch.summary(error)
+        graph, record.eager_because = eager, summary(error)
         session.suspect(record.name, record.eager_because)
     session.record.graphs.append(record)
     return graph
@@ -83,10 +90,10 @@ def _reason_to_stay_eager(session: Session, module: GraphModule) -> str | None:
 
 
 def _for_another_overlap(session: Session, name: str, module: GraphModule, traces: int) -> Any:
-    if traces < _torch.recompile_limit():
+    if traces < recompile_limit():
         return partial(capture(session), module)
     session.fall_back(name, "its inputs keep overlapping in new ways, and it reached the recompile limit")
-    return _torch.as_in_eager(module)
+    return as_in_eager(module)
 
 
 def _only_counts(module: GraphModule) -> bool:
@@ -104,7 +111,7 @@ class Graph:
     ) -> None:
         if (nodes := sum(1 for _ in _torch.nodes_in(module))) > MOST_NODES:
             raise CompileError(f"it has {nodes} operations, and the limit is {MOST_NODES}")
-        _torch.pass_floats_as_tensors(module)
+        pass_floats_as_tensors(module)
         self._session = session
         self._record = record
         self._eager = eager
@@ -117,7 +124,7 @@ class Graph:
         self._traced, record.gradient_rules = trace(
             module, inputs, self._programs, session.cache, session.options.memory_budget
         )
-        _torch.accept_batched_gradients(self._programs.inputs)
+        accept_batched_gradients(self._programs.inputs)
         self._reruns, compiled = RerunPolicy(record), self._traced
         if self._programs.backward_module is not None:
             compiled = Backward(module, inputs, self._programs, self._reruns).around(compiled)
@@ -129,7 +136,7 @@ class Graph:
         if self._run is None:
             if _torch.fake_mode_is_active():  # DDP's graph splitter asks for example outputs
                 return self._traced(*inputs)
-            with COMPILING, _torch.old_objects_frozen(), _torch.interruptible():
+            with COMPILING, old_objects_frozen(), interruptible():
                 self._run = self._run or self._prepare(inputs)
                 return self.call(*inputs)
         self._record.calls += 1
@@ -151,8 +158,8 @@ class Graph:
         try:
             self._programs.compile_forward()
         except Exception as error:
-            self._session.fall_back(self._record.name, _torch.summary(error), error)
-            self._record.eager_because = _torch.summary(error)
+            self._session.fall_back(self._record.name, summary(error), error)
+            self._record.eager_because = summary(error)
             return self._eager
         options = self._session.options
         if (
@@ -212,6 +219,6 @@ class Graph:
         except CompileError:  # `strict` must hear of it
             raise
         except Exception as error:  # no memory for two, say; if the input is at fault, the real run will tell
-            log.debug("%s was not raced: %s", self._record.name, _torch.summary(error))
+            log.debug("%s was not raced: %s", self._record.name, summary(error))
             return "compiled"
         return self._record.race.winner

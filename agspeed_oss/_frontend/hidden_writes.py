@@ -10,20 +10,19 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from agspeed_oss import _torch
+from agspeed_oss._torch.aot.interception import counts_a_write_to, writes_uncounted
+from agspeed_oss._torch.aot.tracing import TracedInputs
 
 
-def kept_hidden(
-    run: Callable[..., Any], module: GraphModule, traced: _torch.TracedInputs
-) -> Callable[..., Any]:
+def kept_hidden(run: Callable[..., Any], module: GraphModule, traced: TracedInputs) -> Callable[..., Any]:
     """`run`, counting only the writes that eager counts."""
-    counted = _torch.counts_a_write_to(module)
+    counted = counts_a_write_to(module)
     if not traced.are_plain or len(traced.mutated) != len(counted):
         return run
     hidden = [n for n, is_written in enumerate(traced.mutated) if is_written and not counted[n]]
 
     def run_uncounted(*inputs: Any) -> Any:
-        with _torch.writes_uncounted(tuple(inputs[n] for n in hidden)):
+        with writes_uncounted(tuple(inputs[n] for n in hidden)):
             return run(*inputs)
 
     return run_uncounted if hidden else run

@@ -11,11 +11,12 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.fx import GraphModule
 
-from agspeed_oss import _torch
+from agspeed_oss._step.capture.builder import Reach
 from agspeed_oss._support import logs
 from agspeed_oss._support.cache import digest
 from agspeed_oss._support.options import Options
 from agspeed_oss._support.record import Record
+from agspeed_oss._torch.dynamo.utils import is_compiled_by_torch
 
 from .attachment import attach, detach
 from .entry import Entry, Owner
@@ -77,7 +78,7 @@ def restore(model: Model) -> Model:
 
 
 def record_of(model: Callable[..., Any]) -> Record:
-    if model not in _sessions and _torch.is_compiled_by_torch(model):
+    if model not in _sessions and is_compiled_by_torch(model):
         return _shared_record()
     return session_of(model).record
 
@@ -127,7 +128,7 @@ def _optimized_function(plain: Callable[..., Any], session: Session) -> Callable
     model = getattr(plain, "__self__", None)
     owner = Owner(model) if isinstance(model, nn.Module) else None
     if session.options.memory_budget == 1:  # it takes the partitioner
-        session.steps.reach = _torch.Reach.EVERYTHING
+        session.steps.reach = Reach.EVERYTHING
     entry = plain if session.options.disabled else Entry(plain, session, owner)
 
     @functools.wraps(plain)

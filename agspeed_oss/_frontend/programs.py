@@ -15,14 +15,19 @@ from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.lower import Layouts, SymbolTable, require_functional
 from agspeed_oss._compiler.pipeline import compile_graph
 from agspeed_oss._compiler.target import Target, target_of
-from agspeed_oss._runtime import Executable, anomaly, replays
-from agspeed_oss._runtime.autograd_node import Rerun, Wiring, autograd_node, qualify
-from agspeed_oss._runtime.first_run import FirstRunCheck
+from agspeed_oss._passes.order import when_backward_runs
+from agspeed_oss._passes.saved_inputs import SavedInputs
+from agspeed_oss._runtime import Executable
+from agspeed_oss._runtime.autotune.first_run import FirstRunCheck
+from agspeed_oss._runtime.cuda_graphs import manager
+from agspeed_oss._runtime.executor import anomaly
+from agspeed_oss._runtime.executor.autograd_node import Rerun, Wiring, autograd_node, qualify
 from agspeed_oss._support.record import GraphRecord, ProgramRecord
+from agspeed_oss._torch.aot.tracing import TracedInputs
+from agspeed_oss._torch.compat.signals import interruptible
+from agspeed_oss._torch.dynamo.utils import old_objects_frozen, summary
 from agspeed_oss._trace.partial_backward import is_gradient, marks_in, segment_of, without_gradients
-from agspeed_oss._trace.passes import when_backward_runs
 from agspeed_oss._trace.results import Results
-from agspeed_oss._trace.saved_inputs import SavedInputs
 
 from .session import COMPILING, Session
 
@@ -51,16 +56,14 @@ class Programs:
         self._read_by_segments: dict[int, list[int]] = {}
         self._checks: dict[Executable, FirstRunCheck] = {}
         self._use_kernels = True
-        self.replays = replays.Replays(session.tuner)
+        self.replays = manager.Replays(session.tuner)
         self.backward_module: GraphModule | None = None
         self.gradient_positions: list[int] = []
         self.results, self.saved_inputs = Results(), SavedInputs()
         self._detached: list[int] = []  # among forward's outputs
         self._lenders: set[Target] = set()  # of their pool, between forward and backward
 
-    def set_forward(
-        self, module: GraphModule, visible_outputs: int | None, inputs: _torch.TracedInputs
-    ) -> Function:
+    def set_forward(self, module: GraphModule, visible_outputs: int | None, inputs: TracedInputs) -> Function:
         self.forward_module, self.visible_outputs, self.inputs = module, visible_outputs, inputs
         return self._run_forward
 
@@ -178,7 +181,7 @@ class Programs:
 
     def _compile(self, direction: str, module: GraphModule, **how: Any) -> tuple[Executable, Layouts]:
         record = ProgramRecord(direction)
-        replays.release_all()  # this may take another graph's place, and tuning needs the memory
+        manager.release_all()  # this may take another graph's place, and tuning needs the memory
         with self._session.stage(f"building the {direction} kernels of {self._record.name}"):
             built = self._build(record, module, **how)
         self._record.programs.append(record)
@@ -255,7 +258,7 @@ class Programs:
     def _backward(self, part: Part, inputs: list[Any]) -> Sequence[Any]:
         if part in self._backwards:
             return self._run(self._backwards[part], inputs)
-        with COMPILING, _torch.old_objects_frozen(), _torch.interruptible():
+        with COMPILING, old_objects_frozen(), interruptible():
             if part not in self._backwards:  # another thread may have got there first
                 self._backwards[part] = self._compile_backward(part)
             with self._session.stage(f"tuning the backward pass of {self._record.name}"):
@@ -278,5 +281,5 @@ class Programs:
             return self._compile("backward", module, saved=self._saved)[0]
         except Exception as error:
             # Forward has run, so it is too late to go back to eager's autograd.
-            self._session.fall_back(f"the backward of {self._record.name}", _torch.summary(error), error)
+            self._session.fall_back(f"the backward of {self._record.name}", summary(error), error)
             return self._compile("backward", module, saved=self._saved, use_kernels=False)[0]

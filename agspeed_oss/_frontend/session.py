@@ -12,17 +12,19 @@ from functools import cached_property, partial
 
 import torch
 
-from agspeed_oss import _torch
-from agspeed_oss._runtime import Linker, Observer, Tuner, replays
+from agspeed_oss._runtime import Linker, Observer, Tuner
+from agspeed_oss._runtime.cuda_graphs import manager
+from agspeed_oss._step.capture.builder import Reach, Transcriber
 from agspeed_oss._support import logs
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError, FallbackWarning
 from agspeed_oss._support.options import Options
 from agspeed_oss._support.record import Record
-from agspeed_oss._torch import engine, generators
+from agspeed_oss._torch.compat import engine
+from agspeed_oss._torch.dynamo import generators
 
 from .bypass import BypassWatch
-from .varying_sizes import VaryingSizes
+from .dynamic_shapes import VaryingSizes
 
 # Held while building and tuning: the IR's tables are not thread-safe, and timings need the cores.
 COMPILING = threading.RLock()
@@ -72,7 +74,7 @@ class Session:
         self.recompile_cause: str | None = None  # of the frame that is being traced
         self.is_over = False
         self.bypass = BypassWatch()
-        self.steps = _torch.Transcriber()
+        self.steps = Transcriber()
         self.steps.eager_frames.context = self.all_eager
         self.must_capture_anew = False
         self._on_tuned = on_tuned
@@ -104,7 +106,7 @@ class Session:
     def end(self) -> None:
         self.is_over = True
         self.bypass.stop()
-        replays.release_all()
+        manager.release_all()
 
     @staticmethod
     def all_eager() -> contextlib.AbstractContextManager[None]:
@@ -157,7 +159,7 @@ class Session:
     def note_graph_break(self, reason: str, place: str | None) -> None:
         self.record.graph_breaks.setdefault(place or reason, (reason, place))  # Dynamo meets one break often
 
-    def take_step_apart(self, reach: _torch.Reach, reason: str, place: str | None) -> None:
+    def take_step_apart(self, reach: Reach, reason: str, place: str | None) -> None:
         """A step's graph cannot be one program. From the next call on, it breaks where Dynamo would."""
         self.note_graph_break(f"The step is not one program, because {reason}", place)
         self.steps.reach, self.must_capture_anew = min(reach, self.steps.reach), True

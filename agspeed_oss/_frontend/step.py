@@ -16,16 +16,22 @@ from agspeed_oss._compiler.lower import SymbolTable
 from agspeed_oss._compiler.pipeline import compile_graph
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._runtime import Executable, Linker
-from agspeed_oss._runtime.first_run import FirstRunCheck
-from agspeed_oss._runtime.replays import Replays
-from agspeed_oss._step import rehearsal
+from agspeed_oss._runtime.autotune.first_run import FirstRunCheck
+from agspeed_oss._runtime.cuda_graphs.manager import Replays
+from agspeed_oss._step import dry_run
+from agspeed_oss._step.arguments import Reading
+from agspeed_oss._step.capture import training_calls
+from agspeed_oss._step.capture.builder import Reach
+from agspeed_oss._step.graph import Transcript
 from agspeed_oss._step.program import StepProgram
-from agspeed_oss._step.reading import Reading
-from agspeed_oss._step.situation import Pattern, Situation
+from agspeed_oss._step.specialization import Pattern, Situation
 from agspeed_oss._step.tracing import Traced, trace
-from agspeed_oss._step.transcript import Transcript
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord, ProgramRecord
+from agspeed_oss._torch.compat.signals import interruptible
+from agspeed_oss._torch.compat.state import step_is_watched
+from agspeed_oss._torch.dynamo.dynamic_floats import pass_floats_as_tensors
+from agspeed_oss._torch.dynamo.utils import old_objects_frozen, recompile_limit, summary
 
 from .session import COMPILING, Session
 
@@ -42,7 +48,7 @@ class _NotOneProgram(Exception):
 class Step:
     def __init__(self, session: Session, record: GraphRecord, module: GraphModule) -> None:
         _extension.load(session.cache)
-        _torch.pass_floats_as_tensors(module)
+        pass_floats_as_tensors(module)
         self._session, self._record, self._module = session, record, module
         self._programs = defaultdict[Hashable, list[StepProgram]](list)  # by their settings
         self._seen = defaultdict[Hashable, list[Pattern]](list)
@@ -57,11 +63,7 @@ class Step:
     def call(self, *inputs: Any) -> Any:
         """`NotImplemented` says that nothing has changed, and has the user's own code take the call."""
         self._record.calls += 1
-        if (
-            self._is_taken_apart
-            or _torch.step_is_watched()
-            or (self._schedule_ends and self._schedule_ends())
-        ):
+        if self._is_taken_apart or step_is_watched() or (self._schedule_ends and self._schedule_ends()):
             return NotImplemented
         try:
             reading = Reading(self._transcript, inputs)
@@ -82,14 +84,14 @@ class Step:
             if tensors := known.pattern.gather(reading.listed):
                 return known.take(reading, tensors)
         situation = Situation(reading)
-        with _torch.interruptible():
+        with interruptible():
             try:
                 if not self._is_due(reading, situation):
                     return None
                 programs.append(self._compile(reading, situation))
             except Exception as error:
                 log.debug("%s is not one program", self._record.name, exc_info=True)
-                self._take_apart(str(error) if isinstance(error, _NotOneProgram) else _torch.summary(error))
+                self._take_apart(str(error) if isinstance(error, _NotOneProgram) else summary(error))
                 return None
         return programs[-1].take(reading, situation.tensors)
 
@@ -110,9 +112,9 @@ class Step:
         session, record = self._session, self._record
         if reason := situation.obstacle():
             raise _NotOneProgram(reason)
-        if len(record.programs) >= _torch.recompile_limit():
+        if len(record.programs) >= recompile_limit():
             raise _NotOneProgram(_KEEPS_CHANGING)
-        with COMPILING, _torch.old_objects_frozen(), session.starting_up():
+        with COMPILING, old_objects_frozen(), session.starting_up():
             with session.stage(f"tracing the step in {record.name}"):
                 traced = trace(situation)
             if not (pattern := situation.pattern(traced.written)).gather(reading.listed):
@@ -153,10 +155,10 @@ class Step:
         """Whether it is to be used."""
         key = record.contents, [(t.shape, t.dtype) for t in situation.tensors], autocast_state()
         try:
-            rehearsal.tune(program, situation)
+            dry_run.tune(program, situation)
             if self._session.options.backend != "auto":
                 return True
-            race = partial(rehearsal.race, program, situation)
+            race = partial(dry_run.race, program, situation)
             self._record.race = self._session.tuner.choose(
                 self._record.name, key, program.device, ("compiled", "eager"), race
             )
@@ -166,6 +168,6 @@ class Step:
 
     def _take_apart(self, reason: str) -> None:
         self._is_taken_apart = True
-        has_derivatives = _torch.training_calls.has_derivatives(self._module.graph)
-        reach = _torch.Reach.UPDATES if has_derivatives else _torch.Reach.NOTHING
+        has_derivatives = training_calls.has_derivatives(self._module.graph)
+        reach = Reach.UPDATES if has_derivatives else Reach.NOTHING
         self._session.take_step_apart(reach, reason, self._record.location)

@@ -19,7 +19,7 @@ from agspeed_oss._frontend.optimize import optimize, restore
 from agspeed_oss._support import logs
 from agspeed_oss._support.cache import digest
 from agspeed_oss._support.options import Options
-from agspeed_oss._torch.distributed import hooks_of
+from agspeed_oss._torch.compat.distributed import hooks_of
 
 from . import heads, job, tensor
 from .blocks import blocks_of, is_within, shard_units

@@ -19,7 +19,7 @@ from torch.distributed import DeviceMesh
 from torch.distributed.tensor import Partial, Shard
 from torch.overrides import TorchFunctionMode
 
-from agspeed_oss._torch.distributed import all_to_all, map_tensors, tensors_in
+from agspeed_oss._torch.compat.distributed import all_to_all, map_tensors, tensors_in
 
 from .blocks import is_within
 from .graph import Graph, Node, values_in

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.target import autocast_state
-from agspeed_oss._torch.distributed import (
+from agspeed_oss._torch.compat.distributed import (
     call_with_hooks,
     intercept_calls,
     is_intercepted,

@@ -21,13 +21,17 @@ from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 from agspeed_oss._compiler.pipeline import Compiled, compile_graph
 from agspeed_oss._frontend.graph import MOST_NODES
 from agspeed_oss._frontend.session import Session
+from agspeed_oss._passes.order import when_backward_runs
+from agspeed_oss._passes.saved_inputs import SavedInputs
 from agspeed_oss._support.options import Options
 from agspeed_oss._support.record import Record
-from agspeed_oss._torch.distributed import without_modes
+from agspeed_oss._torch.aot.interception import keep_absent_gradients_absent
+from agspeed_oss._torch.aot.tracing import Boxed, TracedInputs
+from agspeed_oss._torch.compat.distributed import without_modes
+from agspeed_oss._torch.dynamo.dynamic_floats import pass_floats_as_tensors
+from agspeed_oss._torch.dynamo.frames import capture
 from agspeed_oss._trace.partial_backward import is_gradient, without_gradients
-from agspeed_oss._trace.passes import when_backward_runs
 from agspeed_oss._trace.results import Results
-from agspeed_oss._trace.saved_inputs import SavedInputs
 from agspeed_oss._trace.tracing import trace
 
 
@@ -36,13 +40,13 @@ def optimize_dryly(model: nn.Module, options: Options) -> None:
     _extension.load(session.cache)
 
     def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        _torch.pass_floats_as_tensors(module)
+        pass_floats_as_tensors(module)
         programs = _Programs(session)
         traced, _ = trace(module, inputs, programs, session.cache, options.memory_budget)
-        _torch.keep_absent_gradients_absent(programs.inputs)
+        keep_absent_gradients_absent(programs.inputs)
         return traced
 
-    model.forward = partial(_torch.capture(backend, session, MOST_NODES, session.steps), model.forward)
+    model.forward = partial(capture(backend, session, MOST_NODES, session.steps), model.forward)
 
 
 class _Programs:
@@ -57,15 +61,13 @@ class _Programs:
         with without_modes():  # lowering evaluates constants
             return compile_graph(module, self._symbols, self._cache, **how)
 
-    def set_forward(
-        self, module: GraphModule, visible_outputs: int | None, inputs: _torch.TracedInputs
-    ) -> _torch.Boxed:
+    def set_forward(self, module: GraphModule, visible_outputs: int | None, inputs: TracedInputs) -> Boxed:
         self.forward_module, self.visible_outputs, self.inputs = module, visible_outputs, inputs
         volatile = self.saved_inputs.volatile_in(module.graph)
         self._forward = self._compile(module, visible_outputs=visible_outputs, volatile=volatile)
         return partial(_allocate, self._forward)
 
-    def set_backward(self, module: GraphModule) -> _torch.Boxed:
+    def set_backward(self, module: GraphModule) -> Boxed:
         self.backward_module = module
         gradients = [
             n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if is_gradient(node)

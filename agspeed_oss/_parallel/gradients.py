@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh
 
-from agspeed_oss._torch.distributed import after_backward, backward_id
+from agspeed_oss._torch.compat.distributed import after_backward, backward_id
 
 from .plan import Plan
 

@@ -23,8 +23,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from agspeed_oss import _torch
-from agspeed_oss._torch import distributed as private
-from agspeed_oss._torch.distributed import DispatchMode, flatten, map_tensors, tensors_in
+from agspeed_oss._torch.compat import distributed as private
+from agspeed_oss._torch.compat.distributed import DispatchMode, flatten, map_tensors, tensors_in
+from agspeed_oss._torch.dynamo.utils import summary
 
 from . import rng
 from .reach import Path, leaves_of, member
@@ -119,7 +120,7 @@ class Graph(DispatchMode):
             try:
                 output = call()
             except Exception as error:
-                self.failure = f"the code raises {_torch.summary(error)}"
+                self.failure = f"the code raises {summary(error)}"
                 return None
             if rng.python_state() != generators:
                 self.failure = "the code draws from Python's or NumPy's generator"

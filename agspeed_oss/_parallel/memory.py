@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._support.options import Options
-from agspeed_oss._torch.distributed import DispatchMode, tensors_in
+from agspeed_oss._torch.compat.distributed import DispatchMode, tensors_in
 
 from .blocks import shard_units
 from .dry_run import optimize_dryly

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agspeed_oss._torch.distributed import flatten, lenient_fake_mode, tensors_in, unflatten
+from agspeed_oss._torch.compat.distributed import flatten, lenient_fake_mode, tensors_in, unflatten
 
 from . import rules
 from .graph import Graph, Node, Value, evaluate, nodes_computing

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DeviceMesh
 
-from agspeed_oss._torch.distributed import inherit_timeout
+from agspeed_oss._torch.compat.distributed import inherit_timeout
 
 # Outermost first, so that the ranks which share a layer are neighbours, on one host.
 DEGREES = ("pipeline", "data", "shard", "context", "tensor")

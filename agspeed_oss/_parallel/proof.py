@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from agspeed_oss._torch.distributed import flatten, without_modes
+from agspeed_oss._torch.compat.distributed import flatten, without_modes
 
 from . import rules
 from .graph import RESHAPES, Graph, Node, Value

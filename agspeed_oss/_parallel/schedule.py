@@ -20,8 +20,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from torch.distributed.tensor import DTensor
 
 from agspeed_oss._support import logs
-from agspeed_oss._torch.clipping import wrap_total_norm
-from agspeed_oss._torch.distributed import flatten, inherit_timeout, tensors_in, unflatten
+from agspeed_oss._torch.compat.clipping import wrap_total_norm
+from agspeed_oss._torch.compat.distributed import flatten, inherit_timeout, tensors_in, unflatten
 
 from . import job
 from .microbatches import Batch, Cutting, Microbatches, find_cutting, returned_leaves

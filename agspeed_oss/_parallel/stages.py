@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from agspeed_oss._compiler.target import private_draws, target_of
-from agspeed_oss._torch.distributed import map_tensors, tensors_in
+from agspeed_oss._torch.compat.distributed import map_tensors, tensors_in
 
 from .blocks import is_within, joined
 from .skeleton import own_tensors

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from agspeed_oss import _torch
-from agspeed_oss._torch import distributed as private
-from agspeed_oss._torch.distributed import DispatchMode, lenient_fake_mode, tensors_in
+from agspeed_oss._torch.compat import distributed as private
+from agspeed_oss._torch.compat.distributed import DispatchMode, lenient_fake_mode, tensors_in
+from agspeed_oss._torch.dynamo.utils import summary
 
 from . import rng
 from .graph import is_random, quietly, require_an_end, users_line
@@ -61,7 +62,7 @@ def faked(skeleton: nn.Module, device: torch.device) -> Iterator[nn.Module]:
             yield model
     except Exception as error:
         raise NotTraceable(
-            f"{type(skeleton).__name__} does not run on fake tensors: {_torch.summary(error)}"
+            f"{type(skeleton).__name__} does not run on fake tensors: {summary(error)}"
         ) from error
 
 

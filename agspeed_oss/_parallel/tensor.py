@@ -21,7 +21,7 @@ from torch.distributed import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
 from agspeed_oss import _torch
-from agspeed_oss._torch.distributed import own_parameters
+from agspeed_oss._torch.compat.distributed import own_parameters
 
 from .blocks import is_within, joined
 from .skeleton import in_place_of

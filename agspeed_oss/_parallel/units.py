@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agspeed_oss._torch.distributed import flatten, lenient_fake_mode, unflatten
+from agspeed_oss._torch.compat.distributed import flatten, lenient_fake_mode, unflatten
 
 from . import rules
 from .blocks import joined

@@ -13,8 +13,9 @@ from agspeed_oss._compiler.overwrite import last_refuser
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._runtime import Executable
 
-from .reading import Reading
-from .situation import Pattern
+from .arguments import Reading
+from .capture import training_calls
+from .specialization import Pattern
 from .tracing import Traced
 
 Run = Callable[[list[Any]], Sequence[Any]]
@@ -107,7 +108,7 @@ class StepProgram:
         for position, constant in self._constants.items():
             results.insert(position, constant)
         for position in reading.transcript.spent_outputs:
-            results[position] = _torch.training_calls.as_spent(results[position])
+            results[position] = training_calls.as_spent(results[position])
         for position, number in zip(reading.transcript.counted_outputs, reading.counted, strict=True):
             results[position] = number
         return results

@@ -15,11 +15,12 @@ from torch.overrides import TorchFunctionMode
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.target import target_of
-from agspeed_oss._torch import rollback
-from agspeed_oss._trace import passes
+from agspeed_oss._passes import order
+from agspeed_oss._torch.compat.functional import functional_graph
+from agspeed_oss._torch.dynamo import rollback
 
 from .numbers import Numbers
-from .situation import Situation
+from .specialization import Situation
 from .staging import Scalars, split_off_scalars
 
 aten = torch.ops.aten
@@ -88,13 +89,13 @@ def trace(situation: Situation) -> Traced:
         return results
 
     examples = [*situation.tensors, _torch.host_vector(situation.numbers)]
-    traced.module = _torch.functional_graph(run, examples, passes.decompositions(), conclude)
+    traced.module = functional_graph(run, examples, order.decompositions(), conclude)
     graph = traced.module.graph
     _require_repeatable(traced.module)
     draws = (n for n in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()))
     drawn = (value for node in draws for value in leaves(node.meta["val"]) if isinstance(value, Tensor))
     traced.generators = [*{tensor.device for tensor in drawn}]
-    passes.on_a_whole_step(graph)
+    order.on_a_whole_step(graph)
     if not target_of(device).is_host:
         traced.scalars = split_off_scalars(traced.module, device)
     if traced.verdict >= 0:

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from agspeed_oss import _torch
-from agspeed_oss._ops.draws import is_a_draw
+from agspeed_oss._ops.rng import is_a_draw
 
 from .partial_backward import is_gradient
 

@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from agspeed_oss import _torch
+from agspeed_oss._torch.dynamo.eager_graphs import users_backwards
 
 # Ops go by their bare names, which are the same for a function, a method and an operator.
 _SUMS = {"add", "sub", "iadd", "isub"}
@@ -31,13 +32,13 @@ def may_bend_gradients(module: GraphModule) -> bool:
 
     One that calls a custom op, a collective or a Triton kernel is taken to be a true derivative.
     """
-    bodies = _torch.users_backwards(module)
+    bodies = users_backwards(module)
     return not all(_is_linear(body, gradients) or _torch.has_opaque_ops(body) for body, gradients in bodies)
 
 
 def takes_zeros(module: GraphModule) -> bool:
     """Whether backward needs zeros for an output that got no gradient, as a custom function may."""
-    bodies = _torch.users_backwards(module)
+    bodies = users_backwards(module)
     return any(gradients > 1 or not _is_linear(body, gradients) for body, gradients in bodies)
 
 

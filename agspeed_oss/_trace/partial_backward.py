@@ -13,8 +13,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss import _torch
-from agspeed_oss._ops.draws import is_a_draw
 from agspeed_oss._ops.result_gradients import gradient_of_result
+from agspeed_oss._ops.rng import is_a_draw
 
 from .results import Result
 

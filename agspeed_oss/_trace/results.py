@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from agspeed_oss import _torch
 from agspeed_oss._ops.result_gradients import gradient_of_result
-from agspeed_oss._torch import engine
-from agspeed_oss._torch.engine import Edge
+from agspeed_oss._torch.compat import engine
+from agspeed_oss._torch.compat.engine import Edge
 
 from .linearity import may_bend_gradients
 

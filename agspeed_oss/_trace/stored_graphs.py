@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import mapped
+from agspeed_oss._torch.compat.symbols import Formula, depends_on_data
 
 _ARITHMETIC_MODULES = ("_operator", "builtins", "math", "torch")  # of the functions that work on sizes
 
@@ -36,9 +37,9 @@ class _Op:
 
 @dataclass(frozen=True)
 class _Example:
-    sizes: tuple[int | _torch.Formula, ...]
-    strides: tuple[int | _torch.Formula, ...]
-    offset: int | _torch.Formula
+    sizes: tuple[int | Formula, ...]
+    strides: tuple[int | Formula, ...]
+    offset: int | Formula
     dtype: torch.dtype
     device: torch.device
 
@@ -130,12 +131,12 @@ def _argument(value: Any) -> Any:
 def _described(example: Any) -> Any:
     if isinstance(example, int | float | None):  # flash and cuDNN attention return their lengths
         return example
-    if _torch.is_symbolic(example) and not _torch.depends_on_data(example):
-        return _torch.Formula.of(example)
+    if _torch.is_symbolic(example) and not depends_on_data(example):
+        return Formula.of(example)
     if not _torch.is_plain_example(example):
         raise NotStorable("it holds a value that is no plain tensor")
     layout = tuple(example.shape), example.stride(), example.storage_offset()
-    sizes, strides, offset = mapped(_torch.Formula.of, layout)
+    sizes, strides, offset = mapped(Formula.of, layout)
     return _Example(sizes, strides, offset, example.dtype, example.device)
 
 

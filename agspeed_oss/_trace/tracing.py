@@ -16,11 +16,23 @@ from torch.fx import Graph, GraphModule, Node
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.target import autocast_state
+from agspeed_oss._passes import order
+from agspeed_oss._passes.saved_inputs import SavedInputs
 from agspeed_oss._support.cache import Cache, code_version, digest
+from agspeed_oss._torch.aot.tracing import (
+    Boxed,
+    TracedInputs,
+    inputs_seen_by,
+    keeping_wrappers,
+    rewrap,
+    trace_with_autograd,
+    traces_repeatably,
+    tracing_settings,
+)
+from agspeed_oss._torch.compat.symbols import Assumptions, Symbols
+from agspeed_oss._torch.dynamo.utils import summary
 
-from . import passes
 from .results import Results, note_results
-from .saved_inputs import SavedInputs
 from .stored_graphs import StoredGraph
 
 log = logging.getLogger(__name__)
@@ -42,17 +54,17 @@ class _Trace:
     results: Results
     saved_inputs: SavedInputs
     gradient_rules: list[str]
-    symbols: _torch.Symbols
+    symbols: Symbols
     assumed: list[Any]  # by tracing, beyond what the key holds
     elements: list[int]  # of each input
 
-    def suits(self, inputs: Sequence[Any], assumptions: _torch.Assumptions) -> bool:
+    def suits(self, inputs: Sequence[Any], assumptions: Assumptions) -> bool:
         pairs = zip(self.elements, _elements(inputs), strict=True)
         return assumptions.hold(self.assumed) and all(
             max(pair) <= SIMILAR_WITHIN * min(pair) for pair in pairs
         )
 
-    def restore(self, programs: Programs, assumptions: _torch.Assumptions) -> Callable[..., Any]:
+    def restore(self, programs: Programs, assumptions: Assumptions) -> Callable[..., Any]:
         with self.symbols.revived() as number:
             forward, backward = (
                 self.forward.restored(number),
@@ -60,11 +72,9 @@ class _Trace:
             )
         assumptions.make(self.assumed)
         programs.results, programs.saved_inputs = self.results, self.saved_inputs
-        run_forward = programs.set_forward(
-            forward, self.visible_outputs, _torch.inputs_seen_by(self.wrappers)
-        )
+        run_forward = programs.set_forward(forward, self.visible_outputs, inputs_seen_by(self.wrappers))
         run_backward = programs.set_backward(backward) if backward else None
-        return _torch.rewrap(self.wrappers, run_forward, run_backward)
+        return rewrap(self.wrappers, run_forward, run_backward)
 
 
 class Programs(Protocol):
@@ -73,14 +83,14 @@ class Programs(Protocol):
     forward_module: GraphModule
     backward_module: GraphModule | None
     visible_outputs: int | None
-    inputs: _torch.TracedInputs
+    inputs: TracedInputs
     results: Results
     saved_inputs: SavedInputs
 
     def set_forward(
-        self, module: GraphModule, visible_outputs: int | None, inputs: _torch.TracedInputs
-    ) -> _torch.Boxed: ...
-    def set_backward(self, module: GraphModule) -> _torch.Boxed: ...
+        self, module: GraphModule, visible_outputs: int | None, inputs: TracedInputs
+    ) -> Boxed: ...
+    def set_backward(self, module: GraphModule) -> Boxed: ...
 
 
 def trace(
@@ -90,7 +100,7 @@ def trace(
 
     `module` is left as it is.
     """
-    assumptions = _torch.Assumptions()
+    assumptions = Assumptions()
     key = _key(module, inputs, memory_budget, assumptions)
     places = [digest(key, number) for number in range(TRACES_PER_KEY)] if key else []
     for stored in filter(None, map(cache.read, places)):
@@ -98,26 +108,24 @@ def trace(
             if (found := pickle.loads(stored)).suits(inputs, assumptions):
                 return found.restore(programs, assumptions), found.gradient_rules
         except Exception as error:  # torch changes its wrappers freely, and tracing again is always right
-            log.debug("a stored trace could not be used: %s", _torch.summary(error))
+            log.debug("a stored trace could not be used: %s", summary(error))
 
     module, wrappers = copy_of(module), list[Any]()
-    rules = passes.before_autograd(module)
+    rules = order.before_autograd(module)
     programs.results = note_results(module)
 
     def before_partition(joint: Graph, visible_outputs: int | None, written: list[Node]) -> float:
         programs.saved_inputs = SavedInputs.of(joint, written)
-        passes.before_partition(joint)
-        return (
-            passes.share_to_save(joint, visible_outputs, written, memory_budget) if visible_outputs else 1.0
-        )
+        order.before_partition(joint)
+        return order.share_to_save(joint, visible_outputs, written, memory_budget) if visible_outputs else 1.0
 
-    with _torch.keeping_wrappers(wrappers) if key else contextlib.nullcontext():
-        function = _torch.trace_with_autograd(
+    with keeping_wrappers(wrappers) if key else contextlib.nullcontext():
+        function = trace_with_autograd(
             module,
             inputs,
-            decompositions=passes.decompositions(),
+            decompositions=order.decompositions(),
             before_partition=before_partition,
-            after_partition=passes.after_partition,
+            after_partition=order.after_partition,
             forward=programs.set_forward,
             backward=programs.set_backward,
         )
@@ -134,12 +142,12 @@ def trace(
             )
             cache.write(next((p for p in places if not cache.read(p)), places[-1]), pickle.dumps(made))
         except Exception as error:
-            log.debug("a trace could not be stored: %s", _torch.summary(error))
+            log.debug("a trace could not be stored: %s", summary(error))
     return function, rules
 
 
 def _key(
-    module: GraphModule, inputs: Sequence[Any], memory_budget: float, assumptions: _torch.Assumptions
+    module: GraphModule, inputs: Sequence[Any], memory_budget: float, assumptions: Assumptions
 ) -> str | None:
     """None if the trace may depend on more than we can see, as it does on the user's own ops."""
     nodes, parts = list(_torch.nodes_in(module)), _torch.graphs_in(module)
@@ -153,7 +161,7 @@ def _key(
         and not module.state_dict()
         and not _torch.saved_tensor_hooks_are_active()
         and not any(_is_users_op(node.target) for node in nodes)
-        and all(map(_torch.traces_repeatably, parts))
+        and all(map(traces_repeatably, parts))
     )
     if not is_self_contained:
         return None
@@ -167,7 +175,7 @@ def _key(
         _memory_owners(inputs),
         lines,
         memory_budget,
-        _torch.tracing_settings(),
+        tracing_settings(),
         autocast_state(),
         code_version(),
     )

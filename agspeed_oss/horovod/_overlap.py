@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from agspeed_oss._frontend.optimize import _sessions as optimized
-from agspeed_oss._torch.distributed import (
+from agspeed_oss._torch.compat.distributed import (
     call_with_hooks,
     intercept_calls,
     is_intercepted,

@@ -24,10 +24,10 @@ from agspeed_oss._compiler.lower import SymbolTable
 from agspeed_oss._compiler.pipeline import compile_graph
 from agspeed_oss._compiler.routine import Work
 from agspeed_oss._compiler.target import TARGETS, BuiltKernel
+from agspeed_oss._passes.order import decompositions
 from agspeed_oss._runtime import Linker, Tuner
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.record import ProgramRecord
-from agspeed_oss._trace.passes import decompositions
 
 EXHAUSTIVE = 20  # times as many programs
 MOST_ELEMENTS = 20_000

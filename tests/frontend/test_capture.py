@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import optimize, report
 from agspeed_oss._frontend import graph
-from agspeed_oss._torch import eager_layers
+from agspeed_oss._torch.dynamo import eager_layers
 
 compiled = partial(optimize, backend="cpp", strict=True)
 

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import optimize, report
-from agspeed_oss._runtime import kept_inputs
+from agspeed_oss._frontend.autograd import kept_inputs
 
 compiled = partial(optimize, backend="cpp", strict=True)
 recomputed = partial(checkpoint, use_reentrant=False)

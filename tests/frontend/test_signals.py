@@ -13,9 +13,10 @@ from harness import kernel_names, run
 from torch import nn
 from torch.testing import assert_close
 
-from agspeed_oss import _torch, optimize, report
+from agspeed_oss import optimize, report
 from agspeed_oss._frontend import programs, step
 from agspeed_oss._frontend.optimize import session_of
+from agspeed_oss._torch.compat.signals import interruptible
 
 
 class Preempted(Exception):
@@ -110,6 +111,6 @@ def test_the_exception_ends_a_wait_inside_a_context_manager():
         yield
 
     waits = []
-    with pytest.raises(Preempted), _torch.interruptible(), contextlib.suppress(Exception), locked():
+    with pytest.raises(Preempted), interruptible(), contextlib.suppress(Exception), locked():
         pass
     assert not waits

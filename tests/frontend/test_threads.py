@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from agspeed_oss import _extension, optimize, verify
 from agspeed_oss._compiler.target import private_draws
 from agspeed_oss._frontend import graph
-from agspeed_oss._runtime.race import race
+from agspeed_oss._runtime.autotune.benchmark import race
 from agspeed_oss._support.cache import Cache
 
 compiled = partial(optimize, backend="cpp", strict=True)

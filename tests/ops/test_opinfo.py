@@ -16,7 +16,7 @@ from harness import SLACK, check, is_float, ours_at_any_size, strides
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from agspeed_oss._trace.passes import decompositions
+from agspeed_oss._passes.order import decompositions
 
 OPS = """
     abs add addcdiv addcmul all amax amin any arange bitwise_and bitwise_not bitwise_or bitwise_xor cat ceil

@@ -15,10 +15,11 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from agspeed_oss import _torch, optimize, report
+from agspeed_oss import optimize, report
 from agspeed_oss._ops.recurrent import layers
-from agspeed_oss._runtime import tuner
+from agspeed_oss._runtime.autotune import autotuner
 from agspeed_oss._support.errors import FallbackWarning
+from agspeed_oss._torch.compat.cpu_library import cpu_computes_natively
 
 OURS = {"agspeed_graph.recurrence", "agspeed_graph.recurrence_backward"}
 KINDS = {
@@ -34,10 +35,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 @pytest.fixture(autouse=True)
 def our_routine():
-    def winner(times, stock=tuner.winner):
+    def winner(times, stock=autotuner.winner):
         return "ours" if "ours" in times else stock(times)
 
-    with mock.patch.object(tuner, "winner", winner):
+    with mock.patch.object(autotuner, "winner", winner):
         yield
 
 
@@ -123,7 +124,7 @@ def test_packed_sequences(kind, is_sorted):
 def test_autocast_gives_eagers_types(kind):
     autocast = partial(torch.autocast, "cpu", torch.bfloat16)
     # Without bf16 instructions, oneDNN's LSTM raises, in eager too.
-    with torch.backends.mkldnn.flags(_torch.cpu_computes_natively(torch.bfloat16), allow_tf32=None):
+    with torch.backends.mkldnn.flags(cpu_computes_natively(torch.bfloat16), allow_tf32=None):
         assert_captured(check(KINDS[kind](7, 19), torch.randn(5, 8, 7), context=autocast))
 
 
@@ -165,7 +166,9 @@ def test_batch_sizes_that_do_not_fit_are_refused():
 
 @pytest.mark.parametrize("routine", ["ours", "aten"])
 def test_packed_steps_may_be_empty(routine, monkeypatch):
-    monkeypatch.setattr("agspeed_oss._runtime.tuner.winner", lambda times: max(times, key=routine.__eq__))
+    monkeypatch.setattr(
+        "agspeed_oss._runtime.autotune.autotuner.winner", lambda times: max(times, key=routine.__eq__)
+    )
     eager, data = nn.GRU(7, 19, bidirectional=True), torch.randn(7, 7)
     results = []
     for model in optimize(copy.deepcopy(eager), backend="cpp", strict=True), eager:

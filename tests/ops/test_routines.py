@@ -21,7 +21,7 @@ from agspeed_oss._compiler.lower.layout import DTYPES, channels_last
 from agspeed_oss._compiler.routine import Sizes
 from agspeed_oss._ops.attention import cpu as attention
 from agspeed_oss._ops.convolution import cpu as convolution
-from agspeed_oss._ops.product import cpu as product
+from agspeed_oss._ops.gemm import cpu as product
 from agspeed_oss._ops.recurrent import cpu as recurrent
 from agspeed_oss._ops.recurrent.loops import CELLS
 from agspeed_oss._ops.recurrent.op import recurrence, recurrence_backward

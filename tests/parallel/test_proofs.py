@@ -9,7 +9,7 @@ from agspeed_oss._parallel import rules
 from agspeed_oss._parallel.graph import Graph
 from agspeed_oss._parallel.proof import Cut, Partial, Proof, Unproven, Whole
 from agspeed_oss._parallel.skeleton import fake_like
-from agspeed_oss._torch.distributed import lenient_fake_mode
+from agspeed_oss._torch.compat.distributed import lenient_fake_mode
 
 W = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
 

@@ -11,8 +11,8 @@ import torch
 import agspeed_oss
 from agspeed_oss._compiler import pipeline
 from agspeed_oss._compiler.ir.listing import listing
-from agspeed_oss._runtime import link
-from agspeed_oss._trace import passes
+from agspeed_oss._passes import order
+from agspeed_oss._runtime.executor import link
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -75,7 +75,7 @@ def test_the_walkthrough_shows_each_stages_real_output(monkeypatch):
         return listing(program, titles, lambda _: None, kernels=False)
 
     spy(
-        passes,
+        order,
         "before_autograd",
         lambda m: {"captured": calls_in(m)},
         lambda _, m: {"before autograd": calls_in(m)},

@@ -12,7 +12,7 @@ def lines_matching(pattern, outside):
     return [
         f"{path.relative_to(PACKAGE)}: {line.strip()}"
         for path in PACKAGE.rglob("*.py")
-        if path.relative_to(PACKAGE).parts[0] not in outside
+        if not path.relative_to(PACKAGE).as_posix().startswith(outside)
         for line in path.read_text().splitlines()
         if re.search(pattern, line)
     ]
@@ -27,5 +27,5 @@ def test_only_targets_and_ops_ask_which_device_it_is():
 
 def test_torchs_private_modules_are_reached_from_one_place():
     private = r"\btorch\.(\w+\.)*_(C|dynamo|functorch|guards|inductor|decomp|prims\w*|subclasses)\b"
-    assert lines_matching(private, outside=("_torch",)) == []
+    assert lines_matching(private, outside=("_torch", "_step/capture")) == []
     assert lines_matching(private, outside=())

@@ -17,12 +17,13 @@ import torch.nn.functional as F
 from harness import Net, assert_as_close_as_eager, assert_trains_like_eager, block, check, kernel_names, run
 from torch import nn
 
-from agspeed_oss import _extension, _torch, optimize
+from agspeed_oss import _extension, optimize
 from agspeed_oss._frontend import graph
-from agspeed_oss._runtime import slot
+from agspeed_oss._runtime.autotune import site
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import memory, routines
+from agspeed_oss._trace import tracing
 
 compiled = partial(optimize, backend="cpp", strict=True)
 
@@ -58,10 +59,10 @@ def failing_once(owner, name, error, call):
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
     [
-        (_torch, "trace_with_autograd", 0),
+        (tracing, "trace_with_autograd", 0),
         (toolchain, "compile_library", 0),
         (toolchain, "compile_library", 1),
-        (slot, "perform", 3),
+        (site, "perform", 3),
     ],
     ids=["tracing", "first build", "second build", "tuning"],
 )
@@ -76,7 +77,7 @@ def test_ctrl_c_reaches_the_user_and_the_same_model_then_trains(owner, name, cal
 @pytest.mark.usefixtures("cache_directory")
 @pytest.mark.parametrize("call", [0, 1, 2])
 def test_no_memory_while_tuning(call):
-    with failing_once(slot, "perform", torch.OutOfMemoryError, call):
+    with failing_once(site, "perform", torch.OutOfMemoryError, call):
         assert_sound()
 
 
@@ -88,7 +89,7 @@ def in_a_process(code):
 
 @pytest.mark.usefixtures("cache_directory")
 @pytest.mark.parametrize(
-    "victim", ["slot.perform", pytest.param("toolchain.compile_library", marks=pytest.mark.slow)]
+    "victim", ["site.perform", pytest.param("toolchain.compile_library", marks=pytest.mark.slow)]
 )
 def test_the_run_after_a_kill_is_sound(victim):
     killed = in_a_process(f"{victim} = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL); assert_sound()")

@@ -11,7 +11,8 @@ from torch import nn
 
 from agspeed_oss import optimize
 from agspeed_oss._compiler.target import TARGETS, Recorder
-from agspeed_oss._runtime import Executable, audition, replays
+from agspeed_oss._runtime import Executable
+from agspeed_oss._runtime.cuda_graphs import manager, validation
 
 
 def address_of(value):
@@ -62,10 +63,10 @@ class StandIn(Recorder):
 
 @pytest.fixture
 def recorder(monkeypatch, tmp_path):
-    recorder, timed = StandIn(), audition.Audition.times
+    recorder, timed = StandIn(), validation.Audition.times
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(TARGETS["cpu"], "recorder", lambda _: recorder)
-    monkeypatch.setattr(audition.Audition, "times", lambda self: timed(self) | {audition.REPLAY: 0.0})
+    monkeypatch.setattr(validation.Audition, "times", lambda self: timed(self) | {validation.REPLAY: 0.0})
     return recorder
 
 
@@ -147,7 +148,7 @@ def test_a_replay_that_differs_spoils_no_step(recorder):
     eager = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     ours = optimize(copy.deepcopy(eager), backend="cpp", strict=True)
     recorder.tamper = lambda outputs: outputs[0].mul_(1.001)
-    with mock.patch.object(replays.log, "warning") as warning:
+    with mock.patch.object(manager.log, "warning") as warning:
         for x in torch.randn(4, 6, 8):
             torch.testing.assert_close(run(ours, [x]), run(eager, [x]))
     assert warning.call_count == recorder.replays == 1

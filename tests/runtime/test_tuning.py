@@ -10,16 +10,18 @@ import torch.nn.functional as F
 from harness import Net, block, kernel_names, run
 from torch import nn
 
-from agspeed_oss import _extension, _torch, optimize, report
+from agspeed_oss import _extension, optimize, report
 from agspeed_oss._compiler.routine import Sizes, Work
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._frontend import graph
 from agspeed_oss._frontend.programs import Programs
-from agspeed_oss._runtime import Tuner, race
-from agspeed_oss._runtime.slot import Slot
+from agspeed_oss._runtime import Tuner
+from agspeed_oss._runtime.autotune import benchmark
+from agspeed_oss._runtime.autotune.site import Slot
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import memory
+from agspeed_oss._torch.aot.tracing import trace_with_autograd
 from agspeed_oss._trace import tracing
 
 
@@ -56,7 +58,9 @@ def test_a_race_leaves_no_trace(long_seconds, monkeypatch):
 def test_a_race_keeps_backward_on_the_thread_that_holds_the_locks(monkeypatch):
     """Only a GPU's backward would leave it, so this looks at the switch."""
     switches = set()
-    monkeypatch.setattr(race, "_step", lambda *_: switches.add(torch.autograd.is_multithreading_enabled()))
+    monkeypatch.setattr(
+        benchmark, "_step", lambda *_: switches.add(torch.autograd.is_multithreading_enabled())
+    )
     run(optimize(block(), strict=True), [torch.randn(8, 37)])
     assert switches == {False} and torch.autograd.is_multithreading_enabled()
 
@@ -85,25 +89,28 @@ def test_strict_hears_of_a_failure_to_compile_inside_a_race(monkeypatch):
 )
 def test_a_long_race_frees_one_sides_memory_before_the_other_runs(bound, eager, verdict, runs, monkeypatch):
     seen = []
-    monkeypatch.setattr(race, "RACE_GIVES_UP_AT", 3)
+    monkeypatch.setattr(benchmark, "RACE_GIVES_UP_AT", 3)
     sides = (
         (lambda *_, n=name, s=seconds: seen.append(n) or s)
         for name, seconds in zip("oeb", (1, eager, bound), strict=True)
     )
     assert (
-        race._long_race(1, *sides, lambda: seen.append("-")) == (1, verdict) and "".join(seen) == f"-{runs}"
+        benchmark._long_race(1, *sides, lambda: seen.append("-")) == (1, verdict)
+        and "".join(seen) == f"-{runs}"
     )
 
 
 def test_a_race_in_turns_frees_our_memory_before_eager_runs():
     seen = []
     sides = (lambda n=name, s=seconds: seen.append(n) or s for name, seconds in (("o", 1), ("e", 2)))
-    assert race._race_in_turns(3, *sides, lambda: seen.append("-")) == (1, 2) and "".join(seen) == "oo-eee"
+    assert (
+        benchmark._race_in_turns(3, *sides, lambda: seen.append("-")) == (1, 2) and "".join(seen) == "oo-eee"
+    )
 
 
 def test_a_raced_run_gives_the_bits_of_a_warm_one_and_leaves_the_same_generator(monkeypatch):
     def won(*arguments):
-        race.race(*arguments)
+        benchmark.race(*arguments)
         return {"compiled": 1.0, "eager": 2.0}
 
     def first_step():
@@ -133,7 +140,7 @@ def test_a_stored_choice_is_dropped_when_our_code_changes(tmp_path, monkeypatch)
         )
 
     assert winner(a=2.0, b=1.0) == winner(a=1.0, b=2.0) == "b"
-    monkeypatch.setattr("agspeed_oss._runtime.tuner.code_version", lambda: "another")
+    monkeypatch.setattr("agspeed_oss._runtime.autotune.autotuner.code_version", lambda: "another")
     assert winner(a=1.0, b=2.0) == "a"
 
 
@@ -175,7 +182,7 @@ def network():
 def test_a_warm_start_traces_compiles_and_times_nothing_and_gives_the_same_bits():
     cold = run(*network())
     with (
-        mock.patch.object(_torch, "trace_with_autograd", side_effect=AssertionError),
+        mock.patch.object(tracing, "trace_with_autograd", side_effect=AssertionError),
         mock.patch.object(toolchain, "compile_library", side_effect=AssertionError),
         mock.patch.object(Slot, "_measure", side_effect=AssertionError),
     ):
@@ -199,6 +206,6 @@ def test_a_stored_trace_serves_only_the_same_graph(change):
     run(*network())
     model, inputs = network()
     change(model, inputs)
-    with mock.patch.object(_torch, "trace_with_autograd", wraps=_torch.trace_with_autograd) as traced:
+    with mock.patch.object(tracing, "trace_with_autograd", wraps=trace_with_autograd) as traced:
         run(model, inputs)
     assert traced.called

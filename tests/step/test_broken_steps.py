@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from training import Run, assert_same, labelled, network, train
 
 import agspeed_oss
-from agspeed_oss._torch import transcription
+from agspeed_oss._step.capture import builder
 
 
 def job_with(body, make_optimizer=optim.Adam):
@@ -217,7 +217,7 @@ def test_sizes_that_keep_changing(monkeypatch):
 
 
 def test_a_large_step_is_partitioned_as_a_model_is(monkeypatch):
-    monkeypatch.setattr(transcription, "LARGEST_BYTES", 500)
+    monkeypatch.setattr(builder, "LARGEST_BYTES", 500)
     assert train(job_with(usual), calls=3).programs == ["forward", "backward"]
 
 
@@ -239,7 +239,7 @@ def test_verify_checks_the_steps_kernels_and_leaves_the_run_as_it_was():
 
 def test_a_step_that_loses_its_race(monkeypatch, tmp_path):
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("agspeed_oss._step.rehearsal.race", lambda *_: {"compiled": 2.0, "eager": 1.0})
+    monkeypatch.setattr("agspeed_oss._step.dry_run.race", lambda *_: {"compiled": 2.0, "eager": 1.0})
     ours = train(job_with(usual), calls=6, backend="auto")
     assert any("eager is faster" in found["reason"] for found in ours.report["graph_breaks"])
     assert "step" not in ours.programs

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 from training import Run, assert_same, frozen, labelled, network, train_as_one_program
 
 import agspeed_oss
-from agspeed_oss._step import rehearsal
+from agspeed_oss._step import dry_run
 from agspeed_oss._step.program import StepProgram
 
 OPTIMIZERS = {
@@ -334,7 +334,7 @@ def test_a_recurrent_layer_is_one_call_whatever_the_length():
 
 
 def test_a_steady_step_is_one_native_call_once_it_has_won_its_race(monkeypatch):
-    monkeypatch.setattr(rehearsal, "race", lambda *_: {"compiled": 1.0, "eager": 2.0})
+    monkeypatch.setattr(dry_run, "race", lambda *_: {"compiled": 1.0, "eager": 2.0})
     ours = train_as_one_program(classifier, backend="auto")
     monkeypatch.setattr(StepProgram, "run", None)
     calls = ours.compiled_calls

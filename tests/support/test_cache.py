@@ -169,8 +169,8 @@ def test_a_slow_holder_is_waited_for(cache):
     "source",
     [
         "agspeed_oss/_compiler/schedule.py",
-        "agspeed_oss/_ops/product/product.cpp",
-        "agspeed_oss/_ops/product/tiles.h",
+        "agspeed_oss/_ops/gemm/product.cpp",
+        "agspeed_oss/_ops/gemm/tiles.h",
         "csrc/arena.h",
     ],
 )

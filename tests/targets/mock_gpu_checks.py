@@ -19,10 +19,12 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import agspeed_oss
-from agspeed_oss import _torch
 from agspeed_oss._compiler.target import TARGETS
-from agspeed_oss._runtime import Executable, race, replays
+from agspeed_oss._runtime import Executable
+from agspeed_oss._runtime.autotune import benchmark
+from agspeed_oss._runtime.cuda_graphs import manager
 from agspeed_oss._targets.gpu import graphs
+from agspeed_oss._torch.aot.tracing import trace_with_autograd
 from agspeed_oss._trace import tracing
 
 aten = torch.ops.aten
@@ -89,9 +91,9 @@ def launches_for_a_clock(monkeypatch, tmp_path):
         return float(counts["launches"] + counts["graph_launches"])
 
     monkeypatch.setattr(TARGETS["cuda"], "wall_time", wall_time)
-    monkeypatch.setattr(race, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(benchmark, "LEAST_SECONDS", 0)
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
-    replays.release_all()
+    manager.release_all()
 
 
 def network():
@@ -288,7 +290,7 @@ def test_graphs_count_in_the_race_against_eager(monkeypatch):
 
 def test_a_first_replay_that_differs_is_the_last():
     step(model := optimized())
-    with switched_on("flags_read_false"), mock.patch.object(replays.log, "warning") as warning:
+    with switched_on("flags_read_false"), mock.patch.object(manager.log, "warning") as warning:
         step(model)
     warning.assert_called_once()
     assert_nothing_is_left_of_a_capture(model)
@@ -340,7 +342,7 @@ def test_checks_and_tuning_need_little_memory_beyond_a_steady_steps(monkeypatch)
 @pytest.mark.parametrize("kind", ["FLASH", "CUDNN", "EFFICIENT"])
 def test_fused_attention_comes_from_the_trace_cache_and_is_replayed(kind, monkeypatch):
     monkeypatch.setattr(tracing, "WORTH_STORING_FROM", 0)
-    monkeypatch.setattr(_torch, "trace_with_autograd", traced := mock.Mock(wraps=_torch.trace_with_autograd))
+    monkeypatch.setattr(tracing, "trace_with_autograd", traced := mock.Mock(wraps=trace_with_autograd))
 
     def attend(model, during_backward=contextlib.nullcontext):
         x = torch.empty(2, 2, 64, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)

@@ -16,7 +16,7 @@ from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Call, Launch, View, leaves
 from agspeed_oss._compiler.lower import SymbolTable, lower
 from agspeed_oss._compiler.routine import offered_for
-from agspeed_oss._trace.passes import decompositions
+from agspeed_oss._passes.order import decompositions
 from benchmarks import tiny_workloads, workloads
 from benchmarks.counts import Count, count
 from benchmarks.graphs import FakeStep

@@ -26,8 +26,8 @@ from agspeed_oss._compiler.ir.program import Launch
 from agspeed_oss._compiler.lower import SymbolTable, lower
 from agspeed_oss._compiler.schedule import schedule
 from agspeed_oss._ops.loss_head import built_logits, gpu
+from agspeed_oss._passes.order import decompositions
 from agspeed_oss._targets.gpu.tiling import BUSY_PROGRAMS, Tiling
-from agspeed_oss._trace.passes import decompositions
 
 autocast = partial(torch.autocast, "cpu")
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import agspeed_oss
-from agspeed_oss._runtime.audition import Audition
+from agspeed_oss._runtime.cuda_graphs.validation import Audition
 from agspeed_oss._targets.gpu import kernel
 
 DEVICE = device_for("triton")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from harness import Net, check
 from torch import nn
 
-from agspeed_oss._ops.product.tasks import parts_of, plain_product
+from agspeed_oss._ops.gemm.tasks import parts_of, plain_product
 from agspeed_oss._targets.cpu import caches
 from benchmarks import threads
 

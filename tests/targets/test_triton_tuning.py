@@ -11,7 +11,7 @@ from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.routine import Sizes, Work
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._runtime import Tuner
-from agspeed_oss._runtime.slot import Slot
+from agspeed_oss._runtime.autotune.site import Slot
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.gpu import budget
 from agspeed_oss._targets.gpu.tiling import BUSY_PROGRAMS, Tiling

@@ -11,14 +11,15 @@ from harness import Net, check, check_calls, launches, library_calls, ours_at_an
 from torch import nn
 from torch.autograd import forward_ad
 
-from agspeed_oss import _torch, optimize, report
+from agspeed_oss import optimize, report
 from agspeed_oss._compiler.ir.index import points
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops.loss_head import built_logits, unbuilt_logits
 from agspeed_oss._ops.loss_head import cpu as loss_routine
 from agspeed_oss._ops.pooling.op import max_pool
-from agspeed_oss._runtime import tuner
-from agspeed_oss._trace.passes import decompositions
+from agspeed_oss._passes.order import decompositions
+from agspeed_oss._runtime.autotune import autotuner
+from agspeed_oss._torch.aot.tracing import stock_decompositions
 from benchmarks import tiny_workloads
 
 AUTOCAST = partial(torch.autocast, "cpu", torch.bfloat16)
@@ -76,7 +77,7 @@ def test_nearest_pixels_are_eagers_in_every_type(resize, dtype):
 
 def test_torch_has_every_decomposition_that_we_ask_for(caplog):
     assert len(decompositions.__wrapped__()) > 50 and not caplog.records
-    assert _torch.stock_decompositions(["convolution"]) == {} and "no rule for convolution" in caplog.text
+    assert stock_decompositions(["convolution"]) == {} and "no rule for convolution" in caplog.text
 
 
 @PRECISIONS
@@ -153,7 +154,7 @@ def test_a_view_that_aten_takes_gets_the_strides_that_were_traced():
         return net.conv(x[: x.shape[0] // 2]).flatten(1).sin()
 
     with mock.patch.object(
-        tuner, "winner", lambda times: [*times][-1]
+        autotuner, "winner", lambda times: [*times][-1]
     ):  # our routine, which is channels-last
         calls = [(torch.randn(size, 1, 10_000),) for size in (6, 2)]
         check_calls(Net(forward, conv=nn.Conv1d(1, 64, 10, 5)), calls, fallbacks=None)

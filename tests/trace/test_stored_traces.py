@@ -11,11 +11,12 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from agspeed_oss import _torch, optimize, report
+from agspeed_oss import optimize, report
 from agspeed_oss._frontend import graph
 from agspeed_oss._ops import registry
-from agspeed_oss._runtime.slot import Slot
+from agspeed_oss._runtime.autotune.site import Slot
 from agspeed_oss._support import toolchain
+from agspeed_oss._torch.aot.tracing import trace_with_autograd
 from agspeed_oss._trace import tracing
 
 
@@ -47,7 +48,7 @@ def graphs(model):
 @contextlib.contextmanager
 def nothing_is_redone():
     with (
-        mock.patch.object(_torch, "trace_with_autograd", side_effect=AssertionError),
+        mock.patch.object(tracing, "trace_with_autograd", side_effect=AssertionError),
         mock.patch.object(toolchain, "compile_library", side_effect=AssertionError),
         mock.patch.object(Slot, "_measure", side_effect=AssertionError),
         mock.patch.object(graph, "race", side_effect=AssertionError),
@@ -126,7 +127,7 @@ def test_what_tracing_assumed_is_checked_and_guarded(lengths, is_so, make, monke
     first, later = (compiled(make(lambda _, x: torch.sin(x))) for _ in range(2))
     for length in 5, 6:
         run(first, [torch.randn(length, 8)])
-    with mock.patch.object(_torch, "trace_with_autograd", wraps=_torch.trace_with_autograd) as traced:
+    with mock.patch.object(tracing, "trace_with_autograd", wraps=trace_with_autograd) as traced:
         for length in lengths:
             x = torch.randn(length, 8, requires_grad=True)
             assert_close(later(x), branching(x))
@@ -137,7 +138,7 @@ def test_a_trace_does_not_serve_far_larger_sizes(make):
     first, later = (compiled(make(halves)) for _ in range(2))
     for length in 12, 20:
         run(first, [torch.randn(4, length, 8)])
-    with mock.patch.object(_torch, "trace_with_autograd", wraps=_torch.trace_with_autograd) as traced:
+    with mock.patch.object(tracing, "trace_with_autograd", wraps=trace_with_autograd) as traced:
         run(later, [torch.randn(4, 400, 8)])
     assert traced.called
 

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from agspeed_oss import _torch
 from agspeed_oss._support.errors import CompileError
+from agspeed_oss._torch.compat.graphs import writes_to_an_argument
 
 from ..ir.program import (
     Buffer,
@@ -83,7 +84,7 @@ def lower(
 
 def require_functional(module: GraphModule, but_for_inputs: bool = False) -> None:
     for node in module.graph.nodes:
-        if _torch.writes_to_an_argument(node) and not (but_for_inputs and _torch.overwrites_an_input(node)):
+        if writes_to_an_argument(node) and not (but_for_inputs and _torch.overwrites_an_input(node)):
             raise CompileError(f"{node.target} writes to its argument, which we cannot reorder safely")
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import sympy
 import torch
 
-from agspeed_oss import _torch
 from agspeed_oss._support.errors import CompileError
+from agspeed_oss._torch.compat.graphs import example_size
 
 from ..ir.program import Derived, Given
 from ..ir.sizes import Size, Symbol, product
@@ -38,7 +38,7 @@ class SymbolTable:
             if not expression.is_Symbol:
                 for base in sorted(expression.free_symbols, key=str):
                     self._polynomial(base, shape_env)
-            example = _torch.example_size(expression, shape_env)
+            example = example_size(expression, shape_env)
             if example is None:
                 raise CompileError("a size depends on the contents of a tensor")
             lowest = shape_env.bound_sympy(expression).lower

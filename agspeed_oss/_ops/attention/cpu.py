@@ -19,14 +19,14 @@ from agspeed_oss._compiler.lower.layout import dense_strides
 from agspeed_oss._compiler.lower.library_calls import call as call_library
 from agspeed_oss._compiler.lower.site import Site, lowers
 from agspeed_oss._compiler.routine import Offers, Sizes, Work, offers
+from agspeed_oss._ops.gemm.matrix import MATRIX_H, TILES_H
+from agspeed_oss._ops.gemm.tasks import ROW_UNIT, STRAGGLING, parts_of, share_of
+from agspeed_oss._ops.precompile import starts_early
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes, integers
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
-from ..head_starts import starts_early
-from ..product.matrix import MATRIX_H, TILES_H
-from ..product.tasks import ROW_UNIT, STRAGGLING, parts_of, share_of
 from .op import attention, attention_backward
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default

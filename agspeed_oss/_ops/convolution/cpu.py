@@ -14,14 +14,14 @@ from agspeed_oss._compiler.ir.program import Buffer, Call, View, leaves
 from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.lower.layout import channels_last, has_strides
 from agspeed_oss._compiler.routine import Offers, Sizes, Work, offers
+from agspeed_oss._ops.gemm.cpu import SOURCE as PRODUCT
+from agspeed_oss._ops.gemm.matrix import MATRIX_H, MOST_TAPS, TILES_H
+from agspeed_oss._ops.precompile import starts_early
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
-from ..head_starts import starts_early
-from ..product.cpu import SOURCE as PRODUCT
-from ..product.matrix import MATRIX_H, MOST_TAPS, TILES_H
 from . import winograd
 from .depthwise import Depthwise, Slabs
 from .geometry import Geometry, is_depthwise

@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from agspeed_oss._ops.gemm.tasks import STRAGGLING, parts_of, share_of
 from agspeed_oss._targets.cpu.binaries import integers
 
-from ..product.tasks import STRAGGLING, parts_of, share_of
 from .geometry import FLAT, Geometry, Walk
 
 RUN = 12  # places at a time, as in depthwise.cpp

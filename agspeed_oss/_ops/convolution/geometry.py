@@ -18,9 +18,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agspeed_oss._compiler.lower.layout import channels_last
-
-from ..product.matrix import Matrix
-from ..product.tasks import Product
+from agspeed_oss._ops.gemm.matrix import Matrix
+from agspeed_oss._ops.gemm.tasks import Product
 
 Sizes = tuple[int, ...]
 

@@ -8,9 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from agspeed_oss._ops.gemm.tasks import STRAGGLING, parts_of, share_of
 from agspeed_oss._targets.cpu.binaries import integers
 
-from ..product.tasks import STRAGGLING, parts_of, share_of
 from .geometry import Geometry
 
 FEWEST_CHANNELS, SMALLEST_SIDE = 8, 4  # below these, the transforms cost more than they save

@@ -13,14 +13,22 @@ from agspeed_oss._compiler.lower.layout import dense_strides
 from agspeed_oss._compiler.lower.library_calls import call as call_library
 from agspeed_oss._compiler.lower.site import Site, lowers
 from agspeed_oss._compiler.routine import Offers, Sizes, Work, in_python, offers
+from agspeed_oss._ops.gemm import cpu as product
+from agspeed_oss._ops.gemm.matrix import Matrix
+from agspeed_oss._ops.gemm.tasks import (
+    COLUMN_UNIT,
+    MOST_COLUMNS,
+    MOST_ROWS,
+    ROW_UNIT,
+    Product,
+    parts_of,
+    share_of,
+)
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes, integers
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
-from ..product import cpu as product
-from ..product.matrix import Matrix
-from ..product.tasks import COLUMN_UNIT, MOST_COLUMNS, MOST_ROWS, ROW_UNIT, Product, parts_of, share_of
 from .op import DISORDERED, grouped_outer_product, grouped_product
 
 TASKS_PER_WORKER = 2

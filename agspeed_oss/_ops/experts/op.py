@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from agspeed_oss import _torch
 from agspeed_oss._compiler.lower.library_calls import leave_to_the_library
+from agspeed_oss._torch.dynamo.fake_impls import stand_in_for
 
 from ..registry import define, differentiate, is_narrow_on_a_cpu, replaces
 
@@ -116,7 +116,7 @@ def grouped_mm(*args: Any, **kwargs: Any) -> Tensor:
 
 
 # Torch traces its op only in 16 bits, although it runs in fp32 too. So transformers gives a tracer its own.
-_torch.stand_in_for(torch._grouped_mm, lambda _node, *args, **kwargs: _if_covered(*args, **kwargs))
+stand_in_for(torch._grouped_mm, lambda _node, *args, **kwargs: _if_covered(*args, **kwargs))
 
 
 @replaces("transformers.grouped_mm_fallback", is_narrow_on_a_cpu)

@@ -13,12 +13,12 @@ from agspeed_oss._compiler.ir.program import Call
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 from agspeed_oss._compiler.routine import Offers, Sizes, Work, filling, offers
+from agspeed_oss._ops.gemm import cpu as product
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.memory import converted, empty
 
 from ..losses import checked_labels
-from ..product import cpu as product
 from . import op
 
 FEWEST_ROWS = 256  # each chunk passes over the whole weight and its gradient, which the products must hide

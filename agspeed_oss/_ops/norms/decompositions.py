@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from agspeed_oss import _torch
+from agspeed_oss._torch.aot.tracing import expose_miopens_writes
 
 from ..registry import (
     along_channels,
@@ -29,7 +30,7 @@ decompose_as_torch_does("""
 
 def expose_hidden_writes(module: fx.GraphModule) -> None:
     if torch.version.hip or any("miopen" in str(node.target) for node in module.graph.nodes):
-        _torch.expose_miopens_writes()
+        expose_miopens_writes()
 
 
 def _affine(normed: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

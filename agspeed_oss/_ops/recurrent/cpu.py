@@ -15,13 +15,13 @@ from agspeed_oss._compiler.lower.layout import dense_strides, has_strides
 from agspeed_oss._compiler.lower.library_calls import call as call_library
 from agspeed_oss._compiler.lower.site import Site, lowers
 from agspeed_oss._compiler.routine import Offers, Sizes, Work, in_python, offers
+from agspeed_oss._ops.gemm.matrix import MATRIX_H, TILES_H
+from agspeed_oss._ops.gemm.tasks import ROW_UNIT, share_of
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes, integers
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
-from ..product.matrix import MATRIX_H, TILES_H
-from ..product.tasks import ROW_UNIT, share_of
 from .loops import CELLS, MALFORMED
 from .op import recurrence, recurrence_backward
 

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from agspeed_oss import _torch
 from agspeed_oss._support.errors import CompileError
+from agspeed_oss._torch.dynamo.recurrent_layers import capture_recurrent_op
 
 from ..registry import is_narrow_on_a_cpu, replaces
 from .loops import CELLS
@@ -203,7 +204,7 @@ def _register(cell: str) -> Callable[..., Any]:
         return results
 
     layers.__name__ = layers.__qualname__ = f"{cell}_layers"  # fx prints it by name
-    _torch.capture_recurrent_op(_OPS[cell], if_covered)
+    capture_recurrent_op(_OPS[cell], if_covered)
     return replaces(_OPS[cell])(layers)
 
 

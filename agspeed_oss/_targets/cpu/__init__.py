@@ -24,7 +24,7 @@ from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
 
-from . import draws, kernels, memory
+from . import kernels, memory, rng
 
 FEWEST_ROWS, FEWEST_CHUNKS = 4, 64  # even on one thread, since a sum in pieces is more precise
 
@@ -92,7 +92,7 @@ class Cpu(Target):
         torch.set_rng_state(state)
 
     def private_draws(self, devices: Collection[torch.device]) -> Context:
-        return draws.private_draws()  # a GPU's ops may draw here too
+        return rng.private_draws()  # a GPU's ops may draw here too
 
 
 register(Cpu())

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from agspeed_oss import _torch
 from agspeed_oss._compiler.routine import Work
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache, digest
+from agspeed_oss._torch.compat.cpu_library import parallel_for_address
 
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w")
 HEADERS = tuple(Path(__file__).with_name(name) for name in ("vector.h", "math.h", "threads.h", "kernel.h"))
@@ -75,7 +75,7 @@ def load(
 
 def _opened(library: Path) -> ctypes.CDLL:
     binary = ctypes.CDLL(str(library))
-    ctypes.c_void_p.in_dll(binary, "agspeed_parallel_for").value = _torch.parallel_for_address()
+    ctypes.c_void_p.in_dll(binary, "agspeed_parallel_for").value = parallel_for_address()
     return binary
 
 

@@ -19,13 +19,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Buffer, Call, View, leaves
 from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 from agspeed_oss._compiler.routine import Offers, Pending, Sizes, Work, by_torch, in_python
 from agspeed_oss._support.cache import Cache
+from agspeed_oss._torch.compat.cpu_library import cpu_computes_natively
+from agspeed_oss._torch.dynamo.utils import summary
 
 from . import binaries
 from .memory import converted
@@ -105,7 +106,7 @@ def compiled(
         if not isinstance(error, Exception):
             raise error
         if is_news:
-            log.warning("our %s routine is left out: %s", source.name, _torch.summary(error))
+            log.warning("our %s routine is left out: %s", source.name, summary(error))
         return None
 
     return Pending(wait)
@@ -140,7 +141,7 @@ def positions(call: Call, *tensors: View | Buffer | None) -> Sequence[int | None
 
 def must_widen(dtype: DType) -> bool:
     """Without 16-bit hardware, torch's 16-bit routines are many times slower than its fp32 ones."""
-    return dtype is not DType.F32 and not _torch.cpu_computes_natively(TORCH_DTYPES[dtype])
+    return dtype is not DType.F32 and not cpu_computes_natively(TORCH_DTYPES[dtype])
 
 
 def torchs_own(call: Call) -> Offers:

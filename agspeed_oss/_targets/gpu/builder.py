@@ -10,7 +10,6 @@ import torch
 import triton
 from triton.runtime import driver
 
-from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.values import Constant, identity
 from agspeed_oss._compiler.routine import Routine, Sizes, Work
@@ -18,6 +17,7 @@ from agspeed_oss._compiler.target import BuiltKernel
 from agspeed_oss._support import ranks, workers
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
+from agspeed_oss._torch.dynamo.utils import summary
 
 from . import budget
 from .kernel import TritonKernel
@@ -87,6 +87,6 @@ def _compiled(kernels: list[TritonKernel], devices: list[int]) -> list[dict[str,
                 log.debug("%s: dropped %s, which failed: %s", kernel.name, config, error)
                 failure = error
         if not launchers:
-            raise CompileError(f"Triton cannot build {kernel.name}: {_torch.summary(failure)}") from failure
+            raise CompileError(f"Triton cannot build {kernel.name}: {summary(failure)}") from failure
         found.append(launchers)
     return found

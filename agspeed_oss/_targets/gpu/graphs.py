@@ -1,4 +1,4 @@
-"""CUDA graphs. What to record, and when a replay is safe, is for `_runtime/replays.py` to say."""
+"""CUDA graphs. What to record, and when a replay is safe, is for `_runtime/cuda_graphs/manager.py` to say."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from agspeed_oss import _torch
 from agspeed_oss._compiler.target import Recorder
+from agspeed_oss._torch.compat.cuda_graphs import drop_blas_workspaces, stop_allocating_to
+from agspeed_oss._torch.dynamo.utils import summary
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def recorder(device: torch.device) -> Graphs | None:
         generator.graphsafe_set_state(generator.clone_state())  # a failure may leave it in capture mode
         graphs.capture_a_trifle()
     except RuntimeError as error:
-        log.debug("%s cannot capture CUDA graphs: %s", device, _torch.summary(error))
+        log.debug("%s cannot capture CUDA graphs: %s", device, summary(error))
         return None
     finally:
         generator.graphsafe_set_state(state)
@@ -86,7 +87,7 @@ class Graphs(Recorder):
                     graph.capture_end()
             except BaseException:
                 graph.reset()
-                _torch.stop_allocating_to(pool, self._device)
+                stop_allocating_to(pool, self._device)
                 raise
         return graph, results
 
@@ -94,11 +95,11 @@ class Graphs(Recorder):
 @contextlib.contextmanager
 def _own_blas_workspace() -> Iterator[None]:
     """cuBLAS keeps one for each stream, so a graph would use one that lies in another graph's pool."""
-    _torch.drop_blas_workspaces()
+    drop_blas_workspaces()
     try:
         yield
     finally:
-        _torch.drop_blas_workspaces()
+        drop_blas_workspaces()
 
 
 @contextlib.contextmanager

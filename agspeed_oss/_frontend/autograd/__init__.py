@@ -1,0 +1,1 @@
+"""Gives a compiled graph eager's behaviour in autograd."""

@@ -1,0 +1,110 @@
+"""The routines for `mm`, `addmm` and `bmm` on a CPU: BLAS, oneDNN and our own."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._compiler.ir.program import Call, View
+from agspeed_oss._compiler.ir.sizes import hint
+from agspeed_oss._compiler.lower.layout import dense_strides, has_strides
+from agspeed_oss._compiler.routine import Offers, Sizes, Work, by_torch, in_python, offers
+from agspeed_oss._ops.precompile import starts_early
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._targets.cpu import routines
+from agspeed_oss._targets.cpu.binaries import in_passes
+from agspeed_oss._targets.cpu.memory import empty
+from agspeed_oss._targets.cpu.routines import Binary, Source
+from agspeed_oss._torch.compat.cpu_library import onednn_linear
+
+from .matrix import MATRIX_H, TILES_H, Matrix
+from .tasks import Product, lies_in_lines, plain_product
+
+aten = torch.ops.aten
+
+SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("product.cpp")), (Matrix, Product))
+
+
+@starts_early(F.linear, torch.addmm, torch.matmul, operator.matmul, on="cpu")
+def _start_product(dtype: DType, cache: Cache, *_: object) -> None:
+    routines.start_early(SOURCE, dtype, cache)
+
+
+@offers(aten.mm.default, aten.bmm.default, aten.addmm.default, on="cpu")
+def _product_routines(call: Call, cache: Cache) -> Offers:
+    a, b, bias = _factors(call)
+    is_worth_ours = routines.is_worth_ours(a.dtype, routines.elements(a) * hint(b.sizes[-1]))
+    if not (is_worth_ours or routines.is_worth_tuning(call)):
+        return {}
+    if call.kwargs:
+        return routines.torchs_own(call)
+    # oneDNN's linear misreads a weight with gaps. Like ours, it takes only a vector as the bias.
+    is_vector = bias is None or (bias.sizes == b.sizes[1:] and bias.strides == (1,))
+    functions = {"blas": blas}
+    if is_vector and b.strides in ((b.sizes[1], 1), (1, b.sizes[0])) and torch.backends.mkldnn.is_available():
+        functions["onednn"] = _onednn
+    found: Offers
+    if routines.must_widen(a.dtype):
+        found = {f"{name} in fp32": routines.widened(call, _bias_first(f)) for name, f in functions.items()}
+    else:
+        found = {name: in_python(call, _bias_first(function)) for name, function in functions.items()}
+        found["blas"] = by_torch(call, call.target.overloadpacket.out)  # type: ignore[attr-defined]
+    if (
+        is_vector
+        and lies_in_lines(a.strides)
+        and lies_in_lines(b.strides)
+        and has_strides(call.results.whole, dense_strides(call.results.sizes))
+        and is_worth_ours
+    ):
+        found["ours"] = routines.compiled(SOURCE, call, cache, _prepare)
+    return found
+
+
+@offers(aten.baddbmm.default, on="cpu")
+def _only_torchs(call: Call, _cache: Cache) -> Offers:
+    return routines.torchs_own(call) if routines.is_worth_tuning(call) else {}
+
+
+def _factors(call: Call) -> tuple[View, View, View | None]:
+    return call.args[-2], call.args[-1], call.args[0] if len(call.args) == 3 else None
+
+
+def _bias_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *args: function(*args[-2:], *args[:-2])
+
+
+def _prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
+    a, b, _ = sizes(_factors(call))
+    problem = plain_product(
+        (a.sizes, a.strides), (b.sizes, b.strides), a.dtype.bits // 8, torch.get_num_threads()
+    )
+    return in_passes(
+        [binary.pass_of("product", problem, *routines.positions(call, *_factors(call), call.results))]
+    )
+
+
+# `a @ b + bias` on tensors, for routines that are written in Python
+
+
+def blas(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    out = empty((*a.shape[:-1], b.shape[-1]), a.dtype)
+    return torch.matmul(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+
+
+def _onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    return onednn_linear(a, b.t(), bias)
+
+
+def multiply(binary: Binary, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    a, b = (x if lies_in_lines(x.stride()) else x.contiguous() for x in (a, b))
+    problem = plain_product((a.shape, a.stride()), (b.shape, b.stride()), a.itemsize, torch.get_num_threads())
+    out = empty((*a.shape[:-1], b.shape[-1]), a.dtype)
+    one_pass = binary.pass_of("product", problem, 0, 1, None if bias is None else 3, 2)
+    in_passes([one_pass]).run([a, b, out] if bias is None else [a, b, out, bias.contiguous()])
+    return out

@@ -1,0 +1,1 @@
+"""The FX passes that belong to no op family. `order` lists every pass."""

@@ -1,0 +1,1 @@
+"""Benchmarks equivalent candidates, and remembers the fastest."""

@@ -1,0 +1,198 @@
+"""The race of a whole compiled graph against eager: forward and backward, on scratch copies of the inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from agspeed_oss import _torch
+from agspeed_oss._compiler.target import private_draws, target_of
+from agspeed_oss._support.record import RACE_GIVES_UP_AT
+
+from .autotuner import Times
+
+ENTRY_SECONDS = 3e-5  # Dynamo's guards, which the race does not see and which eager would not pay
+LEAST_SECONDS = 0.1  # quick graphs repeat for this long, since their times are the noisiest
+MOST_RUNS_IN_A_TURN = 20
+DECISIVE_FACTORS = (1.25, 1.1, 1.0)  # by round
+
+Run = Callable[[], float]
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def race(
+    compiled: Callable[..., Sequence[Any]],
+    eager: Callable[..., Sequence[Any]],
+    inputs: Sequence[Any],
+    mutated: Sequence[bool],
+    device: torch.device,
+    warm_ups: int = 1,
+) -> Times:
+    """Both times. Where eager is far behind, its time is only a lower bound.
+
+    Nothing of the user's changes: no input, no gradient, no generator, and no hook fires.
+    """
+    target = target_of(device)
+
+    def run(function: Callable[..., Sequence[Any]], saving: contextlib.AbstractContextManager[Any]) -> float:
+        scratch = [_scratch(value, copy) for value, copy in zip(inputs, mutated, strict=True)]
+        leaves = [leaf for leaf, _ in scratch if getattr(leaf, "requires_grad", False)]
+        try:
+            with saving, torch.set_grad_enabled(torch.is_grad_enabled()):
+                return target.wall_time(
+                    lambda: _step(function, [value for _, value in scratch], leaves), device
+                )
+        finally:
+            torch.clear_autocast_cache()
+
+    def run_ours() -> float:
+        return run(compiled, _unobserved()) + ENTRY_SECONDS
+
+    def run_eager() -> float:
+        return run(eager, _unobserved())
+
+    @functools.cache
+    def zeros(bits: int, dtype: torch.dtype) -> torch.Tensor:
+        return target.zeros_for_reading(1 << bits, dtype, device)
+
+    def lower_bound(limit: float) -> float:
+        try:
+            return run(eager, _forgetting(zeros, time.perf_counter() + limit))
+        except _OutOfTime:
+            return limit
+
+    with (
+        private_draws([device]),
+        torch.autograd.set_detect_anomaly(False),
+        # A GPU's backward would run on another thread, and wait there for the locks that this one holds.
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        for _ in range(warm_ups):
+            run_ours()  # builds and tunes its kernels
+        ours = run_ours()
+        if target.races_in_turns:
+            ours, theirs = _race_in_turns(ours, run_ours, run_eager, target.release_spare_memory)
+        elif ours > target.long_step_seconds:
+            ours, theirs = _long_race(ours, run_ours, run_eager, lower_bound, target.release_spare_memory)
+        else:
+            ours, theirs = short_race(ours, run_ours, run_eager)
+    target.release_spare_memory()
+    return {"compiled": ours, "eager": theirs}
+
+
+def short_race(ours: float, run_ours: Run, run_eager: Run) -> tuple[float, float]:
+    run_eager()
+    theirs, began = math.inf, time.perf_counter()
+    for round_number in range(1000):
+        theirs = min(theirs, run_eager())
+        decisive = DECISIVE_FACTORS[round_number] if round_number < len(DECISIVE_FACTORS) else 0
+        if time.perf_counter() - began > LEAST_SECONDS and theirs > decisive * ours:
+            break
+        ours = min(ours, run_ours())
+    return ours, theirs
+
+
+def _race_in_turns(
+    ours: float, run_ours: Run, run_eager: Run, release_spare_memory: Callable[[], None]
+) -> tuple[float, float]:
+    def best(run: Run, seconds: float) -> float:
+        return min(run() for _ in range(min(math.ceil(LEAST_SECONDS / seconds), MOST_RUNS_IN_A_TURN) + 1))
+
+    ours = best(run_ours, ours)
+    release_spare_memory()
+    run_eager()  # sets up libraries, and gets its memory
+    return ours, best(run_eager, ours)
+
+
+def _long_race(
+    ours: float,
+    run_ours: Run,
+    run_eager: Run,
+    lower_bound: Callable[[float], float],
+    release_spare_memory: Callable[[], None],
+) -> tuple[float, float]:
+    """The two sides never hold their memory at once, or the race would set the process's peak."""
+
+    def alone(run: Run) -> float:
+        release_spare_memory()
+        return min(run(), run())  # the first faults its memory in
+
+    release_spare_memory()
+    hopeless = RACE_GIVES_UP_AT * ours
+    if lower_bound(3 * hopeless) >= 3 * hopeless:  # the first run also sets up libraries
+        return ours, hopeless
+    if (theirs := lower_bound(hopeless)) > DECISIVE_FACTORS[0] * ours:
+        return ours, theirs
+    ours = min(ours, alone(run_ours))
+    if theirs > DECISIVE_FACTORS[1] * ours:
+        return ours, theirs
+    theirs = min(theirs, alone(lambda: lower_bound(hopeless)))
+    return ours, theirs if theirs > ours else alone(run_eager)
+
+
+def _scratch(value: Any, copy: bool) -> tuple[Any, Any]:
+    """A leaf cut off from the user's autograd graph, and the argument to pass."""
+    if not isinstance(value, torch.Tensor):
+        return value, value
+    leaf = value.detach().requires_grad_(value.requires_grad)
+    return leaf, leaf.clone() if copy else leaf
+
+
+def _step(function: Callable[..., Sequence[Any]], inputs: list[Any], leaves: list[torch.Tensor]) -> None:
+    roots = [output for output in function(*inputs) if getattr(output, "grad_fn", None) is not None]
+    # A scalar output is presumably the loss, and the others are then only there to be looked at.
+    roots = [root for root in roots if root.dim() == 0] or roots
+    if roots:
+        with _torch.autocast_disabled():
+            torch.autograd.grad(roots, leaves, [torch.ones_like(root) for root in roots], allow_unused=True)
+
+
+def _unobserved() -> contextlib.AbstractContextManager[Any]:
+    """Hides the user's own hooks on saved tensors."""
+    if _torch.saved_tensor_hooks_are_active():
+        return saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach)
+    return contextlib.nullcontext()
+
+
+def _forgetting(
+    zeros: Callable[[int, torch.dtype], torch.Tensor], deadline: float
+) -> contextlib.AbstractContextManager[Any]:
+    """Backward gets zeros for the activations, so a run needs little memory and can only be quicker.
+
+    The run stops at the first tensor that it saves or reloads after the deadline.
+    """
+
+    def check_time() -> None:
+        if time.perf_counter() > deadline:
+            raise _OutOfTime
+
+    def forget(tensor: torch.Tensor) -> Any:
+        check_time()
+        is_activation = (
+            tensor.grad_fn is not None and tensor.is_floating_point() and tensor.layout is torch.strided
+        )
+        return (
+            (tensor.shape, tensor.stride(), tensor.dtype)
+            if is_activation and tensor.numel()
+            else tensor.detach()
+        )
+
+    def invent(saved: Any) -> torch.Tensor:
+        check_time()
+        if isinstance(saved, torch.Tensor):
+            return saved
+        sizes, strides, dtype = saved
+        span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        return zeros(span.bit_length(), dtype).as_strided(sizes, strides)
+
+    return saved_tensors_hooks(forget, invent)

@@ -1,0 +1,1 @@
+"""Captures a program in a CUDA graph, and replays it."""

@@ -1,0 +1,1 @@
+"""Links a program, and runs it in the C++ executor."""

@@ -1,0 +1,229 @@
+"""A program as the nested tuples that `csrc/program.h` reads. Only numbers and constants go in: no code."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.program import (
+    Buffer,
+    Call,
+    Launch,
+    Program,
+    Step,
+    Variable,
+    View,
+    leaves,
+    variables_in,
+)
+from agspeed_oss._compiler.ir.sizes import Polynomial, Size, hint, symbols_of
+from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
+from agspeed_oss._compiler.memory_plan import Block, MemoryPlan
+from agspeed_oss._compiler.routine import Sizes
+from agspeed_oss._compiler.target import target_of
+from agspeed_oss._support.errors import CompileError
+from agspeed_oss._torch.compat.graphs import is_in_dispatcher
+
+aten = torch.ops.aten
+
+NONE = -1
+_NO_VIEW = (NONE, True, (), (), 0)
+# Anybody else's op may be defined anew while we hold it, so Python looks it up.
+_LASTING_NAMESPACES = ("aten", "prims", "agspeed_graph")
+_READ_STRIDES = (aten._unsafe_view.default, aten.as_strided_scatter.default)  # as views do
+
+
+class _Kind(IntEnum):
+    CONSTANT, DEFAULT, NUMBER, OPERAND, LIST, NUMBER_AS_TENSOR = range(6)
+
+
+class _NeedsPython(Exception):
+    pass
+
+
+class Encoding:
+    """`slots` numbers the ways that the steps are done in. Those left out are plain library calls."""
+
+    def __init__(self, program: Program, memory: MemoryPlan, slots: Mapping[Step, int]) -> None:
+        self._program, self._memory = program, memory
+        self._numbers: dict[Size | Block | torch.device, int] = {0: 0}  # a device stands for its arena's size
+        self._ids: dict[Hashable, int] = {}
+        self._buffers: list[Any] = []
+        self._first_plain_slot = len(set(slots.values()))
+        self.plain_ops: dict[Any, int] = {}  # the slots that follow; None is for whatever needs Python
+        self.needing_python: set[Step] = set()
+        self._read = {*variables_in(program.outputs), *(v for step in program.steps for v in step.reads)}
+        self._read.update(program.written_inputs)
+
+        inputs = tuple(self._if_read(v) for v in program.inputs if isinstance(v, Buffer))
+        constants = tuple(
+            (self._buffer(v), t) for v, t in program.constants.items() if self._if_read(v) != NONE
+        )
+        steps = tuple(self._step(step, slots.get(step)) for step in program.steps)
+        outputs = self._outputs()
+        overwritten = tuple(map(self._buffer, program.written_inputs))
+        self.tuples = (tuple(self._buffers), inputs, constants, steps, outputs, overwritten)
+        self._unknown = self._unknown_sizes(slots)
+
+    def numbers(self, sizes: Sizes) -> list[int]:
+        offsets, arenas = self._memory.lay_out(sizes)
+        known: dict[Any, int] = {**offsets, **arenas, **self._unknown}
+        return [known[number] if number in known else sizes(number) for number in self._numbers]
+
+    def _unknown_sizes(self, slots: Mapping[Step, int]) -> dict[Size, int]:
+        """No input gives them. That is fine for a tensor that only passes whole from call to call."""
+        program, relied_on = self._program, list[Any]()
+        for step in program.steps:
+            if isinstance(step, Launch):
+                relied_on += [symbol.size for symbol in step.kernel.symbols]
+            else:
+                relied_on += leaves([step.args, step.kwargs])
+            if step in slots:
+                relied_on += (size for b in (*step.reads, *step.writes) for size in (*b.sizes, *b.strides))  # type: ignore[attr-defined]
+        relied_on += program.outputs
+        views = (view for view in relied_on if isinstance(view, View) and view != view.buffer.whole)
+        relied_on += [size for view in views for size in (*view.sizes, *view.strides, view.offset)]
+        if missing := symbols_of(s for s in relied_on if isinstance(s, Polynomial)) - program.symbols.keys():
+            raise CompileError(f"no input gives the size {min(missing).name}")
+        polynomials = (number for number in self._numbers if isinstance(number, Polynomial))
+        return {size: NONE for size in polynomials if not symbols_of([size]) <= program.symbols.keys()}
+
+    def _number(self, size: Size | Block | torch.device) -> int:
+        return self._numbers.setdefault(size, len(self._numbers))
+
+    def _layout(self, tensor: Buffer | View) -> tuple[Any, Any]:
+        return tuple(map(self._number, tensor.sizes)), tuple(map(self._number, tensor.strides))
+
+    def _buffer(self, buffer: Any) -> int:
+        if buffer not in self._ids:
+            block = self._memory.places.get(buffer)
+            place = (self._arena(block.device), self._number(block)) if block else (NONE, 0)
+            if replaced := self._program.overwrites.get(buffer):
+                place = self._buffer(replaced), 0
+            is_pooled = is_for_the_pool(buffer)
+            self._add(
+                buffer, (TORCH_DTYPES[buffer.dtype], buffer.device, *self._layout(buffer), is_pooled, *place)
+            )
+        return self._ids[buffer]
+
+    def _arena(self, device: torch.device) -> int:
+        if device not in self._ids:
+            is_pooled = target_of(device).pools(self._memory.lay_out(hint)[1][device])
+            self._add(
+                device, (torch.uint8, device, (self._number(device),), (self._number(1),), is_pooled, NONE, 0)
+            )
+        return self._ids[device]
+
+    def _add(self, key: Hashable, description: Any) -> None:
+        self._ids[key] = len(self._buffers)
+        self._buffers.append(description)
+
+    def _if_read(self, variable: Variable | None) -> int:
+        return self._buffer(variable) if isinstance(variable, Buffer) and variable in self._read else NONE
+
+    def _view(self, view: View) -> tuple[Any, ...]:
+        return (
+            self._buffer(view.buffer),
+            view == view.buffer.whole,
+            *self._layout(view),
+            self._number(view.offset),
+        )
+
+    def _step(self, step: Step, slot: int | None) -> tuple[Any, ...]:
+        """A slot's results are the step's writes. A plain call's are all that its op returns."""
+        operands, arguments = tuple(map(self._view, step.operands)), self._arguments_if_any(step)
+        if slot is not None:
+            results, trusts_layouts = tuple(map(self._buffer, step.writes)), True
+        else:
+            assert isinstance(step, Call)
+            op = None if step in self.needing_python else step.target
+            slot = self.plain_ops.setdefault(op, self._first_plain_slot + len(self.plain_ops))
+            results = tuple(map(self._if_read, step.writes))
+            trusts_layouts = bool(getattr(step.target, "is_view", False)) or step.target in _READ_STRIDES
+        returns = [*leaves(step.results)] if isinstance(step, Call) else []
+        picks = tuple(position for position, result in enumerate(returns) if result is not None)
+        dying = tuple(self._buffer(v) for v in self._memory.dying[step] if isinstance(v, Buffer))
+        return slot, operands, results, arguments, picks, trusts_layouts, dying
+
+    def _arguments_if_any(self, step: Step) -> tuple[Any, ...]:
+        if isinstance(step, Call):
+            try:
+                return self._arguments(step)
+            except _NeedsPython:
+                self.needing_python.add(step)
+        return ()
+
+    def _arguments(self, call: Call) -> tuple[Any, ...]:
+        op = call.target
+        if not (
+            getattr(op, "namespace", None) in _LASTING_NAMESPACES
+            and is_in_dispatcher(op)
+            and all(isinstance(v, Buffer) for v in (*call.reads, *self._read.intersection(call.writes)))
+        ):
+            raise _NeedsPython
+        positions = {id(view): position for position, view in enumerate(call.operands)}
+        parameters = _torch.schema_of(op).arguments
+        given = dict(zip((parameter.name for parameter in parameters), call.args, strict=False)) | call.kwargs
+
+        def encoded(value: Any, kind: Any, length: int | None = None) -> tuple[int, Any, tuple[Any, ...]]:
+            kind = kind.getElementType() if isinstance(kind, torch.OptionalType) else kind
+            if isinstance(value, View):
+                if not isinstance(kind, torch.TensorType):
+                    raise _NeedsPython
+                return int(_Kind.OPERAND), positions[id(value)], ()
+            if value is not None and isinstance(kind, torch.ListType):
+                items = value if isinstance(value, list | tuple) else [value] * (length or 1)
+                return int(_Kind.LIST), None, tuple(encoded(item, kind.getElementType()) for item in items)
+            if value is not None and isinstance(kind, torch.TensorType):
+                return int(_Kind.NUMBER_AS_TENSOR), None, (encoded(value, torch.NumberType.get()),)
+            if isinstance(value, Polynomial) and kind.kind() in ("IntType", "SymIntType", "NumberType"):
+                return int(_Kind.NUMBER), self._number(value), ()
+            return int(_Kind.CONSTANT), _constant(value, kind.kind()), ()
+
+        return tuple(
+            encoded(given[p.name], p.type, p.N) if p.name in given else (int(_Kind.DEFAULT), None, ())
+            for p in parameters
+        )
+
+    def _outputs(self) -> tuple[Any, ...]:
+        encoded, seen = [], dict[View, int]()
+        for position, view in enumerate(self._program.outputs):
+            if not isinstance(view, View):
+                encoded.append((_NO_VIEW, NONE, False))
+            elif self._program.returns_gradients:
+                # Autograd keeps a gradient without copying it, unless it sees another owner.
+                encoded.append((self._view(view), seen.get(view, NONE), False))
+            else:
+                # Autograd marks outputs by identity, so `y` and `y.detach()` must be two objects.
+                encoded.append((self._view(view), NONE, view in seen))
+            if isinstance(view, View):
+                seen.setdefault(view, position)
+        return tuple(encoded)
+
+
+def _constant(value: Any, kind: str) -> Any:
+    """The value in the type that the op's schema asks for."""
+    match value, kind:
+        case None, _:
+            return None
+        case torch.dtype() | torch.layout() | torch.memory_format(), "IntType":
+            return aten.add.int(value, 0)  # torch's own number for it
+        case bool() | int(), "BoolType":
+            return bool(value)
+        case int() | float(), "FloatType":
+            return float(value)
+        case int(), "IntType" | "SymIntType":
+            return int(value)
+        case (bool() | float(), "NumberType") | (str(), "StringType") | (torch.device(), "DeviceObjType"):
+            return value
+        case int(), "NumberType" if -(2**63) <= value < 2**63:
+            return value
+    raise _NeedsPython
+
+
+def is_for_the_pool(buffer: Buffer) -> bool:
+    return target_of(buffer.device).pools(hint(buffer.whole.span) * buffer.dtype.bits // 8)

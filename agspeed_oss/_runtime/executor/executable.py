@@ -1,0 +1,225 @@
+"""A linked program. The executor runs it, and hands back the steps that need Python, or that are watched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.program import Buffer, Call, Given, Launch, Program, Step, Variable, View
+from agspeed_oss._compiler.ir.sizes import Symbol
+from agspeed_oss._compiler.memory_plan import MemoryPlan
+from agspeed_oss._compiler.routine import Sizes, Work, arguments_of, results_of, way_calling
+from agspeed_oss._compiler.target import target_of
+from agspeed_oss._runtime.autotune.site import Slot, perform
+from agspeed_oss._support.record import ProgramRecord
+
+from .encoding import NONE, Encoding, is_for_the_pool
+
+TIMED_RUNS = (2, 6)  # the first run tunes, and the second may still grow the pool
+REMEMBERED_SIZES = 256
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A step that is about to run. The observer must call `run`, and return the results that it gives."""
+
+    step: Step
+    name: str
+    tensors: Sequence[Tensor]  # its operands, and for a kernel its results too
+    sizes: Sizes
+    run: Callable[[], Sequence[Any]]
+
+
+Observer = Callable[[Visit], Any]
+
+
+class _Binding:
+    """The program at one set of sizes. Each slot is prepared for them when a run first reaches it."""
+
+    def __init__(self, native: Any, sizes: Sizes) -> None:
+        self.native, self.sizes = native, sizes
+        self.works: dict[Slot, Work] = {}
+        self.start, self.advance = native.start, native.advance
+        self.provide, self.install = native.provide, native.install
+
+
+class Executable:
+    def __init__(
+        self, program: Program, memory: MemoryPlan, slots: Mapping[Step, Slot], record: ProgramRecord
+    ) -> None:
+        executor = torch.classes.agspeed_executor
+        self.program = program
+        self._memory, self._slots, self._record = memory, slots, record
+        self._numbers = {slot: number for number, slot in enumerate(dict.fromkeys(slots.values()))}
+        encoding = Encoding(program, memory, {step: self._numbers[slot] for step, slot in slots.items()})
+        self._needing_python = encoding.needing_python
+        self._in_python = {fills: executor.Way.in_python(fills) for fills in (False, True)}
+        ways = [self._in_python[slot.is_kernel] for slot in self._numbers]
+        ways += [way_calling(op, fills=False) if op else self._in_python[False] for op in encoding.plain_ops]
+        bind = partial(_bind, program, executor.Program(encoding.tuples), encoding, ways)
+        self._bind = lru_cache(REMEMBERED_SIZES)(bind)
+
+        self._given = [given for given in program.symbols.values() if isinstance(given, Given)]
+        self._tensor_inputs = [n for n, variable in enumerate(program.inputs) if isinstance(variable, Buffer)]
+        self._other_inputs = {v: n for n, v in enumerate(program.inputs) if not isinstance(v, Buffer)}
+        self._other_constants = {v: c for v, c in program.constants.items() if not isinstance(v, Buffer)}
+        self._other_outputs = {n: o for n, o in enumerate(program.outputs) if not isinstance(o, View | None)}
+        self._pooled_calls = {
+            step
+            for step in program.steps
+            if isinstance(step, Call)
+            and any(isinstance(v, Buffer) and is_for_the_pool(v) for v in step.writes)
+        }
+        self._runs = 0
+
+    def __call__(self, inputs: list[Any], observer: Observer | None = None) -> list[Any]:
+        """It empties the list of inputs, so that each can be freed after its last use."""
+        self._runs += 1
+        if observer is None:
+            if _torch.profiler_is_active():
+                observer = self._label
+            elif self._runs in TIMED_RUNS:
+                self._record.laps, self._record.aten_laps, observer = [], [], self._time
+        return self.run(inputs, observer)
+
+    def run(self, inputs: list[Any], observer: Observer | None = None) -> list[Any]:
+        """A call that is neither counted nor timed."""
+        binding = self._bind(torch.get_num_threads(), *self.given_sizes(inputs))
+        others = self._other_constants | {variable: inputs[n] for variable, n in self._other_inputs.items()}
+        run = binding.start([inputs[n] for n in self._tensor_inputs] if self._other_inputs else inputs)
+        inputs.clear()
+        position, tensors = binding.advance(run, observer is not None)
+        if position != NONE:
+            with _torch.autocast_disabled(), torch.no_grad():  # as in the executor
+                while position != NONE:
+                    self._do(self.program.steps[position], tensors, binding, run, others, observer)
+                    del tensors
+                    position, tensors = binding.advance(run, observer is not None)
+        for position, output in self._other_outputs.items():
+            tensors[position] = others[output] if isinstance(output, Variable) else binding.sizes(output)
+        return tensors
+
+    def given_sizes(self, inputs: Sequence[Any]) -> list[int]:
+        return [_read(given, inputs) for given in self._given]
+
+    @property
+    def is_settled(self) -> bool:
+        """Nothing more will be tuned or timed."""
+        return self._runs >= max(TIMED_RUNS)
+
+    @property
+    def sizes_seen(self) -> int:
+        return self._bind.cache_info().currsize
+
+    def binding(self) -> _Binding:
+        """Of a program whose sizes are static."""
+        return self._bind(torch.get_num_threads())
+
+    def runs_without_python(self) -> bool:
+        if self.program.symbols or self._needing_python or self._other_outputs:
+            return False
+        works = self.binding().works
+        return len(works) == len(self._numbers) and all(work.way is not None for work in works.values())
+
+    def _do(
+        self,
+        step: Step,
+        tensors: list[Tensor],
+        binding: _Binding,
+        run: Any,
+        others: dict[Variable, Any],
+        observer: Observer | None,
+    ) -> None:
+        do: Callable[[], Sequence[Any]]
+        replaced: dict[int, Tensor] = {}
+        if slot := self._slots.get(step):
+            if slot not in binding.works or observer not in (None, self._label, self._time):
+                # Tuning repeats a step, and a check reads its operands afterwards.
+                results_at = enumerate(step.writes, len(step.operands))
+                replaced = {n: tensors[n] for n, result in results_at if result in self.program.overwrites}
+                tensors = [_blank(tensor) if n in replaced else tensor for n, tensor in enumerate(tensors)]
+            do = partial(self._fill_slot, slot, step, tensors, binding)
+        else:
+            assert isinstance(step, Call)
+            do = partial(_call, step, tensors, binding.sizes, others)
+        if step in self._pooled_calls:
+            do = partial(_from_the_pool, do)
+        name = step.origin.op if isinstance(step, Call) else self._slots[step].name
+        results = observer(Visit(step, name, tensors, binding.sizes, do)) if observer else do()
+        for position, tensor in replaced.items():
+            tensor.data.copy_(tensors[position])
+        if isinstance(step, Launch):
+            return
+        pairs = list(zip(step.writes, results, strict=True))
+        binding.provide(run, [result if isinstance(variable, Buffer) else None for variable, result in pairs])
+        others.update(pair for pair in pairs if not isinstance(pair[0], Buffer))
+        for variable in self._memory.dying[step]:
+            others.pop(variable, None)
+
+    def _fill_slot(
+        self, slot: Slot, step: Step, tensors: list[Tensor], binding: _Binding
+    ) -> Sequence[Tensor]:
+        work = binding.works.get(slot)
+        if work is None:
+            # Whichever thread comes first, the work must outlive its way.
+            work = binding.works.setdefault(slot, slot.prepare(step, tensors, binding.sizes))
+            needs_python = work.way is None or (work.calls_torch and step in self._needing_python)
+            binding.install(self._numbers[slot], self._in_python[work.fills] if needs_python else work.way)
+        return perform(work, step, tensors, binding.sizes)
+
+    def _label(self, visit: Visit) -> Any:
+        if visit.step not in self._slots:  # ATen labels its own
+            return visit.run()
+        with torch.profiler.record_function(f"agspeed::{visit.name}"):
+            return visit.run()
+
+    def _time(self, visit: Visit) -> Any:
+        if not visit.tensors or visit.tensors[0] is None:
+            return visit.run()
+        device = visit.tensors[0].device
+        result, seconds = target_of(device).lap(visit.run, device)
+        self._record.laps.append((visit.name, seconds))
+        if visit.step not in self._slots or self._slots[visit.step].is_left_to_aten:
+            self._record.aten_laps.append((visit.name, seconds))
+        return result
+
+
+def _from_the_pool(do: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    """What ATen allocates meanwhile comes from there, as in the executor."""
+    served = torch.ops.agspeed.pool_serves_aten.default(True)
+    try:
+        return do()
+    finally:
+        torch.ops.agspeed.pool_serves_aten.default(served)
+
+
+def _blank(like: Tensor) -> Tensor:
+    return like.new_empty_strided(like.shape, like.stride())
+
+
+def _read(given: Given, inputs: Sequence[Any]) -> int:
+    value = inputs[given.input]
+    return value if given.what == "value" else getattr(value, given.what)(given.dim)
+
+
+def _bind(
+    program: Program, native: Any, encoding: Encoding, ways: list[Any], _threads: int, *given: int
+) -> _Binding:
+    """Routines cut their work for the number of threads, so a binding holds for only one."""
+    values: dict[Symbol, int] = {}
+    inputs = iter(given)
+    for symbol, definition in program.symbols.items():
+        values[symbol] = next(inputs) if isinstance(definition, Given) else definition(values)
+    sizes = Sizes(values)
+    return _Binding(torch.classes.agspeed_executor.Binding(native, encoding.numbers(sizes), ways), sizes)
+
+
+def _call(call: Call, operands: Sequence[Tensor], sizes: Sizes, others: Mapping[Variable, Any]) -> list[Any]:
+    args, kwargs = arguments_of(call, operands, sizes, others)
+    return [value for _, value in results_of(call, call.target(*args, **kwargs))]

@@ -1,0 +1,68 @@
+"""What one call of a transcript depends on, beyond what Dynamo has guarded. It is read in every step."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .capture import optimizers
+from .graph import Transcript
+
+_AS_THEY_ARE = (bool, type(None), int)
+
+
+class Reading:
+    """A program serves the calls that have its `settings`, and whose `listed` tensors fit its pattern.
+
+    An optimizer's options are among the `numbers` unless they are zero, since torch's code asks only that.
+    """
+
+    def __init__(self, transcript: Transcript, inputs: Sequence[Any]) -> None:
+        self.transcript, self.objects = transcript, transcript.objects
+        self.fixed, self.passed, self.counted = transcript.count(*inputs)
+        self.listed: list[Any] = [*map(inputs.__getitem__, transcript.tensor_inputs)]
+        self.numbers: list[float] = [*self.passed]
+        settings: list[Any] = [self.fixed]
+        for each in self.objects:
+            if isinstance(each, Optimizer):
+                settings += self._read_optimizer(each)
+            else:
+                tensors, its_settings = optimizers.scaler_state(each)
+                self.listed += tensors
+                settings.append(its_settings)
+        self.settings: Hashable = (*settings, *map(type, self.passed), *map(type, self.listed))
+
+    def _read_optimizer(self, optimizer: Optimizer) -> list[Any]:
+        settings: list[Any] = []
+        is_stepped = id(optimizer) in self.transcript.stepped
+        for group in optimizer.param_groups:
+            self.listed += group["params"]
+            settings.append(len(self.listed))
+            if is_stepped:
+                settings.append(self._read_options(map(group.get, optimizer.defaults)))
+        if is_stepped:
+            state = optimizer.state
+            settings += optimizers.has_hooks(optimizer), id(vars(optimizer).get("step"))
+            settings += map(tuple, state.values())
+            self.listed += chain(state, *map(dict.values, state.values()))
+        return settings
+
+    def _read_options(self, options: Iterable[Any]) -> tuple[Any, ...]:
+        settings = []
+        for value in options:
+            if type(value) in _AS_THEY_ARE:
+                pass
+            elif isinstance(value, float) and value > 0:
+                self.numbers.append(value)
+                value = float
+            elif isinstance(value, tuple | list):
+                value = self._read_options(value)
+            elif isinstance(value, Tensor):
+                self.listed.append(value)
+                value = Tensor
+            settings.append(value)
+        return tuple(settings)

@@ -1,0 +1,1 @@
+"""Teaches Dynamo to capture backward, clipping and the optimizer in one graph."""

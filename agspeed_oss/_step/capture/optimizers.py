@@ -1,0 +1,163 @@
+"""torch's optimizers and its gradient scaler: which we can trace, and copies of them over other tensors."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_leaves
+
+from agspeed_oss._torch.dynamo.node_watch import break_graph
+from agspeed_oss._torch.patches import Patch
+
+# The others branch on their step count, run closures, or take sparse gradients.
+_TRACEABLE = (optim.SGD, optim.Adam, optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.NAdam)
+_WIDE, _NARROW = (torch.float32, torch.float64), (torch.float16, torch.bfloat16)
+# These options of a group choose the code that runs, or what it runs on.
+STRUCTURE = ("params", "foreach", "fused", "capturable", "differentiable")
+_ONE_TENSOR_AT_A_TIME = {"foreach": False, "fused": False, "capturable": False}
+
+
+def _breaking_at_optimizers(stock: Callable[..., None]) -> Callable[..., None]:
+    """Dynamo notes an assignment to an optimizer's attribute, and then never makes it."""
+
+    def store_attr(effects: Any, item: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(vars(item).get("value"), Optimizer) and item.value not in effects:
+            break_graph("An attribute of an optimizer is assigned")
+        stock(effects, item, *args, **kwargs)
+
+    return store_attr
+
+
+ASSIGNED_IN_PYTHON = Patch(
+    "attributes of optimizers",
+    loss="an assignment such as `optimizer.state = ...` may be lost",
+    wraps={"torch._dynamo.side_effects:SideEffects.store_attr(self, item)": _breaking_at_optimizers},
+    needs=("torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",),
+)
+
+
+def is_stock(owner: object) -> bool:
+    """Whether it does what torch's source says: no subclass overrides it, and nobody has patched it."""
+    if isinstance(owner, GradScaler):
+        methods: Any = ("scale", "unscale_", "step", "update", "_unscale_grads_", "_maybe_opt_step")
+    elif isinstance(owner, _TRACEABLE) and all(map(_is_modelled, owner.param_groups)):
+        methods = ("step", "zero_grad", "_init_group")
+    else:
+        return False
+    for name in methods:
+        own = vars(owner).get(name)
+        home = inspect.unwrap(getattr(type(owner), name, Optimizer.step)).__code__.co_filename
+        is_the_schedulers = own and getattr(own, "__globals__", None) is vars(optim.lr_scheduler)
+        if (own and not is_the_schedulers) or not home.startswith(torch.__path__[0]):
+            return False
+    return not (isinstance(owner, Optimizer) and has_hooks(owner))
+
+
+def _is_modelled(group: dict[str, Any]) -> bool:
+    """We trace the plain update. A fused one computes the same only where that does not round its steps."""
+    dtypes = _WIDE if group.get("fused") else _WIDE + _NARROW
+    return not group.get("differentiable") and all(
+        p.dtype in dtypes or not p.requires_grad for p in group["params"]
+    )
+
+
+def containers_of(owner: Optimizer | GradScaler) -> list[Any]:
+    """The Python objects that its methods read, apart from the groups themselves."""
+    if isinstance(owner, GradScaler):
+        return [owner, vars(owner)]
+    lists = [value for group in owner.param_groups for value in group.values() if isinstance(value, list)]
+    return [owner, vars(owner), owner.defaults, owner.param_groups, *lists, *state_of(owner)]
+
+
+def state_of(optimizer: Optimizer) -> list[Any]:
+    return [optimizer.state, *optimizer.state.values()]
+
+
+def tensors_of(scheduler: Any) -> list[Tensor]:
+    """Those that a step of it may write to, such as a learning rate."""
+    options = [{**group, "params": None} for group in scheduler.optimizer.param_groups]
+    return [leaf for leaf in tree_leaves((options, vars(scheduler))) if isinstance(leaf, Tensor)]
+
+
+def has_hooks(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+    )
+
+
+def scaler_state(scaler: GradScaler) -> tuple[list[Tensor], Any]:
+    """Its tensors and its settings, which are None before its first step and in the middle of one."""
+    if not scaler._enabled:
+        return [], ()
+    if scaler._per_optimizer_states or scaler._scale is None or scaler._growth_tracker is None:
+        return [], None
+    settings = scaler._growth_factor, scaler._backoff_factor, scaler._growth_interval
+    return [scaler._scale, scaler._growth_tracker], settings
+
+
+def scaler_over(scaler: GradScaler, substitute: Callable[[Any], Any], never_skips: bool) -> GradScaler:
+    twin = object.__new__(type(scaler))
+    vars(twin).update({name: substitute(value) for name, value in vars(scaler).items()})
+    if scaler._enabled:
+        twin._per_optimizer_states = copy.copy(scaler._per_optimizer_states)
+    if never_skips:
+        vars(twin)["_maybe_opt_step"] = lambda optimizer, _state: optimizer.step()
+    return twin
+
+
+def optimizer_over(
+    optimizer: Optimizer, substitute: Callable[[Any], Any], groups: list[dict[str, Any]], for_tracing: bool
+) -> Optimizer:
+    """With its state substituted. `for_tracing` picks its plainest code, which computes the same."""
+    twin = object.__new__(type(optimizer))
+    state = {
+        substitute(parameter): {name: substitute(value) for name, value in optimizer.state[parameter].items()}
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if parameter in optimizer.state
+    }
+    vars(twin).update(vars(optimizer), state=defaultdict(dict, state), param_groups=groups)
+    # Without the wrappers, which call hooks and mark the profile.
+    vars(twin)["step"] = partial(torch.no_grad()(inspect.unwrap(type(optimizer).step)), twin)
+    if for_tracing:
+        for group in groups:
+            group.update({name: off for name, off in _ONE_TENSOR_AT_A_TIME.items() if name in group})
+        vars(twin).update(_step_supports_amp_scaling=False, zero_grad=partial(_zero_grad, groups))
+    return twin
+
+
+def _zero_grad(groups: list[dict[str, Any]], set_to_none: bool = True) -> None:
+    for parameter in (parameter for group in groups for parameter in group["params"]):
+        if parameter.grad is not None:
+            parameter.grad = None if set_to_none else parameter.grad.detach_().zero_()
+
+
+def end_check(called: list[Any]) -> Callable[[], bool] | None:
+    """A function that says whether one of these calls would raise, as `OneCycleLR` does at its end."""
+    finite = Counter(each for each in called if isinstance(each, optim.lr_scheduler.OneCycleLR))
+    steps = [(weakref.proxy(schedule), count) for schedule, count in finite.items()]
+    return (lambda: any(each.last_epoch + n > each.total_steps for each, n in steps)) if steps else None
+
+
+def leaves_user_code_alone(scheduler: Any) -> bool:
+    """`LambdaLR` calls the user's function, and `SequentialLR` may hold a `LambdaLR`."""
+    held = [
+        item for value in vars(scheduler).values() for item in (value if type(value) is list else [value])
+    ]
+    return type(scheduler).__module__ == optim.lr_scheduler.__name__ and not any(
+        callable(item) or isinstance(item, optim.lr_scheduler.LRScheduler) for item in held
+    )

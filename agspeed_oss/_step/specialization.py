@@ -1,0 +1,147 @@
+"""One call of a transcript, with its tensors sorted out, so that it can be played on others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from agspeed_oss import _torch
+
+from .arguments import Reading
+from .capture import optimizers
+from .capture.training_calls import hook_tables
+
+
+class Pattern:
+    """The layouts of a situation's tensors, and which of those that are listed are one and the same."""
+
+    def __init__(self, native: Any, hookable: list[int]) -> None:
+        """A table of hooks stays when it is emptied, and only Python can look into it."""
+        self.native, self._hookable, self._gather = native, hookable, native.gather
+
+    def meets_hooks(self, listed: list[Tensor]) -> bool:
+        return any(any(hook_tables(listed[n])) for n in self._hookable)
+
+    def gather(self, listed: list[Tensor]) -> list[Tensor] | None:
+        """The distinct tensors, if they fit, have no hooks, and none that is written to overlaps another."""
+        return None if self.meets_hooks(listed) else self._gather(listed)
+
+
+class Situation:
+    """A tensor's *place* is its position among `tensors`, which are all distinct. None's is -1."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.transcript, self.objects, self.numbers = reading.transcript, reading.objects, reading.numbers
+        self._fixed, self._passed = reading.fixed, len(reading.passed)
+        self.given = reading.listed[: len(self.transcript.tensor_inputs)]
+        # By identity: a parameter is both an input and an optimizer's.
+        distinct = {id(each): each for each in reading.listed}
+        self.leaves = [each for each in distinct.values() if isinstance(each, Tensor) and each.is_leaf]
+        self.gradients = [leaf.grad for leaf in self.leaves]
+        distinct |= {id(gradient): gradient for gradient in self.gradients if gradient is not None}
+        self.tensors: list[Any] = [*distinct.values()]
+        self.places = {id(None): -1} | {identity: place for place, identity in enumerate(distinct)}
+        self._listed = reading.listed
+
+    @property
+    def is_plain(self) -> bool:
+        return all(map(_torch.is_plain_tensor, self.tensors))
+
+    def pattern(self, written: Collection[int] = ()) -> Pattern:
+        def places(tensors: Sequence[Any]) -> tuple[int, ...]:
+            return tuple(self.places[id(tensor)] for tensor in tensors)
+
+        hooks_run = self.transcript.has_derivatives  # an update alone, as under DDP, sets none off
+        encoded = places(self.leaves), tuple(written), places([*self._listed, *self.gradients]), hooks_run
+        hookable = [n for n, t in enumerate(self._listed) if hooks_run and hook_tables(t) != (None, None)]
+        return Pattern(torch.classes.agspeed_executor.Pattern(self.tensors, encoded), hookable)
+
+    def numbers_from(self, vector: Tensor, adopt: Callable[[Tensor, bool], Tensor]) -> list[Tensor]:
+        """`adopt` hears whether the number is known to be positive."""
+        return [
+            adopt(vector[n].long() if isinstance(number, int) else vector[n], n >= self._passed)
+            for n, number in enumerate(self.numbers)
+        ]
+
+    def obstacle(self) -> str | None:
+        """Why no program can serve it."""
+        if [tensor.is_leaf for tensor in self.given] != self.transcript.are_leaves:
+            return "an input has come to have a history"
+        if any(gradient is not None and gradient.requires_grad for gradient in self.gradients):
+            return "a gradient has a history"
+        if not all(map(optimizers.is_stock, self.objects)):
+            return "the optimizer has hooks, was patched, or has settings that we do not model"
+        if any(
+            not isinstance(each, Optimizer) and optimizers.scaler_state(each)[1] is None
+            for each in self.objects
+        ):
+            return "the gradient scaler's step began elsewhere"
+        return None
+
+    def play(
+        self, tensors: Sequence[Tensor], numbers: Sequence[Any], for_tracing: bool
+    ) -> tuple[list[Any], list[Tensor | None]]:
+        """The transcript's results, and the leaves' gradients, with these in the place of the user's."""
+
+        def substitute(value: Any) -> Any:
+            return (
+                tensors[self.places[id(value)]] if value is not None and id(value) in self.places else value
+            )
+
+        for original, tensor in zip(self.tensors, tensors, strict=True):
+            tensor.requires_grad_(original.requires_grad)
+        leaves = [*map(substitute, self.leaves)]
+        for leaf, gradient in zip(leaves, self.gradients, strict=True):
+            leaf.grad = substitute(gradient)
+        twins = self._twins(substitute, iter(numbers[self._passed :]).__next__, for_tracing)
+        before = _python_state(twins.values())
+        results = self.transcript.play(
+            [*map(substitute, self.given)],
+            self._fixed,
+            numbers[: self._passed],
+            lambda each: twins[id(each)],
+            for_tracing,
+        )
+        if before != _python_state(twins.values()):
+            raise NotImplementedError("the optimizer or the scaler keeps changing what it holds")
+        if any(
+            tensor.requires_grad != original.requires_grad or not tensor.is_leaf
+            for original, tensor in zip(self.tensors, tensors, strict=True)
+        ):
+            raise NotImplementedError("it changes whether a tensor that outlives it requires a gradient")
+        return results, [leaf.grad for leaf in leaves]
+
+    def _twins(
+        self, substitute: Callable[[Any], Any], next_number: Callable[[], Any], for_tracing: bool
+    ) -> dict[int, Any]:
+        def option(value: Any) -> Any:
+            if isinstance(value, tuple | list):
+                return tuple(map(option, value))
+            return next_number() if isinstance(value, float) and value > 0 else substitute(value)
+
+        def twin(each: Any) -> Any:
+            if not isinstance(each, Optimizer):
+                return optimizers.scaler_over(each, substitute, never_skips=for_tracing)
+            names = each.defaults if id(each) in self.transcript.stepped else ()
+            groups = [
+                group
+                | {"params": [*map(substitute, group["params"])], **{n: option(group.get(n)) for n in names}}
+                for group in each.param_groups
+            ]
+            return optimizers.optimizer_over(each, substitute, groups, for_tracing)
+
+        return {id(each): twin(each) for each in self.objects}
+
+
+def _python_state(objects: Any) -> list[Any]:
+    """A program can write to tensors, and cannot put new ones here."""
+    return [
+        [id(value) for entries in each.state.values() for value in entries.values()]
+        if isinstance(each, Optimizer)
+        else optimizers.scaler_state(each)[1]
+        for each in objects
+    ]

@@ -1,0 +1,1 @@
+"""Runs AOTAutograd, with our patches to it."""

@@ -1,0 +1,151 @@
+"""How we set up AOTAutograd, and what becomes of a graph where a setting is gone."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from agspeed_oss._torch.dynamo import memoization
+from agspeed_oss._torch.patches import Patch
+
+_CONFIG = "torch._functorch.config"
+_INNER = "torch._functorch._aot_autograd"
+
+_BOTH_GRAPHS = Patch(
+    "forward and backward graphs",
+    loss="every model runs eagerly",
+    settings={
+        f"{_CONFIG}:cse": False,  # our joint pass does that, and knows which of our ops draw numbers
+        f"{_CONFIG}:force_non_lazy_backward_lowering": True,  # we defer the real work ourselves
+        "torch._inductor.config:fallback_random": True,  # or a draw that nothing uses counts as dead code
+    },
+)
+_AUTOCAST = Patch(
+    "autocast",
+    loss="a model under autocast runs eagerly, since its backward would be traced under autocast too",
+    settings={f"{_CONFIG}:backward_pass_autocast": "off"},
+)
+_DONATED_BUFFERS = Patch(
+    "donated buffers",
+    loss="`retain_graph=True` may raise an error",
+    settings={f"{_CONFIG}:donated_buffer": False},
+)
+_SAVED_CASTS = Patch(
+    "saved casts",
+    loss="under autocast, backward may cast every weight again",
+    settings={f"{_CONFIG}:treat_parameters_as_free_to_save": False},
+)
+_REPLAYED_DRAWS = Patch(
+    "replayed draws",
+    loss="a graph with a checkpoint runs eagerly",
+    settings={f"{_CONFIG}:graphsafe_rng_functionalization": False},  # so a GPU replays draws as a CPU does
+)
+# A gradient is copied into its output's strides, where the windows of `unfold` overwrite each other.
+_OVERLAPS = Patch(
+    "overlapping outputs",
+    loss="a graph that returns overlapping windows, as `unfold` does, runs eagerly",
+    settings={f"{_CONFIG}:guess_tangent_strides_as_outputs": False},
+)
+
+
+def _without_views(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Inputs that overlap become one base, on which torch would replay the views taken of an input.
+
+    Without a list of views, it goes by the strides and the offset of our result.
+    """
+
+    def describe(m: Any, synthetic_base_info: Any, *args: Any, **kwargs: Any) -> Any:
+        metadata, rest = stock(m, synthetic_base_info, *args, **kwargs)
+        for position, output in enumerate(m.output_info):
+            if output.output_type.name == "alias_of_input" and not isinstance(
+                synthetic_base_info[output.base_idx], int
+            ):
+                metadata.output_info[position] = replace(
+                    metadata.output_info[position], view_meta_sequence=None
+                )
+        return metadata, rest
+
+    return describe
+
+
+_SHARED_BASES = Patch(
+    "overlapping inputs",
+    loss="a graph whose inputs share memory runs eagerly",
+    wraps={
+        f"{_INNER}.runtime_wrappers:create_synthetic_base_metadata(m, synthetic_base_info)": _without_views
+    },
+)
+MEMORY_BUDGET = Patch(
+    "memory budget",
+    loss="`memory_budget` saves no memory",
+    settings={f"{_CONFIG}:activation_memory_budget": lambda share: share},
+)
+
+
+@contextlib.contextmanager
+def applied_for(module: GraphModule) -> Iterator[None]:
+    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    overlaps = any(isinstance(t, torch.Tensor) and _may_overlap(t) for t in results)
+    has_checkpoint = any("checkpoint" in str(node.target) for node in module.graph.nodes)
+    given = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    storages = [
+        t.untyped_storage() for t in given if isinstance(t, torch.Tensor) and t.layout is torch.strided
+    ]
+    with (
+        _SHARED_BASES.applied(required=len(set(storages)) < len(storages)),
+        _BOTH_GRAPHS.applied(required=True),
+        _AUTOCAST.applied(required=torch._C._is_any_autocast_enabled()),
+        _DONATED_BUFFERS.applied(),
+        memoization.UNPRINTED.applied(),
+        _SAVED_CASTS.applied(),
+        _REPLAYED_DRAWS.applied(required=has_checkpoint),
+        _OVERLAPS.applied(required=True) if overlaps else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def _may_overlap(tensor: torch.Tensor) -> bool:
+    is_static = tensor.layout is torch.strided and not tensor._has_symbolic_sizes_strides
+    return is_static and torch._debug_has_internal_overlap(tensor) != 0
+
+
+def _keeping(_save: Any, kept: list[Any]) -> Callable[..., None]:
+    def keep(key: str, entry: Any, *_: Any, **__: Any) -> None:
+        entry = copy.copy(entry)
+        entry.aot_joint_graph_str = entry.aot_forward_graph_str = entry.aot_backward_graph_str = None
+        entry.guards_expr = None  # see `Assumptions`
+        kept.append(entry)
+
+    return keep
+
+
+def _returning(result: Any) -> Callable[..., Any]:
+    return lambda _stock, _kept: lambda *_, **__: result
+
+
+WRAPPERS = Patch(
+    "stored traces",
+    loss="each run derives the backward pass anew, so it starts later",
+    wraps={
+        f"{_INNER}.autograd_cache:AOTAutogradCache.save(key, entry)": _keeping,
+        f"{_INNER}.autograd_cache:AOTAutogradCache._lookup": _returning(None),
+        f"{_INNER}.autograd_cache:autograd_cache_key": _returning(("", [])),
+        f"{_INNER}.graph_compile:serialize_graph_module": _returning(None),
+    },
+    settings={
+        f"{_CONFIG}:force_autograd_cache": True,
+        f"{_CONFIG}:enable_autograd_cache": True,
+        f"{_CONFIG}:enable_remote_autograd_cache": False,
+    },
+    needs=(
+        f"{_INNER}.aot_autograd_result:GenericAOTAutogradResult.wrap_post_compile(self, args, aot_config)",
+        f"{_INNER}.autograd_cache:check_node_safe(node)",
+        f"{_INNER}.autograd_cache:BypassAOTAutogradCache",
+    ),
+)

@@ -1,0 +1,132 @@
+"""FX graphs and their symbolic sizes."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+
+
+def source_line(node: Node) -> str | None:
+    """The innermost line outside torch that the node came from."""
+    if "source_line" in node.meta:  # restored from the cache
+        return node.meta["source_line"]
+    ours = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
+    return next(
+        (f"{file}:{line}" for file, line in reversed(frames_of(node)) if not file.startswith(ours)), None
+    )
+
+
+def frames_of(node: Node) -> list[tuple[str, int]]:
+    """The files and lines that it came from, outermost first."""
+    return [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+
+
+def has_opaque_ops(module: GraphModule) -> bool:
+    """Custom ops, collectives and higher-order ops, which may do more than their schemas say."""
+    ops = (node.target for node in nodes_in(module) if not replays_draws(node.target))
+    return not {getattr(op, "namespace", "aten") for op in ops} <= {"aten", "prims", "agspeed_graph"}
+
+
+def replays_draws(op: Any) -> bool:
+    """In a checkpoint, these wrap a random op: one saves the generator's state, and one restores it."""
+    from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+
+    return op is run_and_save_rng_state or op is run_with_rng_state
+
+
+def example_size(expression: Any, shape_env: Any) -> int | None:
+    """The value at tracing time, or None if it depends on data."""
+    known = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
+    value = expression.xreplace(known)
+    return None if getattr(value, "free_symbols", None) else int(value)
+
+
+def example_size_of(size: int | torch.SymInt) -> int:
+    return size if isinstance(size, int) else example_size(size.node.expr, size.node.shape_env) or 0
+
+
+def example_bytes(node: Node) -> int:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor):
+        return 0
+    return math.prod(map(example_size_of, value.shape)) * value.itemsize
+
+
+def memory_owner(node: Node) -> Node:
+    """The node whose memory this one is a view of, or itself."""
+    source = node.all_input_nodes[0] if node.all_input_nodes else node
+    maker = source if node.target is operator.getitem else node
+    is_view = getattr(maker.target, "is_view", False) or maker.target is torch.ops.aten._unsafe_view.default
+    return memory_owner(source) if is_view else node
+
+
+def is_in_backward(node: Node) -> bool:
+    """For a node of a joint graph, whether eager runs it in backward."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def needed_for(outputs: Iterable[object], graph: torch.fx.Graph) -> set[Node]:
+    needed = {output for output in outputs if isinstance(output, Node)}
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return needed
+
+
+def module_of(root: Any, graph: torch.fx.Graph) -> GraphModule:
+    """A graph module that generates its Python only if it is called."""
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    return _LazyGraphModule(root, graph)
+
+
+def writes_to_an_argument(node: Node) -> bool:
+    """Some of ATen's norms update running statistics, although their schemas do not say so."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or schema.is_mutable:
+        return schema is not None
+    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) | node.kwargs
+    return (
+        given.get("running_mean") is not None
+        and bool(given.get("training", True))
+        and not any(word in schema.name for word in ("backward", "functional", "no_training", "no_update"))
+    )
+
+
+def graphs_in(module: GraphModule) -> list[GraphModule]:
+    """Itself, and the bodies of its checkpoints and other higher-order ops."""
+    return [part for part in module.modules() if isinstance(part, GraphModule)]
+
+
+def nodes_in(module: GraphModule) -> Iterator[Node]:
+    return (node for part in graphs_in(module) for node in part.graph.nodes)
+
+
+def hooked_examples(module: GraphModule) -> list[Any]:
+    """The tensors on which a Dynamo graph registers a hook of its own."""
+    hooks = (node for node in nodes_in(module) if getattr(node.target, "__name__", None) == "register_hook")
+    return [node.meta.get("example_value") for node in hooks]
+
+
+def schema_of(op: Any) -> Any:
+    """None for what is no overload of an op."""
+    return getattr(op, "_schema", None)
+
+
+def is_in_dispatcher(op: Any) -> bool:
+    """Some ops, such as those on numbers, exist only in TorchScript's interpreter."""
+    return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
+def overwrites_an_input(node: Node) -> bool:
+    """AOTAutograd leaves one such node for each input that is written to, after all that read it."""
+    return node.target is torch.ops.aten.copy_.default and node.all_input_nodes[0].op == "placeholder"

@@ -1,0 +1,1 @@
+"""Runs a call under TorchDynamo, with our patches to it."""

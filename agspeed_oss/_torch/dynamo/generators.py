@@ -1,0 +1,115 @@
+"""Keeps torch from rewinding the process's generators, from which other threads may be drawing."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from agspeed_oss._torch.patches import Patch
+
+
+class _StandIn(threading.local):
+    """Takes the place of the generator behind `torch.set_rng_state` and its kin, while any thread asks."""
+
+    _lock = threading.Lock()
+    _users = 0
+    generator = torch.default_generator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.generator, name)
+
+    @contextlib.contextmanager
+    def for_this_thread(self, generator: torch.Generator) -> Iterator[None]:
+        earlier, self.generator = self.generator, generator
+        self._count(+1)
+        try:
+            yield
+        finally:
+            self.generator = earlier
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with _StandIn._lock:
+            _StandIn._users += change
+            vars(torch.random)["default_generator"] = self if _StandIn._users else torch.default_generator
+
+
+_stand_in = _StandIn()
+
+
+@contextlib.contextmanager
+def state_kept_in_a_copy() -> Iterator[torch.Generator]:
+    """On this thread, the functions that seed, save and restore the CPU's generator act on a copy of it."""
+    copy = _stand_in.generator.clone_state()
+    with _stand_in.for_this_thread(copy):
+        yield copy
+
+
+@contextlib.contextmanager
+def never_rewound_by_tracing() -> Iterator[None]:
+    """Dynamo and AOTAutograd restore every generator after a trace. Yet fake tensors draw nothing.
+
+    The functions that they call stay the same objects, since Dynamo knows them by identity.
+    """
+    with contextlib.ExitStack() as stack:
+        for patch in _GENERATORS, _RESTORE_IN_PYTHON:
+            stack.enter_context(patch.applied(required=threading.active_count() > 1))
+        if not _GENERATORS.obstacle:
+            stack.enter_context(state_kept_in_a_copy())
+            if not _RESTORE_IN_PYTHON.is_needed:
+                stack.enter_context(_pythons_draws_kept())
+        yield
+
+
+def _except_on_this_thread(function: Callable[..., None]) -> Callable[..., None]:
+    tracer = threading.get_ident()
+    return lambda *args, **kwargs: None if threading.get_ident() == tracer else function(*args, **kwargs)
+
+
+def _without_setstate(module: Any) -> Any:
+    return SimpleNamespace(**vars(module) | {"setstate": _except_on_this_thread(module.setstate)})
+
+
+@contextlib.contextmanager
+def _pythons_draws_kept() -> Iterator[None]:
+    """Dynamo's C++ calls `random.setstate` after its callback. If anybody has drawn, we skip that call."""
+    before = random.getstate()
+    try:
+        yield
+    finally:
+        if random.getstate() != before:
+            _skip_next_setstate()
+
+
+def _skip_next_setstate() -> None:
+    tracer, stock = threading.get_ident(), random.setstate
+
+    def setstate(state: Any) -> None:
+        if threading.get_ident() == tracer:
+            vars(random)["setstate"] = stock
+        else:
+            stock(state)
+
+    vars(random)["setstate"] = setstate
+
+
+_LOSS = "code that is first met while other threads exist runs eagerly, lest their random numbers repeat"
+_GENERATORS = Patch(
+    "generators",
+    loss=_LOSS,
+    wraps={"torch.cuda.random:_lazy_call": _except_on_this_thread},
+    needs=("torch.random:default_generator",),
+)
+_RESTORE_IN_PYTHON = Patch(
+    "Python's generator",
+    loss=_LOSS,
+    wraps={"torch._dynamo.convert_frame:random": _without_setstate},
+    builds_on=_GENERATORS,
+    before=(2, 12),
+)

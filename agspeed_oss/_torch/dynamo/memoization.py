@@ -1,0 +1,63 @@
+"""Work that torch's tracers do again and again, or for nobody. Leaving it out changes no graph."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from agspeed_oss._torch.patches import Patch
+
+_NODE = "torch.fx.experimental.sym_node:SymNode"
+_COMPILE = "torch._functorch._aot_autograd.graph_compile"
+
+
+def _remembered(stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Each fake tensor works out its extent and its contiguity anew, from the same few sizes."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    results: dict[tuple[Any, ...], dict[str, Any]] = {}
+
+    def operation(self: Any, other: Any) -> Any:
+        kind = type(self)
+        is_plain = type(other) is kind and type(self._hint) is int and type(other._hint) is int
+        if not is_plain or get_proxy_mode():  # which records the operation
+            return stock(self, other)
+        key = self.shape_env, self.expr, self._hint, other.expr, other._hint
+        if (known := results.get(key)) is None:
+            known = results[key] = dict(vars(stock(self, other)))
+        result = object.__new__(kind)  # tracing tells nodes apart by identity
+        result.__dict__ = known.copy()
+        return result
+
+    return operation
+
+
+ARITHMETIC = Patch(
+    "arithmetic on sizes",
+    loss="tracing takes longer where sizes vary",
+    wraps={
+        f"{_NODE}.{name}(self, other)": _remembered
+        for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
+    },
+    needs=("torch.fx.experimental.proxy_tensor:get_proxy_mode", f"{_NODE}.expr"),
+)
+
+
+def _unless_logged(nothing: Any) -> Callable[..., Any]:
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        logs = (f"{_COMPILE}.__{name}" for name in ("aot_graphs", "aot_joint_graph"))
+        is_read = any(logging.getLogger(name).isEnabledFor(logging.INFO) for name in logs)
+        return stock if is_read else lambda *_, **__: nothing
+
+    return wrap
+
+
+UNPRINTED = Patch(
+    "unprinted graphs",
+    loss="tracing takes longer",
+    wraps={
+        f"{_COMPILE}:_log_joint_graph(fx_g, aot_config)": _unless_logged(None),
+        f"{_COMPILE}:_log_fw_bw_graphs(fw_module, bw_module)": _unless_logged((None, None)),
+    },
+)

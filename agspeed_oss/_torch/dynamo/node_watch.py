@@ -1,0 +1,87 @@
+"""Looks at each node as Dynamo makes it, while there is still time to break the graph or to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from agspeed_oss._support.errors import CompileError
+from agspeed_oss._torch.patches import Patch
+
+from .dynamic_floats import would_be_fixed
+
+_IN_PLACE = re.compile("i(add|sub|mul|truediv)|(add|sub|mul|div|addcmul|addcdiv|lerp|clamp|copy)_")
+
+
+class NodeWatch:
+    def __init__(self, most_nodes: int, breaks_at_floats: bool) -> None:
+        self.refusal: str | None = None  # Dynamo wraps what we raise
+        self._most_nodes = most_nodes
+        self._breaks_at_floats = breaks_at_floats
+        self._nodes = Counter[Any]()  # for each attempt at the frame
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with _WATCH.applied(self):
+            yield
+
+    def see(self, node: Node) -> None:
+        self._count()
+        if node.target is Tensor.set_ or str(node.target) == "aten.shallow_copy_data_":
+            _assign_data(node)
+        if self._breaks_at_floats and would_be_fixed(node):
+            break_graph("A float that keeps changing goes to an op that takes no tensor in its place")
+
+    def _count(self) -> None:
+        self._nodes[attempt := torch._guards.CompileContext.current_trace_id()] += 1
+        if self._nodes[attempt] > self._most_nodes:
+            self.refusal = f"it has too many operations, and the limit is {self._most_nodes}"
+            raise CompileError(self.refusal)
+
+
+def _assign_data(node: Node) -> None:
+    """Traced, `w.data = other` would change the views that were taken of `w` before. So Python does it."""
+    tensor, data = node.args[:2]
+    if not (isinstance(data, Node) and _is_data_of(tensor, data)):
+        break_graph("A tensor's `.data` is replaced")
+    if node.target is not Tensor.set_:  # `w.data -= update` assigns what `w` has already
+        node.target, node.args = torch.detach, (data,)
+
+
+def _is_data_of(tensor: Any, node: Node) -> bool:
+    """Whether it is `tensor.data`, perhaps after arithmetic in place."""
+    name = getattr(node.target, "__name__", str(node.target))
+    if name == "_get_data_attr":
+        return node.args[0] is tensor
+    source = node.args[0] if node.args else None
+    return bool(_IN_PLACE.fullmatch(name)) and isinstance(source, Node) and _is_data_of(tensor, source)
+
+
+def break_graph(reason: str) -> NoReturn:
+    torch._dynamo.exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+
+
+def _shown_to(stock: Callable[..., Node], watch: NodeWatch) -> Callable[..., Node]:
+    def create_node(*args: Any, **kwargs: Any) -> Node:
+        watch.see(node := stock(*args, **kwargs))
+        return node
+
+    return create_node
+
+
+_WATCH = Patch(
+    "node watch",
+    loss="a huge graph is refused late, a changing float may recompile, and `w.data = other` may be wrong",
+    wraps={"torch._dynamo.output_graph:SubgraphTracer.create_node": _shown_to},
+    needs=(
+        "torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",
+        "torch._guards:CompileContext.current_trace_id",
+    ),
+)

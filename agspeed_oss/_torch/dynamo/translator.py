@@ -1,0 +1,129 @@
+"""Where Dynamo's bytecode translator asks a `Transcriber` first, while it traces an optimized function."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from agspeed_oss._torch.patches import Patch, torch_version
+
+from .eager_frames import HANDED_BACK
+
+_TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
+CALL_FUNCTION = f"{_TRANSLATOR}.call_function(self, fn, args, kwargs)"
+_VARIABLES = "torch._dynamo.variables"
+_TENSOR = f"{_VARIABLES}.tensor:TensorVariable"
+
+Method = Callable[..., Any]
+
+
+def function_of(variable: Any) -> Any:
+    """The Python function that one of Dynamo's variables stands for, if any."""
+    fields = vars(variable := variable.realize())
+    return fields["fn"] if "fn" in fields else fields.get("value", getattr(type(variable), "_fn", None))
+
+
+def _on_attribute(stock: Method, listener: Any) -> Method:
+    def load(tx: Any, attribute: Any) -> None:
+        def stock_answer() -> Any:
+            tx.push(owner)
+            stock(tx, attribute)
+            return tx.pop()
+
+        owner, name = tx.pop(), getattr(attribute, "argval", attribute)
+        answer = listener.attribute(tx, owner, name, stock_answer) if tx.output.is_root_tracer() else None
+        tx.push(stock_answer() if answer is None else answer)
+
+    return load
+
+
+def _on_call(stock: Method, listener: Any) -> Method:
+    def call(tx: Any, fn: Any, args: Any, kwargs: Any) -> None:
+        answer = listener.function(tx, function_of(fn), args, kwargs) if tx.output.is_root_tracer() else None
+        return stock(tx, fn, args, kwargs) if answer is None else tx.push(answer)
+
+    return call
+
+
+def _on_method(stock: Method, listener: Any) -> Method:
+    def call(tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        is_ours = name == "backward" and tx.output.is_root_tracer()
+        answer = listener.backward(tx, tensor, *args, **kwargs) if is_ours else None
+        return stock(tensor, tx, name, args, kwargs) if answer is None else answer
+
+    return call
+
+
+def _on_gradient(stock: Method, listener: Any) -> Method:
+    def gradient(tensor: Any, tx: Any) -> Any:
+        listener.note_other_read(tx, tensor)
+        return stock(tensor, tx)
+
+    return gradient
+
+
+def _on_any_attribute(stock: Method, listener: Any) -> Method:
+    def attribute(tensor: Any, tx: Any, name: str) -> Any:
+        if name == "grad":
+            listener.note_other_read(tx, tensor)
+        return stock(tensor, tx, name)
+
+    return attribute
+
+
+_GRADIENT_READS = (
+    {f"{_TENSOR}.method_attr_grad(self, tx)": _on_gradient}
+    if torch_version() >= (2, 12)
+    else {f"{_TENSOR}.var_getattr(self, tx, name)": _on_any_attribute}
+)
+STEPS = Patch(
+    "whole steps",
+    loss="in an optimized function, backward and the optimizer break the graph",
+    wraps={
+        f"{_TRANSLATOR}._load_attr": _on_attribute,
+        CALL_FUNCTION: _on_call,
+        f"{_TENSOR}.call_method(self, tx, name, args, kwargs)": _on_method,
+        **_GRADIENT_READS,
+    },
+    needs=(
+        "torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",
+        "torch._dynamo.guards:install_guard",
+        "torch._dynamo.side_effects:SideEffects.is_modified(self, item)",
+        "torch._dynamo.utils:proxy_args_kwargs(args, kwargs)",
+        f"{_VARIABLES}.builder:wrap_fx_proxy(tx, proxy, example_value)",
+        f"{_VARIABLES}.lazy:LazyVariableTracker.peek_value",
+        f"{_VARIABLES}.misc:DebuggingVariable(value)",
+        f"{_VARIABLES}.misc:LambdaVariable(fn)",
+    ),
+    builds_on=HANDED_BACK,
+)
+# Dynamo takes an integer in a global or on a module for a constant, however often it changes.
+_COUNTERS = Patch(
+    "step counters",
+    loss="a step that counts in a global, or on a module, reaches the recompile limit",
+    wraps={
+        f"{_VARIABLES}.builder:is_int_specialization_case(value, source)": lambda stock, listener: (
+            lambda *args: not listener.has_met_a_step and stock(*args)
+        )
+    },
+    builds_on=STEPS,
+)
+# It fears for a result that depends on a leaf made inside the graph. A step's results are reviewed anyway.
+_INNER_LEAVES = Patch(
+    "leaves inside steps",
+    loss="a step that calls `requires_grad_()` breaks there, unless it detaches its loss",
+    wraps={
+        "torch._dynamo.output_graph:OutputGraph._check_requires_grad_intermediate_outputs(self, rv)": (
+            lambda stock, listener: lambda *args: None if listener.is_writing else stock(*args)
+        )
+    },
+    builds_on=STEPS,
+    since=(2, 12),
+)
+
+
+@contextlib.contextmanager
+def listened_to_by(listener: Any) -> Iterator[None]:
+    with STEPS.applied(listener), _COUNTERS.applied(listener), _INNER_LEAVES.applied(listener):
+        yield

@@ -1,0 +1,67 @@
+"""Small services of TorchDynamo."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator
+
+import torch
+
+from agspeed_oss._torch.patches import Patch
+
+_CLEANUP = Patch(
+    "quiet exit",
+    loss="Python may print an ignored exception of Dynamo's as it exits",
+    needs=("torch._dynamo.utils:CleanupManager.instance.clear",),
+)
+
+
+def recompile_limit() -> int:
+    return torch._dynamo.config.recompile_limit
+
+
+def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
+    """Where Dynamo meets a call of the result, it makes that call at once, and leaves it out of the graph."""
+
+    def run() -> None:
+        function()
+
+    vars(run)["_dynamo_marked_constant"] = True  # `assume_constant_result`, without importing Dynamo
+    return run
+
+
+def is_compiled_by_torch(model: object) -> bool:
+    return hasattr(model, "_torchdynamo_orig_callable") or "_orig_mod" in getattr(model, "_modules", ())
+
+
+@contextlib.contextmanager
+def old_objects_frozen() -> Iterator[None]:
+    """Tracing makes enough objects to set off full collections, which would walk all of torch's each time."""
+    if gc.get_freeze_count():  # by an enclosing block or by the user, who would not want it undone
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()  # of new objects only. Tracing leaves cycles that hold the model.
+        gc.unfreeze()
+
+
+@functools.cache
+def exit_quietly() -> None:
+    """Dynamo tidies up after each code object that dies, and fails once Python has emptied its modules."""
+    if not _CLEANUP.obstacle:
+        atexit.register(torch._dynamo.utils.CleanupManager.instance.clear)
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+
+
+def is_restart(error: BaseException) -> bool:
+    """Whether the exception is Dynamo's way of tracing a frame again, and so must get through."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
