@@ -58,7 +58,7 @@ def main(argv: list[str] | None = None) -> int:
 def _step(model: nn.Module, loss: Callable[[Any], Tensor], dtype: torch.dtype) -> Results:
     outputs: list[Tensor] = []
 
-    def recording(*args: Any, **kwargs: Any) -> Any:
+    def cuda_graph(*args: Any, **kwargs: Any) -> Any:
         if dtype is torch.float64:
             args, kwargs = tree_map_only(
                 Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs)
@@ -68,7 +68,7 @@ def _step(model: nn.Module, loss: Callable[[Any], Tensor], dtype: torch.dtype) -
         return result
 
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype is torch.bfloat16):
-        value = loss(recording)
+        value = loss(cuda_graph)
     value.backward()
     return outputs, [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
 

@@ -50,7 +50,12 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def kernels_of(programs: Iterable[Program]) -> list[TritonKernel]:
-    distinct = {step.kernel: None for p in programs for step in p.steps if isinstance(step, Launch)}
+    distinct = {
+        instruction.kernel: None
+        for p in programs
+        for instruction in p.instructions
+        if isinstance(instruction, Launch)
+    }
     plans, cache = [schedule(kernel) for kernel in distinct], Cache.open(None)
     return [TritonKernel(_name(plan), plan, cache) for plan in plans]
 
@@ -58,7 +63,11 @@ def kernels_of(programs: Iterable[Program]) -> list[TritonKernel]:
 def binaries_of(programs: Iterable[Program]) -> int:
     found = set()
     for program in programs:
-        kernels = list(dict.fromkeys(step.kernel for step in program.steps if isinstance(step, Launch)))
+        kernels = list(
+            dict.fromkeys(
+                instruction.kernel for instruction in program.instructions if isinstance(instruction, Launch)
+            )
+        )
         wanted = budget.configurations([Tiling.of(schedule(kernel)) for kernel in kernels], warp_size=32)
         found |= {(kernel, config) for kernel, each in zip(kernels, wanted, strict=True) for config in each}
     return len(found)

@@ -8,7 +8,7 @@ were no cache. The optimizer is the same on both sides, and is left out.
 import sys
 
 from agspeed_oss._compiler.ir.kernel import footprint
-from agspeed_oss._compiler.ir.program import Buffer, Launch, Step, View, leaves
+from agspeed_oss._compiler.ir.program import Buffer, Instruction, Launch, View, leaves
 from agspeed_oss._compiler.ir.values import Parameter
 from agspeed_oss._targets.gpu.batching import cast_all
 from benchmarks import inductor_counts, mock_gpu, selection
@@ -38,23 +38,25 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def count(step: FakeStep) -> tuple[Count, Count]:
+def count(instruction: FakeStep) -> tuple[Count, Count]:
     """Eager's, and ours."""
-    step.run_compiled()  # so that tracing is not counted
+    instruction.run_compiled()  # so that tracing is not counted
     eager, ours = Counter(), Counter()
-    step.run_eagerly(eager)
-    for program in step.run_compiled(ours):
-        for each in program.steps:
+    instruction.run_eagerly(eager)
+    for program in instruction.run_compiled(ours):
+        for each in program.instructions:
             _count_step(each, ours.count)
     return eager.count, ours.count
 
 
-def _count_step(step: Step, count: Count) -> None:
-    if isinstance(step, Launch):
-        whole = zip(step.kernel.parameters, step.buffers, strict=True)
-        count.add(sum(min(_bytes(buffer), _touched(step, parameter)) for parameter, buffer in whole))
-    elif step.target is cast_all or (hasattr(step.target, "overloadpacket") and launches(step.target)):
-        operands = leaves((step.args, step.kwargs, step.results))
+def _count_step(instruction: Instruction, count: Count) -> None:
+    if isinstance(instruction, Launch):
+        whole = zip(instruction.kernel.parameters, instruction.buffers, strict=True)
+        count.add(sum(min(_bytes(buffer), _touched(instruction, parameter)) for parameter, buffer in whole))
+    elif instruction.target is cast_all or (
+        hasattr(instruction.target, "overloadpacket") and launches(instruction.target)
+    ):
+        operands = leaves((instruction.args, instruction.kwargs, instruction.results))
         count.add(sum(_bytes(leaf) for leaf in operands if isinstance(leaf, View | Buffer)))
 
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 # By the arm's name: what is replaced, and with what.
 LEVERS: dict[str, dict[str, object]] = {
-    "no_routines": {"_compiler.routine.OFFERS": {}},
+    "no_routines": {"_compiler.routine.CANDIDATES": {}},
     "no_pool": {
         "_targets.cpu.memory.POOLED_FROM_BYTES": 2**62,
         "_compiler.memory_plan.ALWAYS_AFFORDABLE": 0,

@@ -21,7 +21,7 @@ import torch
 import agspeed_oss
 from agspeed_oss._compiler.ir.program import Launch
 from agspeed_oss._frontend.optimize import session_of
-from agspeed_oss._runtime.autotune.autotuner import Tuner
+from agspeed_oss._runtime.autotune.autotuner import Autotuner
 from agspeed_oss._runtime.executor.executable import Visit
 from agspeed_oss._support.record import Choice
 from agspeed_oss._targets.cpu import binaries, routines
@@ -175,15 +175,17 @@ def count(workload: Workload, threads: int, scale: int = 1, precision: str = "fp
 
 
 def _described(visit: Visit) -> str:
-    shapes = [list(tensor.shape) for tensor in visit.tensors[: len(visit.step.operands)]]
-    if isinstance(visit.step, Launch):
-        shapes = [[axis.extent for axis in visit.step.kernel.axes]]
+    shapes = [list(tensor.shape) for tensor in visit.tensors[: len(visit.instruction.operands)]]
+    if isinstance(visit.instruction, Launch):
+        shapes = [[axis.extent for axis in visit.instruction.kernel.axes]]
     return " ".join([visit.name, *map(str, shapes[:3])])
 
 
 @contextmanager
 def _one_task_at_a_time(watch: _Watch) -> Iterator[None]:
-    def choose(_: Tuner, name: str, _key: object, _device: object, candidates: Any, _measure: Any) -> Choice:
+    def choose(
+        _: Autotuner, name: str, _key: object, _device: object, candidates: Any, _measure: Any
+    ) -> Choice:
         """Timings on one core cannot tell what many would choose. Our routines are offered last."""
         threaded = (each for each in candidates if each.startswith("threaded"))
         return Choice(name, dict.fromkeys(candidates), next(threaded, [*candidates][-1]))
@@ -198,7 +200,7 @@ def _one_task_at_a_time(watch: _Watch) -> Iterator[None]:
         mock.patch.object(routines, "_builds", {}),
         mock.patch.object(binaries, "parallel_for_address", lambda: ctypes.addressof(watch)),
         mock.patch.object(torch, "get_num_threads", lambda: watch.threads),
-        mock.patch.object(Tuner, "choose", choose),
+        mock.patch.object(Autotuner, "choose", choose),
     ):
         torch.set_num_threads(1)
         try:

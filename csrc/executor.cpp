@@ -25,15 +25,15 @@ using BindingPointer = c10::intrusive_ptr<Binding>;
 
 // Looking up a method costs Python more than calling it, so those of a run are its binding's.
 TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
-  m.class_<Way>("Way")
-      .def_static("in_python", &Way::in_python)
-      .def_static("calling", &Way::calling)
-      .def_static("in_passes", &Way::in_passes)
-      .def("run_passes", &Way::run_passes_on);
+  m.class_<Thunk>("Thunk")
+      .def_static("in_python", &Thunk::in_python)
+      .def_static("calling", &Thunk::calling)
+      .def_static("in_passes", &Thunk::in_passes)
+      .def("run_passes", &Thunk::run_passes_on);
   m.class_<SharedProgram>("Program").def(torch::init<c10::IValue>());
   m.class_<Run>("Run");
   m.class_<Binding>("Binding")
-      .def(torch::init<c10::intrusive_ptr<SharedProgram>, std::vector<int64_t>, std::vector<c10::intrusive_ptr<Way>>>())
+      .def(torch::init<c10::intrusive_ptr<SharedProgram>, std::vector<int64_t>, std::vector<c10::intrusive_ptr<Thunk>>>())
       .def("install", &Binding::install)
       .def(
           "start",
@@ -49,9 +49,9 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
       .def("apply", [](const c10::intrusive_ptr<Differentiable>& self, const variable_list& inputs) {
         return Compiled::apply(at::TensorList(inputs), self);
       });
-  m.class_<Pattern>("Pattern").def(torch::init<TensorVector, c10::IValue>()).def("gather", &Pattern::gather);
+  m.class_<Guards>("Guards").def(torch::init<TensorVector, c10::IValue>()).def("gather", &Guards::gather);
   m.class_<NativeStep>("NativeStep")
-      .def(torch::init<c10::intrusive_ptr<Pattern>, BindingPointer, c10::IValue>())
+      .def(torch::init<c10::intrusive_ptr<Guards>, BindingPointer, c10::IValue>())
       .def("take", &NativeStep::take);
 }
 

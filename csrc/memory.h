@@ -7,7 +7,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "way.h"
+#include "thunk.h"
 
 namespace agspeed {
 
@@ -25,20 +25,20 @@ class Binding : public torch::CustomClassHolder {
 
   Binding(
       c10::intrusive_ptr<SharedProgram> program, std::vector<int64_t> numbers,
-      std::vector<c10::intrusive_ptr<Way>> ways)
-      : program(std::move(program)), numbers(std::move(numbers)), ways_(ways.size()), owned_(std::move(ways)) {
-    for (size_t slot = 0; slot < ways_.size(); ++slot) {
-      ways_[slot] = owned_[slot].get();
+      std::vector<c10::intrusive_ptr<Thunk>> thunks)
+      : program(std::move(program)), numbers(std::move(numbers)), thunks_(thunks.size()), owned_(std::move(thunks)) {
+    for (size_t slot = 0; slot < thunks_.size(); ++slot) {
+      thunks_[slot] = owned_[slot].get();
     }
   }
 
-  void install(int64_t slot, c10::intrusive_ptr<Way> way) {
+  void install(int64_t slot, c10::intrusive_ptr<Thunk> thunk) {
     const std::lock_guard lock(mutex_);
-    ways_.at(slot) = owned_.emplace_back(std::move(way)).get();
+    thunks_.at(slot) = owned_.emplace_back(std::move(thunk)).get();
   }
 
-  const Way& way(const Step& step) const {
-    return *ways_[step.slot];
+  const Thunk& thunk(const Instruction& instruction) const {
+    return *thunks_[instruction.slot];
   }
 
   Sizes operator()(const std::vector<Number>& positions) const {
@@ -50,8 +50,8 @@ class Binding : public torch::CustomClassHolder {
   }
 
  private:
-  std::vector<std::atomic<const Way*>> ways_;
-  std::vector<c10::intrusive_ptr<Way>> owned_;
+  std::vector<std::atomic<const Thunk*>> thunks_;
+  std::vector<c10::intrusive_ptr<Thunk>> owned_;
   std::mutex mutex_;
 };
 

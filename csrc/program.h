@@ -88,7 +88,7 @@ struct Argument {
   }
 };
 
-struct Step {
+struct Instruction {
   int64_t slot;
   std::vector<View> operands;
   std::vector<BufferId> results;  // kNone for one that nothing reads.
@@ -97,7 +97,7 @@ struct Step {
   bool trusts_layouts;         // It needs its operands exactly as they were declared.
   std::vector<BufferId> dying;
 
-  static Step read(Field f) {
+  static Instruction read(Field f) {
     return {f[0], f[1].each<View>(),    f[2].each<BufferId>(), f[3].each<Argument>(), f[4].each<int64_t>(),
             f[5], f[6].each<BufferId>()};
   }
@@ -126,13 +126,13 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<BufferId> inputs;  // kNone for one that nothing reads.
   std::vector<Constant> constants;
-  std::vector<Step> steps;
+  std::vector<Instruction> instructions;
   std::vector<Output> outputs;
   std::vector<BufferId> overwritten;  // Inputs.
 
   static Program read(Field f) {
     return {f[0].each<Buffer>(), f[1].each<BufferId>(), f[2].each<Constant>(),
-            f[3].each<Step>(),   f[4].each<Output>(),   f[5].each<BufferId>()};
+            f[3].each<Instruction>(),   f[4].each<Output>(),   f[5].each<BufferId>()};
   }
 };
 

@@ -49,19 +49,19 @@ class Run : public torch::CustomClassHolder {
     if (std::exchange(is_with_python_, false)) {
       finish_step();
     }
-    for (; position_ < program_.steps.size(); finish_step()) {
-      const Step& step = program_.steps[position_];
-      const Way& way = binding_->way(step);
-      if (way.fills) {
-        for (const BufferId result : step.results) {
+    for (; position_ < program_.instructions.size(); finish_step()) {
+      const Instruction& instruction = program_.instructions[position_];
+      const Thunk& thunk = binding_->thunk(instruction);
+      if (thunk.fills) {
+        for (const BufferId result : instruction.results) {
           memory_.allocate(result);
         }
       }
-      if (is_watched || way.needs_python() || Clock::now() > deadline) {
+      if (is_watched || thunk.needs_python() || Clock::now() > deadline) {
         is_with_python_ = true;
-        return {position_, tensors_of(step, way)};
+        return {position_, tensors_of(instruction, thunk)};
       }
-      way.passes ? run_passes(step, way) : call(step, way);
+      thunk.passes ? run_passes(instruction, thunk) : call(instruction, thunk);
     }
     return {kNone, outputs()};
   }
@@ -72,88 +72,88 @@ class Run : public torch::CustomClassHolder {
 
   // The results of the step that Python has done.
   void provide(const Tensors& results) {
-    const Step& step = program_.steps.at(position_);
-    for (size_t position = 0; position < step.results.size(); ++position) {
-      memory_.adopt(step.results[position], results.get(position).value_or(at::Tensor()));
+    const Instruction& instruction = program_.instructions.at(position_);
+    for (size_t position = 0; position < instruction.results.size(); ++position) {
+      memory_.adopt(instruction.results[position], results.get(position).value_or(at::Tensor()));
     }
   }
 
  private:
   void finish_step() {
-    for (const BufferId buffer : program_.steps[position_++].dying) {
+    for (const BufferId buffer : program_.instructions[position_++].dying) {
       memory_.release(buffer);
     }
   }
 
-  Tensors tensors_of(const Step& step, const Way& way) {
+  Tensors tensors_of(const Instruction& instruction, const Thunk& thunk) {
     Tensors tensors;
-    for (const View& operand : step.operands) {
-      tensors.push_back(or_none(memory_.tensor(operand, step.trusts_layouts)));
+    for (const View& operand : instruction.operands) {
+      tensors.push_back(or_none(memory_.tensor(operand, instruction.trusts_layouts)));
     }
-    for (size_t position = 0; way.fills && position < step.results.size(); ++position) {
-      tensors.push_back(memory_.tensor(step.results[position]));
+    for (size_t position = 0; thunk.fills && position < instruction.results.size(); ++position) {
+      tensors.push_back(memory_.tensor(instruction.results[position]));
     }
     return tensors;
   }
 
-  void run_passes(const Step& step, const Way& way) {
+  void run_passes(const Instruction& instruction, const Thunk& thunk) {
     Pointers pointers;
-    for (const View& operand : step.operands) {
+    for (const View& operand : instruction.operands) {
       pointers.push_back(memory_.address(operand));
     }
-    for (const BufferId result : step.results) {
+    for (const BufferId result : instruction.results) {
       pointers.push_back(memory_.address(result));
     }
-    way.run_passes(pointers);
+    thunk.run_passes(pointers);
   }
 
-  void call(const Step& step, const Way& way) {
-    const std::vector<c10::Argument>& parameters = way.op->schema().arguments();
+  void call(const Instruction& instruction, const Thunk& thunk) {
+    const std::vector<c10::Argument>& parameters = thunk.op->schema().arguments();
     torch::jit::Stack stack;
     stack.reserve(parameters.size());
-    for (const Argument& argument : step.arguments) {
+    for (const Argument& argument : instruction.arguments) {
       const c10::Argument& parameter = parameters[stack.size()];
       stack.push_back(
           argument.kind == Argument::Kind::kDefault ? parameter.default_value().value()
-                                                    : evaluate(argument, parameter.type(), step));
+                                                    : evaluate(argument, parameter.type(), instruction));
     }
-    for (size_t position = 0; way.fills && position < step.results.size(); ++position) {
-      stack.emplace_back(memory_.tensor(step.results[position]));
+    for (size_t position = 0; thunk.fills && position < instruction.results.size(); ++position) {
+      stack.emplace_back(memory_.tensor(instruction.results[position]));
     }
     const PoolServesAten pooled(std::ranges::any_of(
-        step.results, [&](BufferId result) { return result != kNone && program_.buffers[result].is_pooled; }));
-    way.op->callBoxed(stack);
-    if (!way.fills) {
-      adopt_results(step, stack);
+        instruction.results, [&](BufferId result) { return result != kNone && program_.buffers[result].is_pooled; }));
+    thunk.op->callBoxed(stack);
+    if (!thunk.fills) {
+      adopt_results(instruction, stack);
     }
   }
 
-  void adopt_results(const Step& step, const torch::jit::Stack& stack) {
+  void adopt_results(const Instruction& instruction, const torch::jit::Stack& stack) {
     c10::SmallVector<const c10::IValue*, 8> returned;
     for (const c10::IValue& value : stack) {
       for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
         returned.push_back(&item);
       }
     }
-    for (size_t position = 0; position < step.results.size(); ++position) {
-      const c10::IValue& item = *returned.at(step.picks[position]);
-      memory_.adopt(step.results[position], item.isTensor() ? item.toTensor() : at::Tensor());
+    for (size_t position = 0; position < instruction.results.size(); ++position) {
+      const c10::IValue& item = *returned.at(instruction.picks[position]);
+      memory_.adopt(instruction.results[position], item.isTensor() ? item.toTensor() : at::Tensor());
     }
   }
 
-  c10::IValue evaluate(const Argument& argument, const c10::TypePtr& type, const Step& step) {
+  c10::IValue evaluate(const Argument& argument, const c10::TypePtr& type, const Instruction& instruction) {
     switch (argument.kind) {
       case Argument::Kind::kNumber:
         return binding_->numbers[argument.value.toInt()];
       case Argument::Kind::kOperand:
-        return memory_.tensor(step.operands[argument.value.toInt()], step.trusts_layouts);
+        return memory_.tensor(instruction.operands[argument.value.toInt()], instruction.trusts_layouts);
       case Argument::Kind::kNumberAsTensor:
-        return at::native::wrapped_scalar_tensor(evaluate(argument.items[0], type, step).toScalar());
+        return at::native::wrapped_scalar_tensor(evaluate(argument.items[0], type, instruction).toScalar());
       case Argument::Kind::kList: {
         const c10::TypePtr& list = type->kind() == c10::TypeKind::OptionalType ? type->containedType(0) : type;
         c10::impl::GenericList items(list->containedType(0));
         for (const Argument& item : argument.items) {
-          items.push_back(evaluate(item, items.elementType(), step));
+          items.push_back(evaluate(item, items.elementType(), instruction));
         }
         return items;
       }

@@ -44,11 +44,11 @@ class Expectation {
 };
 
 // Which tensors a step has, and which of them are one and the same.
-class Pattern : public torch::CustomClassHolder {
+class Guards : public torch::CustomClassHolder {
  public:
   const std::vector<int64_t> leaves, written;
 
-  Pattern(const TensorVector& examples, const c10::IValue& encoded)
+  Guards(const TensorVector& examples, const c10::IValue& encoded)
       : leaves(Field(encoded)[0].each<int64_t>()),
         written(Field(encoded)[1].each<int64_t>()),
         places_(Field(encoded)[2].each<int64_t>()),
@@ -128,8 +128,8 @@ class Pattern : public torch::CustomClassHolder {
 // `StepProgram.take`, for a program that needs no Python.
 class NativeStep : public torch::CustomClassHolder {
  public:
-  NativeStep(c10::intrusive_ptr<Pattern> pattern, c10::intrusive_ptr<Binding> binding, const c10::IValue& encoded)
-      : pattern_(std::move(pattern)),
+  NativeStep(c10::intrusive_ptr<Guards> guards, c10::intrusive_ptr<Binding> binding, const c10::IValue& encoded)
+      : guards_(std::move(guards)),
         binding_(std::move(binding)),
         results_(Field(encoded)[0].each<int64_t>()),
         reassigned_(Field(encoded)[1].each<int64_t>()),
@@ -139,7 +139,7 @@ class NativeStep : public torch::CustomClassHolder {
 
   // Without a result, nothing has changed.
   std::optional<TensorVector> take(const TensorVector& listed, const std::vector<double>& numbers) const {
-    std::optional<TensorVector> gathered = pattern_->gather(listed);
+    std::optional<TensorVector> gathered = guards_->gather(listed);
     if (!gathered) {
       return std::nullopt;
     }
@@ -147,7 +147,7 @@ class NativeStep : public torch::CustomClassHolder {
     if (!run(values, numbers) || (verdict_ != kNone && !*values[verdict_].const_data_ptr<bool>())) {
       return std::nullopt;
     }
-    for (const int64_t place : pattern_->written) {
+    for (const int64_t place : guards_->written) {
       torch::autograd::impl::bump_version(values[place]);
     }
     for (size_t n = 0; n < reassigned_.size(); ++n) {
@@ -187,7 +187,7 @@ class NativeStep : public torch::CustomClassHolder {
     return true;
   }
 
-  const c10::intrusive_ptr<Pattern> pattern_;
+  const c10::intrusive_ptr<Guards> guards_;
   const c10::intrusive_ptr<Binding> binding_;
   const std::vector<int64_t> results_, reassigned_, gradients_;
   const int64_t verdict_, last_refuser_;

@@ -19,7 +19,7 @@ from unittest import mock
 import pytest
 
 import agspeed_oss._ops  # noqa: F401  (its modules are patched)
-from agspeed_oss._compiler.routine import Work
+from agspeed_oss._compiler.routine import BoundRoutine
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._targets.cpu import binaries
@@ -143,7 +143,7 @@ class Guest:
         return address - self._there + self._here
 
     def in_passes(self, passes, complaints=()):
-        return Work(partial(self._run, passes, list(complaints)))
+        return BoundRoutine(partial(self._run, passes, list(complaints)))
 
     def _run(self, passes, complaints, tensors):
         sizes = {storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in tensors)}

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 import agspeed_oss
-from agspeed_oss._compiler.routine import OFFERS, Work
+from agspeed_oss._compiler.routine import CANDIDATES, BoundRoutine
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops.loss_head import unbuilt_logits
 from agspeed_oss._runtime.autotune import autotuner
@@ -194,7 +194,7 @@ def _all_at_once(target, built, kernel, sizes):
                     got, want, rtol=0, atol=atol, equal_nan=True, msg=f"{built.name} differs with {name}"
                 )
 
-    return Work(launch)
+    return BoundRoutine(launch)
 
 
 @contextlib.contextmanager
@@ -205,7 +205,7 @@ def lowered_as_for_a_gpu():
     with (
         mock.patch.multiple(type(TARGETS["cpu"]), **choices),
         mock.patch.object(TARGETS["cpu"], "batch_launches", partial(batching.batch_launches, kind="cpu")),
-        mock.patch.dict(OFFERS, {(batching.cast_all, "cpu"): OFFERS[batching.cast_all, "cuda"]}),
+        mock.patch.dict(CANDIDATES, {(batching.cast_all, "cpu"): CANDIDATES[batching.cast_all, "cuda"]}),
     ):
         yield
 

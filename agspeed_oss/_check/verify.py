@@ -16,7 +16,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tre
 
 from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.ir.program import Launch, source_lines
-from agspeed_oss._compiler.target import TARGETS, private_draws
+from agspeed_oss._compiler.target import TARGETS, forked_rng
 from agspeed_oss._frontend.optimize import session_of, trained_part
 from agspeed_oss._frontend.session import Session
 from agspeed_oss._runtime import Visit
@@ -50,18 +50,18 @@ def _compare_with_eager(
     trial, faults = _Trial(model, args, kwargs), dict[str, str]()
     if not session.options.disabled:
         with contextlib.suppress(CompileError):  # the optimized run will report it
-            _extension.load(session.cache)  # for `private_draws`
+            _extension.load(session.cache)  # for `forked_rng`
 
     def check_kernel(visit: Visit) -> Any:
-        if not isinstance(visit.step, Launch):
+        if not isinstance(visit.instruction, Launch):
             return visit.run()
         if fault := fault_in(visit):
-            lines = ", ".join(source_lines([visit.step])) or "an unknown line"
+            lines = ", ".join(source_lines([visit.instruction])) or "an unknown line"
             faults.setdefault(visit.name, f"the kernel {visit.name} {fault}; it came from {lines}")
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(session.observed_by(check_kernel))
-        stack.enter_context(private_draws([]))  # each run starts from this copy, whatever other threads draw
+        stack.enter_context(forked_rng([]))  # each run starts from this copy, whatever other threads draw
         with session.all_eager():
             eager = trial.first_run()
         ours = trial.run()
@@ -126,7 +126,7 @@ class _Trial:
         found = (tensor.device for tensor in (*self._names, *inputs) if tensor.device.type in TARGETS)
         devices = list({*found, *filter(None, current)})
         with (
-            private_draws(devices),
+            forked_rng(devices),
             _same_python_draws(),
             _preserved(self.modules, self._names, self._optimizers),
             torch.enable_grad(),

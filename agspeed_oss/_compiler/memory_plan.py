@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .ir.program import Buffer, Launch, Program, Step, Variable, variables_in
+from .ir.program import Buffer, Instruction, Launch, Program, Variable, variables_in
 from .ir.sizes import Size, hint, provably_at_most
 
 ALWAYS_AFFORDABLE = 1 << 20  # bytes
@@ -32,7 +32,7 @@ class Block:
 
 @dataclass
 class MemoryPlan:
-    dying: dict[Step, list[Variable]]  # after that step
+    dying: dict[Instruction, list[Variable]]  # after that step
     blocks: list[Block] = field(default_factory=list)
     places: dict[Buffer, Block] = field(default_factory=dict)
 
@@ -45,21 +45,31 @@ class MemoryPlan:
         return offsets, dict(ends)
 
 
-def plan_memory(program: Program, filling: Collection[Step], borrowing: Collection[Step]) -> MemoryPlan:
+def plan_memory(
+    program: Program, filling: Collection[Instruction], borrowing: Collection[Instruction]
+) -> MemoryPlan:
     """Besides kernels, `filling` steps write to buffers that they are given.
 
     `borrowing` steps neither keep an operand nor return a view of one.
     """
     outputs = {*variables_in(program.outputs), *program.overwrites, *program.written_inputs}
-    last_use = {variable: step for step in program.steps for variable in (*step.writes, *step.reads)}
-    dying: dict[Step, list[Variable]] = {step: [] for step in program.steps}
-    for variable, step in last_use.items():
+    last_use = {
+        variable: instruction
+        for instruction in program.instructions
+        for variable in (*instruction.writes, *instruction.reads)
+    }
+    dying: dict[Instruction, list[Variable]] = {instruction: [] for instruction in program.instructions}
+    for variable, instruction in last_use.items():
         if variable not in outputs:
-            dying[step].append(variable)
+            dying[instruction].append(variable)
 
-    calls = [step for step in program.steps if not isinstance(step, Launch)]
+    calls = [instruction for instruction in program.instructions if not isinstance(instruction, Launch)]
     escaping = outputs.union(*(call.reads for call in calls if call not in borrowing))
-    made = (step.writes for step in program.steps if isinstance(step, Launch) or step in filling)
+    made = (
+        instruction.writes
+        for instruction in program.instructions
+        if isinstance(instruction, Launch) or instruction in filling
+    )
     temporaries = {b for writes in made for b in _buffers(writes) if b not in escaping and 0 not in b.sizes}
 
     ends = sum(hint(_bytes(buffer)) for buffer in _buffers([*program.inputs, *outputs]))
@@ -74,8 +84,8 @@ def plan_memory(program: Program, filling: Collection[Step], borrowing: Collecti
 def _placed(temporaries: set[Buffer], plan: MemoryPlan) -> MemoryPlan:
     """Each takes the smallest free block that holds it at any sizes, and of those the one freed last."""
     free: list[Block] = []
-    for step, dying in plan.dying.items():
-        for buffer in _buffers(step.writes):
+    for instruction, dying in plan.dying.items():
+        for buffer in _buffers(instruction.writes):
             if buffer in temporaries:
                 size = _bytes(buffer)
                 fitting = (

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from .ir.program import Buffer, Call, Launch, Program, Step, origins_of
+from .ir.program import Buffer, Call, Instruction, Launch, Program, origins_of
 from .ir.values import Checked
 from .schedule import Refusal, schedule
 
@@ -19,46 +19,57 @@ def settle_overwrites(program: Program, all_or_nothing: bool = False) -> Program
     """With `all_or_nothing`, no input is written while a later step may yet refuse its values."""
     program = _with_counters_last(program) if all_or_nothing else program
     barrier = last_refuser(program) if all_or_nothing else -1
-    last_reader = {variable: number for number, step in enumerate(program.steps) for variable in step.reads}
+    last_reader = {
+        variable: number
+        for number, instruction in enumerate(program.instructions)
+        for variable in instruction.reads
+    }
     in_place, copies = {}, []
-    for number, step in enumerate(program.steps):
-        for new in step.writes:
+    for number, instruction in enumerate(program.instructions):
+        for new in instruction.writes:
             if isinstance(new, Buffer) and (old := program.overwrites.get(new)):
                 if (
-                    isinstance(step, Launch)
+                    isinstance(instruction, Launch)
                     and max(last_reader.get(old, 0), barrier + 1) <= number
-                    and _is_safe(step, new, old)
+                    and _is_safe(instruction, new, old)
                 ):
                     in_place[new] = old
                 else:
-                    arguments, origin = (old.whole, new.whole), origins_of([step])[-1]
+                    arguments, origin = (old.whole, new.whole), origins_of([instruction])[-1]
                     copies.append(
                         Call(torch.ops.aten.copy_.default, arguments, {}, None, origin, writes_to_inputs=True)
                     )
-    return replace(program, steps=program.steps + copies, overwrites=in_place)
+    return replace(program, instructions=program.instructions + copies, overwrites=in_place)
 
 
 def _with_counters_last(program: Program) -> Program:
     """Fusion joins an optimizer's step counts with each other, often ahead of the updates that read them."""
-    read = {variable for step in program.steps for variable in step.reads}
+    read = {variable for instruction in program.instructions for variable in instruction.reads}
 
-    def only_counts(step: Step) -> bool:
-        olds = [program.overwrites.get(new) for new in step.writes if isinstance(new, Buffer)]
-        return bool(olds) and all(old and not old.sizes for old in olds) and read.isdisjoint(step.writes)
+    def only_counts(instruction: Instruction) -> bool:
+        olds = [program.overwrites.get(new) for new in instruction.writes if isinstance(new, Buffer)]
+        return (
+            bool(olds) and all(old and not old.sizes for old in olds) and read.isdisjoint(instruction.writes)
+        )
 
-    return replace(program, steps=sorted(program.steps, key=only_counts))
+    return replace(program, instructions=sorted(program.instructions, key=only_counts))
 
 
 def last_refuser(program: Program) -> int:
-    return max((number for number, step in enumerate(program.steps) if _may_refuse(step)), default=-1)
+    return max(
+        (number for number, instruction in enumerate(program.instructions) if _may_refuse(instruction)),
+        default=-1,
+    )
 
 
-def _may_refuse(step: Step) -> bool:
+def _may_refuse(instruction: Instruction) -> bool:
     """As for a label that is out of range, or a matrix that is singular."""
-    if isinstance(step, Launch):
-        return any(isinstance(value, Checked) for value in step.kernel.values)
-    takes_indices = any(not operand.dtype.is_float for operand in step.operands)
-    return not step.writes_to_inputs and bool(step.fallback_reason or takes_indices or not step.writes)
+    if isinstance(instruction, Launch):
+        return any(isinstance(value, Checked) for value in instruction.kernel.values)
+    takes_indices = any(not operand.dtype.is_float for operand in instruction.operands)
+    return not instruction.writes_to_inputs and bool(
+        instruction.fallback_reason or takes_indices or not instruction.writes
+    )
 
 
 def _is_safe(launch: Launch, new: Buffer, old: Buffer) -> bool:

@@ -14,12 +14,12 @@ from agspeed_oss._support.errors import CompileError
 from .fuse import fuse
 from .ir.kernel import Kernel
 from .ir.plan import Plan
-from .ir.program import Call, Launch, Program, Step
+from .ir.program import Call, Instruction, Launch, Program
 from .lower import Layouts, SymbolTable, lower
 from .lower.library_calls import is_left_to_the_library
 from .memory_plan import MemoryPlan, plan_memory
 from .overwrite import settle_overwrites
-from .routine import Offers, offered_for
+from .routine import Candidates, candidates_for
 from .schedule import Refusal, schedule
 from .target import TARGETS
 
@@ -28,7 +28,7 @@ from .target import TARGETS
 class Compiled:
     program: Program
     plans: dict[Kernel, Plan]
-    offers: dict[Step, Offers]
+    register_candidates: dict[Instruction, Candidates]
     memory: MemoryPlan
     layouts: Layouts  # of what forward saves
 
@@ -49,26 +49,34 @@ def compile_graph(
     for target in TARGETS.values():
         program = target.batch_launches(program)
     plans = _schedule_kernels(program)
-    offers = _gather_offers(program, cache)
+    register_candidates = _gather_offers(program, cache)
     memory = plan_memory(
-        program, filling=offers, borrowing=set(filter(is_left_to_the_library, program.steps))
+        program,
+        filling=register_candidates,
+        borrowing=set(filter(is_left_to_the_library, program.instructions)),
     )
-    return Compiled(program, plans, offers, memory, layouts)
+    return Compiled(program, plans, register_candidates, memory, layouts)
 
 
 def _schedule_kernels(program: Program) -> dict[Kernel, Plan]:
     plans = {}
-    for kernel in dict.fromkeys(step.kernel for step in program.steps if isinstance(step, Launch)):
+    for kernel in dict.fromkeys(
+        instruction.kernel for instruction in program.instructions if isinstance(instruction, Launch)
+    ):
         if isinstance(plan := schedule(kernel), Refusal):
             raise CompileError(f"a kernel cannot be scheduled: {plan.reason}")
         plans[kernel] = plan
-    for step in program.steps:
-        if isinstance(step, Launch) and any(program.overwrites.get(new) in step.reads for new in step.writes):
-            plans[step.kernel] = replace(plans[step.kernel], overwrites=True)
+    for instruction in program.instructions:
+        if isinstance(instruction, Launch) and any(
+            program.overwrites.get(new) in instruction.reads for new in instruction.writes
+        ):
+            plans[instruction.kernel] = replace(plans[instruction.kernel], overwrites=True)
     return plans
 
 
-def _gather_offers(program: Program, cache: Cache) -> dict[Step, Offers]:
+def _gather_offers(program: Program, cache: Cache) -> dict[Instruction, Candidates]:
     """Our routines start to compile here, and go on beside the kernels."""
-    calls = (step for step in program.steps if isinstance(step, Call))
-    return {call: offers for call in calls if (offers := offered_for(call, cache))}
+    calls = (instruction for instruction in program.instructions if isinstance(instruction, Call))
+    return {
+        call: register_candidates for call in calls if (register_candidates := candidates_for(call, cache))
+    }

@@ -40,33 +40,33 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Work:
+class BoundRoutine:
     """A routine at known sizes.
 
     If it `fills`, `run` gets the step's operands and then its results. If not, it gets the operands, and
-    returns the results. `way` does the same inside the executor.
+    returns the results. `thunk` does the same inside the executor.
     """
 
     run: Callable[[Sequence[Tensor]], Any]
     fills: bool = True
-    way: Any = None
+    thunk: Any = None
     calls_torch: bool = False  # the way is an op, which takes the step's own arguments
 
 
 class Routine(Protocol):
-    def __call__(self, sizes: Sizes, /) -> Work:
+    def __call__(self, sizes: Sizes, /) -> BoundRoutine:
         """Does now whatever depends only on the sizes."""
 
 
 def in_python(call: Call, function: Callable[..., Any]) -> Routine:
     """`function` takes the call's arguments, and returns its results."""
 
-    def prepare(sizes: Sizes) -> Work:
+    def prepare(sizes: Sizes) -> BoundRoutine:
         def run(operands: Sequence[Tensor]) -> Any:
             args, kwargs = arguments_of(call, operands, sizes)
             return [tensor for _, tensor in results_of(call, function(*args, **kwargs))]
 
-        return Work(run, fills=False)
+        return BoundRoutine(run, fills=False)
 
     return prepare
 
@@ -74,13 +74,13 @@ def in_python(call: Call, function: Callable[..., Any]) -> Routine:
 def filling(call: Call, function: Callable[..., Any]) -> Routine:
     """`function` takes the call's arguments, and its results as `out`."""
 
-    def prepare(sizes: Sizes) -> Work:
+    def prepare(sizes: Sizes) -> BoundRoutine:
         def run(tensors: Sequence[Tensor]) -> None:
             args, kwargs = arguments_of(call, tensors, sizes)
             results = iter(tensors[len(call.operands) :])
             function(*args, **kwargs, out=mapped(lambda result: result and next(results), call.results))
 
-        return Work(run)
+        return BoundRoutine(run)
 
     return prepare
 
@@ -89,16 +89,16 @@ def by_torch(call: Call, op: Any = None) -> Routine:
     """The call's own op, or else `op`, which is its overload with `out`."""
     routine, name = (filling(call, op), op) if op else (in_python(call, call.target), call.target)
 
-    def prepare(sizes: Sizes) -> Work:
+    def prepare(sizes: Sizes) -> BoundRoutine:
         work = routine(sizes)
-        return Work(work.run, work.fills, way_calling(name, work.fills), calls_torch=True)
+        return BoundRoutine(work.run, work.fills, thunk_calling(name, work.fills), calls_torch=True)
 
     return prepare
 
 
-def way_calling(op: Any, fills: bool) -> Any:
+def thunk_calling(op: Any, fills: bool) -> Any:
     name, _, overload = op.name().partition(".")
-    return torch.classes.agspeed_executor.Way.calling(name, overload, fills)
+    return torch.classes.agspeed_executor.Thunk.calling(name, overload, fills)
 
 
 def arguments_of(
@@ -133,12 +133,12 @@ class Pending:
     wait: Callable[[], Routine | None]  # None if that fails
 
 
-Offers = dict[str, Routine | Pending]
+Candidates = dict[str, Routine | Pending]
 
-OFFERS: dict[tuple[Any, str], list[Callable[[Call, Cache], Offers]]] = defaultdict(list)
+CANDIDATES: dict[tuple[Any, str], list[Callable[[Call, Cache], Candidates]]] = defaultdict(list)
 
 
-def offers(*ops: Any, on: str | Sequence[str]) -> Callable[[Function], Function]:
+def register_candidates(*ops: Any, on: str | Sequence[str]) -> Callable[[Function], Function]:
     """Register `offer(call, cache)`, which names the routines that accept a call on those kinds of device.
 
     They must accept it at any sizes. The first is the default. With none, the call stays as it is.
@@ -147,18 +147,18 @@ def offers(*ops: Any, on: str | Sequence[str]) -> Callable[[Function], Function]
     def register(offer: Function) -> Function:
         for op in ops:
             for kind in [on] if isinstance(on, str) else on:
-                OFFERS[op, kind].append(offer)
+                CANDIDATES[op, kind].append(offer)
         return offer
 
     return register
 
 
-def offered_for(call: Call, cache: Cache) -> Offers:
+def candidates_for(call: Call, cache: Cache) -> Candidates:
     tensors = [*call.reads, *leaves(call.results)]
     buffers = [tensor for tensor in tensors if isinstance(tensor, Buffer)]
     if len({buffer.device for buffer in buffers}) != 1 or any(type(t) is Variable for t in tensors):
         return {}
     if any(0 in buffer.sizes for buffer in buffers):
         return {}
-    registered = OFFERS.get((call.target, buffers[0].device.type), ())
+    registered = CANDIDATES.get((call.target, buffers[0].device.type), ())
     return {name: routine for offer in registered for name, routine in offer(call, cache).items()}

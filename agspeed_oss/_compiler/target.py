@@ -30,12 +30,12 @@ class BuiltKernel:
     configurations: dict[str, Routine]  # the default first
 
 
-class Tape(Protocol):
+class DeviceGraph(Protocol):
     def replay(self) -> None:
         """Does the recorded work again, on the same memory, with new random numbers."""
 
 
-class Recorder(ABC):
+class GraphCapturer(ABC):
     """Records the work that one device is given, so that a single launch can repeat it."""
 
     @abstractmethod
@@ -43,11 +43,11 @@ class Recorder(ABC):
         """A tape holds only where these are the same. None while nothing may be recorded or replayed."""
 
     @abstractmethod
-    def may_record(self) -> bool:
+    def may_capture(self) -> bool:
         """Whether one more tape would do no harm, as by the memory that it keeps."""
 
     @abstractmethod
-    def record(self, function: Callable[[], Any], beside: Any = None) -> tuple[Tape, Any]:
+    def record(self, function: Callable[[], Any], beside: Any = None) -> tuple[DeviceGraph, Any]:
         """Also gives the function's results, which hold nothing until a replay.
 
         It may use the memory that the tape `beside` has no more use for. A failure leaves nothing behind.
@@ -134,7 +134,7 @@ class Target(ABC):
     # Timing
 
     long_step_seconds = math.inf  # a step that takes longer holds enough memory for a race to raise the peak
-    races_in_turns = (
+    benchmarks_in_turns = (
         False  # its times are steady, so the two sides need not alternate and hold memory at once
     )
 
@@ -162,7 +162,7 @@ class Target(ABC):
 
     # Replaying
 
-    def recorder(self, device: torch.device) -> Recorder | None:
+    def capturer(self, device: torch.device) -> GraphCapturer | None:
         return None
 
     # Random numbers
@@ -175,7 +175,7 @@ class Target(ABC):
     def set_generator_state(self, device: torch.device, state: Tensor) -> None: ...
 
     @abstractmethod
-    def private_draws(self, devices: Collection[torch.device]) -> Context:
+    def forked_rng(self, devices: Collection[torch.device]) -> Context:
         """This thread draws the numbers that it would have drawn, and the generators end as they were."""
 
 
@@ -195,9 +195,9 @@ def autocast_state() -> Hashable:
 
 
 @contextlib.contextmanager
-def private_draws(devices: Collection[torch.device]) -> Iterator[None]:
+def forked_rng(devices: Collection[torch.device]) -> Iterator[None]:
     """For runs that the user did not ask for."""
     with contextlib.ExitStack() as stack:
         for kind, target in TARGETS.items():
-            stack.enter_context(target.private_draws([device for device in devices if device.type == kind]))
+            stack.enter_context(target.forked_rng([device for device in devices if device.type == kind]))
         yield

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from agspeed_oss._support.cache import Cache, digest
-from agspeed_oss._torch.dynamo.dynamic_shapes import Pattern
+from agspeed_oss._torch.dynamo.dynamic_shapes import DynamicShape
 from agspeed_oss._trace import tracing
 
 STATIC_AFTER_CALLS = 100  # at the same sizes
@@ -16,16 +16,16 @@ ROUND_LENGTHS = 8  # nobody picks a fixed length that is no multiple of this,
 SHORT_LENGTHS = 64  # or only a short one
 
 
-class VaryingSizes:
+class DynamicShapes:
     """It goes by earlier runs of the model, and then by `guesses`."""
 
     def __init__(self, model: str, cache: Callable[[], Cache]) -> None:
-        self.guesses: dict[tuple[int, ...], Pattern] = {}  # by shape
+        self.guesses: dict[tuple[int, ...], DynamicShape] = {}  # by shape
         self._model, self._cache = model, cache
         self._shapes: dict[str, tuple[int, ...]] = {}  # by key, as tracing last met them
-        self._noted: dict[str, Pattern] = {}
+        self._noted: dict[str, DynamicShape] = {}
 
-    def expect(self, place: str, shape: tuple[int, ...]) -> Pattern:
+    def expect(self, place: str, shape: tuple[int, ...]) -> DynamicShape:
         self._shapes[key := self._key(place)] = shape
         # A static kernel may round differently, so what ran earlier must then make no difference.
         stored = None if torch.are_deterministic_algorithms_enabled() else self._cache().load(key)
@@ -33,7 +33,7 @@ class VaryingSizes:
             return pattern
         return self.guesses.get(shape, shape)
 
-    def note(self, place: str, pattern: Pattern) -> None:
+    def note(self, place: str, pattern: DynamicShape) -> None:
         self._noted[self._key(place)] = pattern
 
     def remember(self, nodes: int) -> dict[str, tuple[int, ...]]:
@@ -54,15 +54,15 @@ class VaryingSizes:
         return digest("varying sizes", self._model, place, torch.is_grad_enabled())
 
 
-def _fits(shape: tuple[int, ...], pattern: Pattern) -> bool:
+def _fits(shape: tuple[int, ...], pattern: DynamicShape) -> bool:
     return len(shape) == len(pattern) and merged(pattern, shape) == pattern
 
 
-def merged(pattern: Pattern, shape: tuple[int, ...]) -> Pattern:
+def merged(pattern: DynamicShape, shape: tuple[int, ...]) -> DynamicShape:
     return tuple(old if old == new else None for old, new in zip(pattern, shape, strict=True))
 
 
-def padded_lengths(tensors: Sequence[Tensor]) -> dict[tuple[int, ...], Pattern]:
+def padded_lengths(tensors: Sequence[Tensor]) -> dict[tuple[int, ...], DynamicShape]:
     """Guesses from a batch that was padded to its longest row: the next will have another length."""
     batches = {tensor.shape for tensor in tensors if _masks_such_padding(tensor)}
     return {tuple(t.shape): (t.shape[0], None, *t.shape[2:]) for t in tensors if t.shape[:2] in batches}

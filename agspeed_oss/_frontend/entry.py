@@ -15,7 +15,7 @@ import torch
 from agspeed_oss import _torch
 from agspeed_oss._torch.compat.state import under_ddp
 from agspeed_oss._torch.dynamo.argument_checks import is_a_failed_argument_check
-from agspeed_oss._torch.dynamo.direct_calls import Shortcuts
+from agspeed_oss._torch.dynamo.direct_calls import DirectCalls
 from agspeed_oss._torch.dynamo.utils import run_while_tracing
 
 from . import graph
@@ -57,7 +57,7 @@ class Entry:
         self._router = Router(session.options)
         self._evaluation = Evaluation(session)
         self._captured: dict[bool, Callable[..., Any]] = {}
-        self._shortcuts: Shortcuts | None = None
+        self._shortcuts: DirectCalls | None = None
         self._graphs_in_shortcuts = 0
         self._note_while_tracing = run_while_tracing(session.bypass.note_reached)
 
@@ -145,7 +145,7 @@ class Entry:
                 len(record.graphs),
                 any(g.eager_because for g in record.graphs),
             )
-            self._shortcuts = None if has_losers else Shortcuts(self._under_dynamo())
+            self._shortcuts = None if has_losers else DirectCalls(self._under_dynamo())
         return result
 
     def _under_dynamo(self) -> Callable[..., Any]:

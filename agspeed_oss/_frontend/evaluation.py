@@ -14,7 +14,7 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._support import logs
 from agspeed_oss._support.record import Record
-from agspeed_oss._torch.dynamo.dynamic_shapes import Pattern
+from agspeed_oss._torch.dynamo.dynamic_shapes import DynamicShape
 
 from . import graph
 from .dynamic_shapes import merged
@@ -49,7 +49,7 @@ class Evaluation:
         self._captured: Callable[..., Any] | None = None
         self._is_hopeless = False
         self._eager_calls, self._eager_seconds = 0, 0.0  # since the last compilation
-        self._patterns: dict[tuple[int, int], Pattern] = {}  # by a tensor's position and rank
+        self._patterns: dict[tuple[int, int], DynamicShape] = {}  # by a tensor's position and rank
 
     def __call__(
         self,
@@ -87,7 +87,7 @@ class Evaluation:
         record = self._session.record
         return self._eager_calls >= LEAST_CALLS and self._eager_seconds * _saving(record) >= _cost(record)
 
-    def _guesses(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[tuple[int, ...], Pattern]:
+    def _guesses(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[tuple[int, ...], DynamicShape]:
         """Sizes that have varied while it ran eagerly are symbols from the first graph on."""
         guesses = {}
         for position, value in enumerate(leaves((args, kwargs))):

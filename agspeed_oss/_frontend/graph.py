@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.target import autocast_state
-from agspeed_oss._ops.precompile import give_head_starts
+from agspeed_oss._ops.precompile import precompile_routines
 from agspeed_oss._runtime.autotune.autotuner import Times, winner
 from agspeed_oss._runtime.autotune.benchmark import race
 from agspeed_oss._step.capture import training_calls
@@ -119,7 +119,7 @@ class Graph:
         self._code = digest(*(part.code for part in _torch.graphs_in(module)))
 
         _extension.load(session.cache)
-        give_head_starts(module, session.cache)
+        precompile_routines(module, session.cache)
         self._programs = Programs(session, record, is_linear=not takes_zeros(module))
         self._traced, record.gradient_rules = trace(
             module, inputs, self._programs, session.cache, session.options.memory_budget
@@ -188,15 +188,15 @@ class Graph:
 
     def _times(self, inputs: Sequence[Any], device: torch.device) -> Times:
         """Replays take memory, so they join the race only if eager would win it otherwise."""
-        replays = self._programs.replays
+        cuda_graphs = self._programs.cuda_graphs
         run = partial(race, self._compiled, self._eager, inputs, self._programs.inputs.mutated, device)
-        with replays.paused():
+        with cuda_graphs.paused():
             times = run()
-        if replays.are_possible and winner(times) == "eager":
+        if cuda_graphs.are_possible and winner(times) == "eager":
             try:
-                times = run(replays.calls_until_recorded)
+                times = run(cuda_graphs.calls_until_captured)
             finally:
-                replays.release()  # they were made on the race's inputs
+                cuda_graphs.release()  # they were made on the race's inputs
         return times
 
     def _race(self, inputs: Sequence[Any]) -> str:
@@ -213,7 +213,7 @@ class Graph:
 
         key = (self._code, layouts, autocast_state(), torch.is_grad_enabled())
         try:
-            self._record.race = self._session.tuner.choose(
+            self._record.race = self._session.autotuner.choose(
                 self._record.name, key, device, ("compiled", "eager"), measure
             )
         except CompileError:  # `strict` must hear of it

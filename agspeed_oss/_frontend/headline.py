@@ -2,7 +2,7 @@
 
 import math
 
-from agspeed_oss._support.record import RACE_GIVES_UP_AT, Record
+from agspeed_oss._support.record import BENCHMARK_GIVES_UP_AT, Record
 
 
 def outcome(record: Record) -> str:
@@ -18,8 +18,8 @@ def outcome(record: Record) -> str:
         before, after = record.raced_seconds
         # Eager is stopped once it is far behind.
         gain = (
-            f"at least {RACE_GIVES_UP_AT}"
-            if before >= RACE_GIVES_UP_AT * after
+            f"at least {BENCHMARK_GIVES_UP_AT}"
+            if before >= BENCHMARK_GIVES_UP_AT * after
             else f"about {before / after:.2f}"
         )
         unraced = sum(not graph.is_for_evaluation for graph in record.graphs) - len(races)

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.fx import GraphModule
 
-from agspeed_oss._step.capture.builder import Reach
+from agspeed_oss._step.capture.builder import CaptureLevel
 from agspeed_oss._support import logs
 from agspeed_oss._support.cache import digest
 from agspeed_oss._support.options import Options
@@ -128,7 +128,7 @@ def _optimized_function(plain: Callable[..., Any], session: Session) -> Callable
     model = getattr(plain, "__self__", None)
     owner = Owner(model) if isinstance(model, nn.Module) else None
     if session.options.memory_budget == 1:  # it takes the partitioner
-        session.steps.reach = Reach.EVERYTHING
+        session.steps.reach = CaptureLevel.EVERYTHING
     entry = plain if session.options.disabled else Entry(plain, session, owner)
 
     @functools.wraps(plain)

@@ -56,7 +56,7 @@ class Programs:
         self._read_by_segments: dict[int, list[int]] = {}
         self._checks: dict[Executable, FirstRunCheck] = {}
         self._use_kernels = True
-        self.replays = manager.Replays(session.tuner)
+        self.cuda_graphs = manager.CudaGraphManager(session.autotuner)
         self.backward_module: GraphModule | None = None
         self.gradient_positions: list[int] = []
         self.results, self.saved_inputs = Results(), SavedInputs()
@@ -158,7 +158,7 @@ class Programs:
             sum(differentiable) == 1
             and self.gradient_positions == [len(names)]
             and set(names) <= set(outputs[len(differentiable) :])
-            and not self.replays.are_possible  # the node would go round them
+            and not self.cuda_graphs.are_possible  # the node would go round them
             and qualify(self._forward, backward)
         ):
             return None
@@ -185,10 +185,12 @@ class Programs:
         with self._session.stage(f"building the {direction} kernels of {self._record.name}"):
             built = self._build(record, module, **how)
         self._record.programs.append(record)
-        self._offer_for_replay(built[0], record, module)
+        self._register_cuda_graph(built[0], record, module)
         return built
 
-    def _offer_for_replay(self, executable: Executable, record: ProgramRecord, module: GraphModule) -> None:
+    def _register_cuda_graph(
+        self, executable: Executable, record: ProgramRecord, module: GraphModule
+    ) -> None:
         """Only training is replayed: a graph for evaluation would keep its memory all the while."""
         # `as_strided` may read beside an input, where a copy of that has nothing.
         reads_storage = any("as_strided" in str(node.target) for node in module.graph.nodes)
@@ -197,10 +199,10 @@ class Programs:
         name = f"the {record.direction} of {self._record.name}"
         key = record.contents
         if record.direction == "backward":
-            self.replays.offer_backward(executable, name, key)
+            self.cuda_graphs.register_backward(executable, name, key)
         elif len(self.inputs.mutated) == len(executable.program.inputs):
             written = {n for n, is_written in enumerate(self.inputs.mutated) if is_written}
-            self.replays.offer_forward(executable, name, key, self.visible_outputs, written)
+            self.cuda_graphs.register_forward(executable, name, key, self.visible_outputs, written)
 
     def _build(self, record: ProgramRecord, module: GraphModule, **how: Any) -> tuple[Executable, Layouts]:
         session, how = self._session, {"use_kernels": self._use_kernels, **how}
@@ -213,14 +215,14 @@ class Programs:
     def _run(self, executable: Executable, inputs: list[Any]) -> Sequence[Any]:
         check, observer = self._checks.get(executable), self._session.observer
         observer = check.inside(observer) if check and check.unchecked else observer
-        return self.replays.run(executable, inputs, observer)
+        return self.cuda_graphs.run(executable, inputs, observer)
 
     def _distrust(self, reason: str) -> None:
         """Go on with library calls alone. Unlike eager, they save the tensors that a checkpoint expects."""
         if self._use_kernels:
             self._use_kernels = False
             self._backwards.clear()
-            self.replays.give_up()
+            self.cuda_graphs.give_up()
             self._record.programs.clear()
             self.compile_forward()
             self._session.fall_back(self._record.name, reason)
@@ -252,7 +254,7 @@ class Programs:
                     saved=self._saved,
                     use_kernels=False,
                 )
-            raise RuntimeError(anomaly.explain(unfused, self.replays.as_plain(inputs)))
+            raise RuntimeError(anomaly.explain(unfused, self.cuda_graphs.as_plain(inputs)))
         return gradients
 
     def _backward(self, part: Part, inputs: list[Any]) -> Sequence[Any]:

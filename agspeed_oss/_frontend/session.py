@@ -12,9 +12,9 @@ from functools import cached_property, partial
 
 import torch
 
-from agspeed_oss._runtime import Linker, Observer, Tuner
+from agspeed_oss._runtime import Autotuner, Linker, Observer
 from agspeed_oss._runtime.cuda_graphs import manager
-from agspeed_oss._step.capture.builder import Reach, Transcriber
+from agspeed_oss._step.capture.builder import CaptureLevel, StepGraphBuilder
 from agspeed_oss._support import logs
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError, FallbackWarning
@@ -24,7 +24,7 @@ from agspeed_oss._torch.compat import engine
 from agspeed_oss._torch.dynamo import generators
 
 from .bypass import BypassWatch
-from .dynamic_shapes import VaryingSizes
+from .dynamic_shapes import DynamicShapes
 
 # Held while building and tuning: the IR's tables are not thread-safe, and timings need the cores.
 COMPILING = threading.RLock()
@@ -67,14 +67,14 @@ class Session:
         self.options = options
         self.record = record
         self.identity = identity
-        self.sizes = VaryingSizes(identity, partial(Cache.open, options.cache_directory))
+        self.sizes = DynamicShapes(identity, partial(Cache.open, options.cache_directory))
         self.may_trace = True
         self.compiled_calls = 0
         self.suspected: dict[str, str] = {}
         self.recompile_cause: str | None = None  # of the frame that is being traced
         self.is_over = False
         self.bypass = BypassWatch()
-        self.steps = Transcriber()
+        self.steps = StepGraphBuilder()
         self.steps.eager_frames.context = self.all_eager
         self.must_capture_anew = False
         self._on_tuned = on_tuned
@@ -91,12 +91,12 @@ class Session:
         return Cache.open(self.options.cache_directory)
 
     @cached_property
-    def tuner(self) -> Tuner:
-        return Tuner(self.cache, self.record.choices)
+    def autotuner(self) -> Autotuner:
+        return Autotuner(self.cache, self.record.choices)
 
     @cached_property
     def linker(self) -> Linker:
-        return Linker(self.options.backend, self.cache, self.tuner)
+        return Linker(self.options.backend, self.cache, self.autotuner)
 
     def announce_if_tuned(self) -> None:
         if self._on_tuned and self.record.tuning_done:
@@ -159,7 +159,7 @@ class Session:
     def note_graph_break(self, reason: str, place: str | None) -> None:
         self.record.graph_breaks.setdefault(place or reason, (reason, place))  # Dynamo meets one break often
 
-    def take_step_apart(self, reach: Reach, reason: str, place: str | None) -> None:
+    def take_step_apart(self, reach: CaptureLevel, reason: str, place: str | None) -> None:
         """A step's graph cannot be one program. From the next call on, it breaks where Dynamo would."""
         self.note_graph_break(f"The step is not one program, because {reason}", place)
         self.steps.reach, self.must_capture_anew = min(reach, self.steps.reach), True

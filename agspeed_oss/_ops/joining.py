@@ -14,7 +14,7 @@ from agspeed_oss._compiler.lower import library_calls
 from agspeed_oss._compiler.lower.layout import dense_strides, memory_order, overlaps_itself
 from agspeed_oss._compiler.lower.nest import Nest
 from agspeed_oss._compiler.lower.site import Declined, Site, lowers
-from agspeed_oss._compiler.routine import Offers, by_torch, offers
+from agspeed_oss._compiler.routine import Candidates, by_torch, register_candidates
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._support.cache import Cache
 
@@ -67,8 +67,8 @@ def _concatenate_in_aten(site: Site, pieces: list[View], dim: int) -> View:
     return library_calls.call_another(site, aten.cat.default, result, pieces, dim)
 
 
-@offers(aten.cat.default, on=list(TARGETS))
-def _straight_into_the_result(call: Call, _cache: Cache) -> Offers:
+@register_candidates(aten.cat.default, on=list(TARGETS))
+def _straight_into_the_result(call: Call, _cache: Cache) -> Candidates:
     return {} if call.fallback_reason else {"aten": by_torch(call, aten.cat.out)}
 
 

@@ -14,7 +14,7 @@ from agspeed_oss._compiler.ir.sizes import Size
 from agspeed_oss._compiler.ir.values import Checked, Complaint, apply, where
 from agspeed_oss._compiler.lower.site import Site, lowers
 from agspeed_oss._torch.aot.tracing import stock_decompositions
-from agspeed_oss._torch.dynamo.fake_impls import stand_in_for
+from agspeed_oss._torch.dynamo.fake_impls import register_fake_impl
 
 from .checks import assert_between
 from .registry import along_channels, decompose_as_torch_does, decomposes, define, replaces, widened
@@ -72,8 +72,8 @@ def _classes(scores: Tensor) -> int:
     return scores.shape[-1] if scores.dim() else 1
 
 
-stand_in_for(F.multi_margin_loss, lambda _, *args, **kw: multi_margin_loss(*args, **kw))
-stand_in_for(F.multilabel_margin_loss, lambda _, *args, **kw: multilabel_margin_loss(*args, **kw))
+register_fake_impl(F.multi_margin_loss, lambda _, *args, **kw: multi_margin_loss(*args, **kw))
+register_fake_impl(F.multilabel_margin_loss, lambda _, *args, **kw: multilabel_margin_loss(*args, **kw))
 
 
 def _checked_labels(labels: Tensor, classes: int, ignored: int) -> Tensor:

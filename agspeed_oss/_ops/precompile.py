@@ -14,14 +14,14 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.lower.layout import DTYPES
 from agspeed_oss._support.cache import Cache
 
-WORTH_A_HEAD_START_FROM = 1 << 14  # elements in the result; smaller calls may not get our routines at all
+WORTH_PRECOMPILING_FROM = 1 << 14  # elements in the result; smaller calls may not get our routines at all
 
 Start = Callable[..., None]
 
 _STARTS: dict[tuple[Any, str], list[Start]] = defaultdict(list)
 
 
-def starts_early(*functions: Any, on: str) -> Callable[[Start], Start]:
+def precompiles(*functions: Any, on: str) -> Callable[[Start], Start]:
     """Register `start(dtype, cache, *args)` for calls in a Dynamo graph. A tensor is given as its shape.
 
     It begins to compile what the call's family is likely to offer. A wrong guess only wastes a core's time.
@@ -35,13 +35,13 @@ def starts_early(*functions: Any, on: str) -> Callable[[Start], Start]:
     return register
 
 
-def give_head_starts(module: GraphModule, cache: Cache) -> None:
+def precompile_routines(module: GraphModule, cache: Cache) -> None:
     for node in _torch.nodes_in(module):
         result: Any = node.meta.get("example_value")
         if not _torch.is_plain_example(result) or result.dtype not in DTYPES:
             continue
         for start in _STARTS.get((node.target, result.device.type), ()):
-            if math.prod(_shape_of(node)) >= WORTH_A_HEAD_START_FROM:
+            if math.prod(_shape_of(node)) >= WORTH_PRECOMPILING_FROM:
                 start(DTYPES[result.dtype], cache, *map_arg(node.args, _shape_of))
 
 

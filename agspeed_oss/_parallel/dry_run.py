@@ -86,7 +86,7 @@ def _allocate(compiled: Compiled, inputs: list[Any]) -> Sequence[Any]:
     program = compiled.program
     values: dict[Variable, Any] = dict(zip(program.inputs, inputs, strict=True)) | program.constants
     inputs.clear()
-    for step in program.steps:
+    for step in program.instructions:
         for variable in step.writes:
             if isinstance(variable, Buffer):
                 values[variable] = _empty(variable.whole)

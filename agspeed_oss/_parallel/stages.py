@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agspeed_oss._compiler.target import private_draws, target_of
+from agspeed_oss._compiler.target import forked_rng, target_of
 from agspeed_oss._torch.compat.distributed import map_tensors, tensors_in
 
 from .blocks import is_within, joined
@@ -123,7 +123,7 @@ def _measured_costs(survey: Survey, device: torch.device) -> list[float]:
                 times[key] = 0.0
         return times.get(key, 0.0)
 
-    with torch.no_grad(), private_draws([device]):
+    with torch.no_grad(), forked_rng([device]):
         return [sum(itertools.starmap(seconds, survey.calls[s])) for s in range(len(survey.order) + 1)]
 
 

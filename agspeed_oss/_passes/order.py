@@ -23,7 +23,7 @@ from agspeed_oss._torch.aot.tracing import stock_decompositions
 
 from .cse import merge_common_values
 from .recomputation import prepare_for_budget
-from .rng import pin_draws, settle_draws
+from .rng import order_rng_ops, pin_rng_ops
 from .saved_inputs import save_frozen_statistics
 
 
@@ -54,7 +54,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def before_partition(joint: Graph) -> None:
-    pin_draws(joint)
+    pin_rng_ops(joint)
     save_frozen_statistics(joint)
     merge_common_values(joint)
     pick_before_normalising(joint)
@@ -76,7 +76,7 @@ def share_to_save(joint: Graph, forward_outputs: int, written_inputs: list[Node]
 
 
 def after_partition(joint: Graph, forward: Graph, backward: Graph) -> None:
-    settle_draws(joint, forward, backward)
+    order_rng_ops(joint, forward, backward)
 
 
 def when_backward_runs(backward: GraphModule) -> GraphModule:

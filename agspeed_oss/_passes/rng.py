@@ -6,29 +6,29 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from agspeed_oss import _torch
-from agspeed_oss._ops.rng import RANDOM, is_a_draw
+from agspeed_oss._ops.rng import RANDOM, is_rng_op
 from agspeed_oss._support.errors import CompileError
 
 
-def pin_draws(joint: Graph) -> None:
+def pin_rng_ops(joint: Graph) -> None:
     """The partitioner may otherwise draw a mask again in backward, or draw backward's in forward."""
-    for node in filter(is_a_draw, joint.nodes):
+    for node in filter(is_rng_op, joint.nodes):
         if _torch.is_in_backward(node):
             node.meta["partitioner_tag"] = "must_be_in_backward"
         else:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
-def settle_draws(joint: Graph, forward: Graph, backward: Graph) -> None:
+def order_rng_ops(joint: Graph, forward: Graph, backward: Graph) -> None:
     """A random op is never dead code, so the partitioner leaves a copy in backward wherever it can."""
-    in_backward = [node.name for node in joint.nodes if is_a_draw(node) and _torch.is_in_backward(node)]
-    in_forward = [node for node in joint.nodes if is_a_draw(node) and not _torch.is_in_backward(node)]
+    in_backward = [node.name for node in joint.nodes if is_rng_op(node) and _torch.is_in_backward(node)]
+    in_forward = [node for node in joint.nodes if is_rng_op(node) and not _torch.is_in_backward(node)]
 
     def must_stay(node: Node) -> bool:
-        is_random = RANDOM in getattr(node.target, "tags", ()) or _torch.replays_draws(node.target)
+        is_random = RANDOM in getattr(node.target, "tags", ()) or _torch.replays_rng(node.target)
         return node.name in in_backward if is_random else node.is_impure()
 
     backward.eliminate_dead_code(must_stay)
-    drawn = [[node.name for node in half.nodes if is_a_draw(node)] for half in (forward, backward)]
+    drawn = [[node.name for node in half.nodes if is_rng_op(node)] for half in (forward, backward)]
     if len(drawn[0]) != len(in_forward) or drawn[1] != in_backward:
         raise CompileError("its random numbers would be drawn in another order than eager's")

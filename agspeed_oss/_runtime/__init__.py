@@ -17,8 +17,8 @@ A choice is made when it is first needed, before any result depends on it, and n
 checkpointed block recomputes what it computed, and a cold run gives the same bits as the next warm one.
 """
 
-from .autotune.autotuner import Tuner
+from .autotune.autotuner import Autotuner
 from .executor.executable import Executable, Observer, Visit
 from .executor.link import Linker
 
-__all__ = ["Executable", "Linker", "Observer", "Tuner", "Visit"]
+__all__ = ["Autotuner", "Executable", "Linker", "Observer", "Visit"]

@@ -10,21 +10,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .capture import optimizers
-from .graph import Transcript
+from .graph import StepGraph
 
 _AS_THEY_ARE = (bool, type(None), int)
 
 
-class Reading:
+class Arguments:
     """A program serves the calls that have its `settings`, and whose `listed` tensors fit its pattern.
 
     An optimizer's options are among the `numbers` unless they are zero, since torch's code asks only that.
     """
 
-    def __init__(self, transcript: Transcript, inputs: Sequence[Any]) -> None:
-        self.transcript, self.objects = transcript, transcript.objects
-        self.fixed, self.passed, self.counted = transcript.count(*inputs)
-        self.listed: list[Any] = [*map(inputs.__getitem__, transcript.tensor_inputs)]
+    def __init__(self, step_graph: StepGraph, inputs: Sequence[Any]) -> None:
+        self.step_graph, self.objects = step_graph, step_graph.objects
+        self.fixed, self.passed, self.counted = step_graph.count(*inputs)
+        self.listed: list[Any] = [*map(inputs.__getitem__, step_graph.tensor_inputs)]
         self.numbers: list[float] = [*self.passed]
         settings: list[Any] = [self.fixed]
         for each in self.objects:
@@ -38,7 +38,7 @@ class Reading:
 
     def _read_optimizer(self, optimizer: Optimizer) -> list[Any]:
         settings: list[Any] = []
-        is_stepped = id(optimizer) in self.transcript.stepped
+        is_stepped = id(optimizer) in self.step_graph.stepped
         for group in optimizer.param_groups:
             self.listed += group["params"]
             settings.append(len(self.listed))

@@ -9,35 +9,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from agspeed_oss._compiler.target import private_draws, target_of
+from agspeed_oss._compiler.target import forked_rng, target_of
 from agspeed_oss._runtime.autotune.autotuner import Times
-from agspeed_oss._runtime.autotune.benchmark import ENTRY_SECONDS, short_race
+from agspeed_oss._runtime.autotune.benchmark import ENTRY_SECONDS, short_benchmark
 
 from .program import StepProgram
-from .specialization import Situation
+from .specialization import Specialization
 
 
-def tune(program: StepProgram, situation: Situation) -> None:
+def tune(program: StepProgram, specialization: Specialization) -> None:
     """So that a kernel that fails to build or to launch cannot leave half an update."""
-    _seconds(program, situation, program.run)
+    _seconds(program, specialization, program.run)
 
 
-def race(program: StepProgram, situation: Situation) -> Times:
+def race(program: StepProgram, specialization: Specialization) -> Times:
     def ours() -> float:
-        return _seconds(program, situation, program.run) + ENTRY_SECONDS
+        return _seconds(program, specialization, program.run) + ENTRY_SECONDS
 
-    eager = partial(_seconds, program, situation, partial(situation.play, for_tracing=False))
-    return dict(zip(("compiled", "eager"), short_race(ours(), ours, eager), strict=True))
+    eager = partial(_seconds, program, specialization, partial(specialization.play, for_tracing=False))
+    return dict(zip(("compiled", "eager"), short_benchmark(ours(), ours, eager), strict=True))
 
 
 def _seconds(
-    program: StepProgram, situation: Situation, step: Callable[[Sequence[Tensor], Sequence[float]], Any]
+    program: StepProgram,
+    specialization: Specialization,
+    step: Callable[[Sequence[Tensor], Sequence[float]], Any],
 ) -> float:
-    tensors = program.with_copies(situation.tensors)
+    tensors = program.with_copies(specialization.tensors)
     try:
-        with private_draws([program.device]), torch.autograd.set_multithreading_enabled(False):
+        with forked_rng([program.device]), torch.autograd.set_multithreading_enabled(False):
             return target_of(program.device).wall_time(
-                partial(step, tensors, situation.numbers), program.device
+                partial(step, tensors, specialization.numbers), program.device
             )
     finally:
         torch.clear_autocast_cache()

@@ -18,7 +18,7 @@ from . import numbers
 from .capture.training_calls import ObjectCall, has_derivatives, keeps_history, set_option
 
 
-class Transcript:
+class StepGraph:
     """Counters, schedules and sizes are worked out in Python for each call. The rest is traced.
 
     Such a number is *passed* to the program if we model each of its uses. Otherwise it is *fixed* in it.

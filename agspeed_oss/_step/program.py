@@ -13,9 +13,9 @@ from agspeed_oss._compiler.overwrite import last_refuser
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._runtime import Executable
 
-from .arguments import Reading
+from .arguments import Arguments
 from .capture import training_calls
-from .specialization import Pattern
+from .specialization import Guards
 from .tracing import Traced
 
 Run = Callable[[list[Any]], Sequence[Any]]
@@ -25,9 +25,9 @@ class StepProgram:
     """Taking a step gives the transcript's results. None means that nothing has changed, and eager must."""
 
     def __init__(
-        self, traced: Traced, pattern: Pattern, executable: Executable, run: Run, run_scalars: Run | None
+        self, traced: Traced, guards: Guards, executable: Executable, run: Run, run_scalars: Run | None
     ) -> None:
-        self.pattern, self.written, self.device = pattern, traced.written, traced.device
+        self.guards, self.written, self.device = guards, traced.written, traced.device
         self._executable, self._run, self._run_scalars = executable, run, run_scalars
         self._last_refuser = last_refuser(executable.program)
         self._written_scalars = traced.scalars.written if traced.scalars else []
@@ -37,7 +37,7 @@ class StepProgram:
         self._may_become_native = target_of(self.device).is_host
         self._generators = traced.generators if max(self._verdict, self._last_refuser) >= 0 else []
 
-    def take(self, reading: Reading, tensors: list[Tensor]) -> list[Any] | None:
+    def take(self, reading: Arguments, tensors: list[Tensor]) -> list[Any] | None:
         states = self._generator_states()
         try:
             values = self.run(tensors, reading.numbers)
@@ -56,9 +56,9 @@ class StepProgram:
             self._may_become_native, self._native = False, self._natively()
         return self._completed([values[place] for place in self._results], reading)
 
-    def take_natively(self, reading: Reading) -> list[Any] | None:
+    def take_natively(self, reading: Arguments) -> list[Any] | None:
         """Also None if the call does not fit, or if the program needs Python."""
-        if self._native is None or self.pattern.meets_hooks(reading.listed):
+        if self._native is None or self.guards.meets_hooks(reading.listed):
             return None
         states = self._generator_states() if self._generators else []
         if (results := self._native(reading.listed, reading.numbers)) is not None:
@@ -104,12 +104,12 @@ class StepProgram:
             )
         return False
 
-    def _completed(self, results: list[Any], reading: Reading) -> list[Any]:
+    def _completed(self, results: list[Any], reading: Arguments) -> list[Any]:
         for position, constant in self._constants.items():
             results.insert(position, constant)
-        for position in reading.transcript.spent_outputs:
+        for position in reading.step_graph.spent_outputs:
             results[position] = training_calls.as_spent(results[position])
-        for position, number in zip(reading.transcript.counted_outputs, reading.counted, strict=True):
+        for position, number in zip(reading.step_graph.counted_outputs, reading.counted, strict=True):
             results[position] = number
         return results
 
@@ -118,7 +118,7 @@ class StepProgram:
             return None
         places = map(tuple, (self._results, self._gradients, self._gradients.values()))
         encoded, binding = (*places, self._verdict, self._last_refuser), self._executable.binding()
-        return torch.classes.agspeed_executor.NativeStep(self.pattern.native, binding.native, encoded).take
+        return torch.classes.agspeed_executor.NativeStep(self.guards.native, binding.native, encoded).take
 
 
 def _rewind(states: list[tuple[torch.device, Tensor | None]]) -> None:

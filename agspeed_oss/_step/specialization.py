@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 
 from agspeed_oss import _torch
 
-from .arguments import Reading
+from .arguments import Arguments
 from .capture import optimizers
 from .capture.training_calls import hook_tables
 
 
-class Pattern:
+class Guards:
     """The layouts of a situation's tensors, and which of those that are listed are one and the same."""
 
     def __init__(self, native: Any, hookable: list[int]) -> None:
@@ -31,13 +31,13 @@ class Pattern:
         return None if self.meets_hooks(listed) else self._gather(listed)
 
 
-class Situation:
+class Specialization:
     """A tensor's *place* is its position among `tensors`, which are all distinct. None's is -1."""
 
-    def __init__(self, reading: Reading) -> None:
-        self.transcript, self.objects, self.numbers = reading.transcript, reading.objects, reading.numbers
+    def __init__(self, reading: Arguments) -> None:
+        self.step_graph, self.objects, self.numbers = reading.step_graph, reading.objects, reading.numbers
         self._fixed, self._passed = reading.fixed, len(reading.passed)
-        self.given = reading.listed[: len(self.transcript.tensor_inputs)]
+        self.given = reading.listed[: len(self.step_graph.tensor_inputs)]
         # By identity: a parameter is both an input and an optimizer's.
         distinct = {id(each): each for each in reading.listed}
         self.leaves = [each for each in distinct.values() if isinstance(each, Tensor) and each.is_leaf]
@@ -51,14 +51,14 @@ class Situation:
     def is_plain(self) -> bool:
         return all(map(_torch.is_plain_tensor, self.tensors))
 
-    def pattern(self, written: Collection[int] = ()) -> Pattern:
+    def guards(self, written: Collection[int] = ()) -> Guards:
         def places(tensors: Sequence[Any]) -> tuple[int, ...]:
             return tuple(self.places[id(tensor)] for tensor in tensors)
 
-        hooks_run = self.transcript.has_derivatives  # an update alone, as under DDP, sets none off
+        hooks_run = self.step_graph.has_derivatives  # an update alone, as under DDP, sets none off
         encoded = places(self.leaves), tuple(written), places([*self._listed, *self.gradients]), hooks_run
         hookable = [n for n, t in enumerate(self._listed) if hooks_run and hook_tables(t) != (None, None)]
-        return Pattern(torch.classes.agspeed_executor.Pattern(self.tensors, encoded), hookable)
+        return Guards(torch.classes.agspeed_executor.Guards(self.tensors, encoded), hookable)
 
     def numbers_from(self, vector: Tensor, adopt: Callable[[Tensor, bool], Tensor]) -> list[Tensor]:
         """`adopt` hears whether the number is known to be positive."""
@@ -69,7 +69,7 @@ class Situation:
 
     def obstacle(self) -> str | None:
         """Why no program can serve it."""
-        if [tensor.is_leaf for tensor in self.given] != self.transcript.are_leaves:
+        if [tensor.is_leaf for tensor in self.given] != self.step_graph.are_leaves:
             return "an input has come to have a history"
         if any(gradient is not None and gradient.requires_grad for gradient in self.gradients):
             return "a gradient has a history"
@@ -99,7 +99,7 @@ class Situation:
             leaf.grad = substitute(gradient)
         twins = self._twins(substitute, iter(numbers[self._passed :]).__next__, for_tracing)
         before = _python_state(twins.values())
-        results = self.transcript.play(
+        results = self.step_graph.play(
             [*map(substitute, self.given)],
             self._fixed,
             numbers[: self._passed],
@@ -126,7 +126,7 @@ class Situation:
         def twin(each: Any) -> Any:
             if not isinstance(each, Optimizer):
                 return optimizers.scaler_over(each, substitute, never_skips=for_tracing)
-            names = each.defaults if id(each) in self.transcript.stepped else ()
+            names = each.defaults if id(each) in self.step_graph.stepped else ()
             groups = [
                 group
                 | {"params": [*map(substitute, group["params"])], **{n: option(group.get(n)) for n in names}}

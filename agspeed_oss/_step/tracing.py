@@ -20,7 +20,7 @@ from agspeed_oss._torch.compat.functional import functional_graph
 from agspeed_oss._torch.dynamo import rollback
 
 from .numbers import Numbers
-from .specialization import Situation
+from .specialization import Specialization
 from .staging import Scalars, split_off_scalars
 
 aten = torch.ops.aten
@@ -44,8 +44,8 @@ class Traced:
     generators: list[torch.device] = field(default_factory=list)  # the devices on which it draws
 
 
-def trace(situation: Situation) -> Traced:
-    device = max(situation.tensors, key=Tensor.numel).device
+def trace(specialization: Specialization) -> Traced:
+    device = max(specialization.tensors, key=Tensor.numel).device
     traced, views = Traced(GraphModule({}, torch.fx.Graph()), device), list[int]()
 
     def run(*inputs: Tensor) -> list[Any]:
@@ -53,8 +53,8 @@ def trace(situation: Situation) -> Traced:
         assumptions, settings = _Assumptions(), rollback.read_settings()
         try:
             with assumptions, Numbers(assumptions.made.append) as numbers:
-                scalars = situation.numbers_from(vector, numbers.adopt)
-                results, gradients = situation.play(tensors, scalars, for_tracing=True)
+                scalars = specialization.numbers_from(vector, numbers.adopt)
+                results, gradients = specialization.play(tensors, scalars, for_tracing=True)
             if rollback.read_settings() != settings:
                 raise NotImplementedError("it leaves grad mode, autocast or another setting changed")
         finally:
@@ -72,9 +72,9 @@ def trace(situation: Situation) -> Traced:
 
         traced.results = [place_of(result) for result in results if isinstance(result, Tensor)]
         traced.constants = {n: result for n, result in enumerate(results) if not isinstance(result, Tensor)}
-        for leaf, old, new in zip(situation.leaves, situation.gradients, gradients, strict=True):
-            if place_of(new) != situation.places[id(old)]:
-                traced.gradients[situation.places[id(leaf)]] = place_of(new)
+        for leaf, old, new in zip(specialization.leaves, specialization.gradients, gradients, strict=True):
+            if place_of(new) != specialization.places[id(old)]:
+                traced.gradients[specialization.places[id(leaf)]] = place_of(new)
         if assumptions.made:
             traced.verdict = place_of(reduce(torch.logical_and, assumptions.made).clone())
         return outputs
@@ -88,7 +88,7 @@ def trace(situation: Situation) -> Traced:
             inputs[place].copy_(new)
         return results
 
-    examples = [*situation.tensors, _torch.host_vector(situation.numbers)]
+    examples = [*specialization.tensors, _torch.host_vector(specialization.numbers)]
     traced.module = functional_graph(run, examples, order.decompositions(), conclude)
     graph = traced.module.graph
     _require_repeatable(traced.module)
@@ -100,7 +100,7 @@ def trace(situation: Situation) -> Traced:
         traced.scalars = split_off_scalars(traced.module, device)
     if traced.verdict >= 0:
         outputs: Any = graph.output_node().args[0]
-        _write_only_if(outputs[traced.verdict - len(situation.tensors)])
+        _write_only_if(outputs[traced.verdict - len(specialization.tensors)])
     return traced
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-RACE_GIVES_UP_AT = 4  # times our time
+BENCHMARK_GIVES_UP_AT = 4  # times our time
 SETTLED_AFTER_CALLS = 8  # a graph whose backward has not run by now is not being trained
 
 

@@ -22,7 +22,7 @@ from .compat.graphs import (
     needed_for,
     nodes_in,
     overwrites_an_input,
-    replays_draws,
+    replays_rng,
     schema_of,
     source_line,
 )

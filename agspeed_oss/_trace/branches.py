@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from agspeed_oss import _torch
-from agspeed_oss._ops.rng import is_a_draw
+from agspeed_oss._ops.rng import is_rng_op
 
 from .partial_backward import is_gradient
 
@@ -42,7 +42,7 @@ def branches_of(backward: GraphModule) -> Branches | None:
     graph = backward.graph
     placeholders = graph.find_nodes(op="placeholder")
     gradients = list(filter(is_gradient, placeholders))
-    if len(gradients) < 2 or _torch.has_opaque_ops(backward) or any(map(is_a_draw, graph.nodes)):
+    if len(gradients) < 2 or _torch.has_opaque_ops(backward) or any(map(is_rng_op, graph.nodes)):
         return None
     sources = {node: frozenset([number]) for number, node in enumerate(gradients)}
     saved_behind = {node: {position} for position, node in enumerate(placeholders) if _is_data(node)}

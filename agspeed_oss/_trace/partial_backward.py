@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._ops.result_gradients import gradient_of_result
-from agspeed_oss._ops.rng import is_a_draw
+from agspeed_oss._ops.rng import is_rng_op
 
 from .results import Result
 
@@ -104,7 +104,7 @@ def _finished(backward: GraphModule, graph: Graph, absent: Collection[Node]) -> 
 
 
 def _has_an_effect(node: Node) -> bool:
-    return is_a_draw(node) or node.is_impure(impure_random=False)
+    return is_rng_op(node) or node.is_impure(impure_random=False)
 
 
 def _drop(source: Node, user: Node) -> None:

@@ -10,7 +10,7 @@ from harness import Net, block, kernel_names
 from torch import nn
 
 from agspeed_oss import optimize, verify
-from agspeed_oss._compiler.routine import OFFERS, in_python
+from agspeed_oss._compiler.routine import CANDIDATES, in_python
 from agspeed_oss._frontend import graph
 from agspeed_oss._targets.cpu import binaries
 
@@ -109,7 +109,7 @@ def test_a_wrong_library_call_is_caught_too(monkeypatch):
     def slightly_off(call, _cache):
         return {"off": in_python(call, lambda a, b: a @ b * 1.01)}
 
-    monkeypatch.setitem(OFFERS, (torch.ops.aten.mm.default, "cpu"), [slightly_off])
+    monkeypatch.setitem(CANDIDATES, (torch.ops.aten.mm.default, "cpu"), [slightly_off])
     with pytest.raises(
         RuntimeError, match=r"(?s)every kernel agrees.*gradient of 1.weight is off by 0.0[12]"
     ):

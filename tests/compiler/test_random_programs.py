@@ -22,10 +22,10 @@ import agspeed_oss
 from agspeed_oss import _extension
 from agspeed_oss._compiler.lower import SymbolTable
 from agspeed_oss._compiler.pipeline import compile_graph
-from agspeed_oss._compiler.routine import Work
+from agspeed_oss._compiler.routine import BoundRoutine
 from agspeed_oss._compiler.target import TARGETS, BuiltKernel
 from agspeed_oss._passes.order import decompositions
-from agspeed_oss._runtime import Linker, Tuner
+from agspeed_oss._runtime import Autotuner, Linker
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.record import ProgramRecord
 
@@ -311,7 +311,7 @@ def check_optimized(program, backend):
 
 def interpreted_kernels(plans, *_):
     def routine(kernel):
-        return lambda _sizes: Work(lambda tensors: interpret(kernel, *tensors))
+        return lambda _sizes: BoundRoutine(lambda tensors: interpret(kernel, *tensors))
 
     return [BuiltKernel(name, "", {"interpreted": routine(plan.kernel)}) for name, plan in plans.items()]
 
@@ -332,7 +332,7 @@ def check_interpreted(program):
         graph = make_fx(step, decompositions(), tracing_mode=mode)(*inputs)
     _extension.load(cache := Cache.open(None))
     with mock.patch.object(TARGETS["cpu"], "build", interpreted_kernels):
-        linker = Linker("cpp", cache, Tuner(cache, []))
+        linker = Linker("cpp", cache, Autotuner(cache, []))
         found = linker.link(compile_graph(graph, SymbolTable(), cache), ProgramRecord("both"))(given)
     results = found, step(*inputs), step(*(x.double() for x in inputs))
     assert_close(program, *(dict(enumerate(result)) for result in results))

@@ -72,7 +72,9 @@ def trained(function=lambda x: x, context=torch.enable_grad):
 
 def test_every_patch_fits_this_torch():
     """In a new process, where nothing has imported Dynamo yet."""
-    code = "import agspeed_oss; from agspeed_oss._torch.patches import PATCHES; print([p.obstacle for p in PATCHES if p.obstacle])"
+    code = (
+        "from agspeed_oss._torch.patches import PATCHES; print([p.obstacle for p in PATCHES if p.obstacle])"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import _extension, optimize, verify
-from agspeed_oss._compiler.target import private_draws
+from agspeed_oss._compiler.target import forked_rng
 from agspeed_oss._frontend import graph
 from agspeed_oss._runtime.autotune.benchmark import race
 from agspeed_oss._support.cache import Cache
@@ -100,7 +100,7 @@ def test_tracing_draws_nothing_from_pythons_generator():
 def test_private_draws_are_the_usual_numbers_and_leave_the_process_generator_alone(draw):
     _extension.load(Cache.open(None))
     state = torch.get_rng_state()
-    with private_draws([]):
+    with forked_rng([]):
         found = draw()
         assert torch.equal(elsewhere(torch.get_rng_state), state)
     assert torch.equal(torch.get_rng_state(), state) and torch.equal(found, draw())

@@ -8,7 +8,7 @@ from harness import check_calls
 from torch import nn
 
 from agspeed_oss._compiler.lower.layout import dense_strides, has_strides
-from agspeed_oss._compiler.routine import OFFERS
+from agspeed_oss._compiler.routine import CANDIDATES
 from agspeed_oss._ops.convolution import _every_window_sees_a_pixel
 
 aten = torch.ops.aten
@@ -37,7 +37,7 @@ def test_every_candidate_gets_the_layout_that_is_safe(name, monkeypatch):
     layer, shapes, keeps_layout = LAYERS[name]
     calls = []
     for op in aten.convolution.default, aten.convolution_backward.default:
-        monkeypatch.setitem(OFFERS, (op, "cpu"), [lambda call, _: calls.append(call) or {}])
+        monkeypatch.setitem(CANDIDATES, (op, "cpu"), [lambda call, _: calls.append(call) or {}])
     check_calls(layer(), [[torch.randn(4, 15, *shape)] for shape in shapes])
     assert len(calls) == 2 * len(shapes)
     for call in calls:

@@ -65,7 +65,7 @@ def test_an_element_that_its_first_word_does_not_decide(skipped):
 @pytest.mark.skipif(not torch.__version__.startswith("2.14"), reason="other versions may draw from MKL")
 def test_we_draw_the_masks_ourselves():
     _extension.load(Cache.open(None))
-    assert all(torch.ops.agspeed.draws_masks_itself(torch.float32, is_so) for is_so in (True, False))
+    assert all(torch.ops.agspeed.generates_masks(torch.float32, is_so) for is_so in (True, False))
 
 
 def dropouts(x):

@@ -71,7 +71,7 @@ def test_the_walkthrough_shows_each_stages_real_output(monkeypatch):
         monkeypatch.setattr(owner, name, function)
 
     def outline(program):
-        titles = dict.fromkeys(program.steps, "kernel")
+        titles = dict.fromkeys(program.instructions, "kernel")
         return listing(program, titles, lambda _: None, kernels=False)
 
     spy(

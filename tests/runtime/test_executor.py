@@ -106,10 +106,10 @@ def test_temporaries_share_blocks_but_never_while_both_live():
     plan, tenants = found.memory, {}
     assert len(plan.places) == 11 and len(plan.blocks) == 2
     assert plan.places.keys().isdisjoint(variables_in(found.program.outputs))
-    for step in found.program.steps:
-        assert all(tenants[plan.places[v]] is v for v in step.reads if v in plan.places)
-        tenants |= {plan.places[v]: v for v in step.writes if v in plan.places}
-        assert all(tenants[plan.places[v]] is v for v in step.reads if v in plan.places)
+    for instruction in found.program.instructions:
+        assert all(tenants[plan.places[v]] is v for v in instruction.reads if v in plan.places)
+        tenants |= {plan.places[v]: v for v in instruction.writes if v in plan.places}
+        assert all(tenants[plan.places[v]] is v for v in instruction.reads if v in plan.places)
 
 
 def test_large_temporaries_stay_out_of_the_arena():

@@ -10,7 +10,7 @@ from harness import Net, assert_laid_out_as_in_eager, run
 from torch import nn
 
 from agspeed_oss import optimize
-from agspeed_oss._compiler.target import TARGETS, Recorder
+from agspeed_oss._compiler.target import TARGETS, GraphCapturer
 from agspeed_oss._runtime import Executable
 from agspeed_oss._runtime.cuda_graphs import manager, validation
 
@@ -26,26 +26,26 @@ def address_of(value):
     return value.new_empty(0).set_(unowned, value.storage_offset(), value.shape, value.stride())
 
 
-class Tape:
-    def __init__(self, recorder, function):
+class DeviceGraph:
+    def __init__(self, capturer, function):
         def spy(executable, inputs, run=Executable.run):
             self.executable, self.inputs = executable, [*map(address_of, inputs)]
             return run(executable, inputs)
 
         with mock.patch.object(Executable, "run", spy):
             self.results = function()
-        self.recorder, self.outputs = recorder, [*map(address_of, self.results)]
+        self.capturer, self.outputs = capturer, [*map(address_of, self.results)]
 
     def replay(self):
-        self.recorder.replays += 1
+        self.capturer.cuda_graphs += 1
         for output, result in zip(self.outputs, self.executable.run(list(self.inputs)), strict=True):
             if torch.is_tensor(output) and output.data_ptr() != result.data_ptr():
                 output.untyped_storage().copy_(result.untyped_storage())
-        self.recorder.tamper(self.outputs)
+        self.capturer.tamper(self.outputs)
 
 
-class StandIn(Recorder):
-    replays = 0
+class StandIn(GraphCapturer):
+    cuda_graphs = 0
 
     def tamper(self, outputs):
         pass
@@ -53,21 +53,21 @@ class StandIn(Recorder):
     def circumstances(self):
         return ()
 
-    def may_record(self):
+    def may_capture(self):
         return True
 
     def record(self, function, beside=None):
-        tape = Tape(self, function)
-        return tape, vars(tape).pop("results")
+        device_graph = DeviceGraph(self, function)
+        return device_graph, vars(device_graph).pop("results")
 
 
 @pytest.fixture
-def recorder(monkeypatch, tmp_path):
-    recorder, timed = StandIn(), validation.Audition.times
+def capturer(monkeypatch, tmp_path):
+    capturer, timed = StandIn(), validation.Validation.times
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(TARGETS["cpu"], "recorder", lambda _: recorder)
-    monkeypatch.setattr(validation.Audition, "times", lambda self: timed(self) | {validation.REPLAY: 0.0})
-    return recorder
+    monkeypatch.setattr(TARGETS["cpu"], "capturer", lambda _: capturer)
+    monkeypatch.setattr(validation.Validation, "times", lambda self: timed(self) | {validation.REPLAY: 0.0})
+    return capturer
 
 
 def network():
@@ -102,19 +102,19 @@ def train(model):
     return held, model.state_dict(), torch.get_rng_state()
 
 
-def test_training_gives_the_bits_that_it_gives_without_replays(recorder):
+def test_training_gives_the_bits_that_it_gives_without_replays(capturer):
     model = network()
-    with mock.patch.object(recorder, "may_record", lambda: False):
+    with mock.patch.object(capturer, "may_capture", lambda: False):
         expected = train(optimize(copy.deepcopy(model), backend="cpp", strict=True))
-    assert recorder.replays == 0
+    assert capturer.cuda_graphs == 0
     found = train(model := optimize(model, backend="cpp", strict=True))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    before = recorder.replays
+    before = capturer.cuda_graphs
     model(torch.randn(6, 8), torch.rand(8).expand(6, 8)).sum().backward()
-    assert recorder.replays == before + 2
+    assert capturer.cuda_graphs == before + 2
 
 
-def test_outputs_alias_and_inputs_are_written_as_in_eager(recorder):
+def test_outputs_alias_and_inputs_are_written_as_in_eager(capturer):
     def forward(net, x, total):
         y = net.linear(x).sin()
         total.add_(y.detach().sum())
@@ -123,32 +123,32 @@ def test_outputs_alias_and_inputs_are_written_as_in_eager(recorder):
     eager = Net(forward, linear=nn.Linear(8, 8))
     ours = optimize(copy.deepcopy(eager), backend="cpp", strict=True)
     for _ in range(4):
-        before, x, totals = recorder.replays, torch.randn(6, 8), (torch.ones(()), torch.ones(()))
+        before, x, totals = capturer.cuda_graphs, torch.randn(6, 8), (torch.ones(()), torch.ones(()))
         found, expected = (
             run(Net(lambda net, x, t=total: net.model(x, t), model=model), [x])
             for model, total in zip((ours, eager), totals, strict=True)
         )
         torch.testing.assert_close((found, totals[0]), (expected, totals[1]))
         assert_laid_out_as_in_eager(found, expected)
-    assert recorder.replays == before + 2
+    assert capturer.cuda_graphs == before + 2
 
 
-def test_a_weight_that_changes_before_backward_is_still_noticed(recorder):
+def test_a_weight_that_changes_before_backward_is_still_noticed(capturer):
     model = optimize(network(), backend="cpp", strict=True)
     for _ in range(2):
         model(torch.randn(6, 8), torch.rand(8)).sum().backward()
-    before, loss = recorder.replays, model(torch.randn(6, 8), torch.rand(8)).sum()
-    assert recorder.replays == before + 1
+    before, loss = capturer.cuda_graphs, model(torch.randn(6, 8), torch.rand(8)).sum()
+    assert capturer.cuda_graphs == before + 1
     model.layers[-1].weight.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
-def test_a_replay_that_differs_spoils_no_step(recorder):
+def test_a_replay_that_differs_spoils_no_step(capturer):
     eager = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     ours = optimize(copy.deepcopy(eager), backend="cpp", strict=True)
-    recorder.tamper = lambda outputs: outputs[0].mul_(1.001)
+    capturer.tamper = lambda outputs: outputs[0].mul_(1.001)
     with mock.patch.object(manager.log, "warning") as warning:
         for x in torch.randn(4, 6, 8):
             torch.testing.assert_close(run(ours, [x]), run(eager, [x]))
-    assert warning.call_count == recorder.replays == 1
+    assert warning.call_count == capturer.cuda_graphs == 1

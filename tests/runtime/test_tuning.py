@@ -11,13 +11,13 @@ from harness import Net, block, kernel_names, run
 from torch import nn
 
 from agspeed_oss import _extension, optimize, report
-from agspeed_oss._compiler.routine import Sizes, Work
+from agspeed_oss._compiler.routine import BoundRoutine, Sizes
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._frontend import graph
 from agspeed_oss._frontend.programs import Programs
-from agspeed_oss._runtime import Tuner
+from agspeed_oss._runtime import Autotuner
 from agspeed_oss._runtime.autotune import benchmark
-from agspeed_oss._runtime.autotune.site import Slot
+from agspeed_oss._runtime.autotune.site import AutotuneSite
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import memory
@@ -89,7 +89,7 @@ def test_strict_hears_of_a_failure_to_compile_inside_a_race(monkeypatch):
 )
 def test_a_long_race_frees_one_sides_memory_before_the_other_runs(bound, eager, verdict, runs, monkeypatch):
     seen = []
-    monkeypatch.setattr(benchmark, "RACE_GIVES_UP_AT", 3)
+    monkeypatch.setattr(benchmark, "BENCHMARK_GIVES_UP_AT", 3)
     sides = (
         (lambda *_, n=name, s=seconds: seen.append(n) or s)
         for name, seconds in zip("oeb", (1, eager, bound), strict=True)
@@ -136,7 +136,9 @@ def test_tuning_draws_no_random_numbers():
 def test_a_stored_choice_is_dropped_when_our_code_changes(tmp_path, monkeypatch):
     def winner(**times):
         return (
-            Tuner(Cache.open(tmp_path), []).choose("", "key", torch.device("cpu"), times, times.copy).winner
+            Autotuner(Cache.open(tmp_path), [])
+            .choose("", "key", torch.device("cpu"), times, times.copy)
+            .winner
         )
 
     assert winner(a=2.0, b=1.0) == winner(a=1.0, b=2.0) == "b"
@@ -147,7 +149,10 @@ def test_a_stored_choice_is_dropped_when_our_code_changes(tmp_path, monkeypatch)
 def test_deterministic_mode_times_nothing():
     torch.use_deterministic_algorithms(True)
     try:
-        with mock.patch.object(Slot, "_measure") as measure, mock.patch.object(graph, "race") as raced:
+        with (
+            mock.patch.object(AutotuneSite, "_measure") as measure,
+            mock.patch.object(graph, "race") as raced,
+        ):
             run(model := optimize(block(width=512), strict=True), [torch.randn(64, 37)])
     finally:
         torch.use_deterministic_algorithms(False)
@@ -156,14 +161,19 @@ def test_deterministic_mode_times_nothing():
 
 def test_a_result_from_malloc_is_charged_for_its_page_faults(tmp_path):
     def copying(function):
-        return lambda _sizes: Work(lambda operands: [function(*operands)], fills=False, way=object())
+        return lambda _sizes: BoundRoutine(
+            lambda operands: [function(*operands)], fills=False, thunk=object()
+        )
 
     candidates = {
         "malloc": copying(torch.clone),
         "pool": copying(lambda x: memory.empty(x.shape, x.dtype).copy_(x)),
     }
-    tuner, x = Tuner(Cache.open(tmp_path), choices := [], clock=lambda f, _: f() or 1e-6), torch.ones(1 << 20)
-    Slot(tuner, "copy", "copy", candidates, is_kernel=False).prepare(
+    tuner, x = (
+        Autotuner(Cache.open(tmp_path), choices := [], clock=lambda f, _: f() or 1e-6),
+        torch.ones(1 << 20),
+    )
+    AutotuneSite(tuner, "copy", "copy", candidates, is_kernel=False).prepare(
         SimpleNamespace(operands=[x]), [x], Sizes({})
     )
     assert choices[0].winner == "pool" and choices[0].seconds["pool"] == 1e-6
@@ -184,7 +194,7 @@ def test_a_warm_start_traces_compiles_and_times_nothing_and_gives_the_same_bits(
     with (
         mock.patch.object(tracing, "trace_with_autograd", side_effect=AssertionError),
         mock.patch.object(toolchain, "compile_library", side_effect=AssertionError),
-        mock.patch.object(Slot, "_measure", side_effect=AssertionError),
+        mock.patch.object(AutotuneSite, "_measure", side_effect=AssertionError),
     ):
         model, inputs = network()
         torch.testing.assert_close(run(model, inputs), cold, rtol=0, atol=0)

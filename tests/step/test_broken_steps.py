@@ -209,7 +209,7 @@ def test_a_change_after_the_step_was_compiled(change):
 
 
 def test_sizes_that_keep_changing(monkeypatch):
-    monkeypatch.setattr("agspeed_oss._frontend.step.MOST_SITUATIONS", 3)
+    monkeypatch.setattr("agspeed_oss._frontend.step.MOST_SPECIALIZATIONS", 3)
     ours = train(lambda: job_with(usual)() | {"batch": lambda number: labelled(number, 2 + number)}, calls=10)
     assert any("keep changing" in found["reason"] for found in ours.report["graph_breaks"])
     # Once it is taken apart, the model is compiled for its first sizes, and then for any.

@@ -169,7 +169,7 @@ def test_a_slow_holder_is_waited_for(cache):
     "source",
     [
         "agspeed_oss/_compiler/schedule.py",
-        "agspeed_oss/_ops/gemm/product.cpp",
+        "agspeed_oss/_ops/gemm/gemm.cpp",
         "agspeed_oss/_ops/gemm/tiles.h",
         "csrc/arena.h",
     ],

@@ -242,7 +242,7 @@ def test_changing_shapes_are_captured_only_once_they_settle():
 
 
 def test_the_users_own_capture_gets_plain_launches(model, monkeypatch):
-    monkeypatch.setattr(graphs.recorder(batch().device), "_user_captures", False)
+    monkeypatch.setattr(graphs.capturer(batch().device), "_user_captures", False)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         counts = counted(step, model)
     assert counts["captured_launches"] > counts["launches"] == counts["graph_launches"] == 0
@@ -308,7 +308,7 @@ def test_a_capture_that_fails_halfway_leaves_nothing(monkeypatch):
 
 
 def test_a_device_that_cannot_capture_goes_without(monkeypatch):
-    monkeypatch.setattr(graphs, "recorder", graphs.recorder.__wrapped__)
+    monkeypatch.setattr(graphs, "capturer", graphs.capturer.__wrapped__)
     with switched_on("capture_is_unsupported"):
         step(model := optimized())
         assert_nothing_is_left_of_a_capture(model)
@@ -330,7 +330,7 @@ def test_graphs_end_with_their_model(end):
 
 
 def test_checks_and_tuning_need_little_memory_beyond_a_steady_steps(monkeypatch):
-    monkeypatch.setattr(graphs, "recorder", lambda _: None)
+    monkeypatch.setattr(graphs, "capturer", lambda _: None)
     model, peaks = agspeed_oss.optimize(nn.LayerNorm(32).cuda(), backend="triton", strict=True), []
     for _ in range(2):
         torch.cuda.reset_peak_memory_stats()

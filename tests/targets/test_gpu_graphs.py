@@ -15,7 +15,7 @@ from agspeed_oss._compiler.fuse import fuse
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Call, Launch, View, leaves
 from agspeed_oss._compiler.lower import SymbolTable, lower
-from agspeed_oss._compiler.routine import offered_for
+from agspeed_oss._compiler.routine import candidates_for
 from agspeed_oss._passes.order import decompositions
 from benchmarks import tiny_workloads, workloads
 from benchmarks.counts import Count, count
@@ -25,7 +25,12 @@ aten = torch.ops.aten
 
 
 def calls(programs):
-    return [step for program in programs for step in program.steps if isinstance(step, Call)]
+    return [
+        instruction
+        for program in programs
+        for instruction in program.instructions
+        if isinstance(instruction, Call)
+    ]
 
 
 def fallbacks(programs):
@@ -34,10 +39,12 @@ def fallbacks(programs):
 
 def test_forward_graphs_under_cuda_autocast(workload):
     programs = FakeStep.of(workload, 1, "bf16", "cuda").run_compiled()
-    assert any(isinstance(step, Launch) for program in programs for step in program.steps)
+    assert any(
+        isinstance(instruction, Launch) for program in programs for instruction in program.instructions
+    )
     assert fallbacks(programs) <= {"aten.max_pool2d_with_indices"}
     assert not any(
-        offered_for(call, cache=None).keys() - {"aten", "channels last", "channels first"}
+        candidates_for(call, cache=None).keys() - {"aten", "channels last", "channels first"}
         or "cpu" in call.origin.op
         for call in calls(programs)
     )

@@ -42,7 +42,7 @@ def steps_on_a_gpu(function, *shapes):
     with FakeTensorMode():
         inputs = [torch.empty(shape, device="cuda" if shape else "cpu") for shape in shapes]
     graph = make_fx(lambda *x: [function(*x)], decompositions(), tracing_mode="fake")(*inputs)
-    return fuse(lower(graph, SymbolTable())[0]).steps
+    return fuse(lower(graph, SymbolTable())[0]).instructions
 
 
 def test_convolution_norm_and_activation_take_three_kernels_each_way():
@@ -83,8 +83,8 @@ def test_pieces_that_overhang(shape):
 
 
 def test_a_scalar_on_the_host_splits_no_kernel():
-    steps = steps_on_a_gpu(lambda x, scale: (x.sin() * scale).cos() + scale, (64, 64), ())
-    assert [isinstance(step, Launch) for step in steps] == [False, True]
+    instructions = steps_on_a_gpu(lambda x, scale: (x.sin() * scale).cos() + scale, (64, 64), ())
+    assert [isinstance(instruction, Launch) for instruction in instructions] == [False, True]
 
 
 def test_a_convolutions_bias_joins_the_activation():

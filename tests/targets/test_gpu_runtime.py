@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import agspeed_oss
-from agspeed_oss._runtime.cuda_graphs.validation import Audition
+from agspeed_oss._runtime.cuda_graphs.validation import Validation
 from agspeed_oss._targets.gpu import kernel
 
 DEVICE = device_for("triton")
@@ -44,7 +44,7 @@ def test_a_tuned_step_reads_nothing_back_and_follows_the_devices_generator():
     model, _, batch = tuned(dropout=0.5)
     ops = []
 
-    class Recorder(TorchDispatchMode):
+    class GraphCapturer(TorchDispatchMode):
         @classmethod
         def ignore_compile_internals(cls):
             return True
@@ -55,7 +55,7 @@ def test_a_tuned_step_reads_nothing_back_and_follows_the_devices_generator():
 
     generator = torch.cuda.default_generators[0] if DEVICE == "cuda" else torch.default_generator
     state = generator.get_state()
-    with Recorder():
+    with GraphCapturer():
         (first := model(*batch)).backward()
     second = model(*batch)
     generator.set_state(state)
@@ -108,9 +108,9 @@ def test_each_replay_of_a_cuda_graph_draws_new_dropout_masks():
 
 @needs_gpu
 def test_our_own_cuda_graphs_give_eagers_values(monkeypatch, tmp_path):
-    timed = Audition.times
+    timed = Validation.times
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(Audition, "times", lambda self: timed(self) | {"replay": 0.0})
+    monkeypatch.setattr(Validation, "times", lambda self: timed(self) | {"replay": 0.0})
     model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Linear(32, 5))
     found = check_calls(model, [[torch.randn(40, 16)] for _ in range(5)], backend="triton")
     assert [choice["winner"] for choice in found["tuning"]["choices"]].count("replay") == 2

@@ -8,10 +8,10 @@ from gpu_kernels import doubling, summing, symbol
 from harness import device_for
 
 from agspeed_oss._compiler.ir.dtypes import DType
-from agspeed_oss._compiler.routine import Sizes, Work
+from agspeed_oss._compiler.routine import BoundRoutine, Sizes
 from agspeed_oss._compiler.target import TARGETS
-from agspeed_oss._runtime import Tuner
-from agspeed_oss._runtime.autotune.site import Slot
+from agspeed_oss._runtime import Autotuner
+from agspeed_oss._runtime.autotune.site import AutotuneSite
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.gpu import budget
 from agspeed_oss._targets.gpu.tiling import BUSY_PROGRAMS, Tiling
@@ -81,8 +81,8 @@ class Scripted:
         self.times, self.ran, self.timed = times, [], []
         (self.symbol,) = plan.kernel.symbols
         candidates = {name: self.scripted(n, f) for n, (name, f) in enumerate(built.configurations.items())}
-        self.slot = Slot(
-            Tuner(cache, [], clock=self.clock), "double", built.source, candidates, is_kernel=True
+        self.slot = AutotuneSite(
+            Autotuner(cache, [], clock=self.clock), "double", built.source, candidates, is_kernel=True
         )
 
     def scripted(self, number, routine):
@@ -92,7 +92,7 @@ class Scripted:
                 raise RuntimeError("out of resource: shared memory")
             routine(Sizes({self.symbol: 5000 if self.times[number] else 2500})).run(tensors)
 
-        return lambda _sizes: Work(launch)
+        return lambda _sizes: BoundRoutine(launch)
 
     def clock(self, function, _device):
         function()

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from agspeed_oss import optimize, report
 from agspeed_oss._frontend import graph
 from agspeed_oss._ops import registry
-from agspeed_oss._runtime.autotune.site import Slot
+from agspeed_oss._runtime.autotune.site import AutotuneSite
 from agspeed_oss._support import toolchain
 from agspeed_oss._torch.aot.tracing import trace_with_autograd
 from agspeed_oss._trace import tracing
@@ -50,7 +50,7 @@ def nothing_is_redone():
     with (
         mock.patch.object(tracing, "trace_with_autograd", side_effect=AssertionError),
         mock.patch.object(toolchain, "compile_library", side_effect=AssertionError),
-        mock.patch.object(Slot, "_measure", side_effect=AssertionError),
+        mock.patch.object(AutotuneSite, "_measure", side_effect=AssertionError),
         mock.patch.object(graph, "race", side_effect=AssertionError),
     ):
         yield

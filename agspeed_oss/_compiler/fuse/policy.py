@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..ir.index import points
 from ..ir.kernel import Kernel, footprint
-from ..ir.program import Call, Launch, Program, Step, Variable, variables_in
+from ..ir.program import Call, Instruction, Launch, Program, Variable, variables_in
 from ..ir.sizes import hint
 from ..ir.values import cost, topological
 from ..schedule import Refusal, schedule
@@ -26,10 +26,10 @@ MERGE_REACH = 48  # how many steps back to look for a partner; farther ones woul
 def fuse(program: Program, limit: int | None = None) -> Program:
     """`limit` stops after that many fusions, so that a wrong result can be bisected to one of them."""
     fuser = _Fuser([*variables_in(program.outputs), *program.overwrites], limit)
-    steps = fuser.pruned(program.steps)
-    steps = fuser.pruned(fuser.inlined(steps))
-    steps = fuser.pruned(fuser.merged(steps))
-    return replace(program, steps=steps)
+    instructions = fuser.pruned(program.instructions)
+    instructions = fuser.pruned(fuser.inlined(instructions))
+    instructions = fuser.pruned(fuser.merged(instructions))
+    return replace(program, instructions=instructions)
 
 
 class _Fuser:
@@ -37,46 +37,50 @@ class _Fuser:
         self.outputs = set(outputs)
         self.fusions_left = float("inf") if limit is None else limit
 
-    def pruned(self, steps: list[Step]) -> list[Step]:
+    def pruned(self, instructions: list[Instruction]) -> list[Instruction]:
         needed, kept = set(self.outputs), []
-        for step in reversed(steps):
-            if live := keep_only(step, needed) if isinstance(step, Launch) else step:
+        for instruction in reversed(instructions):
+            if live := keep_only(instruction, needed) if isinstance(instruction, Launch) else instruction:
                 kept.append(live)
                 needed.update(live.reads)
         return kept[::-1]
 
-    def inlined(self, steps: list[Step]) -> list[Step]:
+    def inlined(self, instructions: list[Instruction]) -> list[Instruction]:
         """Copy producers into their consumers. The originals die when they are pruned."""
-        steps = list(steps)
+        instructions = list(instructions)
         readers: dict[Variable, list[int]] = defaultdict(list)
-        for position, step in enumerate(steps):
-            for variable in step.reads:
+        for position, instruction in enumerate(instructions):
+            for variable in instruction.reads:
                 readers[variable].append(position)
 
-        for producer in steps:  # sees the replacements made below, which lie ahead of it
+        for producer in instructions:  # sees the replacements made below, which lie ahead of it
             if isinstance(producer, Call) or producer.kernel.reduced_sets or self.fusions_left <= 0:
                 continue
             (result,) = producer.writes
-            consumers = {p: step for p in readers[result] if isinstance(step := steps[p], Launch)}
+            consumers = {
+                p: instruction for p in readers[result] if isinstance(instruction := instructions[p], Launch)
+            }
             stored_anyway = result in self.outputs or len(consumers) < len(readers[result])
             if (stored_anyway and producer.reads) or not _worth_recomputing(producer, [*consumers.values()]):
                 continue
             for position, consumer in consumers.items():
                 if fused := self._accepted(_gainful_inline(producer, consumer), consumer):
-                    steps[position] = fused
-        return steps
+                    instructions[position] = fused
+        return instructions
 
-    def merged(self, steps: list[Step]) -> list[Step]:
-        placed: list[Step] = []
-        for step in steps:
-            displaced: list[Step] = []
-            while isinstance(step, Launch) and (found := self._merge_backward(placed, step)):
-                step, passed = found
+    def merged(self, instructions: list[Instruction]) -> list[Instruction]:
+        placed: list[Instruction] = []
+        for instruction in instructions:
+            displaced: list[Instruction] = []
+            while isinstance(instruction, Launch) and (found := self._merge_backward(placed, instruction)):
+                instruction, passed = found
                 displaced = passed + displaced
-            placed += [step, *displaced]
+            placed += [instruction, *displaced]
         return placed
 
-    def _merge_backward(self, placed: list[Step], launch: Launch) -> tuple[Launch, list[Step]] | None:
+    def _merge_backward(
+        self, placed: list[Instruction], launch: Launch
+    ) -> tuple[Launch, list[Instruction]] | None:
         """Merge the launch with the nearest suitable step, which is taken out of `placed`.
 
         Of the steps between the two, those that the launch depends on stay in `placed`. The others are
@@ -84,28 +88,37 @@ class _Fuser:
         """
         recent = placed[-MERGE_REACH:]
         family = {
-            b for step in recent if _feeds(step, launch) and isinstance(step, Launch) for b in step.writes
+            b
+            for instruction in recent
+            if _feeds(instruction, launch) and isinstance(instruction, Launch)
+            for b in instruction.writes
         }
         related = {*launch.reads, *family}
-        ancestors: list[Step] = []
-        passed: list[Step] = []
+        ancestors: list[Instruction] = []
+        passed: list[Instruction] = []
         read_by_ancestors: set[Variable] = set()
-        for distance, step in enumerate(reversed(recent), start=1):
-            blocked = not read_by_ancestors.isdisjoint(step.writes)
-            if isinstance(step, Launch) and not blocked and not related.isdisjoint(step.buffers):
+        for distance, instruction in enumerate(reversed(recent), start=1):
+            blocked = not read_by_ancestors.isdisjoint(instruction.writes)
+            if (
+                isinstance(instruction, Launch)
+                and not blocked
+                and not related.isdisjoint(instruction.buffers)
+            ):
                 fused = (
-                    self._accepted(_gainful_merge(step, launch), launch) if self.fusions_left > 0 else None
+                    self._accepted(_gainful_merge(instruction, launch), launch)
+                    if self.fusions_left > 0
+                    else None
                 )
                 if fused:
                     placed[-distance:] = reversed(ancestors)
                     return fused, passed[::-1]
-            if blocked or _feeds(step, launch):
-                ancestors.append(step)
-                read_by_ancestors.update(step.reads)
-            elif _has_effects(step) and any(map(_has_effects, ancestors)):
+            if blocked or _feeds(instruction, launch):
+                ancestors.append(instruction)
+                read_by_ancestors.update(instruction.reads)
+            elif _has_effects(instruction) and any(map(_has_effects, ancestors)):
                 return None  # a later effect would move ahead of this one
             else:
-                passed.append(step)
+                passed.append(instruction)
         return None
 
     def _accepted(self, outcome: Launch | Refusal, consumer: Launch) -> Launch | None:
@@ -142,12 +155,12 @@ def _gainful_merge(first: Launch, second: Launch) -> Launch | Refusal:
     )
 
 
-def _feeds(step: Step, launch: Launch) -> bool:
-    return any(variable in launch.reads for variable in step.writes)
+def _feeds(instruction: Instruction, launch: Launch) -> bool:
+    return any(variable in launch.reads for variable in instruction.writes)
 
 
-def _has_effects(step: Step) -> bool:
-    return isinstance(step, Call) and step.has_effects
+def _has_effects(instruction: Instruction) -> bool:
+    return isinstance(instruction, Call) and instruction.has_effects
 
 
 def _extra_work(producer: Launch, consumers: list[Launch]) -> float:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .program import Buffer, Launch, Program, Step, Variable, View
+from .program import Buffer, Instruction, Launch, Program, Variable, View
 
 
 def listing(
     program: Program,
-    titles: Mapping[Step, str],
+    titles: Mapping[Instruction, str],
     place_of: Callable[[Buffer], str | None],
     kernels: bool = True,
 ) -> str:
@@ -40,15 +40,17 @@ def listing(
     lines = [f"input {declared(variable)}" for variable in program.inputs]
     lines += [f"constant {declared(variable)}" for variable in program.constants]
     lines += [f"{symbol.name} = {definition}" for symbol, definition in program.symbols.items()]
-    for step in program.steps:
-        if isinstance(step, Launch):
-            title, arguments = titles[step], [*map(spelled, step.reads)]
+    for instruction in program.instructions:
+        if isinstance(instruction, Launch):
+            title, arguments = titles[instruction], [*map(spelled, instruction.reads)]
         else:
-            named = (f"{name}={spelled(value)}" for name, value in step.kwargs.items())
-            title, arguments = step.origin.op, [*map(spelled, step.args), *named]
-        lines.append(f"{', '.join(map(declared, step.writes)) or '_'} = {title}({', '.join(arguments)})")
-        if kernels and isinstance(step, Launch):
-            lines += [f"    {line}" for line in str(step.kernel).splitlines()]
+            named = (f"{name}={spelled(value)}" for name, value in instruction.kwargs.items())
+            title, arguments = instruction.origin.op, [*map(spelled, instruction.args), *named]
+        lines.append(
+            f"{', '.join(map(declared, instruction.writes)) or '_'} = {title}({', '.join(arguments)})"
+        )
+        if kernels and isinstance(instruction, Launch):
+            lines += [f"    {line}" for line in str(instruction.kernel).splitlines()]
     return "\n".join([*lines, f"return {', '.join(map(spelled, program.outputs))}"])
 
 

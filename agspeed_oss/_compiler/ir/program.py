@@ -107,7 +107,7 @@ class Call:
         return [leaf for leaf in leaves([self.args, self.kwargs]) if isinstance(leaf, View)]
 
 
-Step = Launch | Call
+Instruction = Launch | Call
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Program:
     inputs: list[Variable] = field(default_factory=list)
     symbols: dict[Symbol, Given | Derived] = field(default_factory=dict)  # in an order that evaluates
     constants: dict[Variable, Any] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     overwrites: dict[Buffer, Buffer] = field(
         default_factory=dict
@@ -145,19 +145,27 @@ class Program:
     @property
     def written_inputs(self) -> list[Buffer]:
         """By a kernel, or by one of the calls at the end, whose first argument they are."""
-        by_calls = [step.args[0] for step in self.steps if isinstance(step, Call) and step.writes_to_inputs]
+        by_calls = [
+            instruction.args[0]
+            for instruction in self.instructions
+            if isinstance(instruction, Call) and instruction.writes_to_inputs
+        ]
         return [v for v in (*self.overwrites.values(), *variables_in(by_calls)) if isinstance(v, Buffer)]
 
 
-def origins_of(steps: Iterable[Step]) -> list[Origin]:
+def origins_of(instructions: Iterable[Instruction]) -> list[Origin]:
     found = {
-        origin for step in steps for origin in (step.origins if isinstance(step, Launch) else [step.origin])
+        origin
+        for instruction in instructions
+        for origin in (instruction.origins if isinstance(instruction, Launch) else [instruction.origin])
     }
     return sorted(found, key=lambda origin: origin.position)
 
 
-def source_lines(steps: Iterable[Step]) -> list[str]:
-    return list(dict.fromkeys(origin.source_line for origin in origins_of(steps) if origin.source_line))
+def source_lines(instructions: Iterable[Instruction]) -> list[str]:
+    return list(
+        dict.fromkeys(origin.source_line for origin in origins_of(instructions) if origin.source_line)
+    )
 
 
 def leaves(nested: Any) -> Iterator[Any]:

@@ -10,7 +10,7 @@ import torch
 
 from agspeed_oss._support.errors import CompileError
 
-from ..ir.program import Buffer, Call, Program, Step, Variable, View, variables_in
+from ..ir.program import Buffer, Call, Instruction, Program, Variable, View, variables_in
 from ..ir.sizes import hint
 from . import library_calls
 from .layout import may_overlap, overlaps_itself
@@ -31,27 +31,31 @@ class Ending:
     def write_to_inputs(self, writes: Sequence[tuple[Site, Any, Any]]) -> None:
         """Each is an input and its new value. Until now each has its old one."""
         program, written = self._program, set(variables_in([old for _, old, _ in writes]))
-        by_aten, after = list[Step](), defaultdict[int, list[Step]](list)
+        by_aten, after = list[Instruction](), defaultdict[int, list[Instruction]](list)
         touched = {
-            v: number for number, step in enumerate(program.steps) for v in (*step.reads, *step.writes)
+            v: number
+            for number, instruction in enumerate(program.instructions)
+            for v in (*instruction.reads, *instruction.writes)
         }
         for site, old, new in writes:
             if self._use_kernels and _kernel_can_overwrite(old, new):
                 # As early as it may be, so that it is near the kernel that it can merge with.
-                site.steps = after[max(touched.get(view.buffer, 0) for view in (old, new))]
+                site.instructions = after[max(touched.get(view.buffer, 0) for view in (old, new))]
                 nest = site.nest(old)
                 result = nest.store(nest.load(new), old.dtype, strides=old.strides)
                 program.overwrites[result.buffer] = old.buffer
             else:
-                site.steps = after[len(program.steps)]
+                site.instructions = after[len(program.instructions)]
                 arguments = old, self._apart_from(written, site, new)
                 by_aten.append(
                     Call(
                         torch.ops.aten.copy_.default, arguments, {}, None, site.origin, writes_to_inputs=True
                     )
                 )
-        places = range(len(program.steps) + 1)
-        program.steps[:] = [step for n in places for step in (*program.steps[n : n + 1], *after[n])] + by_aten
+        places = range(len(program.instructions) + 1)
+        program.instructions[:] = [
+            instruction for n in places for instruction in (*program.instructions[n : n + 1], *after[n])
+        ] + by_aten
 
     def keep_gradients_apart(self) -> None:
         """Each may become a `.grad` that is written to, so two are one tensor or share no element."""

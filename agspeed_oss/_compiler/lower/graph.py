@@ -147,11 +147,11 @@ class _Lowering:
             if isinstance(old := self.values[source], View) and old.buffer not in self.program.inputs:
                 self.values[source] = site.relaid.get(old, old)
         self.values[node] = value
-        self.program.steps += site.steps
+        self.program.instructions += site.instructions
 
     def site_at_the_end(self, node: Node) -> Site:
         origin = Origin(len(self.values), _op_name(node), _torch.source_line(node))
-        return Site(node, origin, self.traced[node], [], self.program.steps)
+        return Site(node, origin, self.traced[node], [], self.program.instructions)
 
     def _describe(self, example: Any) -> Any:
         if isinstance(example, torch.SymInt):
@@ -209,7 +209,7 @@ class _Lowering:
                 site, *args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)
             )
         except Declined as reason:
-            site.steps.clear()
+            site.instructions.clear()
             if site.node not in self.pinned and (constant := self.constants.value(site.node)) is not None:
                 return self._constant(site, constant)
             args, kwargs = map_arg(
@@ -226,7 +226,7 @@ class _Lowering:
                 return view
             if (view, device) not in self.copies:
                 copy, how = Buffer(view.dtype, device, (), ()), {"device": device, "non_blocking": True}
-                self.program.steps.append(Call(aten._to_copy.default, (view,), how, copy, site.origin))
+                self.program.instructions.append(Call(aten._to_copy.default, (view,), how, copy, site.origin))
                 self.copies[view, device] = copy.whole
             return self.copies[view, device]
 

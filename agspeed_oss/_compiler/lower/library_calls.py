@@ -10,7 +10,7 @@ import torch
 
 from agspeed_oss import _torch
 
-from ..ir.program import Buffer, Call, Step, Variable, View, leaves, mapped
+from ..ir.program import Buffer, Call, Instruction, Variable, View, leaves, mapped
 from ..target import target_of
 from .layout import Traced, channels_last, dense_strides, has_strides
 from .site import NO_KERNEL, Declined, Site
@@ -25,8 +25,11 @@ def leave_to_the_library(*ops: Any) -> None:
     _BY_DESIGN.update(str(getattr(op, "overloadpacket", op)) for op in ops)
 
 
-def is_left_to_the_library(step: Step) -> bool:
-    return isinstance(step, Call) and str(getattr(step.target, "overloadpacket", None)) in _BY_DESIGN
+def is_left_to_the_library(instruction: Instruction) -> bool:
+    return (
+        isinstance(instruction, Call)
+        and str(getattr(instruction.target, "overloadpacket", None)) in _BY_DESIGN
+    )
 
 
 def call(site: Site, args: Any, kwargs: Any, *, declined: str | None = None, layout: Any = None) -> Any:
@@ -37,14 +40,16 @@ def call(site: Site, args: Any, kwargs: Any, *, declined: str | None = None, lay
     makes_tensors = any(isinstance(leaf, Traced | torch.Tensor) for leaf in leaves(site.traced))
     reason = declined if makes_tensors and site.origin.op not in _BY_DESIGN else None
     results = mapped(variable_for, site.traced if layout is None else layout)
-    if _torch.replays_draws(target) and site.results:
+    if _torch.replays_rng(target) and site.results:
         target = _with_generator_of(site.results[-1].device, target)
-    site.steps.append(Call(target, tuple(args), dict(kwargs), results, site.origin, reason, has_effects))
+    site.instructions.append(
+        Call(target, tuple(args), dict(kwargs), results, site.origin, reason, has_effects)
+    )
     return mapped(value_of, results)
 
 
 def call_another(site: Site, op: Any, result: Buffer, *args: Any) -> View:
-    site.steps.append(Call(op, args, {}, result, site.origin))
+    site.instructions.append(Call(op, args, {}, result, site.origin))
     return result.whole
 
 

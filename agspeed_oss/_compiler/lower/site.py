@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..ir.kernel import Kernel
-from ..ir.program import Buffer, Launch, Origin, Step, View, leaves
+from ..ir.program import Buffer, Instruction, Launch, Origin, View, leaves
 from ..ir.values import Value
 from .layout import Sizes, Traced, dense_strides, has_strides, memory_order, reshaped
 from .nest import Nest
@@ -46,7 +46,7 @@ class Site:
     origin: Origin
     traced: Any  # the node's result, with a `Traced` for each tensor
     operands: list[tuple[View, Traced]]
-    steps: list[Step]
+    instructions: list[Instruction]
     relaid: dict[View, View] = field(default_factory=dict)
 
     @property
@@ -109,7 +109,7 @@ class Site:
         return Nest(sizes, memory_order(sizes, strides), device, self._emit)
 
     def _emit(self, kernel: Kernel, buffers: tuple[Buffer, ...]) -> None:
-        self.steps.append(Launch(kernel, buffers, frozenset([self.origin])))
+        self.instructions.append(Launch(kernel, buffers, frozenset([self.origin])))
 
 
 def _spans(view: View, sizes: Sizes) -> bool:

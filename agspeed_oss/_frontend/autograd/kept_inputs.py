@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Node
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.target import TARGETS, target_of
-from agspeed_oss._ops.rng import is_a_draw
+from agspeed_oss._ops.rng import is_rng_op
 from agspeed_oss._torch.aot.interception import belongs_to_a_module, versions_of
 from agspeed_oss._torch.aot.tracing import TracedInputs
 
@@ -89,7 +89,7 @@ class Keeper:
         self._suspects = [n for n in unsaved if n not in self._copied]
 
         nodes = forward.graph.nodes
-        draws = _torch.has_opaque_ops(forward) or any(map(is_a_draw, nodes))
+        draws = _torch.has_opaque_ops(forward) or any(map(is_rng_op, nodes))
         devices = {getattr(value, "device", None) for node in nodes for value in leaves(node.meta.get("val"))}
         self._devices = [device for device in devices if draws and device and device.type in TARGETS]
 

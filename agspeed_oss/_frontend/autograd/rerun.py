@@ -12,8 +12,8 @@ from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from agspeed_oss import _torch
-from agspeed_oss._compiler.target import TARGETS, private_draws, target_of
-from agspeed_oss._ops.rng import is_a_draw
+from agspeed_oss._compiler.target import TARGETS, forked_rng, target_of
+from agspeed_oss._ops.rng import is_rng_op
 from agspeed_oss._support.record import GraphRecord
 from agspeed_oss._torch.aot.tracing import TracedInputs, attention_backends
 from agspeed_oss._torch.compat import engine
@@ -81,7 +81,7 @@ class Rerun:
         self._grad_mode = torch.is_grad_enabled()
         self._attention = attention_backends()
         self._draws_in_attention = any(
-            is_a_draw(node) and "_scaled_dot" in str((node.target, node.args[:1]))
+            is_rng_op(node) and "_scaled_dot" in str((node.target, node.args[:1]))
             for node in forward.graph.nodes
         )
 
@@ -169,7 +169,7 @@ class Rerun:
 
     @contextlib.contextmanager
     def _same_draws(self, kept: Kept) -> Iterator[None]:
-        with private_draws(kept.generators_before):
+        with forked_rng(kept.generators_before):
             for device, state in kept.generators_before.items():
                 if state is None:
                     raise CannotRerun("its random numbers were drawn inside a CUDA graph")

@@ -18,10 +18,10 @@ from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import dense_strides
 from agspeed_oss._compiler.lower.library_calls import call as call_library
 from agspeed_oss._compiler.lower.site import Site, lowers
-from agspeed_oss._compiler.routine import Offers, Sizes, Work, offers
+from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, register_candidates
 from agspeed_oss._ops.gemm.matrix import MATRIX_H, TILES_H
 from agspeed_oss._ops.gemm.tasks import ROW_UNIT, STRAGGLING, parts_of, share_of
-from agspeed_oss._ops.precompile import starts_early
+from agspeed_oss._ops.precompile import precompiles
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes, integers
@@ -101,13 +101,13 @@ def _is_in_rows(view: Any) -> bool:
     return view.strides[-1] == 1 or view.sizes[-1] == 1
 
 
-@starts_early(torch.nn.functional.scaled_dot_product_attention, on="cpu")
+@precompiles(torch.nn.functional.scaled_dot_product_attention, on="cpu")
 def _start_attention(dtype: DType, cache: Cache, *_: object) -> None:
     routines.start_early(SOURCE, dtype, cache)
 
 
-@offers(attention, attention_backward, flash, flash_backward, on="cpu")
-def _attention_routines(call: Call, cache: Cache) -> Offers:
+@register_candidates(attention, attention_backward, flash, flash_backward, on="cpu")
+def _attention_routines(call: Call, cache: Cache) -> Candidates:
     if not routines.is_worth_tuning(call):
         return {}
     found = routines.torchs_own(call)
@@ -126,7 +126,7 @@ def _attention_routines(call: Call, cache: Cache) -> Offers:
     return found
 
 
-def prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
+def prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
     grad, query, key, value, mask, kept, probability, causal, scale = _Arguments.of(call)
     # ATen's backward needs forward's logarithms, and may be the one chosen. Our op has none.
     others = [grad, *call.writes, None][:5] if grad else [*call.writes, None][:2]

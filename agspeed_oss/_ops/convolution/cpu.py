@@ -13,10 +13,10 @@ from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Buffer, Call, View, leaves
 from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.lower.layout import channels_last, has_strides
-from agspeed_oss._compiler.routine import Offers, Sizes, Work, offers
+from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, register_candidates
 from agspeed_oss._ops.gemm.cpu import SOURCE as PRODUCT
 from agspeed_oss._ops.gemm.matrix import MATRIX_H, MOST_TAPS, TILES_H
-from agspeed_oss._ops.precompile import starts_early
+from agspeed_oss._ops.precompile import precompiles
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes
@@ -62,7 +62,7 @@ class _Convolution(NamedTuple):
         return Geometry(*sizes, self.groups, weight.dtype.bits // 8, torch.get_num_threads())  # type: ignore[call-arg]
 
 
-@starts_early(torch.conv1d, torch.conv2d, torch.conv3d, on="cpu")
+@precompiles(torch.conv1d, torch.conv2d, torch.conv3d, on="cpu")
 def _start_convolution(dtype: DType, cache: Cache, *args: Any) -> None:
     if len(args) == 7 and isinstance(args[-1], int):  # as nn's layers call it
         image, weight, _, stride, _, dilation, groups = args
@@ -71,8 +71,8 @@ def _start_convolution(dtype: DType, cache: Cache, *args: Any) -> None:
             routines.start_early(WINOGRAD, dtype, cache)
 
 
-@offers(aten.convolution.default, aten.convolution_backward.default, on="cpu")
-def _convolution_routines(call: Call, cache: Cache) -> Offers:
+@register_candidates(aten.convolution.default, aten.convolution_backward.default, on="cpu")
+def _convolution_routines(call: Call, cache: Cache) -> Candidates:
     given = _Convolution.of(call)
     weight, tensors = given.weight, [*call.operands, *(b.whole for b in call.writes if isinstance(b, Buffer))]
     multiply_adds = hint(
@@ -99,7 +99,7 @@ def _convolution_routines(call: Call, cache: Cache) -> Offers:
     return found
 
 
-def prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
+def prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
     given = _Convolution.of(call)
     passes = {PRODUCT.name: _as_products, WINOGRAD.name: _by_winograd, DEPTHWISE.name: _depthwise}[
         binary.name

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from agspeed_oss._compiler.ir.program import Call, mapped
 from agspeed_oss._compiler.lower.layout import channels_last, dense_strides, has_strides
-from agspeed_oss._compiler.routine import Offers, by_torch, in_python, offers
+from agspeed_oss._compiler.routine import Candidates, by_torch, in_python, register_candidates
 from agspeed_oss._support.cache import Cache
 
 aten = torch.ops.aten
@@ -18,8 +18,8 @@ aten = torch.ops.aten
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-@offers(aten.convolution.default, aten.convolution_backward.default, on="cuda")
-def _both_layouts(call: Call, _cache: Cache) -> Offers:
+@register_candidates(aten.convolution.default, aten.convolution_backward.default, on="cuda")
+def _both_layouts(call: Call, _cache: Cache) -> Candidates:
     image, groups = call.operands[0], call.args[-1 if call.target is aten.convolution.default else -2]
     is_channels_last = len(image.sizes) in _FORMATS and has_strides(image, channels_last(image.sizes))
     if (

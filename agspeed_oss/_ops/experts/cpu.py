@@ -12,7 +12,7 @@ from agspeed_oss._compiler.ir.program import Call, View
 from agspeed_oss._compiler.lower.layout import dense_strides
 from agspeed_oss._compiler.lower.library_calls import call as call_library
 from agspeed_oss._compiler.lower.site import Site, lowers
-from agspeed_oss._compiler.routine import Offers, Sizes, Work, in_python, offers
+from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, in_python, register_candidates
 from agspeed_oss._ops.gemm import cpu as product
 from agspeed_oss._ops.gemm.matrix import Matrix
 from agspeed_oss._ops.gemm.tasks import (
@@ -57,19 +57,21 @@ def _with_operands_in_lines(site: Site, *operands: View) -> View:
     return call_library(site, [*map(in_lines, operands)], {})
 
 
-@offers(grouped_product, grouped_outer_product, on="cpu")
-def _grouped_routines(call: Call, cache: Cache) -> Offers:
+@register_candidates(grouped_product, grouped_outer_product, on="cpu")
+def _grouped_routines(call: Call, cache: Cache) -> Candidates:
     """Ours is the default at any size, since the other pays for Python in every group."""
     left, right, ends = call.operands
     if left.strides[-1] != 1 or 1 not in right.strides[-2 if len(right.sizes) == 3 else -1 :]:
         return {}
-    found: Offers = {"ours": routines.compiled(SOURCE, call, cache, _prepare)} if ends.strides == (1,) else {}
+    found: Candidates = (
+        {"ours": routines.compiled(SOURCE, call, cache, _prepare)} if ends.strides == (1,) else {}
+    )
     if routines.must_widen(left.dtype):
         return found | {"aten in fp32": routines.widened(call, call.target)}
     return found | {"aten": in_python(call, call.target)}
 
 
-def _prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
+def _prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
     left, right, ends = sizes(call.operands)
     rows, columns = sizes(call.results.sizes[-2:])
     if call.target is grouped_product:

@@ -1,4 +1,4 @@
-// Grouped products. Follows product.cpp: each task is a whole product of that file's, on one thread.
+// Grouped products. Follows gemm.cpp: each task is a whole product of that file's, on one thread.
 
 namespace ag {
 

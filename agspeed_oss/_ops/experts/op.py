@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from agspeed_oss._compiler.lower.library_calls import leave_to_the_library
-from agspeed_oss._torch.dynamo.fake_impls import stand_in_for
+from agspeed_oss._torch.dynamo.fake_impls import register_fake_impl
 
 from ..registry import define, differentiate, is_narrow_on_a_cpu, replaces
 
@@ -116,7 +116,7 @@ def grouped_mm(*args: Any, **kwargs: Any) -> Tensor:
 
 
 # Torch traces its op only in 16 bits, although it runs in fp32 too. So transformers gives a tracer its own.
-stand_in_for(torch._grouped_mm, lambda _node, *args, **kwargs: _if_covered(*args, **kwargs))
+register_fake_impl(torch._grouped_mm, lambda _node, *args, **kwargs: _if_covered(*args, **kwargs))
 
 
 @replaces("transformers.grouped_mm_fallback", is_narrow_on_a_cpu)

@@ -1,4 +1,4 @@
-"""Matrix products. Ours for CPUs is `product.cpp`, on the `tiles.h` and `matrix.h` that others share."""
+"""Matrix products. Ours for CPUs is `gemm.cpp`, on the `tiles.h` and `matrix.h` that others share."""
 
 from typing import Any
 

@@ -14,8 +14,15 @@ from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Call, View
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import dense_strides, has_strides
-from agspeed_oss._compiler.routine import Offers, Sizes, Work, by_torch, in_python, offers
-from agspeed_oss._ops.precompile import starts_early
+from agspeed_oss._compiler.routine import (
+    BoundRoutine,
+    Candidates,
+    Sizes,
+    by_torch,
+    in_python,
+    register_candidates,
+)
+from agspeed_oss._ops.precompile import precompiles
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes
@@ -28,16 +35,16 @@ from .tasks import Product, lies_in_lines, plain_product
 
 aten = torch.ops.aten
 
-SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("product.cpp")), (Matrix, Product))
+SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("gemm.cpp")), (Matrix, Product))
 
 
-@starts_early(F.linear, torch.addmm, torch.matmul, operator.matmul, on="cpu")
+@precompiles(F.linear, torch.addmm, torch.matmul, operator.matmul, on="cpu")
 def _start_product(dtype: DType, cache: Cache, *_: object) -> None:
     routines.start_early(SOURCE, dtype, cache)
 
 
-@offers(aten.mm.default, aten.bmm.default, aten.addmm.default, on="cpu")
-def _product_routines(call: Call, cache: Cache) -> Offers:
+@register_candidates(aten.mm.default, aten.bmm.default, aten.addmm.default, on="cpu")
+def _product_routines(call: Call, cache: Cache) -> Candidates:
     a, b, bias = _factors(call)
     is_worth_ours = routines.is_worth_ours(a.dtype, routines.elements(a) * hint(b.sizes[-1]))
     if not (is_worth_ours or routines.is_worth_tuning(call)):
@@ -49,7 +56,7 @@ def _product_routines(call: Call, cache: Cache) -> Offers:
     functions = {"blas": blas}
     if is_vector and b.strides in ((b.sizes[1], 1), (1, b.sizes[0])) and torch.backends.mkldnn.is_available():
         functions["onednn"] = _onednn
-    found: Offers
+    found: Candidates
     if routines.must_widen(a.dtype):
         found = {f"{name} in fp32": routines.widened(call, _bias_first(f)) for name, f in functions.items()}
     else:
@@ -66,8 +73,8 @@ def _product_routines(call: Call, cache: Cache) -> Offers:
     return found
 
 
-@offers(aten.baddbmm.default, on="cpu")
-def _only_torchs(call: Call, _cache: Cache) -> Offers:
+@register_candidates(aten.baddbmm.default, on="cpu")
+def _only_torchs(call: Call, _cache: Cache) -> Candidates:
     return routines.torchs_own(call) if routines.is_worth_tuning(call) else {}
 
 
@@ -79,7 +86,7 @@ def _bias_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *args: function(*args[-2:], *args[:-2])
 
 
-def _prepare(binary: Binary, call: Call, sizes: Sizes) -> Work:
+def _prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
     a, b, _ = sizes(_factors(call))
     problem = plain_product(
         (a.sizes, a.strides), (b.sizes, b.strides), a.dtype.bits // 8, torch.get_num_threads()

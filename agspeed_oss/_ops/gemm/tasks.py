@@ -1,4 +1,4 @@
-"""How a product is cut into tasks for product.cpp."""
+"""How a product is cut into tasks for gemm.cpp."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ STRAGGLING = 0.25  # tasks by which the last worker ends late
 
 
 class Product(ctypes.Structure):
-    """See product.cpp."""
+    """See gemm.cpp."""
 
     _fields_ = (
         *((name, Matrix) for name in ("left", "right", "out")),

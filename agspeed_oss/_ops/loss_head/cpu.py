@@ -12,7 +12,7 @@ from torch import Tensor
 from agspeed_oss._compiler.ir.program import Call
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
-from agspeed_oss._compiler.routine import Offers, Sizes, Work, filling, offers
+from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, filling, register_candidates
 from agspeed_oss._ops.gemm import cpu as product
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
@@ -27,8 +27,8 @@ BLOCK_ELEMENTS = 1 << 20  # of the weight's gradient, which are added up while t
 Multiply = Callable[..., Tensor]
 
 
-@offers(op.loss_head, on="cpu")
-def _loss_head_routines(call: Call, cache: Cache) -> Offers:
+@register_candidates(op.loss_head, on="cpu")
+def _loss_head_routines(call: Call, cache: Cache) -> Candidates:
     if not routines.is_worth_tuning(call):
         return {}
     hidden, weight = call.args[:2]
@@ -38,13 +38,13 @@ def _loss_head_routines(call: Call, cache: Cache) -> Offers:
             "blas in fp32",
             partial(routines.in_fp32, multiply, TORCH_DTYPES[hidden.dtype], [True]),
         )
-    found: Offers = {name: filling(call, partial(loss_head, multiply))}
+    found: Candidates = {name: filling(call, partial(loss_head, multiply))}
     if routines.is_worth_compiling(routines.elements(hidden) * hint(weight.sizes[0])):
         found["ours"] = routines.compiled(product.SOURCE, call, cache, _with_our_product)
     return found
 
 
-def _with_our_product(binary: routines.Binary, call: Call, sizes: Sizes) -> Work:
+def _with_our_product(binary: routines.Binary, call: Call, sizes: Sizes) -> BoundRoutine:
     return filling(call, partial(loss_head, partial(product.multiply, binary)))(sizes)
 
 

@@ -14,7 +14,7 @@ from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import dense_strides, has_strides
 from agspeed_oss._compiler.lower.library_calls import call as call_library
 from agspeed_oss._compiler.lower.site import Site, lowers
-from agspeed_oss._compiler.routine import Offers, Sizes, Work, in_python, offers
+from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, in_python, register_candidates
 from agspeed_oss._ops.gemm.matrix import MATRIX_H, TILES_H
 from agspeed_oss._ops.gemm.tasks import ROW_UNIT, share_of
 from agspeed_oss._support.cache import Cache
@@ -51,13 +51,13 @@ def _main_operands(call: Call) -> Any:
     return [call.args[position] for position in ((1, 3, 5) if call.target is recurrence else (3, 5, 6))]
 
 
-@offers(recurrence, recurrence_backward, on="cpu")
-def _recurrence_routines(call: Call, cache: Cache) -> Offers:
+@register_candidates(recurrence, recurrence_backward, on="cpu")
+def _recurrence_routines(call: Call, cache: Cache) -> Candidates:
     """Ours is the default at any size, since the other pays for Python in every step."""
     if not all(has_strides(operand, dense_strides(operand.sizes)) for operand in call.operands):
         return {}
     state, weight, of_whole = _main_operands(call)
-    found: Offers = {"ours": routines.compiled(SOURCE, call, cache, prepare)}
+    found: Candidates = {"ours": routines.compiled(SOURCE, call, cache, prepare)}
     has_large_steps = hint(state.sizes[0]) * routines.elements(weight) >= WORTH_A_HAND_OFF
     if has_large_steps and not of_whole and torch.get_num_threads() > 1:
         found["ours, sharing each step"] = routines.compiled(
@@ -66,7 +66,7 @@ def _recurrence_routines(call: Call, cache: Cache) -> Offers:
     return found | {"aten": in_python(call, call.target)}
 
 
-def prepare(binary: Binary, call: Call, sizes: Sizes, shares_steps: bool = False) -> Work:
+def prepare(binary: Binary, call: Call, sizes: Sizes, shares_steps: bool = False) -> BoundRoutine:
     """Threads with sequences of their own never meet. Those that share steps keep less of the weight."""
     *tensors, cell, reverse = call.args
     projection, batch_sizes = tensors[-2:]

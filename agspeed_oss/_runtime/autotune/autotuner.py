@@ -23,7 +23,7 @@ def device_time(function: Callable[[], Any], device: torch.device) -> float:
     return target_of(device).device_time(function, device)
 
 
-class Tuner:
+class Autotuner:
     def __init__(self, cache: Cache, choices: list[Choice], clock: Clock = device_time) -> None:
         self.clock = clock
         self._cache = cache

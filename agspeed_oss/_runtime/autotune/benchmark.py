@@ -13,8 +13,8 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from agspeed_oss import _torch
-from agspeed_oss._compiler.target import private_draws, target_of
-from agspeed_oss._support.record import RACE_GIVES_UP_AT
+from agspeed_oss._compiler.target import forked_rng, target_of
+from agspeed_oss._support.record import BENCHMARK_GIVES_UP_AT
 
 from .autotuner import Times
 
@@ -72,7 +72,7 @@ def race(
             return limit
 
     with (
-        private_draws([device]),
+        forked_rng([device]),
         torch.autograd.set_detect_anomaly(False),
         # A GPU's backward would run on another thread, and wait there for the locks that this one holds.
         torch.autograd.set_multithreading_enabled(False),
@@ -80,17 +80,17 @@ def race(
         for _ in range(warm_ups):
             run_ours()  # builds and tunes its kernels
         ours = run_ours()
-        if target.races_in_turns:
+        if target.benchmarks_in_turns:
             ours, theirs = _race_in_turns(ours, run_ours, run_eager, target.release_spare_memory)
         elif ours > target.long_step_seconds:
             ours, theirs = _long_race(ours, run_ours, run_eager, lower_bound, target.release_spare_memory)
         else:
-            ours, theirs = short_race(ours, run_ours, run_eager)
+            ours, theirs = short_benchmark(ours, run_ours, run_eager)
     target.release_spare_memory()
     return {"compiled": ours, "eager": theirs}
 
 
-def short_race(ours: float, run_ours: Run, run_eager: Run) -> tuple[float, float]:
+def short_benchmark(ours: float, run_ours: Run, run_eager: Run) -> tuple[float, float]:
     run_eager()
     theirs, began = math.inf, time.perf_counter()
     for round_number in range(1000):
@@ -128,7 +128,7 @@ def _long_race(
         return min(run(), run())  # the first faults its memory in
 
     release_spare_memory()
-    hopeless = RACE_GIVES_UP_AT * ours
+    hopeless = BENCHMARK_GIVES_UP_AT * ours
     if lower_bound(3 * hopeless) >= 3 * hopeless:  # the first run also sets up libraries
         return ours, hopeless
     if (theirs := lower_bound(hopeless)) > DECISIVE_FACTORS[0] * ours:

@@ -32,7 +32,7 @@ class FirstRunCheck:
     """An observer. If a kernel turns out wrong, ATen does its work from that launch on."""
 
     def __init__(self, program: Program, on_failure: Callable[[str], None]) -> None:
-        launches = (step for step in program.steps if isinstance(step, Launch))
+        launches = (instruction for instruction in program.instructions if isinstance(instruction, Launch))
         self.unchecked = {k.kernel for k in launches if target_of(k.buffers[0].device).checks_first_launch}
         self._wrong: set[Any] = set()
         self._on_failure = on_failure
@@ -41,7 +41,7 @@ class FirstRunCheck:
         return (lambda visit: observer(replace(visit, run=lambda: self(visit)))) if observer else self
 
     def __call__(self, visit: Visit) -> Any:
-        kernel = visit.step.kernel if isinstance(visit.step, Launch) else None
+        kernel = visit.instruction.kernel if isinstance(visit.instruction, Launch) else None
         if kernel not in self.unchecked:
             return visit.run()
         if kernel in self._wrong:
@@ -52,19 +52,19 @@ class FirstRunCheck:
             self._on_failure(f"the kernel {visit.name} {fault} in its first run")
         else:
             self.unchecked.discard(kernel)
-        return visit.tensors[len(visit.step.reads) :]
+        return visit.tensors[len(visit.instruction.reads) :]
 
 
 def _through_aten(visit: Visit) -> Any:
-    assert isinstance(visit.step, Launch)
-    for part in slices(visit.step.kernel, visit.tensors, visit.sizes):
+    assert isinstance(visit.instruction, Launch)
+    for part in slices(visit.instruction.kernel, visit.tensors, visit.sizes):
         part.write()
-    return visit.tensors[len(visit.step.reads) :]
+    return visit.tensors[len(visit.instruction.reads) :]
 
 
 def fault_in(visit: Visit, most_slices: int | None = None) -> str | None:
     """Launches the kernel, and says what is wrong with it, if anything."""
-    assert isinstance(visit.step, Launch)
+    assert isinstance(visit.instruction, Launch)
     try:
         visit.run()
     except (torch.OutOfMemoryError, IndexError):  # the second is for the user's labels
@@ -73,7 +73,7 @@ def fault_in(visit: Visit, most_slices: int | None = None) -> str | None:
         return f"failed ({summary(error)})"
     noise = torch.Generator(visit.tensors[0].device).manual_seed(0)  # not the user's
     try:
-        parts = comparisons(visit.step.kernel, visit.tensors, visit.sizes, noise, most_slices)
+        parts = comparisons(visit.instruction.kernel, visit.tensors, visit.sizes, noise, most_slices)
         if not all(starmap(agree, parts)):
             return "disagreed with ATen"
     except torch.OutOfMemoryError:

@@ -11,12 +11,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from agspeed_oss._compiler.ir.program import Step, View
+from agspeed_oss._compiler.ir.program import Instruction, View
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
-from agspeed_oss._compiler.routine import Routine, Sizes, Work
+from agspeed_oss._compiler.routine import BoundRoutine, Routine, Sizes
 from agspeed_oss._compiler.target import target_of
 
-from .autotuner import OUR_ROUTINES, Times, Tuner
+from .autotuner import OUR_ROUTINES, Autotuner, Times
 
 log = logging.getLogger(__name__)
 
@@ -31,40 +31,47 @@ PYTHON_SECONDS, ATEN_SECONDS = 2e-4, 2e-5
 Trial = Callable[[], tuple[float, Sequence[Tensor]]]
 
 
-class Slot:
+class AutotuneSite:
     """It picks a candidate on the live operands of its first step, and keeps it for all steps and sizes."""
 
     def __init__(
-        self, tuner: Tuner, name: str, key: object, candidates: dict[str, Routine], is_kernel: bool
+        self, autotuner: Autotuner, name: str, key: object, candidates: dict[str, Routine], is_kernel: bool
     ) -> None:
         self.name, self.is_kernel = name, is_kernel
-        self._tuner, self._key, self._candidates = tuner, key, candidates
+        self._autotuner, self._key, self._candidates = autotuner, key, candidates
         self._winner = next(iter(candidates)) if len(candidates) == 1 else None
 
     @property
     def is_left_to_aten(self) -> bool:
         return not (self.is_kernel or (self._winner or "").startswith(OUR_ROUTINES))
 
-    def prepare(self, step: Step, tensors: Sequence[Tensor], sizes: Sizes) -> Work:
+    def prepare(self, instruction: Instruction, tensors: Sequence[Tensor], sizes: Sizes) -> BoundRoutine:
         if self._winner is None:
             trials = {
-                name: self._trial(routine, step, tensors, sizes) for name, routine in self._candidates.items()
+                name: self._trial(routine, instruction, tensors, sizes)
+                for name, routine in self._candidates.items()
             }
             measure = partial(self._measure, trials)
-            self._winner = self._tuner.choose(self.name, self._key, tensors[0].device, trials, measure).winner
+            self._winner = self._autotuner.choose(
+                self.name, self._key, tensors[0].device, trials, measure
+            ).winner
         return self._candidates[self._winner](sizes)
 
-    def _trial(self, routine: Routine, step: Step, tensors: Sequence[Tensor], sizes: Sizes) -> Trial:
+    def _trial(
+        self, routine: Routine, instruction: Instruction, tensors: Sequence[Tensor], sizes: Sizes
+    ) -> Trial:
         """A step's results hold nothing yet, so running it again has no side effect."""
         device, prepared = tensors[0].device, cache(lambda: routine(sizes))
 
         def trial() -> tuple[float, Sequence[Tensor]]:
             work, results = prepared(), list[Tensor]()
-            given = _with_results(step, tensors, sizes) if work.fills else tensors
-            seconds = self._tuner.clock(lambda: results.extend(perform(work, step, given, sizes)), device)
+            given = _with_results(instruction, tensors, sizes) if work.fills else tensors
+            seconds = self._autotuner.clock(
+                lambda: results.extend(perform(work, instruction, given, sizes)), device
+            )
             if not self.is_kernel:
                 seconds += target_of(device).page_fault_seconds(results)
-                seconds += PYTHON_SECONDS if work.way is None else ATEN_SECONDS * work.calls_torch
+                seconds += PYTHON_SECONDS if work.thunk is None else ATEN_SECONDS * work.calls_torch
             return seconds, results
 
         return trial
@@ -108,18 +115,22 @@ class Slot:
         return {name: times.get(name) for name in trials}
 
 
-def perform(work: Work, step: Step, tensors: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
+def perform(
+    work: BoundRoutine, instruction: Instruction, tensors: Sequence[Tensor], sizes: Sizes
+) -> Sequence[Tensor]:
     """Returns the step's results. `tensors` are its operands, and may be followed by buffers for those."""
-    count = len(step.operands)
+    count = len(instruction.operands)
     if not work.fills:
         return work.run(tensors[:count])
-    work.run(tensors := _with_results(step, tensors, sizes))
+    work.run(tensors := _with_results(instruction, tensors, sizes))
     return tensors[count:]
 
 
-def _with_results(step: Step, tensors: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
+def _with_results(instruction: Instruction, tensors: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
     return (
-        tensors if len(tensors) > len(step.operands) else [*tensors, *map(_empty, sizes(list(step.writes)))]
+        tensors
+        if len(tensors) > len(instruction.operands)
+        else [*tensors, *map(_empty, sizes(list(instruction.writes)))]
     )
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from agspeed_oss import _torch
-from agspeed_oss._compiler.target import Tape
+from agspeed_oss._compiler.target import DeviceGraph
 from agspeed_oss._torch.compat.cuda_graphs import users_of
 
 # Gives an output, from a replay's inputs and the copies that it has made.
@@ -54,10 +54,10 @@ class Stage:
         _copy((inputs[n], self._copies[n]) for n in self._written)
 
 
-class Recording:
+class CudaGraph:
     def __init__(
         self,
-        tape: Tape,
+        device_graph: DeviceGraph,
         stage: Stage,
         inputs: Sequence[Any],
         outputs: Sequence[Any],
@@ -65,7 +65,7 @@ class Recording:
         constants: Iterable[Tensor],
     ) -> None:
         """Outputs past the first `visible` are for backward."""
-        self.tape, self.stage = tape, stage
+        self.device_graph, self.stage = device_graph, stage
         self._copied: list[Tensor] = []
         self._twins: dict[int, int] = {}  # outputs that are one object
         self._makers: list[Maker] = [partial(_constant, None)] * len(outputs)
@@ -108,7 +108,7 @@ class Recording:
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
         with torch.no_grad():
             self.stage.copy_in(inputs)
-            self.tape.replay()
+            self.device_graph.replay()
             self.stage.copy_back(inputs)
             copies = [*map(torch.empty_like, self._copied)]
             _copy(zip(copies, self._copied, strict=True))

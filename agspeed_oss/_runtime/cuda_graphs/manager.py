@@ -19,15 +19,15 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from agspeed_oss import _torch
-from agspeed_oss._compiler.ir.program import Buffer, Call, Program, Step, variables_in
-from agspeed_oss._compiler.target import Recorder, target_of
-from agspeed_oss._runtime.autotune.autotuner import Tuner
+from agspeed_oss._compiler.ir.program import Buffer, Call, Instruction, Program, variables_in
+from agspeed_oss._compiler.target import GraphCapturer, target_of
+from agspeed_oss._runtime.autotune.autotuner import Autotuner
 from agspeed_oss._runtime.executor.executable import Executable, Observer
 from agspeed_oss._torch.compat.cuda_graphs import ops_are_intercepted
 from agspeed_oss._torch.dynamo.utils import summary
 
-from .graph import NotReplayable, Recording, Stage
-from .validation import PLAIN, REPLAY, Audition, ReplayDiffers
+from .graph import CudaGraph, NotReplayable, Stage
+from .validation import PLAIN, REPLAY, ReplayDiffers, Validation
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +37,13 @@ PATIENCE, PATIENCE_IF_SIZES_VARY, PATIENCE_GROWTH = 2, 8, 4
 _ON_THE_DEVICE_ALONE = ("aten.", "prims.", "agspeed_graph.")
 _ASKS_THE_HOST = {"data_dependent_output", "dynamic_output_shape", "cudagraph_unsafe"}
 
-_everyone: weakref.WeakSet[Replays] = weakref.WeakSet()
+_everyone: weakref.WeakSet[CudaGraphManager] = weakref.WeakSet()
 
 
 def release_all() -> None:
     """For when a graph may have run for the last time. Those that are still in use are soon recorded anew."""
-    for replays in list(_everyone):
-        replays.release()
+    for cuda_graphs in list(_everyone):
+        cuda_graphs.release()
 
 
 class _Candidate:
@@ -53,23 +53,26 @@ class _Candidate:
         self,
         executable: Executable,
         device: torch.device,
-        recorder: Recorder,
+        capturer: GraphCapturer,
         name: str,
         key: object,
         visible: int | None,
         written: Collection[int],
     ) -> None:
         program = executable.program
-        self.executable, self.device, self.recorder = executable, device, recorder
+        self.executable, self.device, self.capturer = executable, device, capturer
         self.name, self.key, self.written = name, key, written
         self.visible = len(program.outputs) if visible is None else visible
-        used = {*variables_in(program.outputs), *(v for step in program.steps for v in step.reads)}
+        used = {
+            *variables_in(program.outputs),
+            *(v for instruction in program.instructions for v in instruction.reads),
+        }
         self.read = [n for n, variable in enumerate(program.inputs) if variable in used or n in written]
         self._objects = [n for n in self.read if not isinstance(program.inputs[n], Buffer)]
         self.start_over()
 
     def start_over(self) -> None:
-        self.recording: Recording | None = None
+        self.cuda_graph: CudaGraph | None = None
         self.recorded_under: Any = None
         self.patience = PATIENCE_IF_SIZES_VARY if self.executable.program.symbols else PATIENCE
         self.streak = 0
@@ -99,9 +102,9 @@ class _Candidate:
         return {n: (StorageWeakRef(tensor.untyped_storage()), tensor.data_ptr()) for n, tensor in tensors}
 
 
-class Replays:
-    def __init__(self, tuner: Tuner) -> None:
-        self._tuner = tuner
+class CudaGraphManager:
+    def __init__(self, autotuner: Autotuner) -> None:
+        self._autotuner = autotuner
         self._forward: _Candidate | None = None
         self._candidates: dict[Executable, _Candidate] = {}
         self._busy = threading.Lock()
@@ -113,22 +116,22 @@ class Replays:
         return self._forward is not None
 
     @property
-    def calls_until_recorded(self) -> int:
+    def calls_until_captured(self) -> int:
         return max(candidate.patience for candidate in self._candidates.values())
 
-    def offer_forward(
+    def register_forward(
         self, executable: Executable, name: str, key: object, visible: int | None, written: Collection[int]
     ) -> None:
         self._forward = self._offer(executable, name, key, visible, written)
 
-    def offer_backward(self, executable: Executable, name: str, key: object) -> None:
+    def register_backward(self, executable: Executable, name: str, key: object) -> None:
         if self._forward:
             self._offer(executable, name, key, None, ())
 
     def _offer(self, executable: Executable, *details: Any) -> _Candidate | None:
         device = _only_device(executable.program)
-        if device and (recorder := target_of(device).recorder(device)):
-            self._candidates[executable] = _Candidate(executable, device, recorder, *details)
+        if device and (capturer := target_of(device).capturer(device)):
+            self._candidates[executable] = _Candidate(executable, device, capturer, *details)
         return self._candidates.get(executable)
 
     def release(self) -> None:
@@ -139,14 +142,14 @@ class Replays:
     @staticmethod
     def _drop(candidates: Iterable[_Candidate]) -> list[_Candidate]:
         """Those that had a recording. During the user's own capture, which this would spoil, none."""
-        recorded = [c for c in list(candidates) if c.recording and c.recorder.circumstances() is not None]
+        recorded = [c for c in list(candidates) if c.cuda_graph and c.capturer.circumstances() is not None]
         for candidate in recorded:
             target_of(candidate.device).synchronize(candidate.device)  # a replay may be under way
-            candidate.recording = None
+            candidate.cuda_graph = None
         return recorded
 
-    def _drop_orphan(self, recording: weakref.ref[Recording]) -> None:
-        if self._forward and self._forward.recording is recording():
+    def _drop_orphan(self, cuda_graph: weakref.ref[CudaGraph]) -> None:
+        if self._forward and self._forward.cuda_graph is cuda_graph():
             self._drop(self._candidates.values())
 
     def give_up(self) -> None:
@@ -163,8 +166,8 @@ class Replays:
         candidate = self._candidates.get(executable)
         if candidate and self._busy.acquire(blocking=False):
             try:
-                if recording := self._recording_for(candidate, inputs, is_observed=observer is not None):
-                    outputs = recording.replay(inputs)
+                if cuda_graph := self._recording_for(candidate, inputs, is_observed=observer is not None):
+                    outputs = cuda_graph.replay(inputs)
                     inputs.clear()
                     return outputs
             finally:
@@ -184,52 +187,52 @@ class Replays:
 
     def _recording_for(
         self, candidate: _Candidate, inputs: Sequence[Any], is_observed: bool
-    ) -> Recording | None:
+    ) -> CudaGraph | None:
         # Hooks on saved tensors, and a forward inside backward, are how checkpoints save the memory that a
         # recording would keep.
         is_recomputing = candidate is self._forward and _torch.backward_is_running()
         is_unusual = is_observed or is_recomputing or _torch.autograd_is_watched() or ops_are_intercepted()
-        state, recording = candidate.recorder.circumstances(), candidate.recording
-        if state is None or (is_unusual and recording):
+        state, cuda_graph = candidate.capturer.circumstances(), candidate.cuda_graph
+        if state is None or (is_unusual and cuda_graph):
             return None
         circumstances = state, candidate.describe(inputs)
-        if recording and candidate.recorded_under == circumstances and recording.stage.fits(inputs):
+        if cuda_graph and candidate.recorded_under == circumstances and cuda_graph.stage.fits(inputs):
             candidate.streak = 0
-            return None if recording.is_on_loan else recording
+            return None if cuda_graph.is_on_loan else cuda_graph
         if not candidate.is_due(circumstances, inputs) or is_unusual:  # a first call is, and still counts
             return None
         return self._record(candidate, circumstances, inputs)
 
-    def _record(self, candidate: _Candidate, circumstances: Any, inputs: Sequence[Any]) -> Recording | None:
+    def _record(self, candidate: _Candidate, circumstances: Any, inputs: Sequence[Any]) -> CudaGraph | None:
         lender, borrowed = None, set[int]()
         if candidate is not self._forward:
-            if not (lender := self._forward.recording if self._forward else None):
+            if not (lender := self._forward.cuda_graph if self._forward else None):
                 return None
             tensors = (n for n in candidate.read if _has_memory(inputs[n]))
             if not (borrowed := {n for n in tensors if inputs[n].untyped_storage() in lender.lent}):
                 return None
         self._drop([candidate] if lender else self._candidates.values())
         candidate.streak, candidate.patience = 0, candidate.patience * PATIENCE_GROWTH
-        if not candidate.recorder.may_record():
+        if not candidate.capturer.may_capture():
             return None
         staying = candidate.staying(inputs) | borrowed
         try:
             with torch.no_grad():
-                recording = self._audition(candidate, inputs, staying, lender)
+                cuda_graph = self._validate(candidate, inputs, staying, lender)
         except ReplayDiffers:
             log.warning("%s will not be replayed, because a replay differed from a plain run", candidate.name)
-            recording, lender = None, None  # the fault may lie in either
+            cuda_graph, lender = None, None  # the fault may lie in either
         except Exception as error:  # if the input is at fault, the plain run will tell
             log.debug("%s will not be replayed: %s", candidate.name, summary(error))
-            recording = None
-        if recording:
-            candidate.recording, candidate.recorded_under = recording, circumstances
+            cuda_graph = None
+        if cuda_graph:
+            candidate.cuda_graph, candidate.recorded_under = cuda_graph, circumstances
             if (
                 staying and not lender
             ):  # Dynamo keeps a graph after its model is deleted, or has left the device
                 largest = max((inputs[n].untyped_storage() for n in staying), key=len)
-                weakref.finalize(largest, self._drop_orphan, weakref.ref(recording)).atexit = False
-            return recording
+                weakref.finalize(largest, self._drop_orphan, weakref.ref(cuda_graph)).atexit = False
+            return cuda_graph
         if lender:
             del self._candidates[candidate.executable]
         else:
@@ -237,17 +240,17 @@ class Replays:
         target_of(candidate.device).release_spare_memory()
         return None
 
-    def _audition(
-        self, candidate: _Candidate, inputs: Sequence[Any], staying: set[int], lender: Recording | None
-    ) -> Recording | None:
+    def _validate(
+        self, candidate: _Candidate, inputs: Sequence[Any], staying: set[int], lender: CudaGraph | None
+    ) -> CudaGraph | None:
         """None if it loses its race."""
         device, written = candidate.device, candidate.written
         tensors = [n for n in candidate.read if not isinstance(inputs[n], int | float | None)]
         if not all(_has_memory(inputs[n]) and inputs[n].device == device for n in tensors):
             raise NotReplayable("an input is neither a number nor a plain tensor on its device")
-        audition = Audition(
+        validation = Validation(
             candidate.executable,
-            partial(candidate.recorder.record, beside=lender and lender.tape),
+            partial(candidate.capturer.record, beside=lender and lender.device_graph),
             Stage(inputs, tensors, staying, written),
             inputs,
             self.as_plain,
@@ -256,11 +259,14 @@ class Replays:
             device,
         )
         key = candidate.key, [inputs[n].shape for n in tensors]
-        if self._tuner.choose(candidate.name, key, device, (PLAIN, REPLAY), audition.times).winner == PLAIN:
+        if (
+            self._autotuner.choose(candidate.name, key, device, (PLAIN, REPLAY), validation.times).winner
+            == PLAIN
+        ):
             return None
-        recording = audition.recording
-        self._homes.update(audition.homes)
-        return recording
+        cuda_graph = validation.cuda_graph
+        self._homes.update(validation.homes)
+        return cuda_graph
 
 
 def _has_memory(value: Any) -> bool:
@@ -269,16 +275,16 @@ def _has_memory(value: Any) -> bool:
 
 def _only_device(program: Program) -> torch.device | None:
     """None if the host has a part in the work, which a replay would leave out."""
-    variables = (v for step in program.steps for v in (*step.reads, *step.writes))
+    variables = (v for instruction in program.instructions for v in (*instruction.reads, *instruction.writes))
     devices = {v.device for v in variables if isinstance(v, Buffer) and v not in program.constants}
     draws_apart = any(isinstance(constant, torch.Generator) for constant in program.constants.values())
-    if len(devices) != 1 or draws_apart or any(map(_involves_the_host, program.steps)):
+    if len(devices) != 1 or draws_apart or any(map(_involves_the_host, program.instructions)):
         return None
     return devices.pop()
 
 
-def _involves_the_host(step: Step) -> bool:
-    if not isinstance(step, Call) or step.origin.op == "aten.index":  # only a mask makes it ask
+def _involves_the_host(instruction: Instruction) -> bool:
+    if not isinstance(instruction, Call) or instruction.origin.op == "aten.index":  # only a mask makes it ask
         return False
-    tags = {tag.name for tag in getattr(step.target, "tags", ())}
-    return not step.origin.op.startswith(_ON_THE_DEVICE_ALONE) or not tags.isdisjoint(_ASKS_THE_HOST)
+    tags = {tag.name for tag in getattr(instruction.target, "tags", ())}
+    return not instruction.origin.op.startswith(_ON_THE_DEVICE_ALONE) or not tags.isdisjoint(_ASKS_THE_HOST)

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from agspeed_oss._compiler.ir.program import Launch, View
-from agspeed_oss._compiler.target import Tape, private_draws, target_of
+from agspeed_oss._compiler.target import DeviceGraph, forked_rng, target_of
 from agspeed_oss._runtime.autotune.autotuner import Times
 from agspeed_oss._runtime.autotune.first_run import agree
 from agspeed_oss._runtime.executor.executable import Executable
 
-from .graph import Recording, Stage
+from .graph import CudaGraph, Stage
 
 PLAIN, REPLAY = "launches", "replay"
 ROUNDS = 3
@@ -27,11 +27,11 @@ class ReplayDiffers(Exception):
     pass
 
 
-class Audition:
+class Validation:
     def __init__(
         self,
         executable: Executable,
-        record: Callable[[Callable[[], Any]], tuple[Tape, Any]],
+        record: Callable[[Callable[[], Any]], tuple[DeviceGraph, Any]],
         stage: Stage,
         inputs: Sequence[Any],
         as_plain: Callable[[Sequence[Any]], list[Any]],
@@ -49,7 +49,12 @@ class Audition:
 
         # What a library saves for its own backward may be partly undefined.
         program = executable.program
-        ours = {buffer for step in program.steps if isinstance(step, Launch) for buffer in step.writes}
+        ours = {
+            buffer
+            for instruction in program.instructions
+            if isinstance(instruction, Launch)
+            for buffer in instruction.writes
+        }
         self._compared = [
             n
             for n, output in enumerate(program.outputs)
@@ -59,25 +64,27 @@ class Audition:
     def times(self) -> Times:
         plain = self._as_plain(self._inputs)
         seconds = self._best(lambda: self._executable.run(list(plain)))
-        recording = self.recording
-        return {PLAIN: seconds, REPLAY: self._best(lambda: recording.replay(self._inputs))}
+        cuda_graph = self.cuda_graph
+        return {PLAIN: seconds, REPLAY: self._best(lambda: cuda_graph.replay(self._inputs))}
 
     @cached_property
-    def recording(self) -> Recording:
+    def cuda_graph(self) -> CudaGraph:
         (expected, devices), (again, _) = self._plain_run(), self._plain_run()
         with self._unnoticed():
-            tape, outputs = self._record(lambda: self._executable.run(self._stage.staged(self._inputs)))
+            device_graph, outputs = self._record(
+                lambda: self._executable.run(self._stage.staged(self._inputs))
+            )
         for output, home in zip(outputs, devices, strict=True):
             if isinstance(output, Tensor) and output.device != home:
                 self.homes[output.untyped_storage()] = home
         constants = [c for c in self._executable.program.constants.values() if isinstance(c, Tensor)]
-        recording = Recording(tape, self._stage, self._inputs, outputs, self._visible, constants)
+        cuda_graph = CudaGraph(device_graph, self._stage, self._inputs, outputs, self._visible, constants)
         with self._unnoticed():
-            found = self._samples(recording.replay(self._inputs), self._inputs)
+            found = self._samples(cuda_graph.replay(self._inputs), self._inputs)
         # Some libraries add in no fixed order, and the second plain run shows how much that matters.
         if not all(agree(*each) for each in zip(found, expected, again, strict=True)):
             raise ReplayDiffers
-        return recording
+        return cuda_graph
 
     def _plain_run(self) -> tuple[list[Tensor], list[Any]]:
         """On the very memory that will be recorded, since a new alignment needs a new binary."""
@@ -105,7 +112,7 @@ class Audition:
     @contextlib.contextmanager
     def _unnoticed(self) -> Iterator[None]:
         try:
-            with private_draws([self._device]):
+            with forked_rng([self._device]):
                 yield
         finally:
             for n, before in self._before.items():

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from agspeed_oss._compiler.ir.program import Step, Variable, leaves, source_lines, variables_in
+from agspeed_oss._compiler.ir.program import Instruction, Variable, leaves, source_lines, variables_in
 
 from .executable import Executable, Visit
 
@@ -25,21 +25,23 @@ def holds_nan(results: Any) -> bool:
 
 
 def explain(unfused: Executable, inputs: list[Any]) -> str:
-    births: dict[Variable, tuple[Step, str]] = {}
+    births: dict[Variable, tuple[Instruction, str]] = {}
 
     def follow(visit: Visit) -> Any:
         results = visit.run()
         if holds_nan(results):
-            inherited = (births[variable] for variable in visit.step.reads if variable in births)
-            births.update(dict.fromkeys(visit.step.writes, next(inherited, (visit.step, visit.name))))
+            inherited = (births[variable] for variable in visit.instruction.reads if variable in births)
+            births.update(
+                dict.fromkeys(visit.instruction.writes, next(inherited, (visit.instruction, visit.name)))
+            )
         return results
 
     unfused(inputs, follow)
     # A NaN that is masked on its way out does not count.
     for variable in variables_in(unfused.program.outputs):
         if variable in births:
-            step, op = births[variable]
-            places = "".join(map(_quoted, source_lines([step])))
+            instruction, op = births[variable]
+            places = "".join(map(_quoted, source_lines([instruction])))
             return f"Backward returned nan values, first in {op}. Its forward call was:{places or ' unknown'}"
     return "Backward returned nan values with fused kernels, but not without: try agspeed_oss.verify"
 

@@ -48,14 +48,14 @@ def autograd_node(
 
 def qualify(forward: Executable, backward: Executable) -> bool:
     """Both must have settled. Forward must give the same again, so it draws no random numbers."""
-    steps = [*forward.program.steps, *backward.program.steps]
-    written = (v for step in steps for v in step.writes if isinstance(v, Buffer))
+    instructions = [*forward.program.instructions, *backward.program.instructions]
+    written = (v for instruction in instructions for v in instruction.writes if isinstance(v, Buffer))
     return (
         all(each.runs_without_python() for each in (forward, backward))
         and all(
             isinstance(value, Buffer | View) for value in (*forward.program.inputs, *forward.program.outputs)
         )
-        and not any(isinstance(step, Call) and step.has_effects for step in steps)
+        and not any(isinstance(instruction, Call) and instruction.has_effects for instruction in instructions)
         and sum(hint(buffer.whole.span) * buffer.dtype.bits // 8 for buffer in written) <= LARGEST_BYTES
     )
 

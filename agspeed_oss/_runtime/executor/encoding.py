@@ -12,9 +12,9 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import (
     Buffer,
     Call,
+    Instruction,
     Launch,
     Program,
-    Step,
     Variable,
     View,
     leaves,
@@ -48,25 +48,30 @@ class _NeedsPython(Exception):
 class Encoding:
     """`slots` numbers the ways that the steps are done in. Those left out are plain library calls."""
 
-    def __init__(self, program: Program, memory: MemoryPlan, slots: Mapping[Step, int]) -> None:
+    def __init__(self, program: Program, memory: MemoryPlan, slots: Mapping[Instruction, int]) -> None:
         self._program, self._memory = program, memory
         self._numbers: dict[Size | Block | torch.device, int] = {0: 0}  # a device stands for its arena's size
         self._ids: dict[Hashable, int] = {}
         self._buffers: list[Any] = []
         self._first_plain_slot = len(set(slots.values()))
         self.plain_ops: dict[Any, int] = {}  # the slots that follow; None is for whatever needs Python
-        self.needing_python: set[Step] = set()
-        self._read = {*variables_in(program.outputs), *(v for step in program.steps for v in step.reads)}
+        self.needing_python: set[Instruction] = set()
+        self._read = {
+            *variables_in(program.outputs),
+            *(v for instruction in program.instructions for v in instruction.reads),
+        }
         self._read.update(program.written_inputs)
 
         inputs = tuple(self._if_read(v) for v in program.inputs if isinstance(v, Buffer))
         constants = tuple(
             (self._buffer(v), t) for v, t in program.constants.items() if self._if_read(v) != NONE
         )
-        steps = tuple(self._step(step, slots.get(step)) for step in program.steps)
+        instructions = tuple(
+            self._step(instruction, slots.get(instruction)) for instruction in program.instructions
+        )
         outputs = self._outputs()
         overwritten = tuple(map(self._buffer, program.written_inputs))
-        self.tuples = (tuple(self._buffers), inputs, constants, steps, outputs, overwritten)
+        self.tuples = (tuple(self._buffers), inputs, constants, instructions, outputs, overwritten)
         self._unknown = self._unknown_sizes(slots)
 
     def numbers(self, sizes: Sizes) -> list[int]:
@@ -74,16 +79,17 @@ class Encoding:
         known: dict[Any, int] = {**offsets, **arenas, **self._unknown}
         return [known[number] if number in known else sizes(number) for number in self._numbers]
 
-    def _unknown_sizes(self, slots: Mapping[Step, int]) -> dict[Size, int]:
+    def _unknown_sizes(self, slots: Mapping[Instruction, int]) -> dict[Size, int]:
         """No input gives them. That is fine for a tensor that only passes whole from call to call."""
         program, relied_on = self._program, list[Any]()
-        for step in program.steps:
-            if isinstance(step, Launch):
-                relied_on += [symbol.size for symbol in step.kernel.symbols]
+        for instruction in program.instructions:
+            if isinstance(instruction, Launch):
+                relied_on += [symbol.size for symbol in instruction.kernel.symbols]
             else:
-                relied_on += leaves([step.args, step.kwargs])
-            if step in slots:
-                relied_on += (size for b in (*step.reads, *step.writes) for size in (*b.sizes, *b.strides))  # type: ignore[attr-defined]
+                relied_on += leaves([instruction.args, instruction.kwargs])
+            if instruction in slots:
+                buffers: list[Any] = [*instruction.reads, *instruction.writes]
+                relied_on += (size for b in buffers for size in (*b.sizes, *b.strides))
         relied_on += program.outputs
         views = (view for view in relied_on if isinstance(view, View) and view != view.buffer.whole)
         relied_on += [size for view in views for size in (*view.sizes, *view.strides, view.offset)]
@@ -133,28 +139,33 @@ class Encoding:
             self._number(view.offset),
         )
 
-    def _step(self, step: Step, slot: int | None) -> tuple[Any, ...]:
+    def _step(self, instruction: Instruction, slot: int | None) -> tuple[Any, ...]:
         """A slot's results are the step's writes. A plain call's are all that its op returns."""
-        operands, arguments = tuple(map(self._view, step.operands)), self._arguments_if_any(step)
+        operands, arguments = (
+            tuple(map(self._view, instruction.operands)),
+            self._arguments_if_any(instruction),
+        )
         if slot is not None:
-            results, trusts_layouts = tuple(map(self._buffer, step.writes)), True
+            results, trusts_layouts = tuple(map(self._buffer, instruction.writes)), True
         else:
-            assert isinstance(step, Call)
-            op = None if step in self.needing_python else step.target
+            assert isinstance(instruction, Call)
+            op = None if instruction in self.needing_python else instruction.target
             slot = self.plain_ops.setdefault(op, self._first_plain_slot + len(self.plain_ops))
-            results = tuple(map(self._if_read, step.writes))
-            trusts_layouts = bool(getattr(step.target, "is_view", False)) or step.target in _READ_STRIDES
-        returns = [*leaves(step.results)] if isinstance(step, Call) else []
+            results = tuple(map(self._if_read, instruction.writes))
+            trusts_layouts = (
+                bool(getattr(instruction.target, "is_view", False)) or instruction.target in _READ_STRIDES
+            )
+        returns = [*leaves(instruction.results)] if isinstance(instruction, Call) else []
         picks = tuple(position for position, result in enumerate(returns) if result is not None)
-        dying = tuple(self._buffer(v) for v in self._memory.dying[step] if isinstance(v, Buffer))
+        dying = tuple(self._buffer(v) for v in self._memory.dying[instruction] if isinstance(v, Buffer))
         return slot, operands, results, arguments, picks, trusts_layouts, dying
 
-    def _arguments_if_any(self, step: Step) -> tuple[Any, ...]:
-        if isinstance(step, Call):
+    def _arguments_if_any(self, instruction: Instruction) -> tuple[Any, ...]:
+        if isinstance(instruction, Call):
             try:
-                return self._arguments(step)
+                return self._arguments(instruction)
             except _NeedsPython:
-                self.needing_python.add(step)
+                self.needing_python.add(instruction)
         return ()
 
     def _arguments(self, call: Call) -> tuple[Any, ...]:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from agspeed_oss import _torch
-from agspeed_oss._compiler.ir.program import Buffer, Call, Given, Launch, Program, Step, Variable, View
+from agspeed_oss._compiler.ir.program import Buffer, Call, Given, Instruction, Launch, Program, Variable, View
 from agspeed_oss._compiler.ir.sizes import Symbol
 from agspeed_oss._compiler.memory_plan import MemoryPlan
-from agspeed_oss._compiler.routine import Sizes, Work, arguments_of, results_of, way_calling
+from agspeed_oss._compiler.routine import BoundRoutine, Sizes, arguments_of, results_of, thunk_calling
 from agspeed_oss._compiler.target import target_of
-from agspeed_oss._runtime.autotune.site import Slot, perform
+from agspeed_oss._runtime.autotune.site import AutotuneSite, perform
 from agspeed_oss._support.record import ProgramRecord
 
 from .encoding import NONE, Encoding, is_for_the_pool
@@ -29,7 +29,7 @@ REMEMBERED_SIZES = 256
 class Visit:
     """A step that is about to run. The observer must call `run`, and return the results that it gives."""
 
-    step: Step
+    instruction: Instruction
     name: str
     tensors: Sequence[Tensor]  # its operands, and for a kernel its results too
     sizes: Sizes
@@ -44,25 +44,33 @@ class _Binding:
 
     def __init__(self, native: Any, sizes: Sizes) -> None:
         self.native, self.sizes = native, sizes
-        self.works: dict[Slot, Work] = {}
+        self.works: dict[AutotuneSite, BoundRoutine] = {}
         self.start, self.advance = native.start, native.advance
         self.provide, self.install = native.provide, native.install
 
 
 class Executable:
     def __init__(
-        self, program: Program, memory: MemoryPlan, slots: Mapping[Step, Slot], record: ProgramRecord
+        self,
+        program: Program,
+        memory: MemoryPlan,
+        slots: Mapping[Instruction, AutotuneSite],
+        record: ProgramRecord,
     ) -> None:
         executor = torch.classes.agspeed_executor
         self.program = program
         self._memory, self._slots, self._record = memory, slots, record
         self._numbers = {slot: number for number, slot in enumerate(dict.fromkeys(slots.values()))}
-        encoding = Encoding(program, memory, {step: self._numbers[slot] for step, slot in slots.items()})
+        encoding = Encoding(
+            program, memory, {instruction: self._numbers[slot] for instruction, slot in slots.items()}
+        )
         self._needing_python = encoding.needing_python
-        self._in_python = {fills: executor.Way.in_python(fills) for fills in (False, True)}
-        ways = [self._in_python[slot.is_kernel] for slot in self._numbers]
-        ways += [way_calling(op, fills=False) if op else self._in_python[False] for op in encoding.plain_ops]
-        bind = partial(_bind, program, executor.Program(encoding.tuples), encoding, ways)
+        self._in_python = {fills: executor.Thunk.in_python(fills) for fills in (False, True)}
+        thunks = [self._in_python[slot.is_kernel] for slot in self._numbers]
+        thunks += [
+            thunk_calling(op, fills=False) if op else self._in_python[False] for op in encoding.plain_ops
+        ]
+        bind = partial(_bind, program, executor.Program(encoding.tuples), encoding, thunks)
         self._bind = lru_cache(REMEMBERED_SIZES)(bind)
 
         self._given = [given for given in program.symbols.values() if isinstance(given, Given)]
@@ -71,10 +79,10 @@ class Executable:
         self._other_constants = {v: c for v, c in program.constants.items() if not isinstance(v, Buffer)}
         self._other_outputs = {n: o for n, o in enumerate(program.outputs) if not isinstance(o, View | None)}
         self._pooled_calls = {
-            step
-            for step in program.steps
-            if isinstance(step, Call)
-            and any(isinstance(v, Buffer) and is_for_the_pool(v) for v in step.writes)
+            instruction
+            for instruction in program.instructions
+            if isinstance(instruction, Call)
+            and any(isinstance(v, Buffer) and is_for_the_pool(v) for v in instruction.writes)
         }
         self._runs = 0
 
@@ -98,7 +106,7 @@ class Executable:
         if position != NONE:
             with _torch.autocast_disabled(), torch.no_grad():  # as in the executor
                 while position != NONE:
-                    self._do(self.program.steps[position], tensors, binding, run, others, observer)
+                    self._do(self.program.instructions[position], tensors, binding, run, others, observer)
                     del tensors
                     position, tensors = binding.advance(run, observer is not None)
         for position, output in self._other_outputs.items():
@@ -125,11 +133,11 @@ class Executable:
         if self.program.symbols or self._needing_python or self._other_outputs:
             return False
         works = self.binding().works
-        return len(works) == len(self._numbers) and all(work.way is not None for work in works.values())
+        return len(works) == len(self._numbers) and all(work.thunk is not None for work in works.values())
 
     def _do(
         self,
-        step: Step,
+        instruction: Instruction,
         tensors: list[Tensor],
         binding: _Binding,
         run: Any,
@@ -138,43 +146,43 @@ class Executable:
     ) -> None:
         do: Callable[[], Sequence[Any]]
         replaced: dict[int, Tensor] = {}
-        if slot := self._slots.get(step):
+        if slot := self._slots.get(instruction):
             if slot not in binding.works or observer not in (None, self._label, self._time):
                 # Tuning repeats a step, and a check reads its operands afterwards.
-                results_at = enumerate(step.writes, len(step.operands))
+                results_at = enumerate(instruction.writes, len(instruction.operands))
                 replaced = {n: tensors[n] for n, result in results_at if result in self.program.overwrites}
                 tensors = [_blank(tensor) if n in replaced else tensor for n, tensor in enumerate(tensors)]
-            do = partial(self._fill_slot, slot, step, tensors, binding)
+            do = partial(self._fill_slot, slot, instruction, tensors, binding)
         else:
-            assert isinstance(step, Call)
-            do = partial(_call, step, tensors, binding.sizes, others)
-        if step in self._pooled_calls:
+            assert isinstance(instruction, Call)
+            do = partial(_call, instruction, tensors, binding.sizes, others)
+        if instruction in self._pooled_calls:
             do = partial(_from_the_pool, do)
-        name = step.origin.op if isinstance(step, Call) else self._slots[step].name
-        results = observer(Visit(step, name, tensors, binding.sizes, do)) if observer else do()
+        name = instruction.origin.op if isinstance(instruction, Call) else self._slots[instruction].name
+        results = observer(Visit(instruction, name, tensors, binding.sizes, do)) if observer else do()
         for position, tensor in replaced.items():
             tensor.data.copy_(tensors[position])
-        if isinstance(step, Launch):
+        if isinstance(instruction, Launch):
             return
-        pairs = list(zip(step.writes, results, strict=True))
+        pairs = list(zip(instruction.writes, results, strict=True))
         binding.provide(run, [result if isinstance(variable, Buffer) else None for variable, result in pairs])
         others.update(pair for pair in pairs if not isinstance(pair[0], Buffer))
-        for variable in self._memory.dying[step]:
+        for variable in self._memory.dying[instruction]:
             others.pop(variable, None)
 
     def _fill_slot(
-        self, slot: Slot, step: Step, tensors: list[Tensor], binding: _Binding
+        self, slot: AutotuneSite, instruction: Instruction, tensors: list[Tensor], binding: _Binding
     ) -> Sequence[Tensor]:
         work = binding.works.get(slot)
         if work is None:
             # Whichever thread comes first, the work must outlive its way.
-            work = binding.works.setdefault(slot, slot.prepare(step, tensors, binding.sizes))
-            needs_python = work.way is None or (work.calls_torch and step in self._needing_python)
-            binding.install(self._numbers[slot], self._in_python[work.fills] if needs_python else work.way)
-        return perform(work, step, tensors, binding.sizes)
+            work = binding.works.setdefault(slot, slot.prepare(instruction, tensors, binding.sizes))
+            needs_python = work.thunk is None or (work.calls_torch and instruction in self._needing_python)
+            binding.install(self._numbers[slot], self._in_python[work.fills] if needs_python else work.thunk)
+        return perform(work, instruction, tensors, binding.sizes)
 
     def _label(self, visit: Visit) -> Any:
-        if visit.step not in self._slots:  # ATen labels its own
+        if visit.instruction not in self._slots:  # ATen labels its own
             return visit.run()
         with torch.profiler.record_function(f"agspeed::{visit.name}"):
             return visit.run()
@@ -185,7 +193,7 @@ class Executable:
         device = visit.tensors[0].device
         result, seconds = target_of(device).lap(visit.run, device)
         self._record.laps.append((visit.name, seconds))
-        if visit.step not in self._slots or self._slots[visit.step].is_left_to_aten:
+        if visit.instruction not in self._slots or self._slots[visit.instruction].is_left_to_aten:
             self._record.aten_laps.append((visit.name, seconds))
         return result
 
@@ -209,7 +217,7 @@ def _read(given: Given, inputs: Sequence[Any]) -> int:
 
 
 def _bind(
-    program: Program, native: Any, encoding: Encoding, ways: list[Any], _threads: int, *given: int
+    program: Program, native: Any, encoding: Encoding, thunks: list[Any], _threads: int, *given: int
 ) -> _Binding:
     """Routines cut their work for the number of threads, so a binding holds for only one."""
     values: dict[Symbol, int] = {}
@@ -217,7 +225,7 @@ def _bind(
     for symbol, definition in program.symbols.items():
         values[symbol] = next(inputs) if isinstance(definition, Given) else definition(values)
     sizes = Sizes(values)
-    return _Binding(torch.classes.agspeed_executor.Binding(native, encoding.numbers(sizes), ways), sizes)
+    return _Binding(torch.classes.agspeed_executor.Binding(native, encoding.numbers(sizes), thunks), sizes)
 
 
 def _call(call: Call, operands: Sequence[Tensor], sizes: Sizes, others: Mapping[Variable, Any]) -> list[Any]:

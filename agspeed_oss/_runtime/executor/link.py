@@ -14,8 +14,8 @@ from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.program import (
     Buffer,
     Call,
+    Instruction,
     Launch,
-    Step,
     View,
     mapped,
     origins_of,
@@ -25,8 +25,8 @@ from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.pipeline import Compiled
 from agspeed_oss._compiler.routine import Pending
 from agspeed_oss._compiler.target import TARGETS, Target, target_of
-from agspeed_oss._runtime.autotune.autotuner import Tuner
-from agspeed_oss._runtime.autotune.site import Slot
+from agspeed_oss._runtime.autotune.autotuner import Autotuner
+from agspeed_oss._runtime.autotune.site import AutotuneSite
 from agspeed_oss._support.cache import Cache, digest
 from agspeed_oss._support.record import KernelRecord, ProgramRecord
 
@@ -39,19 +39,19 @@ OPS_IN_A_NAME = 3
 
 
 class Linker:
-    def __init__(self, backend: str, cache: Cache, tuner: Tuner) -> None:
+    def __init__(self, backend: str, cache: Cache, autotuner: Autotuner) -> None:
         self._chosen = next((target for target in TARGETS.values() if target.backend == backend), None)
         self._cache = cache
-        self._tuner = tuner
+        self._autotuner = autotuner
 
     def link(self, compiled: Compiled, record: ProgramRecord) -> Executable:
         launches = defaultdict[Target, list[Launch]](list)
-        for step in compiled.program.steps:
-            if isinstance(step, Launch):
-                launches[self._chosen or target_of(step.buffers[0].device)].append(step)
+        for instruction in compiled.program.instructions:
+            if isinstance(instruction, Launch):
+                launches[self._chosen or target_of(instruction.buffers[0].device)].append(instruction)
             else:
-                _note(step, record)
-        slots: dict[Step, Slot] = {}
+                _note(instruction, record)
+        slots: dict[Instruction, AutotuneSite] = {}
         for target, its_launches in launches.items():
             slots |= self._kernel_slots(target, its_launches, compiled.plans, record)
         slots |= self._routine_slots(compiled)
@@ -61,18 +61,18 @@ class Linker:
 
     def _kernel_slots(
         self, target: Target, launches: list[Launch], plans: dict[Kernel, Plan], record: ProgramRecord
-    ) -> dict[Step, Slot]:
+    ) -> dict[Instruction, AutotuneSite]:
         """Each distinct kernel is built and tuned once, however many layers launch it."""
         uses = defaultdict[Kernel, list[Launch]](list)
         for launch in launches:
             uses[launch.kernel].append(launch)
         named = {_name(same[0], plans[kernel]): plans[kernel] for kernel, same in uses.items()}
         kernels = target.build(named, self._cache, {launch.buffers[0].device for launch in launches})
-        slots: dict[Step, Slot] = {}
+        slots: dict[Instruction, AutotuneSite] = {}
         for built, same in zip(kernels, uses.values(), strict=True):
             key = built.source, _magnitudes(same[0].buffers)
             slots |= dict.fromkeys(
-                same, Slot(self._tuner, built.name, key, built.configurations, is_kernel=True)
+                same, AutotuneSite(self._autotuner, built.name, key, built.configurations, is_kernel=True)
             )
             record.kernels.append(
                 KernelRecord(
@@ -81,11 +81,11 @@ class Linker:
             )
         return slots
 
-    def _routine_slots(self, compiled: Compiled) -> dict[Step, Slot]:
+    def _routine_slots(self, compiled: Compiled) -> dict[Instruction, AutotuneSite]:
         """Calls that are alike share one. It waits for the routines, or the tuner would time a compiler."""
-        shared: dict[Any, Slot] = {}
-        slots: dict[Step, Slot] = {}
-        for call, offers in compiled.offers.items():
+        shared: dict[Any, AutotuneSite] = {}
+        slots: dict[Instruction, AutotuneSite] = {}
+        for call, register_candidates in compiled.register_candidates.items():
             assert isinstance(call, Call)
             name = call.origin.op + _described((*call.args, *call.kwargs.values()))
             key = (
@@ -98,10 +98,11 @@ class Linker:
             identity = str(key), call.operands[0].buffer.device
             if identity not in shared:
                 waited = {
-                    n: offer.wait() if isinstance(offer, Pending) else offer for n, offer in offers.items()
+                    n: offer.wait() if isinstance(offer, Pending) else offer
+                    for n, offer in register_candidates.items()
                 }
                 candidates = {n: routine for n, routine in waited.items() if routine}
-                shared[identity] = Slot(self._tuner, name, key, candidates, is_kernel=False)
+                shared[identity] = AutotuneSite(self._autotuner, name, key, candidates, is_kernel=False)
             slots[call] = shared[identity]
         return slots
 
@@ -111,12 +112,14 @@ def _magnitudes(tensors: Iterable[Buffer | View]) -> list[int]:
     return [hint(product(tensor.sizes)).bit_length() for tensor in tensors]
 
 
-def _listing(compiled: Compiled, slots: dict[Step, Slot]) -> str:
+def _listing(compiled: Compiled, slots: dict[Instruction, AutotuneSite]) -> str:
     def place_of(buffer: Buffer) -> str | None:
         block = compiled.memory.places.get(buffer)
         return f"block {block.number}" if block else None
 
-    return listing(compiled.program, {step: slot.name for step, slot in slots.items()}, place_of)
+    return listing(
+        compiled.program, {instruction: slot.name for instruction, slot in slots.items()}, place_of
+    )
 
 
 def _ops_of(launches: list[Launch]) -> list[str]:

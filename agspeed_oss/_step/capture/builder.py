@@ -54,7 +54,7 @@ _METHODS = {Optimizer: ("zero_grad", "step"), GradScaler: ("scale", "unscale_", 
 _BEFORE_BACKWARD = ("zero_grad", "scale")
 
 
-class Reach(IntEnum):
+class CaptureLevel(IntEnum):
     """What is written down."""
 
     NOTHING, UPDATES, EVERYTHING = range(3)
@@ -82,9 +82,9 @@ class _Notes:
     bytes: int = 0
 
 
-class Transcriber:
+class StepGraphBuilder:
     def __init__(self) -> None:
-        self.reach = Reach.NOTHING
+        self.reach = CaptureLevel.NOTHING
         self.has_met_a_step = False
         self.is_a_step = is_a_step
         self.eager_frames = EagerFrames(self.is_a_step)
@@ -98,7 +98,7 @@ class Transcriber:
     def _convert(self, convert_frame: Callable[[], Any]) -> Any:
         """It writes down as much as turns out sound."""
         for postpones in (True, False):
-            if self.reach is Reach.NOTHING or translator.STEPS.obstacle:
+            if self.reach is CaptureLevel.NOTHING or translator.STEPS.obstacle:
                 break
             self._postpones, self._declined = postpones, False
             try:
@@ -212,7 +212,7 @@ class Transcriber:
             self._too_large()
 
     def _too_large(self) -> NoReturn:
-        self.reach = Reach.NOTHING
+        self.reach = CaptureLevel.NOTHING
         self._decline()
 
     def _write(self, tx: Any, target: Any, args: Any = (), kwargs: Any = None, example: Any = None) -> Any:
@@ -266,7 +266,7 @@ class Transcriber:
         return notes.gradients[leaf]
 
     def _differentiate(self, tx: Any, function: Any, given: dict[str, Any]) -> Any:
-        if self.reach < Reach.EVERYTHING:
+        if self.reach < CaptureLevel.EVERYTHING:
             return None
         if tx.output.side_effects.tensor_hooks:  # Dynamo would register them after backward has run
             self._decline()
@@ -325,7 +325,7 @@ class Transcriber:
 
     def _call_method(self, tx: Any, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         notes, objects = self._notes_for(tx), [owner]
-        if name in _BEFORE_BACKWARD and self.reach < Reach.EVERYTHING and not notes.is_open:
+        if name in _BEFORE_BACKWARD and self.reach < CaptureLevel.EVERYTHING and not notes.is_open:
             break_graph(f"{name}() runs eagerly, since forward and backward are separate graphs")
         if isinstance(owner, GradScaler) and name in ("unscale_", "step") and args:
             _guard(args[0].realize(), "ID_MATCH")

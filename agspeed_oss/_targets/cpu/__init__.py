@@ -91,8 +91,8 @@ class Cpu(Target):
     def set_generator_state(self, device: torch.device, state: Tensor) -> None:
         torch.set_rng_state(state)
 
-    def private_draws(self, devices: Collection[torch.device]) -> Context:
-        return rng.private_draws()  # a GPU's ops may draw here too
+    def forked_rng(self, devices: Collection[torch.device]) -> Context:
+        return rng.forked_rng()  # a GPU's ops may draw here too
 
 
 register(Cpu())

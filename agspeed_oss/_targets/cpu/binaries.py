@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from agspeed_oss._compiler.routine import Work
+from agspeed_oss._compiler.routine import BoundRoutine
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache, digest
 from agspeed_oss._torch.compat.cpu_library import parallel_for_address
@@ -29,7 +29,7 @@ class Pass(NamedTuple):
     scratch_bytes: int = 0
 
 
-def in_passes(passes: Sequence[Pass], complaints: Iterable[tuple[type[Exception], str]] = ()) -> Work:
+def in_passes(passes: Sequence[Pass], complaints: Iterable[tuple[type[Exception], str]] = ()) -> BoundRoutine:
     """`complaints` has what each check raises, with "{}" for the index that is out of range."""
     encoded = tuple(
         (
@@ -41,12 +41,12 @@ def in_passes(passes: Sequence[Pass], complaints: Iterable[tuple[type[Exception]
         for each in passes
     )
     raised = tuple((error is IndexError, text) for error, text in complaints)
-    way = torch.classes.agspeed_executor.Way.in_passes(encoded, raised)
+    thunk = torch.classes.agspeed_executor.Thunk.in_passes(encoded, raised)
 
     def run(tensors: Sequence[torch.Tensor], _kept_alive: object = passes) -> None:
-        way.run_passes(tensors)
+        thunk.run_passes(tensors)
 
-    return Work(run, way=way)
+    return BoundRoutine(run, thunk=thunk)
 
 
 def integers(*names: str) -> list[tuple[str, Any]]:

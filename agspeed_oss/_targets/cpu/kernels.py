@@ -15,7 +15,7 @@ from agspeed_oss._compiler.ir.kernel import is_contiguous
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.ir.values import cost
-from agspeed_oss._compiler.routine import Sizes, Work
+from agspeed_oss._compiler.routine import BoundRoutine, Sizes
 from agspeed_oss._compiler.target import BuiltKernel
 from agspeed_oss._support import ranks, workers
 from agspeed_oss._support.cache import Cache
@@ -120,7 +120,9 @@ def _span(chunks: int, lanes: int, threads: int) -> int:
     return max((round_up(-(-lanes // blocks), SPAN_UNIT) for blocks in range(1, 2 * threads + 1)), key=filled)
 
 
-def _prepare(function: Any, plan: Plan, numbers: Sequence[float], config: Config, sizes: Sizes) -> Work:
+def _prepare(
+    function: Any, plan: Plan, numbers: Sequence[float], config: Config, sizes: Sizes
+) -> BoundRoutine:
     kernel = plan.kernel
     settings = Settings(
         *_cut(plan, config, sizes),

@@ -19,7 +19,7 @@ _this_thread = _Thread()
 
 
 @contextlib.contextmanager
-def private_draws() -> Iterator[None]:
+def forked_rng() -> Iterator[None]:
     """The process's generator is never touched, so other threads may draw from it meanwhile.
 
     If the extension could not be built, it is saved and restored.

@@ -23,7 +23,7 @@ from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Buffer, Call, View, leaves
 from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
-from agspeed_oss._compiler.routine import Offers, Pending, Sizes, Work, by_torch, in_python
+from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Pending, Sizes, by_torch, in_python
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._torch.compat.cpu_library import cpu_computes_natively
 from agspeed_oss._torch.dynamo.utils import summary
@@ -91,13 +91,13 @@ def start_early(source: Source, dtype: DType, cache: Cache) -> None:
 
 
 def compiled(
-    source: Source, call: Call, cache: Cache, prepare: Callable[[Binary, Call, Sizes], Work]
+    source: Source, call: Call, cache: Cache, prepare: Callable[[Binary, Call, Sizes], BoundRoutine]
 ) -> Pending:
     """It compiles in the background. If that fails, only this routine is lost."""
     key = source, call.operands[0].dtype
     build, builds = _build(*key, cache), _builds[cache]
 
-    def wait() -> Callable[[Sizes], Work] | None:
+    def wait() -> Callable[[Sizes], BoundRoutine] | None:
         if not (error := build.exception()):
             return partial(prepare, build.result(), call)
         is_news = (
@@ -144,13 +144,13 @@ def must_widen(dtype: DType) -> bool:
     return dtype is not DType.F32 and not cpu_computes_natively(TORCH_DTYPES[dtype])
 
 
-def torchs_own(call: Call) -> Offers:
+def torchs_own(call: Call) -> Candidates:
     if must_widen(call.operands[0].dtype):
         return {"aten in fp32": widened(call, call.target)}
     return {"aten": by_torch(call)}
 
 
-def widened(call: Call, function: Callable[..., Any]) -> Callable[[Sizes], Work]:
+def widened(call: Call, function: Callable[..., Any]) -> Callable[[Sizes], BoundRoutine]:
     dtype = call.operands[0].dtype
     narrow = [isinstance(result, Buffer) and result.dtype is dtype for result in leaves(call.results)]
     return in_python(call, partial(in_fp32, function, TORCH_DTYPES[dtype], narrow))

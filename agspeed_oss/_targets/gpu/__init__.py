@@ -27,7 +27,7 @@ from torch import Tensor
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.program import Program
-from agspeed_oss._compiler.target import BuiltKernel, Context, Recorder, Target, register
+from agspeed_oss._compiler.target import BuiltKernel, Context, GraphCapturer, Target, register
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
 
@@ -42,7 +42,7 @@ class Gpu(Target):
     is_host = False
     scatters_in_order = False
     checks_first_launch = True  # the kernel may never have met this GPU
-    races_in_turns = True
+    benchmarks_in_turns = True
 
     def build(
         self, plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]
@@ -89,8 +89,8 @@ class Gpu(Target):
     def lap(self, function: Callable[[], Any], device: torch.device) -> tuple[Any, Callable[[], float]]:
         return clock.lap(function, device)
 
-    def recorder(self, device: torch.device) -> Recorder | None:
-        return graphs.recorder(device)
+    def capturer(self, device: torch.device) -> GraphCapturer | None:
+        return graphs.capturer(device)
 
     def generator_state(self, device: torch.device) -> Tensor | None:
         return None if torch.cuda.is_current_stream_capturing() else torch.cuda.get_rng_state(device)
@@ -99,7 +99,7 @@ class Gpu(Target):
         torch.cuda.set_rng_state(state, device)
 
     @contextlib.contextmanager
-    def private_draws(self, devices: Collection[torch.device]) -> Iterator[None]:
+    def forked_rng(self, devices: Collection[torch.device]) -> Iterator[None]:
         """A GPU's dropout takes no generator, so the process's is saved and restored."""
         states = {device: torch.cuda.get_rng_state(device) for device in devices}
         try:

@@ -16,17 +16,17 @@ from torch import Tensor
 
 from agspeed_oss._compiler.ir.program import (
     Call,
+    Instruction,
     Launch,
     Origin,
     Program,
-    Step,
     View,
     origins_of,
     variables_in,
 )
 from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.ir.values import Apply, Cast, Constant, Load, Value
-from agspeed_oss._compiler.routine import Offers, filling, offers
+from agspeed_oss._compiler.routine import Candidates, filling, register_candidates
 from agspeed_oss._support.cache import Cache
 
 FEWEST = 3  # in a batch
@@ -34,14 +34,14 @@ MOST_BYTES = 64 << 20  # that a batch of casts writes; it holds all of its tenso
 
 
 def batch_launches(program: Program, kind: str) -> Program:
-    launches = [s for s in program.steps if isinstance(s, Launch) and s.buffers[0].device.type == kind]
+    launches = [s for s in program.instructions if isinstance(s, Launch) and s.buffers[0].device.type == kind]
     simple = [launch for launch in launches if len(launch.reads) == len(launch.writes) == 1]
     inputs, outputs = set(program.inputs), set(variables_in(program.outputs))
-    read = {variable for step in program.steps for variable in step.reads}
+    read = {variable for instruction in program.instructions for variable in instruction.reads}
     casts = [launch for launch in simple if _is_cast(launch) and launch.writes[0] not in program.overwrites]
     unwritten = inputs - set(program.overwrites.values())
 
-    batched: dict[Step, list[Step]] = {}  # what takes each step's place
+    batched: dict[Instruction, list[Instruction]] = {}  # what takes each step's place
     for batch in _batches([cast for cast in casts if cast.reads[0] in unwritten]):
         batched |= {cast: [_casting(batch)] if cast is batch[0] else [] for cast in batch}
     last = (cast for cast in casts if cast.reads[0] not in inputs and cast.writes[0] in outputs - read)
@@ -50,15 +50,19 @@ def batch_launches(program: Program, kind: str) -> Program:
 
     counters = defaultdict[Hashable, list[Launch]](list)
     for launch in simple:
-        if program.overwrites.get(launch.writes[0]) is launch.reads[0] and (step := _increment(launch)):
-            counters[step, launch.reads[0].dtype, launch.reads[0].device].append(launch)
+        if program.overwrites.get(launch.writes[0]) is launch.reads[0] and (
+            instruction := _increment(launch)
+        ):
+            counters[instruction, launch.reads[0].dtype, launch.reads[0].device].append(launch)
     counting = [batch for batch in counters.values() if len(batch) >= FEWEST]
     batched |= {launch: [] for batch in counting for launch in batch}
     counted = {launch.writes[0] for batch in counting for launch in batch}
 
-    steps = [each for step in program.steps for each in batched.get(step, [step])]
+    instructions = [
+        each for instruction in program.instructions for each in batched.get(instruction, [instruction])
+    ]
     overwrites = {new: old for new, old in program.overwrites.items() if new not in counted}
-    return replace(program, steps=[*steps, *map(_counting, counting)], overwrites=overwrites)
+    return replace(program, instructions=[*instructions, *map(_counting, counting)], overwrites=overwrites)
 
 
 def _uncast(value: Value) -> Value:
@@ -129,6 +133,6 @@ def cast_all(sources: Sequence[Tensor], out: Any) -> None:
     torch._foreach_copy_(out, sources)  # type: ignore[arg-type]
 
 
-@offers(cast_all, on="cuda")
-def _into_the_results(call: Call, _cache: Cache) -> Offers:
+@register_candidates(cast_all, on="cuda")
+def _into_the_results(call: Call, _cache: Cache) -> Candidates:
     return {"aten": filling(call, cast_all)}

@@ -12,7 +12,7 @@ from triton.runtime import driver
 
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.values import Constant, identity
-from agspeed_oss._compiler.routine import Routine, Sizes, Work
+from agspeed_oss._compiler.routine import BoundRoutine, Routine, Sizes
 from agspeed_oss._compiler.target import BuiltKernel
 from agspeed_oss._support import ranks, workers
 from agspeed_oss._support.cache import Cache
@@ -44,7 +44,7 @@ def _routine(kernel: TritonKernel, launch: Callable[..., None]) -> Routine:
     plan = kernel.tiling.plan
     start = plan.scatter and identity(plan.scatter.combine, plan.closing[0].value.dtype)
 
-    def prepare(sizes: Sizes) -> Work:
+    def prepare(sizes: Sizes) -> BoundRoutine:
         values = [sizes.values[symbol] for symbol in plan.kernel.symbols]
 
         def run(tensors: Sequence[torch.Tensor]) -> None:
@@ -52,7 +52,7 @@ def _routine(kernel: TritonKernel, launch: Callable[..., None]) -> Routine:
                 tensors[-1].fill_(start.number)
             launch(*tensors, *values)
 
-        return Work(run)
+        return BoundRoutine(run)
 
     return prepare
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from agspeed_oss._compiler.target import Recorder
+from agspeed_oss._compiler.target import GraphCapturer
 from agspeed_oss._torch.compat.cuda_graphs import drop_blas_workspaces, stop_allocating_to
 from agspeed_oss._torch.dynamo.utils import summary
 
@@ -22,7 +22,7 @@ _CAPTURING = threading.Lock()
 
 
 @cache
-def recorder(device: torch.device) -> Graphs | None:
+def capturer(device: torch.device) -> Graphs | None:
     if torch.cuda.is_current_stream_capturing():
         return None
     graphs, generator = Graphs(device), torch.cuda.default_generators[device.index]
@@ -38,7 +38,7 @@ def recorder(device: torch.device) -> Graphs | None:
     return graphs
 
 
-class Graphs(Recorder):
+class Graphs(GraphCapturer):
     def __init__(self, device: torch.device) -> None:
         self._device = device
         # A pool's memory is reused only on the stream that first had it, so all captures share one.
@@ -54,7 +54,7 @@ class Graphs(Recorder):
         algorithms = cudnn.enabled, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
         return torch.cuda.current_stream(self._device).cuda_stream, precisions, algorithms
 
-    def may_record(self) -> bool:
+    def may_capture(self) -> bool:
         """Nothing else can use a graph's pool, so a step that is not replayed needs as much again."""
         if self._user_captures:  # their graphs may rely on the workspaces that a capture drops
             return False

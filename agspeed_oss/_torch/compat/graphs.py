@@ -32,11 +32,11 @@ def frames_of(node: Node) -> list[tuple[str, int]]:
 
 def has_opaque_ops(module: GraphModule) -> bool:
     """Custom ops, collectives and higher-order ops, which may do more than their schemas say."""
-    ops = (node.target for node in nodes_in(module) if not replays_draws(node.target))
+    ops = (node.target for node in nodes_in(module) if not replays_rng(node.target))
     return not {getattr(op, "namespace", "aten") for op in ops} <= {"aten", "prims", "agspeed_graph"}
 
 
-def replays_draws(op: Any) -> bool:
+def replays_rng(op: Any) -> bool:
     """In a checkpoint, these wrap a random op: one saves the generator's state, and one restores it."""
     from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 

@@ -29,7 +29,7 @@ _CACHE_ENTRIES = Patch(
 )
 
 
-class Shortcuts:
+class DirectCalls:
     def __init__(self, captured: Callable[..., Any]) -> None:
         """`captured` is what `capture` returned. This holds the graphs that it has by now."""
         from torch._dynamo import eval_frame, guards

@@ -9,17 +9,17 @@ from typing import Any, Protocol
 
 from agspeed_oss._torch.patches import Patch
 
-Pattern = tuple[int | None, ...]  # a shape, with None for each size that varies
+DynamicShape = tuple[int | None, ...]  # a shape, with None for each size that varies
 
 
-class Foresight(Protocol):
+class ShapeHints(Protocol):
     """A `place` names an input of a frame, alike in every process. An integer counts as a shape of one."""
 
-    def expect(self, place: str, shape: tuple[int, ...]) -> Pattern: ...
-    def note(self, place: str, pattern: Pattern) -> None: ...
+    def expect(self, place: str, shape: tuple[int, ...]) -> DynamicShape: ...
+    def note(self, place: str, pattern: DynamicShape) -> None: ...
 
 
-def _foreseen(stock: Callable[..., Any], foresight: Foresight) -> Callable[..., Any]:
+def _foreseen(stock: Callable[..., Any], foresight: ShapeHints) -> Callable[..., Any]:
     from torch._dynamo.pgo import auto_dynamic
 
     def process_automatic_dynamic(tx: Any, name: str, entry: Any, *more: Any, **named: Any) -> Any:
@@ -42,7 +42,7 @@ def _foreseen(stock: Callable[..., Any], foresight: Foresight) -> Callable[..., 
     return process_automatic_dynamic
 
 
-FORESEEN = Patch(
+HINTED = Patch(
     "sizes that vary",
     loss="each run compiles for its first sizes, and again when they change",
     wraps={"torch._dynamo.variables.builder:process_automatic_dynamic(tx, name, entry)": _foreseen},

@@ -17,7 +17,7 @@ from .node_watch import break_graph
 _STAND_INS: dict[Any, tuple[Callable[..., Any], str | None]] = {}
 
 
-def stand_in_for(target: Any, stand_in: Callable[..., Any], or_break: str | None = None) -> None:
+def register_fake_impl(target: Any, stand_in: Callable[..., Any], or_break: str | None = None) -> None:
     """`stand_in(node, *args, **kwargs)` gives the results of a call, or None if it does not cover it.
 
     That call is left to Dynamo, unless there is a reason to break the graph. A method is given by its name.

@@ -135,7 +135,7 @@ class Listener(Protocol):
     may_trace: bool  # if not, a call that no graph fits runs eagerly
 
     @property
-    def sizes(self) -> dynamic_shapes.Foresight: ...
+    def sizes(self) -> dynamic_shapes.ShapeHints: ...
     def tracing(self) -> contextlib.AbstractContextManager[None]: ...
     def suspect(self, what: str, reason: str) -> None: ...
     def note_graph_break(self, reason: str, place: str | None) -> None: ...
@@ -288,7 +288,7 @@ def _patched(listener: Listener) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for patch in _WHILE_TRACING:
             stack.enter_context(patch.applied())
-        stack.enter_context(dynamic_shapes.FORESEEN.applied(listener.sizes))
+        stack.enter_context(dynamic_shapes.HINTED.applied(listener.sizes))
         yield
 
 

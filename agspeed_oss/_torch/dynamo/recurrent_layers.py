@@ -19,7 +19,7 @@ from . import fake_impls
 def capture_recurrent_op(op: Any, stand_in: Callable[..., Any]) -> None:
     """`stand_in` gives the op's results without a loop, or None for a call that must run eagerly."""
     # Dynamo's own way out, with `allow_rnn` off, gives up the rest of the frame too.
-    fake_impls.stand_in_for(
+    fake_impls.register_fake_impl(
         op, lambda _, *args, **kwargs: None if kwargs else stand_in(*args), "A recurrent layer runs eagerly"
     )
 

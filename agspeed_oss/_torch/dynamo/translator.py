@@ -1,4 +1,4 @@
-"""Where Dynamo's bytecode translator asks a `Transcriber` first, while it traces an optimized function."""
+"""Makes Dynamo's bytecode translator ask a listener first, while it traces an optimized function."""
 
 from __future__ import annotations
 

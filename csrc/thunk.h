@@ -64,29 +64,29 @@ inline void* scratch_of_at_least(int64_t bytes) {
 
 using Pointers = c10::SmallVector<void*, 16>;
 
-struct Way : torch::CustomClassHolder {
+struct Thunk : torch::CustomClassHolder {
   bool fills;  // It writes into results that it is given. If not, it returns its own.
   std::optional<c10::OperatorHandle> op;
   std::optional<std::vector<Pass>> passes;
   std::vector<Complaint> complaints;  // One for each check.
 
-  static c10::intrusive_ptr<Way> in_python(bool fills) {
-    auto way = c10::make_intrusive<Way>();
-    way->fills = fills;
-    return way;
+  static c10::intrusive_ptr<Thunk> in_python(bool fills) {
+    auto thunk = c10::make_intrusive<Thunk>();
+    thunk->fills = fills;
+    return thunk;
   }
 
-  static c10::intrusive_ptr<Way> calling(const std::string& name, const std::string& overload, bool fills) {
-    auto way = in_python(fills);
-    way->op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
-    return way;
+  static c10::intrusive_ptr<Thunk> calling(const std::string& name, const std::string& overload, bool fills) {
+    auto thunk = in_python(fills);
+    thunk->op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+    return thunk;
   }
 
-  static c10::intrusive_ptr<Way> in_passes(const c10::IValue& passes, const c10::IValue& complaints) {
-    auto way = in_python(true);
-    way->passes = Field(passes).each<Pass>();
-    way->complaints = Field(complaints).each<Complaint>();
-    return way;
+  static c10::intrusive_ptr<Thunk> in_passes(const c10::IValue& passes, const c10::IValue& complaints) {
+    auto thunk = in_python(true);
+    thunk->passes = Field(passes).each<Pass>();
+    thunk->complaints = Field(complaints).each<Complaint>();
+    return thunk;
   }
 
   bool needs_python() const {
