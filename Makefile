@@ -21,7 +21,7 @@ bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
 convergence: install
-	$(BIN)/python -m benchmarks.convergence $(ARGS)
+	$(BIN)/python -m benchmarks.studies.convergence $(ARGS)
 
 # Launchers, installation, and the examples on their pretrained models, which this downloads.
 test-slow: install
@@ -69,17 +69,17 @@ lint: install
 	$(BIN)/lint-imports
 
 gpu-build: install
-	$(BIN)/python -m benchmarks.assembly $(ARGS)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.assembly --workloads benchmarks/indexing_workloads.py)
+	$(BIN)/python -m benchmarks.gpu.assembly $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.gpu.assembly --workloads benchmarks/workloads/indexing.py)
 
 gpu-counts: install
-	$(BIN)/python -m benchmarks.counts $(ARGS)
+	$(BIN)/python -m benchmarks.gpu.counts $(ARGS)
 
 # These install nothing, so they need no network: $(PYTHON) must have the packages. DEVICE=cpu rehearses them.
 DEVICE ?= cuda
 OUT ?= build/gpu
 GPU_MINUTES ?= 8
-GPU_RUN = $(PYTHON) -m benchmarks.gpu --device $(DEVICE) --out '$(OUT)' --minutes $(GPU_MINUTES)
+GPU_RUN = $(PYTHON) -m benchmarks.gpu.check --device $(DEVICE) --out '$(OUT)' --minutes $(GPU_MINUTES)
 
 gpu-kernels gpu-transformer gpu-convnet: gpu-%:
 	$(GPU_RUN) $* $(ARGS)

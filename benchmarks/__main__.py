@@ -22,12 +22,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import machine, results, table, workload_file
-from benchmarks.errors import BenchmarkError
-from benchmarks.measure import measure
-from benchmarks.results import Results
-from benchmarks.selection import positive
-from benchmarks.settings import ARMS, PRECISIONS, Settings
+from benchmarks.harness import machine, results, table, workload_file
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.measure import measure
+from benchmarks.harness.results import Results
+from benchmarks.harness.selection import positive
+from benchmarks.harness.settings import ARMS, PRECISIONS, Settings
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -65,7 +65,7 @@ def _run(args: argparse.Namespace) -> Results:
 
 def _draw(found: Results, path: Path) -> None:
     try:
-        from benchmarks import chart
+        from benchmarks.harness import chart
     except ModuleNotFoundError as error:
         print(f"No chart: {error.name} is not installed", file=sys.stderr)
         return
@@ -82,9 +82,9 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--workloads",
         type=Path,
-        default=Path(__file__).with_name("workloads.py"),
+        default=workload_file.STANDARD,
         metavar="FILE",
-        help="your own workloads, in the form of benchmarks/workloads.py",
+        help="your own workloads, in the form of benchmarks/workloads/standard.py",
     )
     add("--precision", nargs="+", default=PRECISIONS, choices=PRECISIONS, help="default: both")
     add(

@@ -9,7 +9,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import pytest
 import torch
 
-from benchmarks.levers import LEVERS
+from benchmarks.harness.levers import LEVERS
 
 # Triton reads this when it is imported. Without a GPU, its kernels run on CPU tensors.
 if not torch.cuda.is_available():

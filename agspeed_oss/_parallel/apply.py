@@ -21,17 +21,18 @@ from agspeed_oss._support.cache import digest
 from agspeed_oss._support.options import Options
 from agspeed_oss._torch.compat.distributed import hooks_of
 
-from . import heads, job, tensor
+from . import world
+from .analysis.meta_copy import skeleton_of
+from .analysis.profile import Step, Survey, hooks_on, step_on
 from .blocks import blocks_of, is_within, shard_units
 from .choose import choose
 from .driver import Driver
 from .gradients import Replicas, ShardsInStep, ShardsWithUnused
+from .pipeline.schedule import Pipeline
+from .pipeline.stages import Layout, Stage, lay_out
 from .plan import Meshes, Plan, meshes_of, require_count
-from .schedule import Pipeline
-from .skeleton import skeleton_of
 from .splitter import Splitter
-from .stages import Layout, Stage, lay_out
-from .survey import Step, Survey, hooks_on, step_on
+from .tensor import heads, linear
 from .weights import Loader
 
 _distributed: WeakSet[nn.Module] = WeakSet()
@@ -56,18 +57,18 @@ class Request:
 
 
 def apply(model: nn.Module, request: Request) -> None:
-    device = job.join(model)
+    device = world.join(model)
     plan = _agreed_plan(model, request, device)
     blocks = blocks_of(restore(model))
-    with job.failing_together():  # before the model is changed
+    with world.failing_together():  # before the model is changed
         _require_suitable(model, blocks, plan, request.find_unused_parameters)
         skeleton, users_hooks = _skeleton(model, plan), set(hooks_on(model))
-        sides = tensor.sides_of(model, blocks, plan.tensor) if plan.tensor > 1 else {}
+        sides = linear.sides_of(model, blocks, plan.tensor) if plan.tensor > 1 else {}
         layout = _layout(skeleton, blocks, plan, request.step, device) if skeleton is not None else None
 
     meshes, loader = meshes_of(plan, device), Loader(model, device)
     stage = None
-    if layout := job.from_every_rank(layout)[0]:
+    if layout := world.from_every_rank(layout)[0]:
         stage = Stage(model, layout, meshes.pipeline.get_local_rank(), device)
         logs.announce(f"{plan}: stages begin at {', '.join(layout.order[cut - 1] for cut in layout.cuts)}")
     own_blocks = stage.layout.blocks_in(stage.number) if stage else blocks
@@ -114,10 +115,10 @@ def apply(model: nn.Module, request: Request) -> None:
 
 
 def _agreed_plan(model: nn.Module, request: Request, device: torch.device) -> Plan:
-    with job.failing_together():
+    with world.failing_together():
         plan = _checked(model, request)
-    job.require_alike("plan", str(plan) if request.degrees else "none" + " but offload" * plan.offload)
-    job.require_alike("model", _summary(model))
+    world.require_alike("plan", str(plan) if request.degrees else "none" + " but offload" * plan.offload)
+    world.require_alike("model", _summary(model))
     if request.degrees:
         return plan
     return choose(model, request.step, request.memory, plan.offload, device, Options.read(**request.options))
@@ -195,7 +196,7 @@ def _split_layers(
     made: dict[Tensor, Tensor] = {}
     for name, module in model.get_submodule(part).named_modules(prefix=part):
         if not any(is_within(name, block) for block in without):
-            tensor.split_module(module, sides.get(name), meshes.tensor, made)
+            linear.split_module(module, sides.get(name), meshes.tensor, made)
 
 
 def _shard(part: nn.Module, plan: Plan, meshes: Meshes, device: torch.device) -> None:

@@ -16,10 +16,10 @@ from agspeed_oss._compiler.target import target_of
 from agspeed_oss._support import logs
 from agspeed_oss._support.options import Options
 
-from . import job
+from . import world
+from .analysis.profile import Step
 from .memory import Estimate
 from .plan import Plan
-from .survey import Step
 
 USABLE_SHARE = 0.8  # the estimate may be a fifth too low
 
@@ -32,14 +32,17 @@ def choose(
     device: torch.device,
     options: Options,
 ) -> Plan:
-    hosts = job.from_every_rank(socket.gethostname())
-    with job.failing_together():
+    hosts = world.from_every_rank(socket.gethostname())
+    with world.failing_together():
         estimate = Estimate(model, step, device, options)
         limit = memory or int(USABLE_SHARE * _capacity(device, hosts.count(socket.gethostname())))
         plans = _simplest_first(dist.get_world_size(), offload, target_of(device).is_host)
         peaks = [estimate.peak(plan) for plan in plans]
     # Ranks may have other examples or other devices, and must still choose alike.
-    limit, peaks = min(job.from_every_rank(limit)), [*map(max, zip(*job.from_every_rank(peaks), strict=True))]
+    limit, peaks = (
+        min(world.from_every_rank(limit)),
+        [*map(max, zip(*world.from_every_rank(peaks), strict=True))],
+    )
     needs = []
     for plan, peak in zip(plans, peaks, strict=True):
         needs.append(f"{plan} needs {_in_units(peak)}")

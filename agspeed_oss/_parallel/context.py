@@ -21,13 +21,13 @@ from torch.overrides import TorchFunctionMode
 
 from agspeed_oss._torch.compat.distributed import all_to_all, map_tensors, tensors_in
 
+from .analysis.graph import Graph, Node, values_in
+from .analysis.members import Path
+from .analysis.proof import WHOLE, Cut, Proof, Redistribute, Unproven, Whole, follow
+from .analysis.units import Assignment, Assignments, Gathering, Unit
 from .blocks import is_within
-from .graph import Graph, Node, values_in
-from .proof import WHOLE, Cut, Proof, Redistribute, Unproven, Whole, follow
-from .reach import Path
 from .rng import Fork, OnStream
-from .tensor import made_whole
-from .units import Assignment, Assignments, Gathering, Unit
+from .tensor.linear import made_whole
 
 TOKENS = 1  # a hidden state is [batch, tokens, ...]
 HEADS, POSITIONS = 1, 2  # attention's operands are [batch, heads, positions, features]

@@ -26,18 +26,19 @@ from agspeed_oss._torch.compat.distributed import (
     tensors_in,
 )
 
-from . import job, rng, tensor
+from . import rng, world
+from .analysis.members import apply_settings, leaves_of, settings_of
+from .analysis.profile import Step, Survey, hooks_on
+from .analysis.units import Assignments
+from .analysis.variables import variables_read_by
 from .blocks import is_within
 from .context import WithAveragedGradient
 from .gradients import Replicas
-from .microbatches import Batch
+from .pipeline.microbatches import Batch
+from .pipeline.schedule import Pipeline, Prepared
 from .plan import Meshes, Plan
-from .reach import apply_settings, leaves_of, settings_of
-from .schedule import Pipeline, Prepared
 from .splitter import Splitter
-from .survey import Step, Survey, hooks_on
-from .units import Assignments
-from .variables import variables_read_by
+from .tensor import linear
 from .weights import Loader
 
 T = TypeVar("T")
@@ -91,7 +92,7 @@ class Driver:
     def call_plainly(self, /, *args: Any, **kwargs: Any) -> Any:
         self._is_inside = True
         try:
-            with tensor.as_plain_tensors():
+            with linear.as_plain_tensors():
                 return call_with_hooks(self.model, *args, **kwargs)
         finally:
             self._is_inside = False
@@ -107,7 +108,7 @@ class Driver:
 
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.loader.had_meta_tensors and not self._has_started:
-            with job.failing_together():
+            with world.failing_together():
                 self.loader.require_all_set()
         self._has_started = True
         if self.skeleton is None:
@@ -139,7 +140,7 @@ class Driver:
         for mesh in self.meshes.sharing:
             samples = [_sample(x) for x in tensors_in(batch)]
             states = None if mesh.get_local_rank() else (rng.torch_state(self.device), rng.python_state())
-            (first, states), *others = job.from_every_rank((samples, states), mesh.get_group())
+            (first, states), *others = world.from_every_rank((samples, states), mesh.get_group())
             if not all(_are_alike(first, other) for other, _ in others):
                 raise ValueError(f"{self.plan} needs the same batch on all ranks of a group, and they differ")
             if states and mesh.get_local_rank():
@@ -223,7 +224,7 @@ class Driver:
         )
         self.splitter.use(None)
         try:
-            with self._parts_unguarded(), tensor.as_plain_tensors():
+            with self._parts_unguarded(), linear.as_plain_tensors():
                 return call_with_hooks(part, *args, **kwargs)
         finally:
             self.splitter.use(earlier)

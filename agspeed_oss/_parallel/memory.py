@@ -17,12 +17,12 @@ from agspeed_oss._compiler.target import target_of
 from agspeed_oss._support.options import Options
 from agspeed_oss._torch.compat.distributed import DispatchMode, tensors_in
 
+from .analysis.meta_copy import skeleton_of
+from .analysis.profile import NotTraceable, Step, faked
 from .blocks import shard_units
 from .dry_run import optimize_dryly
-from .microbatches import loss_in
+from .pipeline.microbatches import loss_in
 from .plan import Plan
-from .skeleton import skeleton_of
-from .survey import NotTraceable, Step, faked
 
 log = logging.getLogger(__name__)
 

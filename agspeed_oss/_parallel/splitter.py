@@ -13,13 +13,14 @@ from torch import nn
 
 from agspeed_oss._support import logs
 
-from . import context, heads, pairs
+from . import context
+from .analysis.profile import Survey
+from .analysis.proof import Unproven
+from .analysis.units import Assignments, Counts, Unit
 from .blocks import is_within, joined
 from .plan import Meshes, Plan
-from .proof import Unproven
 from .rng import Fork
-from .survey import Survey
-from .units import Assignments, Counts, Unit
+from .tensor import column_row, heads
 
 
 class Splitter:
@@ -94,12 +95,12 @@ class Splitter:
 
     def _pairings(
         self, unit: Callable[[str], Unit], name: str, reasons: list[str]
-    ) -> Iterator[tuple[str, pairs.Pairing]]:
+    ) -> Iterator[tuple[str, column_row.Pairing]]:
         """A module that loops over the experts that were hit has no graph, but its children may have."""
         if len(layers := self._layers_in(name)) < 2:
             return
         try:
-            pairing, failures = pairs.pairing_of(unit(name), layers, self._plan.tensor)
+            pairing, failures = column_row.pairing_of(unit(name), layers, self._plan.tensor)
         except Unproven as failure:
             reasons.append(str(failure))
             for child, _ in self._skeleton.get_submodule(name).named_children():
@@ -131,7 +132,7 @@ class Splitter:
                 ways.update(zip(pair, context.chained(ways[pair[0]], ways[pair[1]]), strict=True))
         return ways, why_whole
 
-    def _assigned(self, pairings: dict[str, pairs.Pairing], ways: dict[str, context.Way]) -> Assignments:
+    def _assigned(self, pairings: dict[str, column_row.Pairing], ways: dict[str, context.Way]) -> Assignments:
         assignments, at, meshes = Assignments(), self._model.get_submodule, self._meshes
         fork = Fork(meshes.tensor.get_local_rank(), self._device)
         for name, pairing in pairings.items():
@@ -142,7 +143,7 @@ class Splitter:
         assignments.undo()
         return assignments
 
-    def _announce_pairs(self, pairings: dict[str, pairs.Pairing], reasons: list[str]) -> None:
+    def _announce_pairs(self, pairings: dict[str, column_row.Pairing], reasons: list[str]) -> None:
         paired = sum(len(pair.columns) + 1 for pairing in pairings.values() for pair in pairing.pairs)
         layers = sum(len(self._layers_in(name)) for name in self.units)
         message = f"tensor={self._plan.tensor}: {paired} of the blocks' {layers} split layers are paired"

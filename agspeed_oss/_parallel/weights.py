@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from .analysis.meta_copy import blank, in_place_of, own_tensors
 from .blocks import joined
-from .skeleton import blank, in_place_of, own_tensors
 
 _UNSET = 0xFF  # in every byte. As a float, it is a NaN.
 

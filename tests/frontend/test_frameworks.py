@@ -12,7 +12,7 @@ from harness import block, kernel_names
 
 from agspeed_oss import optimize, report, verify
 from agspeed_oss._frontend import graph
-from benchmarks.scripts import run_example
+from benchmarks.harness.scripts import run_example
 
 transformers = pytest.importorskip("transformers")
 slow = pytest.mark.slow

@@ -28,7 +28,7 @@ import agspeed_oss
 from agspeed_oss._parallel.memory import Estimate
 from agspeed_oss._parallel.plan import Meshes, Plan
 from agspeed_oss._support.options import Options
-from benchmarks.estimate import measured_peak
+from benchmarks.studies.estimate import measured_peak
 
 ROWS = 8
 TOLERANCE = 1e-4  # of the norm of a weight's change

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F  # noqa: F401  # the cases use it
 from torch import nn
 
-from agspeed_oss._parallel import rules
-from agspeed_oss._parallel.graph import Graph
-from agspeed_oss._parallel.proof import Cut, Partial, Proof, Unproven, Whole
-from agspeed_oss._parallel.skeleton import fake_like
+from agspeed_oss._parallel.analysis import rules
+from agspeed_oss._parallel.analysis.graph import Graph
+from agspeed_oss._parallel.analysis.meta_copy import fake_like
+from agspeed_oss._parallel.analysis.proof import Cut, Partial, Proof, Unproven, Whole
 from agspeed_oss._torch.compat.distributed import lenient_fake_mode
 
 W = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))

@@ -11,12 +11,13 @@ import pytest
 import torch
 from harness import device_for
 
-from benchmarks import gpu, gradients, workload_file
 from benchmarks.__main__ import main
-from benchmarks.arm import Arm
-from benchmarks.errors import BenchmarkError
-from benchmarks.settings import Settings
-from benchmarks.trainer import Trainer
+from benchmarks.gpu import check
+from benchmarks.harness import gradients, workload_file
+from benchmarks.harness.arm import Arm
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.settings import Settings
+from benchmarks.harness.trainer import Trainer
 
 TINY = """
 import torch
@@ -59,7 +60,7 @@ def test_one_by_one_an_interrupted_run_keeps_the_arms_that_ended(tmp_path, monke
 
     workloads, saved = tmp_path / "mine.py", tmp_path / "results.json"
     workloads.write_text(TINY)
-    monkeypatch.setattr("benchmarks.measure.Arm", eager_only)
+    monkeypatch.setattr("benchmarks.harness.measure.Arm", eager_only)
     with pytest.raises(KeyboardInterrupt):
         main([f"--workloads={workloads}", f"--json={saved}", "--one-by-one", "--precision=fp32"])
 
@@ -85,7 +86,7 @@ def test_a_named_back_end_counts_only_if_its_kernels_ran(tmp_path, has_kernels):
 def test_a_gpu_command_stops_at_its_first_failure():
     log = io.StringIO()
     commands = [["-c", "print(6 * 7)"], ["-c", "exit(3)"], ["-c", "print(7 * 7)"]]
-    assert gpu.run_all(commands, {}, log, 600) == 3
+    assert check.run_all(commands, {}, log, 600) == 3
     assert "\n42\n" in log.getvalue() and "7 * 7" not in log.getvalue()
 
 
@@ -98,18 +99,18 @@ print(6 * 7)
 os.fork()
 time.sleep(600)
 """
-    monkeypatch.setattr(gpu, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(check, "GRACE_SECONDS", 0)
     log = io.StringIO()
-    assert gpu.run_all([["-c", stubborn]], {}, log, 3) == gpu.TIMED_OUT
+    assert check.run_all([["-c", stubborn]], {}, log, 3) == check.TIMED_OUT
     assert "\n42\n" in log.getvalue() and log.getvalue().endswith("stopped at the time limit\n")
     with (tmp_path / "lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # free once the child and its child are gone
 
 
 def test_the_gpu_commands_name_tests_and_models_that_exist():
-    assert all((gpu.ROOT / "tests" / f"{name}.py").exists() for name in gpu.TESTS)
-    for file, name in gpu.MODELS.values():
-        assert name in workload_file.load(gpu.ROOT / "benchmarks" / f"{file}.py")
+    assert all((check.ROOT / "tests" / f"{name}.py").exists() for name in check.TESTS)
+    for file, name in check.MODELS.values():
+        assert name in workload_file.load(check.ROOT / "benchmarks/workloads" / f"{file}.py")
 
 
 def arm(ms, valid=True):

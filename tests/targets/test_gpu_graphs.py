@@ -17,9 +17,9 @@ from agspeed_oss._compiler.ir.program import Call, Launch, View, leaves
 from agspeed_oss._compiler.lower import SymbolTable, lower
 from agspeed_oss._compiler.routine import candidates_for
 from agspeed_oss._passes.order import decompositions
-from benchmarks import tiny_workloads, workloads
-from benchmarks.counts import Count, count
-from benchmarks.graphs import FakeStep
+from benchmarks.gpu.counts import Count, count
+from benchmarks.gpu.fake_step import FakeStep
+from benchmarks.workloads import standard, tiny
 
 aten = torch.ops.aten
 
@@ -56,9 +56,9 @@ def test_forward_graphs_under_cuda_autocast(workload):
 
 def pytest_generate_tests(metafunc):
     if "workload" in metafunc.fixturenames:
-        sample = [workloads.mnist, *tiny_workloads.WORKLOADS]
+        sample = [standard.mnist, *tiny.WORKLOADS]
         metafunc.parametrize(
-            "workload", workloads.WORKLOADS if metafunc.config.getoption("--exhaustive") else sample
+            "workload", standard.WORKLOADS if metafunc.config.getoption("--exhaustive") else sample
         )
 
 
@@ -66,7 +66,7 @@ def test_cuda_autocast_keeps_its_own_dtypes():
     """It runs norms and softmax in fp32, where a CPU's autocast leaves them in bf16."""
 
     def workload(_scale, device):
-        return workloads.classifier(nn.Sequential(nn.Linear(8, 8), nn.Softmax(-1)), (4, 8), 8, device)
+        return standard.classifier(nn.Sequential(nn.Linear(8, 8), nn.Softmax(-1)), (4, 8), 8, device)
 
     def output_dtype(device):
         return FakeStep.of(workload, 1, "bf16", device).run_compiled()[0].outputs[0].dtype
@@ -75,7 +75,7 @@ def test_cuda_autocast_keeps_its_own_dtypes():
 
 
 def test_fp32_convolutions_keep_their_layout_on_a_gpu():
-    programs = FakeStep.of(workloads.mnist, 1, "fp32", "cuda").run_compiled()
+    programs = FakeStep.of(standard.mnist, 1, "fp32", "cuda").run_compiled()
     images = [call.results for call in calls(programs) if call.origin.op == "aten.convolution"]
     assert [image.strides[-1] for image in images] == [1, 1]
 
@@ -173,7 +173,7 @@ def test_a_replayed_draw_uses_the_generator_of_its_own_gpu():
 def test_interpolation_on_a_gpu_is_atens():
     def workload(_scale, device):
         layers = nn.Conv2d(3, 4, 1), nn.Upsample(scale_factor=1.3), nn.Flatten()
-        return workloads.classifier(nn.Sequential(*layers), (2, 3, 2, 2), 16, device)
+        return standard.classifier(nn.Sequential(*layers), (2, 3, 2, 2), 16, device)
 
     programs = FakeStep.of(workload, 1, "bf16", "cuda").run_compiled()
     (resampled,) = [call.results for call in calls(programs) if call.origin.op == "agspeed_graph.resample"]

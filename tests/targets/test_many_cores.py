@@ -10,7 +10,7 @@ from torch import nn
 
 from agspeed_oss._ops.gemm.tasks import parts_of, plain_product
 from agspeed_oss._targets.cpu import caches
-from benchmarks import threads
+from benchmarks.studies import threads
 
 
 def filled(tasks, workers):

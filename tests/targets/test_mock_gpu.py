@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import mock_gpu
+from benchmarks.gpu import mock_gpu
 
 HERE = Path(__file__).parent
 

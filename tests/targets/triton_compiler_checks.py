@@ -23,8 +23,8 @@ from agspeed_oss._targets.gpu.assembly import TARGETS, access_widths, faults, sp
 from agspeed_oss._targets.gpu.kernel import Assumptions, TritonKernel
 from agspeed_oss._targets.gpu.launch import Launcher
 from agspeed_oss._targets.gpu.tiling import Config
-from benchmarks.assembly import check, kernels_of
-from benchmarks.graphs import FakeStep
+from benchmarks.gpu.assembly import check, kernels_of
+from benchmarks.gpu.fake_step import FakeStep
 
 VENDORS = ["sm_90", "gfx942"]
 

@@ -8,7 +8,7 @@ from harness import Net, assert_as_close_as_eager, block, kernel_names, run
 from torch import nn
 
 from agspeed_oss import optimize
-from benchmarks.memory import peak_bytes
+from benchmarks.studies.memory import peak_bytes
 
 
 def residual(net, x):

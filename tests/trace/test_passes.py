@@ -20,7 +20,7 @@ from agspeed_oss._ops.pooling.op import max_pool
 from agspeed_oss._passes.order import decompositions
 from agspeed_oss._runtime.autotune import autotuner
 from agspeed_oss._torch.aot.tracing import stock_decompositions
-from benchmarks import tiny_workloads
+from benchmarks.workloads import tiny
 
 AUTOCAST = partial(torch.autocast, "cpu", torch.bfloat16)
 PRECISIONS = pytest.mark.parametrize("context", [torch.enable_grad, AUTOCAST], ids=["fp32", "bf16"])
@@ -345,8 +345,8 @@ ATTENTION = {"_scaled_dot_product_flash_attention_for_cpu" + suffix for suffix i
 @pytest.mark.parametrize(
     ("workload", "left"),
     [
-        (tiny_workloads.llama, {"mm", *ATTENTION}),
-        (tiny_workloads.efficientnet_b0, {"mm", "addmm", "convolution", "convolution_backward"}),
+        (tiny.llama, {"mm", *ATTENTION}),
+        (tiny.efficientnet_b0, {"mm", "addmm", "convolution", "convolution_backward"}),
     ],
 )
 def test_what_a_model_leaves_to_libraries(workload, left, context):
@@ -354,7 +354,7 @@ def test_what_a_model_leaves_to_libraries(workload, left, context):
 
 
 def test_more_layers_bring_no_more_kernels():
-    shallow, deep = (trained(tiny_workloads.llama, torch.enable_grad, layers=layers) for layers in (2, 4))
+    shallow, deep = (trained(tiny.llama, torch.enable_grad, layers=layers) for layers in (2, 4))
     assert len(shallow["kernels"]) == len(deep["kernels"]) and sum(launches(shallow)) < sum(launches(deep))
 
 

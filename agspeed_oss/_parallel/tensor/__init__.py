@@ -1,0 +1,1 @@
+"""Tensor parallelism: linear layers sharded across ranks."""

@@ -1,0 +1,77 @@
+"""Counts the launches and bytes of a forward and backward pass on a GPU. These are counts, not timings.
+
+It needs no GPU. A launch is one of our kernels, or one ATen op that is not a view or an allocation, though
+some of those launch several kernels. Each reads its operands once and writes its results once, as if there
+were no cache. The optimizer is the same on both sides, and is left out.
+"""
+
+import sys
+
+from agspeed_oss._compiler.ir.kernel import footprint
+from agspeed_oss._compiler.ir.program import Buffer, Instruction, Launch, View, leaves
+from agspeed_oss._compiler.ir.values import Parameter
+from agspeed_oss._targets.gpu.batching import cast_all
+from benchmarks.gpu import inductor_counts, mock_gpu
+from benchmarks.gpu.counter import Count, Counter, elements, launches
+from benchmarks.gpu.fake_step import FakeStep
+from benchmarks.harness import selection
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = selection.parser("python -m benchmarks.gpu.counts", __doc__)
+    parser.add_argument(
+        "--no-inductor", action="store_true", help="leave out its columns, which take minutes"
+    )
+    args = parser.parse_args(argv)
+    workloads = selection.chosen(parser, args)
+    with_inductor = mock_gpu.IS_AVAILABLE and not args.no_inductor
+    arms = ["eager", *["Inductor"] * with_inductor, "our"]
+    print(f"Counts, not timings: one forward and backward pass at scale {args.scale}\n")
+    print("| workload | precision |", *(f"{arm} {what} |" for what in ("launches", "MB") for arm in arms))
+    print("| --- | --- |", *["---: |"] * 2 * len(arms))
+    for name, workload in workloads.items():
+        for precision in args.precision:
+            counts = [*count(FakeStep.of(workload, args.scale, precision))]
+            if with_inductor:
+                counts.insert(1, inductor_counts.count(args.workloads, name, args.scale, precision))
+            figures = [each.launches for each in counts] + [each.bytes >> 20 for each in counts]
+            print(f"| {name} | {precision} | {' | '.join(map(str, figures))} |", flush=True)
+    return 0
+
+
+def count(instruction: FakeStep) -> tuple[Count, Count]:
+    """Eager's, and ours."""
+    instruction.run_compiled()  # so that tracing is not counted
+    eager, ours = Counter(), Counter()
+    instruction.run_eagerly(eager)
+    for program in instruction.run_compiled(ours):
+        for each in program.instructions:
+            _count_step(each, ours.count)
+    return eager.count, ours.count
+
+
+def _count_step(instruction: Instruction, count: Count) -> None:
+    if isinstance(instruction, Launch):
+        whole = zip(instruction.kernel.parameters, instruction.buffers, strict=True)
+        count.add(sum(min(_bytes(buffer), _touched(instruction, parameter)) for parameter, buffer in whole))
+    elif instruction.target is cast_all or (
+        hasattr(instruction.target, "overloadpacket") and launches(instruction.target)
+    ):
+        operands = leaves((instruction.args, instruction.kwargs, instruction.results))
+        count.add(sum(_bytes(leaf) for leaf in operands if isinstance(leaf, View | Buffer)))
+
+
+def _touched(launch: Launch, parameter: Parameter) -> int:
+    """A kernel may read only a slice of a buffer. A partial store writes one copy for each chunk."""
+    chunks = {store.parameter: store.partial.chunks for store in launch.kernel.stores if store.partial}
+    return sum(footprint(a) for a in launch.kernel.accesses if a.parameter is parameter) * chunks.get(
+        parameter, 1
+    )
+
+
+def _bytes(tensor: View | Buffer) -> int:
+    return elements(tensor.sizes, tensor.strides) * tensor.dtype.bits // 8
+
+
+if __name__ == "__main__":
+    sys.exit(main())

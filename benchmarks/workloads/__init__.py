@@ -1,0 +1,1 @@
+"""Models with their batches. Each file can be given to a command as `--workloads FILE`."""
