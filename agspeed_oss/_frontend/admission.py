@@ -13,7 +13,8 @@ from torch.fx import GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
-from agspeed_oss._torch.dynamo.frames import Fragment
+
+from .frames import Fragment
 
 TOO_SMALL = "it is too small to repay its start-up"
 KEEPS_CHANGING = "it keeps changing, and has been compiled twice"

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._ops.precompile import precompile_routines
+from agspeed_oss._passes.dynamic_floats import pass_floats_as_tensors
 from agspeed_oss._runtime.autotune.autotuner import Times, winner
 from agspeed_oss._runtime.autotune.benchmark import race
 from agspeed_oss._step.capture import training_calls
@@ -21,14 +22,12 @@ from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord
 from agspeed_oss._torch.aot.batching import accept_batched_gradients
 from agspeed_oss._torch.compat.signals import interruptible
-from agspeed_oss._torch.dynamo import frames
-from agspeed_oss._torch.dynamo.dynamic_floats import pass_floats_as_tensors
 from agspeed_oss._torch.dynamo.eager_graphs import as_in_eager
 from agspeed_oss._torch.dynamo.utils import is_restart, old_objects_frozen, recompile_limit, summary
 from agspeed_oss._trace.linearity import takes_zeros
 from agspeed_oss._trace.tracing import trace
 
-from . import admission, hidden_writes, overlaps
+from . import admission, frames, hidden_writes, overlaps
 from .autograd.backward import Backward
 from .autograd.rerun import RerunPolicy
 from .dynamic_shapes import STATIC_AFTER_CALLS

@@ -15,6 +15,7 @@ from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.lower import SymbolTable
 from agspeed_oss._compiler.pipeline import compile_graph
 from agspeed_oss._compiler.target import autocast_state
+from agspeed_oss._passes.dynamic_floats import pass_floats_as_tensors
 from agspeed_oss._runtime import Executable, Linker
 from agspeed_oss._runtime.autotune.first_run import FirstRunCheck
 from agspeed_oss._runtime.cuda_graphs.manager import CudaGraphManager
@@ -30,7 +31,6 @@ from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord, ProgramRecord
 from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.compat.state import step_is_watched
-from agspeed_oss._torch.dynamo.dynamic_floats import pass_floats_as_tensors
 from agspeed_oss._torch.dynamo.utils import old_objects_frozen, recompile_limit, summary
 
 from .session import COMPILING, Session

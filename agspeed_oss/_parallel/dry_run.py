@@ -19,8 +19,10 @@ from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower import SymbolTable
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 from agspeed_oss._compiler.pipeline import Compiled, compile_graph
+from agspeed_oss._frontend.frames import capture
 from agspeed_oss._frontend.graph import MOST_NODES
 from agspeed_oss._frontend.session import Session
+from agspeed_oss._passes.dynamic_floats import pass_floats_as_tensors
 from agspeed_oss._passes.order import when_backward_runs
 from agspeed_oss._passes.saved_inputs import SavedInputs
 from agspeed_oss._support.options import Options
@@ -28,8 +30,6 @@ from agspeed_oss._support.record import Record
 from agspeed_oss._torch.aot.interception import keep_absent_gradients_absent
 from agspeed_oss._torch.aot.tracing import Boxed, TracedInputs
 from agspeed_oss._torch.compat.distributed import without_modes
-from agspeed_oss._torch.dynamo.dynamic_floats import pass_floats_as_tensors
-from agspeed_oss._torch.dynamo.frames import capture
 from agspeed_oss._trace.partial_backward import is_gradient, without_gradients
 from agspeed_oss._trace.results import Results
 from agspeed_oss._trace.tracing import trace

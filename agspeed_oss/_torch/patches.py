@@ -1,8 +1,9 @@
-"""Our changes to torch's private parts. Each is probed once, and skipped where torch is not as it expects.
+"""Declares our changes to torch's private parts, and skips each one where torch is not as it expects.
 
 To add one, declare a `Patch` beside the code that uses it, and enter `applied()`. `doctor` and the tests find
 it by themselves. A target is written `module:attribute`, or `module:function(first, second)` if we rely on
-its first parameters.
+its first parameters. Targets are probed once. If torch has renamed one, the user pays the patch's `loss`, and
+code whose result could be wrong without the patch runs eagerly.
 """
 
 from __future__ import annotations
@@ -22,17 +23,19 @@ import torch
 
 from agspeed_oss._support.errors import CompileError
 
-PATCHES: list[Patch] = []
+PATCHES: list[Patch | Settings] = []
 
 
 @dataclass(eq=False)
 class Patch:
+    """Replacements for parts of torch that are applied together or not at all."""
+
     name: str
     loss: str  # what the user will see without it
     wraps: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # each makes ours from torch's
     settings: Mapping[str, Any] = field(default_factory=dict)  # in torch's config modules
     needs: tuple[str, ...] = ()  # targets that it only uses
-    builds_on: Patch | None = None
+    builds_on: tuple[Patch, ...] = ()
     since: tuple[int, int] = (0, 0)  # other versions of torch do well without it
     before: tuple[int, int] | None = None
 
@@ -49,22 +52,17 @@ class Patch:
 
     @functools.cached_property
     def obstacle(self) -> str | None:
-        """Why it is skipped, although it is needed."""
+        """Says why the patch is skipped, although this torch needs it."""
         if not self.is_needed:
             return None
-        inherited = self.builds_on.obstacle if self.builds_on else None
-        return inherited or next(filter(None, map(_change_in, self.targets)), None)
-
-    def require(self) -> None:
-        """For where a result could be wrong without it. The error makes that code run eagerly."""
-        if self.obstacle:
-            raise CompileError(f"in torch {torch.__version__}, {self.obstacle}")
+        inherited = [patch.obstacle for patch in self.builds_on]
+        return next(filter(None, [*inherited, *map(_change_in, self.targets)]), None)
 
     @contextlib.contextmanager
     def applied(self, *context: Any, required: bool = False) -> Iterator[None]:
-        """Each wrapper gets torch's object and then `context`. A callable setting gets `context` alone."""
+        """Applies the patch within the block. Each wrapper gets torch's object and then `context`."""
         if required:
-            self.require()
+            refuse(self.obstacle)
         with contextlib.ExitStack() as stack:
             if self.is_needed and not self.obstacle:
                 for target, wrap in self.wraps.items():
@@ -75,8 +73,47 @@ class Patch:
                     stack.enter_context(mock.patch.object(owner, name, ours))
                 for target, value in self.settings.items():
                     config, name = locate(target)
-                    stack.enter_context(config.patch({name: value(*context) if callable(value) else value}))
+                    stack.enter_context(config.patch({name: value}))
             yield
+
+
+class Settings:
+    """Options in torch's config modules, and the loss without each. One that is gone is skipped alone."""
+
+    is_needed = True
+
+    def __init__(self, name: str, losses: Mapping[str, str]) -> None:
+        self.name, self.losses = name, losses
+        self._targets = {target.partition(":")[2]: target for target in losses}
+        PATCHES.append(self)
+
+    @functools.cached_property
+    def gone(self) -> dict[str, str]:
+        return {option: why for option, target in self._targets.items() if (why := _change_in(target))}
+
+    @property
+    def obstacle(self) -> str | None:
+        return " and ".join(self.gone.values()) or None
+
+    @property
+    def loss(self) -> str:
+        return ", and ".join(self.losses[self._targets[option]] for option in self.gone)
+
+    @contextlib.contextmanager
+    def set(self, *, required: bool = False, **options: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for option, value in options.items():
+                if option not in self.gone:
+                    stack.enter_context(locate(self._targets[option])[0].patch({option: value}))
+                elif required:
+                    refuse(self.gone[option])
+            yield
+
+
+def refuse(obstacle: str | None) -> None:
+    """Raises if there is an obstacle. The error makes the code that is being compiled run eagerly."""
+    if obstacle:
+        raise CompileError(f"in torch {torch.__version__}, {obstacle}")
 
 
 def torch_version() -> tuple[int, int]:
@@ -85,7 +122,7 @@ def torch_version() -> tuple[int, int]:
 
 
 def locate(target: str) -> tuple[Any, str]:
-    """The module or class that holds the target, and its name there."""
+    """Returns the module or class that holds the target, and its name there."""
     importlib.import_module("torch._dynamo")  # its import cycles resolve only when they are entered here
     module, _, path = target.partition("(")[0].partition(":")
     holder, _, name = path.rpartition(".")

@@ -18,16 +18,27 @@ from agspeed_oss.__main__ import main
 from agspeed_oss._check import doctor
 from agspeed_oss._support.errors import FallbackWarning
 from agspeed_oss._torch import patches
+from agspeed_oss._torch.compat import engine
 from agspeed_oss._trace import tracing
 
 PATCHES = {patch.name: patch for patch in patches.PATCHES if patch.is_needed}
+# Each of these can be lost by itself: a whole patch, or one option in a table of settings.
+PARTS = {name: (patch, patch.targets) for name, patch in PATCHES.items() if isinstance(patch, patches.Patch)}
+PARTS |= {
+    target.partition(":")[2]: (table, [target])
+    for table in PATCHES.values()
+    for target in getattr(table, "losses", ())
+}
 VITAL = (
     "frame hook",
-    "guards",
     "guards of module calls",
     "globals",
-    "draws in Python",
-    "forward and backward graphs",
+    "RNG in Python",
+    "skip_nnmodule_hook_guards",
+    "skip_tensor_guards_with_matching_dict_tags",
+    "cse",
+    "force_non_lazy_backward_lowering",
+    "fallback_random",
 )
 
 
@@ -36,6 +47,7 @@ def probed_anew():
     def forget():
         for patch in patches.PATCHES:
             vars(patch).pop("obstacle", None)
+            vars(patch).pop("gone", None)
 
     forget()
     yield
@@ -47,12 +59,13 @@ def change(monkeypatch):
     """Changes a signature that the patch relies on, or else hides a target, which torch itself needs."""
 
     def change(name):
-        target, locate = max(PATCHES[name].targets, key=lambda target: "(" in target), patches.locate
+        target, locate = max(PARTS[name][1], key=lambda target: "(" in target), patches.locate
         owner, attribute = locate(target)
         if "(" in target and not isinstance(stock := getattr(owner, attribute), type):
             monkeypatch.setattr(owner, attribute, lambda *args, **kwargs: stock(*args, **kwargs))
         else:
             monkeypatch.setattr(patches, "locate", lambda t: (object(), "gone") if t == target else locate(t))
+        return PARTS[name][0]
 
     return change
 
@@ -78,35 +91,38 @@ def test_every_patch_fits_this_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-@pytest.mark.parametrize("name", PATCHES)
+@pytest.mark.parametrize("name", PARTS)
 def test_training_stays_right_without_a_patch(name, change, monkeypatch):
     monkeypatch.setattr(tracing, "WORTH_STORING_FROM", 0 if name == "stored traces" else 1000)
     monkeypatch.setattr(threading, "active_count", lambda: 1)
-    change(name)
+    patch = change(name)
     has_kernels, fallbacks = trained()
-    assert PATCHES[name].obstacle
+    assert patch.obstacle
     assert has_kernels == (name not in VITAL) == (not fallbacks)
-    assert all(PATCHES[name].obstacle in fallback for fallback in fallbacks)
+    assert all(patch.obstacle in fallback for fallback in fallbacks)
 
 
 @pytest.mark.parametrize(
     ("name", "how"),
     [
-        ("autocast", {"context": lambda: torch.autocast("cpu")}),
-        ("overlapping outputs", {"function": lambda x: x.unfold(1, 3, 1)}),
-        ("replayed draws", {"function": lambda x: checkpoint(torch.sin, x, use_reentrant=False)}),
+        ("backward_pass_autocast", {"context": lambda: torch.autocast("cpu")}),
+        ("guess_tangent_strides_as_outputs", {"function": lambda x: x.unfold(1, 3, 1)}),
+        (
+            "graphsafe_rng_functionalization",
+            {"function": lambda x: checkpoint(torch.sin, x, use_reentrant=False)},
+        ),
         ("generators", {}),
     ],
 )
 def test_what_could_go_wrong_without_a_patch_runs_eagerly(name, how, change, monkeypatch):
     monkeypatch.setattr(threading, "active_count", lambda: 2)
-    change(name)
+    patch = change(name)
     has_kernels, [fallback] = trained(**how)
-    assert not has_kernels and PATCHES[name].obstacle in fallback
+    assert not has_kernels and patch.obstacle in fallback
 
 
-def test_batched_gradients_are_refused_without_their_patch(change):
-    change("batched gradients")
+def test_batched_gradients_are_refused_where_torch_cannot_tell_them(monkeypatch):
+    monkeypatch.setattr(engine, "_BATCH_TESTS", [])
     model, x = optimize(nn.Tanh(), backend="cpp", strict=True), torch.randn(8, requires_grad=True)
     with pytest.raises(RuntimeError):
         torch.autograd.grad(model(x), x, torch.eye(8), is_grads_batched=True)
@@ -117,9 +133,27 @@ def test_the_doctor_names_each_skipped_patch_and_its_cost(change, capsys):
     assert main(["doctor"]) == 0
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("warning  patches")]
     named = {line.split("'")[1]: line for line in lines}
-    assert {"node watch", "recurrent layers"} <= named.keys() and len(named) < len(PATCHES) / 2
+    assert {"node watch", "example values", "calls", "whole steps"} <= named.keys() and len(named) < len(
+        PATCHES
+    ) / 2
     for name, line in named.items():
         assert "unimplemented no longer takes" in line and PATCHES[name].loss in line
+
+
+def test_a_setting_that_is_gone_costs_only_its_own_loss(change):
+    table = change("donated_buffer")
+    assert table.loss == "`retain_graph=True` may raise an error"
+    with table.set(donated_buffer=False, cse=False):
+        assert torch._functorch.config.donated_buffer and not torch._functorch.config.cse
+
+
+def test_dynamos_advice_on_scalars_is_not_logged(monkeypatch):
+    from torch._dynamo.variables import tensor
+
+    tensor.TensorVariable._warn_capture_scalar_outputs.cache_clear()
+    monkeypatch.setattr(tensor.log, "callHandlers", (records := []).append)
+    trained(lambda x: x * x.sum().item())
+    assert tensor.TensorVariable._warn_capture_scalar_outputs.cache_info().currsize and not records
 
 
 @pytest.mark.parametrize(

@@ -11,27 +11,33 @@ from torch.fx import GraphModule
 
 from .tracing import TracedInputs
 
+Backward = Callable[[Any, list[Any], Callable[[list[Any]], Any]], Sequence[Any]]
+
 
 def intercept_node(
     traced: TracedInputs,
     forward: Callable[[Any, Sequence[Any], Callable[..., Any]], Any],
-    backward: Callable[[Any, list[Any], Callable[[list[Any]], Any]], Sequence[Any]],
+    backward: Backward,
 ) -> None:
     """`forward(node, inputs, own)` and `backward(node, gradients, own)` take the place of the node's own.
 
     They may call `own(node, *inputs)` and `own(gradients)`.
     """
     function = traced.autograd_function()
-    own_forward, own_backward = function.forward, function.backward
-    backward = torch._dynamo.disable(backward)  # a forward that Dynamo watches may ask for a derivative
+    own_forward = function.forward
+    function.forward = staticmethod(lambda node, *inputs: forward(node, inputs, own_forward))
+    # A forward that Dynamo watches may ask for a derivative.
+    intercept_backward(function, torch._dynamo.disable(backward))
+
+
+def intercept_backward(function: Any, backward: Backward) -> None:
+    own_backward = function.backward
 
     def our_backward(node: Any, *arguments: Any) -> Any:
-        is_boxed = len(arguments) == 1 and isinstance(arguments[0], list)  # depends on torch's version
-        if is_boxed:
+        if len(arguments) == 1 and isinstance(arguments[0], list):  # some versions of torch box them
             return tuple(backward(node, arguments[0], lambda gradients: own_backward(node, gradients)))
         return tuple(backward(node, list(arguments), lambda gradients: own_backward(node, *gradients)))
 
-    function.forward = staticmethod(lambda node, *inputs: forward(node, inputs, own_forward))
     function.backward = staticmethod(our_backward)
     hide_from_dynamo(our_backward)
 

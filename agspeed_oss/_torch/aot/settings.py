@@ -2,55 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from agspeed_oss._torch.dynamo import memoization
-from agspeed_oss._torch.patches import Patch
+from agspeed_oss._torch.patches import Patch, Settings
 
 _CONFIG = "torch._functorch.config"
 _INNER = "torch._functorch._aot_autograd"
 
-_BOTH_GRAPHS = Patch(
-    "forward and backward graphs",
-    loss="every model runs eagerly",
-    settings={
-        f"{_CONFIG}:cse": False,  # our joint pass does that, and knows which of our ops draw numbers
-        f"{_CONFIG}:force_non_lazy_backward_lowering": True,  # we defer the real work ourselves
-        "torch._inductor.config:fallback_random": True,  # or a draw that nothing uses counts as dead code
+SETTINGS = Settings(
+    "settings of AOTAutograd",
+    {
+        f"{_CONFIG}:cse": "every model runs eagerly",
+        f"{_CONFIG}:force_non_lazy_backward_lowering": "every model runs eagerly",
+        "torch._inductor.config:fallback_random": "every model runs eagerly",
+        f"{_CONFIG}:backward_pass_autocast": "a model under autocast runs eagerly",
+        f"{_CONFIG}:donated_buffer": "`retain_graph=True` may raise an error",
+        f"{_CONFIG}:treat_parameters_as_free_to_save": "under autocast, backward may cast every weight again",
+        f"{_CONFIG}:graphsafe_rng_functionalization": "a graph with a checkpoint runs eagerly",
+        f"{_CONFIG}:guess_tangent_strides_as_outputs": "a graph whose output overlaps itself runs eagerly",
+        f"{_CONFIG}:activation_memory_budget": "`memory_budget` saves no memory",
     },
-)
-_AUTOCAST = Patch(
-    "autocast",
-    loss="a model under autocast runs eagerly, since its backward would be traced under autocast too",
-    settings={f"{_CONFIG}:backward_pass_autocast": "off"},
-)
-_DONATED_BUFFERS = Patch(
-    "donated buffers",
-    loss="`retain_graph=True` may raise an error",
-    settings={f"{_CONFIG}:donated_buffer": False},
-)
-_SAVED_CASTS = Patch(
-    "saved casts",
-    loss="under autocast, backward may cast every weight again",
-    settings={f"{_CONFIG}:treat_parameters_as_free_to_save": False},
-)
-_REPLAYED_DRAWS = Patch(
-    "replayed draws",
-    loss="a graph with a checkpoint runs eagerly",
-    settings={f"{_CONFIG}:graphsafe_rng_functionalization": False},  # so a GPU replays draws as a CPU does
-)
-# A gradient is copied into its output's strides, where the windows of `unfold` overwrite each other.
-_OVERLAPS = Patch(
-    "overlapping outputs",
-    loss="a graph that returns overlapping windows, as `unfold` does, runs eagerly",
-    settings={f"{_CONFIG}:guess_tangent_strides_as_outputs": False},
 )
 
 
@@ -81,14 +59,9 @@ _SHARED_BASES = Patch(
         f"{_INNER}.runtime_wrappers:create_synthetic_base_metadata(m, synthetic_base_info)": _without_views
     },
 )
-MEMORY_BUDGET = Patch(
-    "memory budget",
-    loss="`memory_budget` saves no memory",
-    settings={f"{_CONFIG}:activation_memory_budget": lambda share: share},
-)
 
 
-@contextlib.contextmanager
+@contextmanager
 def applied_for(module: GraphModule) -> Iterator[None]:
     results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
     overlaps = any(isinstance(t, torch.Tensor) and _may_overlap(t) for t in results)
@@ -99,13 +72,18 @@ def applied_for(module: GraphModule) -> Iterator[None]:
     ]
     with (
         _SHARED_BASES.applied(required=len(set(storages)) < len(storages)),
-        _BOTH_GRAPHS.applied(required=True),
-        _AUTOCAST.applied(required=torch._C._is_any_autocast_enabled()),
-        _DONATED_BUFFERS.applied(),
-        memoization.UNPRINTED.applied(),
-        _SAVED_CASTS.applied(),
-        _REPLAYED_DRAWS.applied(required=has_checkpoint),
-        _OVERLAPS.applied(required=True) if overlaps else contextlib.nullcontext(),
+        SETTINGS.set(
+            cse=False,  # our joint pass does that, and knows which of our ops are random
+            force_non_lazy_backward_lowering=True,  # we defer the real work ourselves
+            fallback_random=True,  # or a random op whose result is unused counts as dead code
+            required=True,
+        ),
+        SETTINGS.set(backward_pass_autocast="off", required=torch._C._is_any_autocast_enabled()),
+        SETTINGS.set(donated_buffer=False, treat_parameters_as_free_to_save=False),
+        # A checkpoint then restores the RNG state on a GPU as it does on a CPU.
+        SETTINGS.set(graphsafe_rng_functionalization=False, required=has_checkpoint),
+        # A gradient is copied into its output's strides, where the windows of `unfold` overwrite each other.
+        SETTINGS.set(guess_tangent_strides_as_outputs=False, required=True) if overlaps else nullcontext(),
     ):
         yield
 

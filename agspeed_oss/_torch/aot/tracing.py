@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from agspeed_oss._torch.dynamo.dynamic_floats import may_fix_a_float
+from agspeed_oss._torch.dynamo.dynamic_floats import may_specialize_a_float
 
 from . import settings
 
@@ -159,7 +159,7 @@ def trace_with_autograd(
         nonlocal visible_outputs
         visible_outputs = options["num_fwd_outputs"]
         share = before_partition(joint.graph, visible_outputs, _written_inputs(joint.graph))
-        with settings.MEMORY_BUDGET.applied(share):
+        with settings.SETTINGS.set(activation_memory_budget=share):
             halves = min_cut_rematerialization_partition(joint, joint_inputs, **options)
         after_partition(joint.graph, *(half.graph for half in halves))
         for half in halves:
@@ -235,7 +235,7 @@ def stock_decompositions(names: Iterable[str]) -> dict[Any, Callable[..., Any]]:
 
 def traces_repeatably(module: GraphModule) -> bool:
     """Whether the code of a Dynamo graph says all that tracing it depends on."""
-    if settings.WRAPPERS.obstacle or may_fix_a_float(module):
+    if settings.WRAPPERS.obstacle or may_specialize_a_float(module):
         return False
     from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_node_safe
 

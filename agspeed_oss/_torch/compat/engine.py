@@ -13,6 +13,12 @@ from torch import Tensor
 
 Edge = tuple[Any, int]  # a node of autograd's graph, and one of its inputs
 
+# One for each of torch's two vmaps. Should one be gone, its batched gradients raise an error.
+_BATCH_TESTS = [
+    test
+    for name in ("is_legacy_batchedtensor", "is_batchedtensor")
+    if (test := getattr(torch._C._functorch, name, None))
+]
 SECOND_TIME = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have "
     "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
@@ -126,6 +132,5 @@ def outside_transforms() -> Iterator[None]:
 
 
 def is_batched(gradient: Tensor) -> bool:
-    """Under `vmap`, as in a vectorised Jacobian, it has a hidden dimension and no pointer."""
-    functorch = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)
+    """Whether the gradient is under `vmap`, as in a vectorized Jacobian. It then has no data pointer."""
+    return any(test(gradient) for test in _BATCH_TESTS)

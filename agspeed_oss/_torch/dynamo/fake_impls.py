@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,25 +13,25 @@ from torch.utils._pytree import tree_leaves
 from agspeed_oss._torch.compat.state import is_plain_example
 from agspeed_oss._torch.patches import Patch
 
-from .node_watch import break_graph
+from .node_watch import BREAK_GRAPH, break_graph
 
-_STAND_INS: dict[Any, tuple[Callable[..., Any], str | None]] = {}
+_FAKE_IMPLS: dict[Any, tuple[Callable[..., Any], str | None]] = {}
 
 
-def register_fake_impl(target: Any, stand_in: Callable[..., Any], or_break: str | None = None) -> None:
-    """`stand_in(node, *args, **kwargs)` gives the results of a call, or None if it does not cover it.
+def register_fake_impl(target: Any, impl: Callable[..., Any], or_break: str | None = None) -> None:
+    """`impl(node, *args, **kwargs)` gives the results of a call, or None if it does not cover it.
 
     That call is left to Dynamo, unless there is a reason to break the graph. A method is given by its name.
     """
-    _STAND_INS[target] = stand_in, or_break
+    _FAKE_IMPLS[target] = impl, or_break
 
 
-def _with_stand_ins(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _with_fake_impls(stock: Callable[..., Any]) -> Callable[..., Any]:
     def run_node(tracer: Any, node: Node, args: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
-        if node.op in ("call_function", "call_method") and node.target in _STAND_INS:
-            stand_in, reason = _STAND_INS[node.target]
+        if node.op in ("call_function", "call_method") and node.target in _FAKE_IMPLS:
+            impl, reason = _FAKE_IMPLS[node.target]
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-            if all(map(is_plain_example, tensors)) and (found := stand_in(node, *args, **kwargs)) is not None:
+            if all(map(is_plain_example, tensors)) and (found := impl(node, *args, **kwargs)) is not None:
                 return found
             if reason:
                 break_graph(reason)
@@ -39,8 +40,47 @@ def _with_stand_ins(stock: Callable[..., Any]) -> Callable[..., Any]:
     return run_node
 
 
-ASKED_FIRST = Patch(
-    "stand-ins",
-    loss="recurrent layers and a grouped product in fp32 run eagerly",
-    wraps={"torch._dynamo.utils:run_node(tracer, node, args, kwargs)": _with_stand_ins},
+def _knowing_packed_batches(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A layer reads the number of packed sequences from a tensor. It becomes a guarded size."""
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GetItemSource
+    from torch._dynamo.variables import VariableTracker
+
+    def wrap_fx_proxy_cls(target_cls: Any, tx: Any, proxy: Any, *more: Any, **named: Any) -> Any:
+        node = proxy.node
+        is_in_a_layer = getattr(tx, "f_globals", None) is vars(torch.nn.modules.rnn)
+        if is_in_a_layer and node.target is operator.getitem and node.args[1] == 0:
+            sizes = tx.symbolic_locals.get("batch_sizes")
+            if (
+                sizes is not None
+                and sizes.source
+                and node.args[0].meta.get("example_value") is _example(sizes)
+            ):
+                node.graph.erase_node(node)
+                first = GetItemSource(CallFunctionNoArgsSource(AttrSource(sizes.source, "tolist")), 0)
+                count = eval(first.name, {"L": tx.output.local_scope, "G": tx.output.global_scope})
+                return VariableTracker.build(tx, count, first).realize()
+        return stock(target_cls, tx, proxy, *more, **named)
+
+    return wrap_fx_proxy_cls
+
+
+def _example(variable: Any) -> Any:
+    return variable.as_proxy().node.meta["example_value"] if variable.is_tensor() else variable
+
+
+EXAMPLE_VALUES = Patch(
+    "example values",
+    loss="recurrent layers and a grouped GEMM in fp32 run eagerly, and the code around them may too",
+    wraps={
+        "torch._dynamo.utils:run_node(tracer, node, args, kwargs)": _with_fake_impls,
+        "torch._dynamo.variables.builder:wrap_fx_proxy_cls(target_cls, tx, proxy)": _knowing_packed_batches,
+    },
+    settings={"torch._dynamo.config:allow_rnn": True},
+    needs=(
+        BREAK_GRAPH,
+        "torch._dynamo.source:AttrSource(base, member)",
+        "torch._dynamo.source:CallFunctionNoArgsSource(base)",
+        "torch._dynamo.source:GetItemSource(base, index)",
+        "torch._dynamo.variables:VariableTracker.build(tx, value, source)",
+    ),
 )

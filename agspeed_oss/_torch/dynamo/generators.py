@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from agspeed_oss._torch.patches import Patch
+from agspeed_oss._torch.patches import Patch, torch_version
 
 
-class _StandIn(threading.local):
+class _ThreadsGenerator(threading.local):
     """Takes the place of the generator behind `torch.set_rng_state` and its kin, while any thread asks."""
 
     _lock = threading.Lock()
@@ -35,19 +35,21 @@ class _StandIn(threading.local):
             self._count(-1)
 
     def _count(self, change: int) -> None:
-        with _StandIn._lock:
-            _StandIn._users += change
-            vars(torch.random)["default_generator"] = self if _StandIn._users else torch.default_generator
+        with _ThreadsGenerator._lock:
+            _ThreadsGenerator._users += change
+            vars(torch.random)["default_generator"] = (
+                self if _ThreadsGenerator._users else torch.default_generator
+            )
 
 
-_stand_in = _StandIn()
+_default = _ThreadsGenerator()
 
 
 @contextlib.contextmanager
 def state_kept_in_a_copy() -> Iterator[torch.Generator]:
     """On this thread, the functions that seed, save and restore the CPU's generator act on a copy of it."""
-    copy = _stand_in.generator.clone_state()
-    with _stand_in.for_this_thread(copy):
+    copy = _default.generator.clone_state()
+    with _default.for_this_thread(copy):
         yield copy
 
 
@@ -57,13 +59,11 @@ def never_rewound_by_tracing() -> Iterator[None]:
 
     The functions that they call stay the same objects, since Dynamo knows them by identity.
     """
-    with contextlib.ExitStack() as stack:
-        for patch in _GENERATORS, _RESTORE_IN_PYTHON:
-            stack.enter_context(patch.applied(required=threading.active_count() > 1))
+    with _GENERATORS.applied(required=threading.active_count() > 1), contextlib.ExitStack() as stack:
         if not _GENERATORS.obstacle:
             stack.enter_context(state_kept_in_a_copy())
-            if not _RESTORE_IN_PYTHON.is_needed:
-                stack.enter_context(_pythons_draws_kept())
+            if not _RESTORES_IN_PYTHON:
+                stack.callback(_keep_pythons_state, random.getstate())
         yield
 
 
@@ -76,18 +76,10 @@ def _without_setstate(module: Any) -> Any:
     return SimpleNamespace(**vars(module) | {"setstate": _except_on_this_thread(module.setstate)})
 
 
-@contextlib.contextmanager
-def _pythons_draws_kept() -> Iterator[None]:
+def _keep_pythons_state(before: object) -> None:
     """Dynamo's C++ calls `random.setstate` after its callback. If anybody has drawn, we skip that call."""
-    before = random.getstate()
-    try:
-        yield
-    finally:
-        if random.getstate() != before:
-            _skip_next_setstate()
-
-
-def _skip_next_setstate() -> None:
+    if random.getstate() == before:
+        return
     tracer, stock = threading.get_ident(), random.setstate
 
     def setstate(state: Any) -> None:
@@ -99,17 +91,13 @@ def _skip_next_setstate() -> None:
     vars(random)["setstate"] = setstate
 
 
-_LOSS = "code that is first met while other threads exist runs eagerly, lest their random numbers repeat"
+_RESTORES_IN_PYTHON = torch_version() < (2, 12)
 _GENERATORS = Patch(
     "generators",
-    loss=_LOSS,
-    wraps={"torch.cuda.random:_lazy_call": _except_on_this_thread},
+    loss="code that is first met while other threads exist runs eagerly, lest their random numbers repeat",
+    wraps={
+        "torch.cuda.random:_lazy_call": _except_on_this_thread,
+        **({"torch._dynamo.convert_frame:random": _without_setstate} if _RESTORES_IN_PYTHON else {}),
+    },
     needs=("torch.random:default_generator",),
-)
-_RESTORE_IN_PYTHON = Patch(
-    "Python's generator",
-    loss=_LOSS,
-    wraps={"torch._dynamo.convert_frame:random": _without_setstate},
-    builds_on=_GENERATORS,
-    before=(2, 12),
 )

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from agspeed_oss._torch.patches import Patch
 
 _NODE = "torch.fx.experimental.sym_node:SymNode"
-_COMPILE = "torch._functorch._aot_autograd.graph_compile"
 
 
 def _remembered(stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -41,23 +39,4 @@ ARITHMETIC = Patch(
         for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
     },
     needs=("torch.fx.experimental.proxy_tensor:get_proxy_mode", f"{_NODE}.expr"),
-)
-
-
-def _unless_logged(nothing: Any) -> Callable[..., Any]:
-    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
-        logs = (f"{_COMPILE}.__{name}" for name in ("aot_graphs", "aot_joint_graph"))
-        is_read = any(logging.getLogger(name).isEnabledFor(logging.INFO) for name in logs)
-        return stock if is_read else lambda *_, **__: nothing
-
-    return wrap
-
-
-UNPRINTED = Patch(
-    "unprinted graphs",
-    loss="tracing takes longer",
-    wraps={
-        f"{_COMPILE}:_log_joint_graph(fx_g, aot_config)": _unless_logged(None),
-        f"{_COMPILE}:_log_fw_bw_graphs(fw_module, bw_module)": _unless_logged((None, None)),
-    },
 )

@@ -14,6 +14,8 @@ from torch.fx import Graph, Node
 
 from agspeed_oss._torch.patches import Patch
 
+from .translator import is_capturing_a_step
+
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 # In the name of a node's target.
 _SEES_GRADIENTS = ("hook", "autograd", "backward", "retain_grad", "function grad ")
@@ -54,6 +56,8 @@ def _dropping_unobserved_leaves(stock: Callable[..., Any]) -> Callable[..., Any]
     """`x.requires_grad_()` on an intermediate changes nothing, if nobody can ever ask for its gradient."""
 
     def check(output: Any, rv: list[Any], *more: Any, **named: Any) -> None:
+        if is_capturing_a_step():  # whose results are reviewed anyway
+            return
         calls = output.graph.find_nodes(op="call_method", target="requires_grad_")
         returned = [result.as_proxy().node for result in rv if result.is_tensor()]
         if not calls or not _are_unobserved(calls, output.graph, returned):
@@ -85,7 +89,7 @@ LOGGING = Patch(
 )
 UNOBSERVED_LEAVES = Patch(
     "requires_grad_",
-    loss="the graph breaks at `requires_grad_()`, which Hugging Face's gradient checkpointing calls",
+    loss="the graph breaks at `requires_grad_()`, in a step or in Hugging Face's gradient checkpointing",
     wraps={
         "torch._dynamo.output_graph:OutputGraph._check_requires_grad_intermediate_outputs(self, rv)": (
             _dropping_unobserved_leaves

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -15,8 +14,9 @@ from torch.fx import Node
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._torch.patches import Patch
 
-from .dynamic_floats import would_be_fixed
+from .dynamic_floats import must_specialize
 
+BREAK_GRAPH = "torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)"
 _IN_PLACE = re.compile("i(add|sub|mul|truediv)|(add|sub|mul|div|addcmul|addcdiv|lerp|clamp|copy)_")
 
 
@@ -27,16 +27,11 @@ class NodeWatch:
         self._breaks_at_floats = breaks_at_floats
         self._nodes = Counter[Any]()  # for each attempt at the frame
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with _WATCH.applied(self):
-            yield
-
     def see(self, node: Node) -> None:
         self._count()
         if node.target is Tensor.set_ or str(node.target) == "aten.shallow_copy_data_":
             _assign_data(node)
-        if self._breaks_at_floats and would_be_fixed(node):
+        if self._breaks_at_floats and must_specialize(node):
             break_graph("A float that keeps changing goes to an op that takes no tensor in its place")
 
     def _count(self) -> None:
@@ -76,12 +71,9 @@ def _shown_to(stock: Callable[..., Node], watch: NodeWatch) -> Callable[..., Nod
     return create_node
 
 
-_WATCH = Patch(
+WATCH = Patch(
     "node watch",
     loss="a huge graph is refused late, a changing float may recompile, and `w.data = other` may be wrong",
     wraps={"torch._dynamo.output_graph:SubgraphTracer.create_node": _shown_to},
-    needs=(
-        "torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",
-        "torch._guards:CompileContext.current_trace_id",
-    ),
+    needs=(BREAK_GRAPH, "torch._guards:CompileContext.current_trace_id"),
 )

@@ -2,7 +2,7 @@
 
 Dynamo imitates some of these calls, and none exactly. It replays `shuffle` and a `random.Random` from the
 state that it traced, draws NumPy's numbers from torch, and treats `random.random()` as a tensor, which is
-promoted by other rules. The only draws in a graph are therefore torch's ops on the default generator.
+promoted by other rules. So a graph's only RNG is that of torch's ops on the default generator.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import torch
 from agspeed_oss._torch.patches import Patch
 
 from .node_watch import break_graph
-from .translator import CALL_FUNCTION, function_of
+from .translator import function_of
 
 _SEEDING_MODULES = ("torch.random", "torch.cuda.random")
 
@@ -36,23 +36,17 @@ def _only_existing(stock: Callable[..., None]) -> Callable[..., None]:
     return init
 
 
-def _breaking_at_generators(stock: Callable[..., None]) -> Callable[..., None]:
-    def call(tx: Any, fn: Any, args: Any, kwargs: Any) -> None:
-        function = function_of(fn)
-        if inspect.isroutine(function) and (
-            getattr(function, "__module__", None) in _SEEDING_MODULES
-            or (
-                inspect.isbuiltin(function) and isinstance(function.__self__, random.Random | torch.Generator)
-            )
-        ):
-            _break()
-        return stock(tx, fn, args, kwargs)
-
-    return call
+def break_at_generators(_tx: Any, fn: Any, _args: Any, _kwargs: Any) -> None:
+    """A call handler that breaks the graph at seeding, and at a generator's methods."""
+    function = function_of(fn)
+    if inspect.isroutine(function) and getattr(function, "__module__", None) in _SEEDING_MODULES:
+        _break()
+    if inspect.isbuiltin(function) and isinstance(function.__self__, random.Random | torch.Generator):
+        _break()
 
 
 LEFT_TO_PYTHON = Patch(
-    "draws in Python",
+    "RNG in Python",
     loss="every model runs eagerly, since Python's and NumPy's random numbers could differ from eager's",
     wraps={
         "torch._dynamo.variables.user_defined:call_random_fn(tx, fn)": lambda _: _break,
@@ -60,10 +54,4 @@ LEFT_TO_PYTHON = Patch(
         "torch._dynamo.variables:RandomVariable.__init__": _only_existing,
     },
     settings={"torch._dynamo.config:use_numpy_random_stream": True},
-)
-SEEDED_IN_PYTHON = Patch(
-    "seeding",
-    loss="`torch.seed()` in a model acts only in its first call, and torch warns of a generator's methods",
-    wraps={CALL_FUNCTION: _breaking_at_generators},
-    needs=("torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",),
 )

@@ -9,13 +9,15 @@ from typing import Any
 from agspeed_oss._torch.patches import Patch, torch_version
 
 from .eager_frames import HANDED_BACK
+from .node_watch import BREAK_GRAPH
 
 _TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
-CALL_FUNCTION = f"{_TRANSLATOR}.call_function(self, fn, args, kwargs)"
 _VARIABLES = "torch._dynamo.variables"
 _TENSOR = f"{_VARIABLES}.tensor:TensorVariable"
 
 Method = Callable[..., Any]
+
+_listeners: list[Any] = []  # the last is that of the frame which is being traced
 
 
 def function_of(variable: Any) -> Any:
@@ -38,12 +40,21 @@ def _on_attribute(stock: Method, listener: Any) -> Method:
     return load
 
 
-def _on_call(stock: Method, listener: Any) -> Method:
+def _on_call(stock: Method, *handlers: Method) -> Method:
+    """The first `handler(tx, fn, args, kwargs)` that returns a variable answers the call for Dynamo."""
+
     def call(tx: Any, fn: Any, args: Any, kwargs: Any) -> None:
-        answer = listener.function(tx, function_of(fn), args, kwargs) if tx.output.is_root_tracer() else None
-        return stock(tx, fn, args, kwargs) if answer is None else tx.push(answer)
+        for handler in _ask_the_listener, *handlers:
+            if (answer := handler(tx, fn, args, kwargs)) is not None:
+                return tx.push(answer)
+        return stock(tx, fn, args, kwargs)
 
     return call
+
+
+def _ask_the_listener(tx: Any, fn: Any, args: Any, kwargs: Any) -> Any:
+    is_ours = _listeners and tx.output.is_root_tracer()
+    return _listeners[-1].function(tx, function_of(fn), args, kwargs) if is_ours else None
 
 
 def _on_method(stock: Method, listener: Any) -> Method:
@@ -72,6 +83,17 @@ def _on_any_attribute(stock: Method, listener: Any) -> Method:
     return attribute
 
 
+def _except_in_a_step(stock: Method, listener: Any) -> Method:
+    """Dynamo takes an integer in a global or on a module for a constant, even a step counter."""
+    return lambda *args: not listener.has_met_a_step and stock(*args)
+
+
+CALLS = Patch(
+    "calls",
+    loss="the graph breaks at checks in `torch.distributions`, and `torch.seed()` in a model acts only once",
+    wraps={f"{_TRANSLATOR}.call_function(self, fn, args, kwargs)": _on_call},
+    needs=(BREAK_GRAPH,),
+)
 _GRADIENT_READS = (
     {f"{_TENSOR}.method_attr_grad(self, tx)": _on_gradient}
     if torch_version() >= (2, 12)
@@ -82,12 +104,11 @@ STEPS = Patch(
     loss="in an optimized function, backward and the optimizer break the graph",
     wraps={
         f"{_TRANSLATOR}._load_attr": _on_attribute,
-        CALL_FUNCTION: _on_call,
+        f"{_VARIABLES}.builder:is_int_specialization_case(value, source)": _except_in_a_step,
         f"{_TENSOR}.call_method(self, tx, name, args, kwargs)": _on_method,
         **_GRADIENT_READS,
     },
     needs=(
-        "torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",
         "torch._dynamo.guards:install_guard",
         "torch._dynamo.side_effects:SideEffects.is_modified(self, item)",
         "torch._dynamo.utils:proxy_args_kwargs(args, kwargs)",
@@ -96,34 +117,19 @@ STEPS = Patch(
         f"{_VARIABLES}.misc:DebuggingVariable(value)",
         f"{_VARIABLES}.misc:LambdaVariable(fn)",
     ),
-    builds_on=HANDED_BACK,
-)
-# Dynamo takes an integer in a global or on a module for a constant, however often it changes.
-_COUNTERS = Patch(
-    "step counters",
-    loss="a step that counts in a global, or on a module, reaches the recompile limit",
-    wraps={
-        f"{_VARIABLES}.builder:is_int_specialization_case(value, source)": lambda stock, listener: (
-            lambda *args: not listener.has_met_a_step and stock(*args)
-        )
-    },
-    builds_on=STEPS,
-)
-# It fears for a result that depends on a leaf made inside the graph. A step's results are reviewed anyway.
-_INNER_LEAVES = Patch(
-    "leaves inside steps",
-    loss="a step that calls `requires_grad_()` breaks there, unless it detaches its loss",
-    wraps={
-        "torch._dynamo.output_graph:OutputGraph._check_requires_grad_intermediate_outputs(self, rv)": (
-            lambda stock, listener: lambda *args: None if listener.is_writing else stock(*args)
-        )
-    },
-    builds_on=STEPS,
-    since=(2, 12),
+    builds_on=(CALLS, HANDED_BACK),
 )
 
 
 @contextlib.contextmanager
 def listened_to_by(listener: Any) -> Iterator[None]:
-    with STEPS.applied(listener), _COUNTERS.applied(listener), _INNER_LEAVES.applied(listener):
-        yield
+    _listeners.append(listener)
+    try:
+        with STEPS.applied(listener):
+            yield
+    finally:
+        _listeners.pop()
+
+
+def is_capturing_a_step() -> bool:
+    return bool(_listeners) and _listeners[-1].is_writing

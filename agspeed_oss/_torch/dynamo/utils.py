@@ -10,14 +10,6 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from agspeed_oss._torch.patches import Patch
-
-_CLEANUP = Patch(
-    "quiet exit",
-    loss="Python may print an ignored exception of Dynamo's as it exits",
-    needs=("torch._dynamo.utils:CleanupManager.instance.clear",),
-)
-
 
 def recompile_limit() -> int:
     return torch._dynamo.config.recompile_limit
@@ -54,7 +46,7 @@ def old_objects_frozen() -> Iterator[None]:
 @functools.cache
 def exit_quietly() -> None:
     """Dynamo tidies up after each code object that dies, and fails once Python has emptied its modules."""
-    if not _CLEANUP.obstacle:
+    with contextlib.suppress(AttributeError):
         atexit.register(torch._dynamo.utils.CleanupManager.instance.clear)
 
 
