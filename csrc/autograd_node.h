@@ -1,5 +1,5 @@
-// A forward and a backward program as one node of autograd's graph, for a step so small that Python would be
-// most of it. `_runtime/executor/autograd_node.py` says which graphs qualify.
+// A forward and a backward program as one node of autograd's graph, for a training step so small that Python
+// would be most of it. `_runtime/executor/autograd_node.py` says which graphs qualify.
 
 #pragma once
 
@@ -16,10 +16,10 @@ using torch::autograd::variable_list;
 
 struct Differentiable : torch::CustomClassHolder {
   c10::intrusive_ptr<Binding> forward, backward;
-  std::vector<int64_t> differentiable;  // Whether each of the caller's outputs is. One is.
+  std::vector<int64_t> differentiable;  // A flag for each of the caller's outputs. Exactly one is set.
   std::vector<int64_t> saved;     // Positions among forward's outputs. Backward takes these, and then the gradient.
   std::vector<int64_t> detached;  // Those among them that must not follow `x.data = other`.
-  at::Tensor token;               // Python's half hangs on it.
+  at::Tensor token;               // Its Python object holds the function that `rerun` calls.
 
   Differentiable(
       c10::intrusive_ptr<Binding> forward, c10::intrusive_ptr<Binding> backward, const c10::IValue& wiring,
@@ -78,13 +78,14 @@ struct Compiled : torch::autograd::Function<Compiled> {
   }
 
  private:
+  // It has no deadline, since only small programs qualify.
   static variable_list run(const c10::intrusive_ptr<Binding>& binding, at::TensorList inputs) {
     Tensors given;
     given.reserve(inputs.size());
     for (const at::Tensor& input : inputs) {
       given.push_back(or_none(input));
     }
-    return undefined_for_none(std::get<Tensors>(Run(binding, given).advance(false, Run::Clock::time_point::max())));
+    return undefined_for_none(std::get<Tensors>(Run(binding, given).advance(false, Clock::kNever)));
   }
 
   static variable_list undefined_for_none(const Tensors& tensors) {

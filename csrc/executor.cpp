@@ -1,11 +1,11 @@
 // The executor, as Python sees it: `torch.classes.agspeed_executor`.
 //
 // program.h        a program, as data
-// way.h            the ways in which a step can be done
+// thunk.h          what runs an instruction: compiled code, an ATen op, or Python
 // memory.h         a program at known sizes, and its buffers
 // run.h            one run of it
 // autograd_node.h  a forward and a backward program, as a node of autograd's graph
-// step.h           a whole training step
+// step.h           a whole training step, and its guards
 
 #include <torch/custom_class.h>
 #include <torch/library.h>
@@ -16,14 +16,15 @@
 namespace agspeed {
 namespace {
 
-constexpr auto kLongestSilence = std::chrono::milliseconds(50);
+// Python handles signals, so a run yields to it this often, and Ctrl-C is prompt.
+constexpr auto kTimeSlice = std::chrono::milliseconds(50);
 
 using RunPointer = c10::intrusive_ptr<Run>;
 using BindingPointer = c10::intrusive_ptr<Binding>;
 
 }  // namespace
 
-// Looking up a method costs Python more than calling it, so those of a run are its binding's.
+// Looking up a method costs Python more than calling it, so a run's methods are on its binding, which lasts.
 TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
   m.class_<Thunk>("Thunk")
       .def_static("in_python", &Thunk::in_python)
@@ -31,16 +32,18 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
       .def_static("in_passes", &Thunk::in_passes)
       .def("run_passes", &Thunk::run_passes_on);
   m.class_<SharedProgram>("Program").def(torch::init<c10::IValue>());
-  m.class_<Run>("Run");
+  m.class_<Run>("Run").def_static("script_clock", &Clock::script);
   m.class_<Binding>("Binding")
-      .def(torch::init<c10::intrusive_ptr<SharedProgram>, std::vector<int64_t>, std::vector<c10::intrusive_ptr<Thunk>>>())
+      .def(
+          torch::init<
+              c10::intrusive_ptr<SharedProgram>, std::vector<int64_t>, std::vector<c10::intrusive_ptr<Thunk>>>())
       .def("install", &Binding::install)
       .def(
           "start",
           [](const BindingPointer& self, const Tensors& inputs) { return c10::make_intrusive<Run>(self, inputs); })
       .def(
           "advance", [](const BindingPointer&, const RunPointer& run,
-                        bool is_watched) { return run->advance(is_watched, Run::Clock::now() + kLongestSilence); })
+                        bool is_observed) { return run->advance(is_observed, Clock::now() + kTimeSlice); })
       .def("provide", [](const BindingPointer&, const RunPointer& run, const Tensors& results) {
         run->provide(results);
       });

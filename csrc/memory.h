@@ -17,7 +17,7 @@ struct SharedProgram : Program, torch::CustomClassHolder {
   explicit SharedProgram(const c10::IValue& encoded) : Program(Program::read(Field(encoded))) {}
 };
 
-// A program at one set of sizes. Threads may run it while another fills its slots.
+// A program at one set of sizes. Threads may run it while another installs thunks.
 class Binding : public torch::CustomClassHolder {
  public:
   const c10::intrusive_ptr<SharedProgram> program;
@@ -27,18 +27,18 @@ class Binding : public torch::CustomClassHolder {
       c10::intrusive_ptr<SharedProgram> program, std::vector<int64_t> numbers,
       std::vector<c10::intrusive_ptr<Thunk>> thunks)
       : program(std::move(program)), numbers(std::move(numbers)), thunks_(thunks.size()), owned_(std::move(thunks)) {
-    for (size_t slot = 0; slot < thunks_.size(); ++slot) {
-      thunks_[slot] = owned_[slot].get();
+    for (size_t position = 0; position < thunks_.size(); ++position) {
+      thunks_[position] = owned_[position].get();
     }
   }
 
-  void install(int64_t slot, c10::intrusive_ptr<Thunk> thunk) {
+  void install(int64_t position, c10::intrusive_ptr<Thunk> thunk) {
     const std::lock_guard lock(mutex_);
-    thunks_.at(slot) = owned_.emplace_back(std::move(thunk)).get();
+    thunks_.at(position) = owned_.emplace_back(std::move(thunk)).get();
   }
 
   const Thunk& thunk(const Instruction& instruction) const {
-    return *thunks_[instruction.slot];
+    return *thunks_[instruction.thunk];
   }
 
   Sizes operator()(const std::vector<Number>& positions) const {

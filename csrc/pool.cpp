@@ -2,7 +2,7 @@
 //
 // malloc returns a large block to the system when it is freed, so every training step faults the same pages
 // in again, which can cost more than the kernel that fills them. The pool keeps them until they have lain
-// idle for many steps. It serves `pooled_empty`, and ATen while that does a step of one of our programs or
+// idle for many steps. It serves `pooled_empty`, and ATen while that runs an instruction of our programs or
 // the loss between them. All else stays with torch's own allocator, and malloc's settings are left alone.
 
 #include <ATen/EmptyTensor.h>

@@ -46,7 +46,7 @@ class Field {
   const c10::IValue& value_;
 };
 
-// Positions in tables. Every size is one too, so that a program serves any sizes that it is bound to.
+// These are positions in tables. Every size is a `Number`, so that a program serves any sizes that it is bound to.
 using Number = int64_t;
 using BufferId = int64_t;
 constexpr int64_t kNone = -1;
@@ -89,7 +89,7 @@ struct Argument {
 };
 
 struct Instruction {
-  int64_t slot;
+  int64_t thunk;  // A position in the binding's table of thunks.
   std::vector<View> operands;
   std::vector<BufferId> results;  // kNone for one that nothing reads.
   std::vector<Argument> arguments;
@@ -104,7 +104,7 @@ struct Instruction {
 };
 
 struct Output {
-  View view;        // Of kNone, where the output is no tensor.
+  View view;        // Its buffer is kNone if the output is not a tensor.
   int64_t same_as;  // An earlier output that must be the same object.
   bool is_own;      // It must not be the same object as an earlier one.
 
@@ -128,11 +128,11 @@ struct Program {
   std::vector<Constant> constants;
   std::vector<Instruction> instructions;
   std::vector<Output> outputs;
-  std::vector<BufferId> overwritten;  // Inputs.
+  std::vector<BufferId> overwritten;  // The inputs that the program writes to.
 
   static Program read(Field f) {
-    return {f[0].each<Buffer>(), f[1].each<BufferId>(), f[2].each<Constant>(),
-            f[3].each<Instruction>(),   f[4].each<Output>(),   f[5].each<BufferId>()};
+    return {f[0].each<Buffer>(),      f[1].each<BufferId>(), f[2].each<Constant>(),
+            f[3].each<Instruction>(), f[4].each<Output>(),   f[5].each<BufferId>()};
   }
 };
 

@@ -1,7 +1,7 @@
 // Runs a program's kernels, routines and library calls, without Python and so without the GIL.
 //
-// A run is a coroutine. It hands a step back to Python if the step's way is written in Python or has not been
-// chosen yet, if someone is watching, or if Ctrl-C has not had a chance for a while.
+// A run is a coroutine. It yields an instruction to Python if its thunk is written in Python or has not been
+// autotuned yet, if there is an observer, or if the run's deadline has passed.
 
 #pragma once
 
@@ -10,6 +10,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 
 #include "memory.h"
@@ -22,10 +23,28 @@ inline std::optional<at::Tensor> or_none(at::Tensor tensor) {
   return tensor.defined() ? std::optional(std::move(tensor)) : std::nullopt;
 }
 
+// The clock of a run's deadline. A test can script it, so that the machine's load does not decide when a run yields.
+class Clock {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+  static constexpr Time kNever = Time::max();
+
+  static Time now() {
+    const int64_t tick = tick_;
+    return tick == kNone ? std::chrono::steady_clock::now() : Time(std::chrono::milliseconds(scripted_ += tick));
+  }
+
+  // From now on, each call of `now` advances the time by this much. Without a value, the time is real again.
+  static void script(std::optional<int64_t> milliseconds) {
+    tick_ = milliseconds.value_or(kNone);
+  }
+
+ private:
+  static inline std::atomic<int64_t> tick_ = kNone, scripted_ = 0;
+};
+
 class Run : public torch::CustomClassHolder {
  public:
-  using Clock = std::chrono::steady_clock;
-
   Run(c10::intrusive_ptr<Binding> binding, const Tensors& inputs)
       : binding_(std::move(binding)), program_(*binding_->program), memory_(*binding_) {
     TORCH_CHECK(
@@ -41,15 +60,15 @@ class Run : public torch::CustomClassHolder {
     }
   }
 
-  // Returns a step for Python to do, with its operands, and its results if its way fills them. At the end it
-  // returns kNone and the outputs.
-  std::tuple<int64_t, Tensors> advance(bool is_watched, Clock::time_point deadline) {
+  // Returns the position of an instruction for Python to run, with its operands, and with its results if its thunk
+  // fills them. At the end it returns kNone and the outputs.
+  std::tuple<int64_t, Tensors> advance(bool is_observed, Clock::Time deadline) {
     const at::NoGradGuard no_grad;
     const c10::impl::ExcludeDispatchKeyGuard casts_are_in_the_program(c10::autocast_dispatch_keyset);
     if (std::exchange(is_with_python_, false)) {
-      finish_step();
+      finish_instruction();
     }
-    for (; position_ < program_.instructions.size(); finish_step()) {
+    for (; position_ < program_.instructions.size(); finish_instruction()) {
       const Instruction& instruction = program_.instructions[position_];
       const Thunk& thunk = binding_->thunk(instruction);
       if (thunk.fills) {
@@ -57,7 +76,7 @@ class Run : public torch::CustomClassHolder {
           memory_.allocate(result);
         }
       }
-      if (is_watched || thunk.needs_python() || Clock::now() > deadline) {
+      if (is_observed || thunk.needs_python() || Clock::now() > deadline) {
         is_with_python_ = true;
         return {position_, tensors_of(instruction, thunk)};
       }
@@ -70,7 +89,7 @@ class Run : public torch::CustomClassHolder {
     return position_;
   }
 
-  // The results of the step that Python has done.
+  // Takes the results of the instruction that Python has run.
   void provide(const Tensors& results) {
     const Instruction& instruction = program_.instructions.at(position_);
     for (size_t position = 0; position < instruction.results.size(); ++position) {
@@ -79,7 +98,7 @@ class Run : public torch::CustomClassHolder {
   }
 
  private:
-  void finish_step() {
+  void finish_instruction() {
     for (const BufferId buffer : program_.instructions[position_++].dying) {
       memory_.release(buffer);
     }
@@ -120,8 +139,9 @@ class Run : public torch::CustomClassHolder {
     for (size_t position = 0; thunk.fills && position < instruction.results.size(); ++position) {
       stack.emplace_back(memory_.tensor(instruction.results[position]));
     }
-    const PoolServesAten pooled(std::ranges::any_of(
-        instruction.results, [&](BufferId result) { return result != kNone && program_.buffers[result].is_pooled; }));
+    const PoolServesAten pooled(std::ranges::any_of(instruction.results, [&](BufferId result) {
+      return result != kNone && program_.buffers[result].is_pooled;
+    }));
     thunk.op->callBoxed(stack);
     if (!thunk.fills) {
       adopt_results(instruction, stack);

@@ -1,5 +1,5 @@
-// A whole training step. Looking at its tensors in Python would take longer than a small step's kernels.
-// `_step/specialization.py` says what the numbers mean.
+// A whole training step and its guards. Checking its tensors in Python would take longer than a small step's kernels.
+// `_step/specialization.py` says what a tensor's *place* is.
 
 #pragma once
 
@@ -13,13 +13,13 @@ namespace agspeed {
 
 using TensorVector = std::vector<at::Tensor>;
 
-// All that a trace takes for granted about one tensor.
-class Expectation {
+// All that a trace assumes about one tensor.
+class TensorGuard {
  public:
-  explicit Expectation(const at::Tensor& example)
+  explicit TensorGuard(const at::Tensor& example)
       : kind_(kind_of(example)), sizes_(example.sizes()), strides_(example.strides()) {}
 
-  bool is_met_by(const at::Tensor& tensor) const {
+  bool accepts(const at::Tensor& tensor) const {
     return kind_of(tensor) == kind_ && tensor.sizes().equals(sizes_) && tensor.strides().equals(strides_);
   }
 
@@ -43,7 +43,7 @@ class Expectation {
   Sizes sizes_, strides_;
 };
 
-// Which tensors a step has, and which of them are one and the same.
+// The guards of a specialization: which tensors a step has, and which of them are the same object.
 class Guards : public torch::CustomClassHolder {
  public:
   const std::vector<int64_t> leaves, written;
@@ -53,11 +53,11 @@ class Guards : public torch::CustomClassHolder {
         written(Field(encoded)[1].each<int64_t>()),
         places_(Field(encoded)[2].each<int64_t>()),
         hooks_would_run_(Field(encoded)[3]),
-        expectations_(examples.begin(), examples.end()) {}
+        tensor_guards_(examples.begin(), examples.end()) {}
 
-  // The distinct tensors, with the leaves' gradients, if they fit.
+  // Returns the distinct tensors, with the leaves' gradients, if the guards pass.
   std::optional<TensorVector> gather(const TensorVector& listed) const {
-    TensorVector tensors(expectations_.size());
+    TensorVector tensors(tensor_guards_.size());
     auto place = places_.begin();
     const auto fits = [&](const at::Tensor& tensor) {
       const int64_t here = *place++;
@@ -67,25 +67,25 @@ class Guards : public torch::CustomClassHolder {
       if (tensors[here].defined()) {
         return tensors[here].is_same(tensor);
       }
-      return expectations_[here].is_met_by(tensors[here] = tensor);
+      return tensor_guards_[here].accepts(tensors[here] = tensor);
     };
     const auto gradient_fits = [&](int64_t leaf) {
       return !(hooks_would_run_ && is_hooked(tensors[leaf])) && fits(tensors[leaf].grad());
     };
     const bool all_fit = listed.size() + leaves.size() == places_.size() && std::ranges::all_of(listed, fits) &&
-                         std::ranges::all_of(leaves, gradient_fits) && !meet(tensors);
+                         std::ranges::all_of(leaves, gradient_fits) && !overlap(tensors);
     return all_fit ? std::optional(std::move(tensors)) : std::nullopt;
   }
 
  private:
-  // On the node that accumulates its gradient, as by DDP.
+  // Whether the node that accumulates the leaf's gradient has hooks, as under DDP.
   static bool is_hooked(const at::Tensor& leaf) {
     const auto node = torch::autograd::impl::try_get_grad_accumulator(leaf);
     return node && !(node->pre_hooks().empty() && node->post_hooks().empty());
   }
 
   // Whether a tensor that changes, or whose gradient may, shares memory with another.
-  bool meet(const TensorVector& tensors) const {
+  bool overlap(const TensorVector& tensors) const {
     struct Span {
       const char *begin, *end;
       bool changes;
@@ -122,10 +122,11 @@ class Guards : public torch::CustomClassHolder {
 
   const std::vector<int64_t> places_;
   const bool hooks_would_run_;
-  const std::vector<Expectation> expectations_;
+  const std::vector<TensorGuard> tensor_guards_;
 };
 
-// `StepProgram.take`, for a program that needs no Python.
+// Does what `StepProgram.take` does, for a program that needs no Python. It has no deadline, since a step is small
+// and must not stop halfway through its update.
 class NativeStep : public torch::CustomClassHolder {
  public:
   NativeStep(c10::intrusive_ptr<Guards> guards, c10::intrusive_ptr<Binding> binding, const c10::IValue& encoded)
@@ -137,7 +138,7 @@ class NativeStep : public torch::CustomClassHolder {
         verdict_(Field(encoded)[3]),
         last_refuser_(Field(encoded)[4]) {}
 
-  // Without a result, nothing has changed.
+  // Takes one training step. If it returns no results, nothing has changed.
   std::optional<TensorVector> take(const TensorVector& listed, const std::vector<double>& numbers) const {
     std::optional<TensorVector> gathered = guards_->gather(listed);
     if (!gathered) {
@@ -173,7 +174,7 @@ class NativeStep : public torch::CustomClassHolder {
     inputs.push_back(vector);
     Run run(binding_, inputs);
     try {
-      const auto [position, outputs] = run.advance(false, Run::Clock::time_point::max());
+      const auto [position, outputs] = run.advance(false, Clock::kNever);
       TORCH_INTERNAL_ASSERT(position == kNone);
       for (size_t n = 0; n < outputs.size(); ++n) {
         values.push_back(outputs.get(n).value());

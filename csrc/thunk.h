@@ -1,4 +1,4 @@
-// The ways in which a step can be done: by compiled code, by an op of torch's, or by Python.
+// A thunk is what runs an instruction: compiled code, an op of torch's, or Python.
 
 #pragma once
 
@@ -23,7 +23,7 @@ struct Pass {
   Entry entry;
   const void* settings;  // Python keeps these alive.
   int64_t scratch_bytes;
-  std::vector<int64_t> tensors;  // Positions among the step's operands and results. kNone is a null pointer.
+  std::vector<int64_t> tensors;  // Positions among the instruction's operands and results. kNone is a null pointer.
 
   static Pass read(Field f) {
     const int64_t entry = f[0], settings = f[1];

@@ -26,25 +26,56 @@ from agspeed_oss._support.cache import Cache
 compiled = partial(optimize, backend="cpp", strict=True)
 
 
-def test_kernels_routines_and_library_calls_run_without_python():
+@pytest.fixture
+def script_clock():
+    """Sets the milliseconds that pass each time that the executor reads its clock."""
+    _extension.load(Cache.open(None))
+    yield (script := torch.classes.agspeed_executor.Run.script_clock)
+    script(None)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def in_python():
+    with mock.patch.object(Executable, "_do", autospec=True, side_effect=Executable._do) as spy:
+        yield spy
+
+
+@pytest.mark.usefixtures("deterministic")  # so that no routine in Python wins
+def test_kernels_routines_and_library_calls_run_without_python(script_clock, in_python):
     def forward(net, x, rows):
         return net.block(x)[rows].cumsum(0).sort(1, descending=True)[0].to(torch.float64) * x.shape[0]
 
     model = Net(forward, block=block(width=512))
-    calls = [(torch.randn(size, 37), torch.tensor([3, 0, 3])) for size in (8, *[9] * 30)]
-    steps_in_python = []
-    with mock.patch.object(Executable, "_do", autospec=True, side_effect=Executable._do) as in_python:
-        ours = compiled(copy.deepcopy(model))
-        torch.use_deterministic_algorithms(True)  # so that no routine in Python wins
-        try:
-            for inputs in calls:
-                in_python.reset_mock()
-                assert_close(run(ours, inputs), run(model, inputs), rtol=1e-4, atol=1e-4)
-                steps_in_python.append(in_python.call_count)
-        finally:
-            torch.use_deterministic_algorithms(False)
-    # On a busy machine, any one call may be slow enough to visit Python, so that Ctrl-C is heard.
-    assert kernel_names(ours) and min(steps_in_python) == 0
+    ours, used_python = compiled(copy.deepcopy(model)), []
+    script_clock(0)
+    for call, size in enumerate([8, *[9] * 10]):
+        inputs = torch.randn(size, 37), torch.tensor([3, 0, 3])
+        in_python.reset_mock()
+        assert_close(run(ours, inputs), run(model, inputs), rtol=1e-4, atol=1e-4)
+        used_python += [call] * in_python.called
+    # Calls 0 and 1 bind the static and the dynamic programs. Calls 2 and 6 are timed for the report.
+    assert kernel_names(ours) and used_python == [0, 1, 2, 6]
+
+
+@pytest.mark.usefixtures("deterministic")
+@pytest.mark.parametrize(("tick", "every"), [(51, 1), (50, 2), (20, 3)])
+def test_a_run_yields_to_python_after_50_ms_so_that_ctrl_c_is_heard(script_clock, in_python, tick, every):
+    ours, inputs = compiled(chain), (torch.randn(64, 64), torch.randn(64, 64) / 8)
+    for _ in range(7):
+        ours(*inputs)
+    instructions = in_python.call_args.args[0].program.instructions
+    in_python.reset_mock()
+    script_clock(tick)
+    assert_close(ours(*inputs), chain(*inputs), rtol=1e-4, atol=1e-4)
+    assert len(instructions) == 12
+    assert [call.args[1] for call in in_python.call_args_list] == list(instructions[every - 1 :: every])
 
 
 def test_other_threads_run_meanwhile():
