@@ -1,4 +1,4 @@
-"""What one call of a transcript depends on, beyond what Dynamo has guarded. It is read in every step."""
+"""Reads a step's run-time arguments: all that a call depends on beyond what Dynamo has guarded."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _AS_THEY_ARE = (bool, type(None), int)
 
 
 class Arguments:
-    """A program serves the calls that have its `settings`, and whose `listed` tensors fit its pattern.
+    """A program serves the calls that have its `settings`, and whose `listed` tensors pass its guards.
 
     An optimizer's options are among the `numbers` unless they are zero, since torch's code asks only that.
     """

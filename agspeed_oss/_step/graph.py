@@ -1,4 +1,4 @@
-"""A Dynamo graph that holds a training step."""
+"""The step graph: Dynamo's graph of a training step, split into arithmetic for Python and ops to trace."""
 
 from __future__ import annotations
 
@@ -38,9 +38,8 @@ class StepGraph:
 
         outputs: Any = graph.output_node().args[0]
         sizes = {s for node in self._tensors for size in _example(node).shape for s in _symbols(size)}
-        uses = {
-            n: [u for u in n.users if u not in self._in_python and u.op != "output"] for n in self._in_python
-        }
+        in_python = self._in_python
+        uses = {n: [u for u in n.users if u not in in_python and u.op != "output"] for n in in_python}
         self._passed = [
             number
             for number, users in uses.items()
@@ -57,40 +56,38 @@ class StepGraph:
         self.count = _function_of(graph, self._in_python, wanted)
 
         calls = [node.target for node in graph.nodes if isinstance(node.target, ObjectCall)]
-        self._calls = [
-            *{id(each): (call, n) for call in calls for n, each in enumerate(call.objects)}.values()
-        ]
+        self._calls = [*{id(obj): (call, n) for call in calls for n, obj in enumerate(call.objects)}.values()]
         self.stepped = {id(call.objects[-1]) for call in calls if call.action == "step"}
 
     @property
     def objects(self) -> list[Any]:
-        """Its optimizers and scalers."""
+        """The optimizers and scalers that the step calls."""
         return [call.objects[n] for call, n in self._calls]
 
-    def play(
+    def interpret(
         self,
         tensors: Sequence[Tensor],
         fixed: Sequence[Any],
         passed: Sequence[Any],
-        twin_of: Callable[[Any], Any],
+        copy_for: Callable[[Any], Any],
         rewritten: bool,
     ) -> list[Any]:
-        """On other tensors, optimizers and scalers. `fixed` and `passed` are as `count` gives them."""
+        """Runs the graph on other tensors, optimizers and scalers. `count` gives `fixed` and `passed`."""
         module = self._module if rewritten else self.as_captured
         given = zip((*self._tensors, *self._fixed, *self._passed), (*tensors, *fixed, *passed), strict=True)
         known = {node.name: value for node, value in (dict.fromkeys(self._in_python) | dict(given)).items()}
         start = {node: known[node.name] for node in module.graph.nodes if node.name in known}
-        return list(_Player(module, twin_of).run(initial_env=start))
+        return list(_StepInterpreter(module, copy_for).run(initial_env=start))
 
 
-class _Player(Interpreter):
-    def __init__(self, module: GraphModule, twin_of: Callable[[Any], Any]) -> None:
+class _StepInterpreter(Interpreter):
+    def __init__(self, module: GraphModule, copy_for: Callable[[Any], Any]) -> None:
         super().__init__(module)
-        self._twin_of, self.extra_traceback = twin_of, False
+        self._copy_for, self.extra_traceback = copy_for, False
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(target, ObjectCall):
-            return target.on(*map(self._twin_of, target.objects), *args, **kwargs)
+            return target.on(*map(self._copy_for, target.objects), *args, **kwargs)
         return target(*args, **kwargs)
 
 
@@ -126,7 +123,7 @@ def _takes_a_tensor_for(number: Node, call: Node) -> bool:
 
 
 def _on_numbers_alone(graph: Graph) -> dict[Node, None]:
-    """With the tensors in which Dynamo passes floats."""
+    """Returns the nodes that compute on Python's numbers, and the tensors in which Dynamo passes floats."""
     found = dict.fromkeys(float_carriers(graph))
     for node in graph.nodes:
         is_number = isinstance(_example(node), (int, float, *py_sym_types))
@@ -136,7 +133,7 @@ def _on_numbers_alone(graph: Graph) -> dict[Node, None]:
 
 
 def _function_of(graph: Graph, nodes: dict[Node, None], wanted: Any) -> Callable[..., Any]:
-    """From all of the graph's inputs."""
+    """Returns a function from all of the graph's inputs to the values of the `wanted` groups of nodes."""
     part, copies = Graph(), dict[Node, Node]()
     for node in graph.nodes:
         if node in nodes or node.op == "placeholder":

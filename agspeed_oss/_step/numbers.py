@@ -1,4 +1,4 @@
-"""Python's numbers, as fp64 or int64 tensors of no dimensions that behave as the numbers would.
+"""Traces Python's numbers as fp64 or int64 tensors of no dimensions that behave as the numbers would.
 
 torch's optimizers do arithmetic on a learning rate and on `step.item()`, and pass the result as `alpha`.
 Under this mode the very same code is traced, and none of those values is fixed in the graph.
@@ -31,7 +31,7 @@ _LARGEST_INTEGER = 2**53  # all numbers travel as doubles
 
 
 def bare_name(op: Any) -> str:
-    """It is `add` for `add_`, `__radd__` and `iadd` alike."""
+    """Returns `add` for `add_`, `__radd__` and `iadd` alike."""
     name = getattr(op, "__name__", str(op)).strip("_")
     return name[1:] if name[:1] in "ir" and name[1:] in _ARITHMETIC else name
 
@@ -39,7 +39,7 @@ def bare_name(op: Any) -> str:
 def operand_dtype(
     name: str, tensors: Sequence[Tensor], is_float: bool, options: Mapping[str, Any]
 ) -> torch.dtype | None:
-    """The dtype in which the op combines a number with these tensors, if we model that."""
+    """Returns the dtype in which the op combines a number with these tensors, if we model that."""
     if len({tensor.dtype for tensor in tensors}) != 1 or not options.keys() <= {_FACTORS.get(name)}:
         return None
     dtype = tensors[0].dtype
@@ -53,7 +53,7 @@ def operand_dtype(
 
 
 def fill_dtype(name: str, is_float: bool, options: Mapping[str, Any]) -> torch.dtype | None:
-    """The dtype of the tensor that the op makes of a number, if we model that."""
+    """Returns the dtype of the tensor that the op makes of a number, if we model that."""
     if name not in FILLS or not options.keys() <= {"dtype", "device"}:
         return None
     usual = torch.get_default_dtype() if is_float or name == "scalar_tensor" else torch.int64
@@ -110,15 +110,11 @@ class Numbers(TorchFunctionMode):
         return self._worked_out[id(number), dtype]
 
     def _among_themselves(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        """Only an optimizer does this, in floats. The user's own arithmetic stays in Python."""
+        """Traces an optimizer's arithmetic on numbers alone, in floats. The user's own stays in Python."""
         if name == "to":  # it moves a tensor that it finds among its options
             return args[0]
-        if (
-            name in _COMPARISONS
-            and id(args[0]) in self._positive
-            and type(args[1]) in (int, float)
-            and not args[1]
-        ):
+        is_against_zero = name in _COMPARISONS and type(args[1]) in (int, float) and not args[1]
+        if is_against_zero and id(args[0]) in self._positive:
             return getattr(operator, name)(1, 0)
         key = function, *(id(x) if isinstance(x, Tensor) else repr(x) for x in (*args, *kwargs.items()))
         if key not in self._worked_out:
@@ -133,7 +129,7 @@ class Numbers(TorchFunctionMode):
     def _with_tensors(
         self, function: Any, args: list[Any], kwargs: dict[str, Any], given: torch.dtype, dtype: torch.dtype
     ) -> Any:
-        """The tensors have the `given` dtype. Narrow ones are widened, and the result is rounded once."""
+        """Traces an op on numbers and tensors of the `given` dtype. It widens them, and rounds once."""
 
         def operand(value: Any) -> Any:
             if id(value) in self._numbers:

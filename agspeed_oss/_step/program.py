@@ -1,4 +1,4 @@
-"""A step in one situation, ready to run."""
+"""Runs the compiled program of one specialization of a step, and commits its results."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.overwrite import last_refuser
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._runtime import Executable
+from agspeed_oss._runtime.dry_run import blank_like
 
 from .arguments import Arguments
 from .capture import training_calls
@@ -22,7 +23,7 @@ Run = Callable[[list[Any]], Sequence[Any]]
 
 
 class StepProgram:
-    """Taking a step gives the transcript's results. None means that nothing has changed, and eager must."""
+    """Taking a step gives the step graph's results. None means that nothing changed, so eager can run."""
 
     def __init__(
         self, traced: Traced, guards: Guards, executable: Executable, run: Run, run_scalars: Run | None
@@ -37,13 +38,13 @@ class StepProgram:
         self._may_become_native = target_of(self.device).is_host
         self._generators = traced.generators if max(self._verdict, self._last_refuser) >= 0 else []
 
-    def take(self, reading: Arguments, tensors: list[Tensor]) -> list[Any] | None:
+    def take(self, arguments: Arguments, tensors: list[Tensor]) -> list[Any] | None:
         states = self._generator_states()
         try:
-            values = self.run(tensors, reading.numbers)
+            values = self.run(tensors, arguments.numbers)
         except (RuntimeError, IndexError):
             _rewind(states)
-            if not self._refuses(tensors, reading.numbers):
+            if not self._refuses(tensors, arguments.numbers):
                 raise
             values = None
         if values is None:
@@ -53,21 +54,21 @@ class StepProgram:
         for leaf, gradient in self._gradients.items():
             tensors[leaf].grad = values[gradient]
         if self._may_become_native and self._executable.is_settled:
-            self._may_become_native, self._native = False, self._natively()
-        return self._completed([values[place] for place in self._results], reading)
+            self._may_become_native, self._native = False, self._native_step()
+        return self._completed([values[place] for place in self._results], arguments)
 
-    def take_natively(self, reading: Arguments) -> list[Any] | None:
-        """Also None if the call does not fit, or if the program needs Python."""
-        if self._native is None or self.guards.meets_hooks(reading.listed):
+    def take_natively(self, arguments: Arguments) -> list[Any] | None:
+        """Takes the step in one C++ call. It also returns None if a guard fails or Python is needed."""
+        if self._native is None or self.guards.meets_hooks(arguments.listed):
             return None
         states = self._generator_states() if self._generators else []
-        if (results := self._native(reading.listed, reading.numbers)) is not None:
-            return self._completed(results, reading)
+        if (results := self._native(arguments.listed, arguments.numbers)) is not None:
+            return self._completed(results, arguments)
         _rewind(states)
         return None
 
     def run(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Any] | None:
-        """The value at each place, unless an assumption failed."""
+        """Returns the value at each place, or None if an assumption of the trace failed."""
         inputs, scalars = [*tensors, _torch.host_vector(numbers)], list[Tensor]()
         if self._run_scalars:
             scalars += self._run_scalars([*inputs])
@@ -81,18 +82,17 @@ class StepProgram:
         return values
 
     def with_copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The same tensors, but for copies of those that the program writes to."""
+        """Returns the tensors, with copies in place of those that the program writes to."""
         inputs = [tensor.detach() for tensor in tensors]
         for place in self.written:
-            original = inputs[place]
-            inputs[place] = original.new_empty_strided(original.shape, original.stride()).copy_(original)
+            inputs[place] = blank_like(inputs[place]).copy_(inputs[place])
         return inputs
 
     def _generator_states(self) -> list[tuple[torch.device, Tensor | None]]:
         return [(device, target_of(device).generator_state(device)) for device in self._generators]
 
     def _refuses(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> bool:
-        """Whether it fails on these inputs before its first write. Only then may eager repeat the call."""
+        """Whether the program fails here before its first write. Only then may eager repeat the call."""
         if self._last_refuser < 0:
             return False
         copies = self.with_copies(tensors)
@@ -104,16 +104,16 @@ class StepProgram:
             )
         return False
 
-    def _completed(self, results: list[Any], reading: Arguments) -> list[Any]:
+    def _completed(self, results: list[Any], arguments: Arguments) -> list[Any]:
         for position, constant in self._constants.items():
             results.insert(position, constant)
-        for position in reading.step_graph.spent_outputs:
+        for position in arguments.step_graph.spent_outputs:
             results[position] = training_calls.as_spent(results[position])
-        for position, number in zip(reading.step_graph.counted_outputs, reading.counted, strict=True):
+        for position, number in zip(arguments.step_graph.counted_outputs, arguments.counted, strict=True):
             results[position] = number
         return results
 
-    def _natively(self) -> Callable[..., list[Tensor] | None] | None:
+    def _native_step(self) -> Callable[..., list[Tensor] | None] | None:
         if not self._executable.runs_without_python():
             return None
         places = map(tuple, (self._results, self._gradients, self._gradients.values()))
@@ -122,7 +122,7 @@ class StepProgram:
 
 
 def _rewind(states: list[tuple[torch.device, Tensor | None]]) -> None:
-    """Eager is about to draw the numbers that the program has drawn."""
+    """Resets the generators, since eager is about to draw the numbers that the program has drawn."""
     for device, state in states:
         if state is not None:
             target_of(device).set_generator_state(device, state)

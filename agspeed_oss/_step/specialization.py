@@ -1,4 +1,4 @@
-"""One call of a transcript, with its tensors sorted out, so that it can be played on others."""
+"""A specialization of a step graph: the distinct tensors of one call, and the guards that recognize it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .capture.training_calls import hook_tables
 
 
 class Guards:
-    """The layouts of a situation's tensors, and which of those that are listed are one and the same."""
+    """They check the layouts of a step's tensors, and which of the listed ones are the same object."""
 
     def __init__(self, native: Any, hookable: list[int]) -> None:
         """A table of hooks stays when it is emptied, and only Python can look into it."""
@@ -27,25 +27,29 @@ class Guards:
         return any(any(hook_tables(listed[n])) for n in self._hookable)
 
     def gather(self, listed: list[Tensor]) -> list[Tensor] | None:
-        """The distinct tensors, if they fit, have no hooks, and none that is written to overlaps another."""
+        """Returns the distinct tensors if they fit, have no hooks, and no written one overlaps another."""
         return None if self.meets_hooks(listed) else self._gather(listed)
 
 
 class Specialization:
     """A tensor's *place* is its position among `tensors`, which are all distinct. None's is -1."""
 
-    def __init__(self, reading: Arguments) -> None:
-        self.step_graph, self.objects, self.numbers = reading.step_graph, reading.objects, reading.numbers
-        self._fixed, self._passed = reading.fixed, len(reading.passed)
-        self.given = reading.listed[: len(self.step_graph.tensor_inputs)]
+    def __init__(self, arguments: Arguments) -> None:
+        self.step_graph, self.objects, self.numbers = (
+            arguments.step_graph,
+            arguments.objects,
+            arguments.numbers,
+        )
+        self._fixed, self._passed = arguments.fixed, len(arguments.passed)
+        self.given = arguments.listed[: len(self.step_graph.tensor_inputs)]
         # By identity: a parameter is both an input and an optimizer's.
-        distinct = {id(each): each for each in reading.listed}
+        distinct = {id(each): each for each in arguments.listed}
         self.leaves = [each for each in distinct.values() if isinstance(each, Tensor) and each.is_leaf]
         self.gradients = [leaf.grad for leaf in self.leaves]
         distinct |= {id(gradient): gradient for gradient in self.gradients if gradient is not None}
         self.tensors: list[Any] = [*distinct.values()]
         self.places = {id(None): -1} | {identity: place for place, identity in enumerate(distinct)}
-        self._listed = reading.listed
+        self._listed = arguments.listed
 
     @property
     def is_plain(self) -> bool:
@@ -61,61 +65,49 @@ class Specialization:
         return Guards(torch.classes.agspeed_executor.Guards(self.tensors, encoded), hookable)
 
     def numbers_from(self, vector: Tensor, adopt: Callable[[Tensor, bool], Tensor]) -> list[Tensor]:
-        """`adopt` hears whether the number is known to be positive."""
+        """Splits the vector into numbers. `adopt` is told whether each is known to be positive."""
         return [
             adopt(vector[n].long() if isinstance(number, int) else vector[n], n >= self._passed)
             for n, number in enumerate(self.numbers)
         ]
 
     def obstacle(self) -> str | None:
-        """Why no program can serve it."""
+        """Returns the reason why no program can serve this call, if there is one."""
         if [tensor.is_leaf for tensor in self.given] != self.step_graph.are_leaves:
             return "an input has come to have a history"
         if any(gradient is not None and gradient.requires_grad for gradient in self.gradients):
             return "a gradient has a history"
         if not all(map(optimizers.is_stock, self.objects)):
             return "the optimizer has hooks, was patched, or has settings that we do not model"
-        if any(
-            not isinstance(each, Optimizer) and optimizers.scaler_state(each)[1] is None
-            for each in self.objects
-        ):
+        if any(not isinstance(o, Optimizer) and optimizers.scaler_state(o)[1] is None for o in self.objects):
             return "the gradient scaler's step began elsewhere"
         return None
 
-    def play(
+    def interpret(
         self, tensors: Sequence[Tensor], numbers: Sequence[Any], for_tracing: bool
     ) -> tuple[list[Any], list[Tensor | None]]:
-        """The transcript's results, and the leaves' gradients, with these in the place of the user's."""
+        """Runs the step on these in place of the user's. Returns its results and the leaves' gradients."""
 
         def substitute(value: Any) -> Any:
-            return (
-                tensors[self.places[id(value)]] if value is not None and id(value) in self.places else value
-            )
+            return value if (place := self.places.get(id(value), -1)) < 0 else tensors[place]
 
         for original, tensor in zip(self.tensors, tensors, strict=True):
             tensor.requires_grad_(original.requires_grad)
         leaves = [*map(substitute, self.leaves)]
         for leaf, gradient in zip(leaves, self.gradients, strict=True):
             leaf.grad = substitute(gradient)
-        twins = self._twins(substitute, iter(numbers[self._passed :]).__next__, for_tracing)
-        before = _python_state(twins.values())
-        results = self.step_graph.play(
-            [*map(substitute, self.given)],
-            self._fixed,
-            numbers[: self._passed],
-            lambda each: twins[id(each)],
-            for_tracing,
-        )
-        if before != _python_state(twins.values()):
+        copies = self._copies(substitute, iter(numbers[self._passed :]).__next__, for_tracing)
+        before, given = _python_state(copies.values()), [*map(substitute, self.given)]
+        passed = numbers[: self._passed]
+        results = self.step_graph.interpret(given, self._fixed, passed, lambda o: copies[id(o)], for_tracing)
+        if before != _python_state(copies.values()):
             raise NotImplementedError("the optimizer or the scaler keeps changing what it holds")
-        if any(
-            tensor.requires_grad != original.requires_grad or not tensor.is_leaf
-            for original, tensor in zip(self.tensors, tensors, strict=True)
-        ):
+        pairs = zip(self.tensors, tensors, strict=True)
+        if any(tensor.requires_grad != old.requires_grad or not tensor.is_leaf for old, tensor in pairs):
             raise NotImplementedError("it changes whether a tensor that outlives it requires a gradient")
         return results, [leaf.grad for leaf in leaves]
 
-    def _twins(
+    def _copies(
         self, substitute: Callable[[Any], Any], next_number: Callable[[], Any], for_tracing: bool
     ) -> dict[int, Any]:
         def option(value: Any) -> Any:
@@ -123,7 +115,7 @@ class Specialization:
                 return tuple(map(option, value))
             return next_number() if isinstance(value, float) and value > 0 else substitute(value)
 
-        def twin(each: Any) -> Any:
+        def copy(each: Any) -> Any:
             if not isinstance(each, Optimizer):
                 return optimizers.scaler_over(each, substitute, never_skips=for_tracing)
             names = each.defaults if id(each) in self.step_graph.stepped else ()
@@ -134,11 +126,11 @@ class Specialization:
             ]
             return optimizers.optimizer_over(each, substitute, groups, for_tracing)
 
-        return {id(each): twin(each) for each in self.objects}
+        return {id(each): copy(each) for each in self.objects}
 
 
 def _python_state(objects: Any) -> list[Any]:
-    """A program can write to tensors, and cannot put new ones here."""
+    """Returns what a program cannot change: it can write to tensors, but not put new ones here."""
     return [
         [id(value) for entries in each.state.values() for value in entries.values()]
         if isinstance(each, Optimizer)

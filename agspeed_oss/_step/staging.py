@@ -1,4 +1,4 @@
-"""Splits a step on a device in two, so that the larger part can be replayed in one launch.
+"""Splits a GPU step's host arithmetic off, so that the rest can be replayed as one CUDA graph.
 
 Learning rates and step counts live on the host. A small graph does their arithmetic there, and hands the
 device one vector of each type.
@@ -27,7 +27,7 @@ class Scalars:
 
 
 def split_off_scalars(module: GraphModule, device: torch.device) -> Scalars | None:
-    """The step then takes the vectors as further inputs. None if it needs a scalar on the host itself."""
+    """Makes the vectors further inputs of the step. Returns None if it needs a scalar on the host itself."""
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
     scalars = _on_the_host(graph, numbers=inputs[-1])
@@ -45,12 +45,10 @@ def split_off_scalars(module: GraphModule, device: torch.device) -> Scalars | No
             copies[node] = host.node_copy(node, copies.__getitem__)
     end = host.output(())
     end.meta["val"] = inputs[-1].meta["val"]
-    vectors = [
-        _torch.insert(
-            end, aten.cat.default, [_torch.insert(end, aten.view.default, copies[n], [1]) for n in nodes]
-        )
-        for nodes in handed.values()
-    ]
+    vectors = []
+    for nodes in handed.values():
+        elements = [_torch.insert(end, aten.view.default, copies[node], [1]) for node in nodes]
+        vectors.append(_torch.insert(end, aten.cat.default, elements))
     end.args = ([*(copies[node.all_input_nodes[-1]] for node in writes), *vectors],)
     split = Scalars(_torch.module_of(module, host), [inputs.index(node.args[0]) for node in writes])
 
@@ -77,10 +75,8 @@ def _device_of(node: Node) -> torch.device | None:
 def _on_the_host(graph: Graph, numbers: Node) -> dict[Node, None]:
     found = {numbers: None}
     for node in graph.nodes:
-        example = node.meta.get("val")
-        is_scalar = (
-            isinstance(example, Tensor) and not example.dim() and example.device == _device_of(numbers)
-        )
+        value = node.meta.get("val")
+        is_scalar = isinstance(value, Tensor) and not value.dim() and value.device == _device_of(numbers)
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         if is_scalar and not is_random and all(source in found for source in node.all_input_nodes):
             found[node] = None

@@ -1,4 +1,4 @@
-"""The ATen graph of a step in one situation."""
+"""Traces one specialization of a step graph into a graph of ATen ops."""
 
 from __future__ import annotations
 
@@ -28,20 +28,17 @@ aten = torch.ops.aten
 
 @dataclass
 class Traced:
-    """The graph takes the situation's tensors, and then its numbers as one.
-
-    Its outputs have the places after those tensors'.
-    """
+    """The graph takes the step's tensors, and then a vector of numbers. Its outputs' places follow theirs."""
 
     module: GraphModule
     device: torch.device
-    results: list[int] = field(default_factory=list)  # places of the transcript's results that are tensors
+    results: list[int] = field(default_factory=list)  # places of the step graph's results that are tensors
     constants: dict[int, Any] = field(default_factory=dict)  # the others, by their position
     gradients: dict[int, int] = field(default_factory=dict)  # places: of a leaf, and of its new `.grad`
     written: list[int] = field(default_factory=list)
     verdict: int = -1  # whether all that was assumed held. If not, the graph wrote nothing new.
     scalars: Scalars | None = None
-    generators: list[torch.device] = field(default_factory=list)  # the devices on which it draws
+    generators: list[torch.device] = field(default_factory=list)  # the devices whose RNG it uses
 
 
 def trace(specialization: Specialization) -> Traced:
@@ -54,7 +51,7 @@ def trace(specialization: Specialization) -> Traced:
         try:
             with assumptions, Numbers(assumptions.made.append) as numbers:
                 scalars = specialization.numbers_from(vector, numbers.adopt)
-                results, gradients = specialization.play(tensors, scalars, for_tracing=True)
+                results, gradients = specialization.interpret(tensors, scalars, for_tracing=True)
             if rollback.read_settings() != settings:
                 raise NotImplementedError("it leaves grad mode, autocast or another setting changed")
         finally:
@@ -92,8 +89,8 @@ def trace(specialization: Specialization) -> Traced:
     traced.module = functional_graph(run, examples, order.decompositions(), conclude)
     graph = traced.module.graph
     _require_repeatable(traced.module)
-    draws = (n for n in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()))
-    drawn = (value for node in draws for value in leaves(node.meta["val"]) if isinstance(value, Tensor))
+    rng_ops = (n for n in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()))
+    drawn = (value for node in rng_ops for value in leaves(node.meta["val"]) if isinstance(value, Tensor))
     traced.generators = [*{tensor.device for tensor in drawn}]
     order.on_a_whole_step(graph)
     if not target_of(device).is_host:
@@ -105,7 +102,7 @@ def trace(specialization: Specialization) -> Traced:
 
 
 def _require_repeatable(module: GraphModule) -> None:
-    """A step is rehearsed on copies, and done again by eager if it fails."""
+    """A step gets dry runs on copies, and eager repeats it if it fails, so it must have no side effects."""
     if _torch.has_opaque_ops(module):
         raise NotImplementedError("it has a custom op or a collective, which may have side effects")
     inputs = {node.meta["val"].untyped_storage() for node in module.graph.find_nodes(op="placeholder")}
@@ -157,7 +154,7 @@ def _grow_scale(
 
 
 def _one_at_a_time(name: str, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-    """Fusion joins what is worth joining."""
+    """Traces a `foreach` op as one op for each tensor. Fusion then joins what is worth joining."""
     function = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, _FOREACH_NAMES.get(name, name))
     factor = _FOREACH_FACTORS.get(name.rstrip("_"))
     results = []
@@ -168,10 +165,6 @@ def _one_at_a_time(name: str, tensors: Sequence[Tensor], *args: Any, **kwargs: A
     return None if name.endswith("_") else results
 
 
-_FOREACH_NAMES = {
-    "maximum_": "clamp_min_",
-    "minimum_": "clamp_max_",
-    "maximum": "clamp_min",
-    "minimum": "clamp_max",
-}
+_FOREACH_NAMES = {"maximum": "clamp_min", "minimum": "clamp_max"}
+_FOREACH_NAMES |= {f"{name}_": f"{method}_" for name, method in _FOREACH_NAMES.items()}
 _FOREACH_FACTORS = {"addcmul": 3, "addcdiv": 3}  # with that many operands, the last is `value`

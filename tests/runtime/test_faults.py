@@ -64,7 +64,7 @@ def failing_once(owner, name, error, call):
         (toolchain, "compile_library", 1),
         (site, "perform", 3),
     ],
-    ids=["tracing", "first build", "second build", "tuning"],
+    ids=["tracing", "first build", "second build", "autotuning"],
 )
 def test_ctrl_c_reaches_the_user_and_the_same_model_then_trains(owner, name, call):
     model = compiled(block(width=512))
@@ -76,7 +76,7 @@ def test_ctrl_c_reaches_the_user_and_the_same_model_then_trains(owner, name, cal
 
 @pytest.mark.usefixtures("cache_directory")
 @pytest.mark.parametrize("call", [0, 1, 2])
-def test_no_memory_while_tuning(call):
+def test_no_memory_while_autotuning(call):
     with failing_once(site, "perform", torch.OutOfMemoryError, call):
         assert_sound()
 

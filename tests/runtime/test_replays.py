@@ -1,4 +1,4 @@
-"""The values that replays give. A stand-in for a CUDA graph runs a program on the addresses it saw."""
+"""The values that replays give. A fake CUDA graph runs a program on the addresses it saw."""
 
 import copy
 from unittest import mock
@@ -44,7 +44,7 @@ class DeviceGraph:
         self.capturer.tamper(self.outputs)
 
 
-class StandIn(GraphCapturer):
+class FakeCapturer(GraphCapturer):
     cuda_graphs = 0
 
     def tamper(self, outputs):
@@ -63,7 +63,7 @@ class StandIn(GraphCapturer):
 
 @pytest.fixture
 def capturer(monkeypatch, tmp_path):
-    capturer, timed = StandIn(), validation.Validation.times
+    capturer, timed = FakeCapturer(), validation.Validation.times
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(TARGETS["cpu"], "capturer", lambda _: capturer)
     monkeypatch.setattr(validation.Validation, "times", lambda self: timed(self) | {validation.REPLAY: 0.0})

@@ -1,4 +1,4 @@
-"""The race against eager, and what a filled cache saves a later run."""
+"""The benchmark against eager, and what a filled cache saves a later run."""
 
 import copy
 from types import SimpleNamespace
@@ -33,7 +33,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("eager_seconds", "compiled"), [(2.0, True), (0.5, False)])
-def test_a_graph_that_loses_its_race_runs_eagerly(eager_seconds, compiled, monkeypatch):
+def test_a_graph_that_loses_to_eager_runs_eagerly(eager_seconds, compiled, monkeypatch):
     monkeypatch.setattr(graph, "race", lambda *_: {"compiled": 1.0, "eager": eager_seconds})
     model = optimize(block(), strict=True)
     for _ in range(2):
@@ -42,7 +42,7 @@ def test_a_graph_that_loses_its_race_runs_eagerly(eager_seconds, compiled, monke
 
 
 @pytest.mark.parametrize("long_seconds", [0, 1e9], ids=["by a lower bound", "in full"])
-def test_a_race_leaves_no_trace(long_seconds, monkeypatch):
+def test_a_benchmark_leaves_no_trace(long_seconds, monkeypatch):
     monkeypatch.setattr(TARGETS["cpu"], "long_step_seconds", long_seconds)
     model = nn.Sequential(nn.Linear(37, 37), nn.BatchNorm1d(37), nn.Dropout(1e-12), nn.ReLU())
     eager, hook, x = copy.deepcopy(model), mock.Mock(return_value=None), torch.randn(8, 37)
@@ -55,7 +55,7 @@ def test_a_race_leaves_no_trace(long_seconds, monkeypatch):
     assert runs.call_count >= 2 and hook.call_count == 1
 
 
-def test_a_race_keeps_backward_on_the_thread_that_holds_the_locks(monkeypatch):
+def test_a_benchmark_keeps_backward_on_the_thread_that_holds_the_locks(monkeypatch):
     """Only a GPU's backward would leave it, so this looks at the switch."""
     switches = set()
     monkeypatch.setattr(
@@ -65,13 +65,13 @@ def test_a_race_keeps_backward_on_the_thread_that_holds_the_locks(monkeypatch):
     assert switches == {False} and torch.autograd.is_multithreading_enabled()
 
 
-def test_a_race_that_fails_does_not_end_the_step(monkeypatch):
+def test_a_benchmark_that_fails_does_not_end_the_step(monkeypatch):
     monkeypatch.setattr(graph, "race", mock.Mock(side_effect=torch.OutOfMemoryError))
     run(model := optimize(block(), strict=True), [torch.randn(8, 37)])
     assert kernel_names(model)
 
 
-def test_strict_hears_of_a_failure_to_compile_inside_a_race(monkeypatch):
+def test_strict_hears_of_a_failure_to_compile_inside_a_benchmark(monkeypatch):
     monkeypatch.setattr(graph, "race", mock.Mock(side_effect=graph.CompileError("a wrong kernel")))
     with pytest.raises(RuntimeError, match="a wrong kernel"):
         run(optimize(block(), strict=True), [torch.randn(8, 37)])
@@ -87,7 +87,9 @@ def test_strict_hears_of_a_failure_to_compile_inside_a_race(monkeypatch):
         (0.5, 0.8, 0.8, "bb-oo-bb-ee"),
     ],
 )
-def test_a_long_race_frees_one_sides_memory_before_the_other_runs(bound, eager, verdict, runs, monkeypatch):
+def test_a_long_benchmark_frees_one_sides_memory_before_the_other_runs(
+    bound, eager, verdict, runs, monkeypatch
+):
     seen = []
     monkeypatch.setattr(benchmark, "BENCHMARK_GIVES_UP_AT", 3)
     sides = (
@@ -95,20 +97,21 @@ def test_a_long_race_frees_one_sides_memory_before_the_other_runs(bound, eager, 
         for name, seconds in zip("oeb", (1, eager, bound), strict=True)
     )
     assert (
-        benchmark._long_race(1, *sides, lambda: seen.append("-")) == (1, verdict)
+        benchmark._long_benchmark(1, *sides, lambda: seen.append("-")) == (1, verdict)
         and "".join(seen) == f"-{runs}"
     )
 
 
-def test_a_race_in_turns_frees_our_memory_before_eager_runs():
+def test_a_benchmark_in_turns_frees_our_memory_before_eager_runs():
     seen = []
     sides = (lambda n=name, s=seconds: seen.append(n) or s for name, seconds in (("o", 1), ("e", 2)))
     assert (
-        benchmark._race_in_turns(3, *sides, lambda: seen.append("-")) == (1, 2) and "".join(seen) == "oo-eee"
+        benchmark._benchmark_in_turns(3, *sides, lambda: seen.append("-")) == (1, 2)
+        and "".join(seen) == "oo-eee"
     )
 
 
-def test_a_raced_run_gives_the_bits_of_a_warm_one_and_leaves_the_same_generator(monkeypatch):
+def test_a_benchmarkd_run_gives_the_bits_of_a_warm_one_and_leaves_the_same_generator(monkeypatch):
     def won(*arguments):
         benchmark.race(*arguments)
         return {"compiled": 1.0, "eager": 2.0}
@@ -121,12 +124,12 @@ def test_a_raced_run_gives_the_bits_of_a_warm_one_and_leaves_the_same_generator(
         assert kernel_names(noisy)
         return found, torch.get_rng_state()
 
-    monkeypatch.setattr(graph, "race", raced := mock.Mock(side_effect=won))
+    monkeypatch.setattr(graph, "race", timed := mock.Mock(side_effect=won))
     torch.testing.assert_close(first_step(), first_step(), rtol=0, atol=0)
-    assert raced.call_count == 1
+    assert timed.call_count == 1
 
 
-def test_tuning_draws_no_random_numbers():
+def test_autotuning_draws_no_random_numbers():
     model, x = block(width=512), torch.randn(64, 37)
     state = torch.get_rng_state()
     run(optimize(model, strict=True), [x])
@@ -151,12 +154,12 @@ def test_deterministic_mode_times_nothing():
     try:
         with (
             mock.patch.object(AutotuneSite, "_measure") as measure,
-            mock.patch.object(graph, "race") as raced,
+            mock.patch.object(graph, "race") as timed,
         ):
             run(model := optimize(block(width=512), strict=True), [torch.randn(64, 37)])
     finally:
         torch.use_deterministic_algorithms(False)
-    assert kernel_names(model) and not measure.called and not raced.called
+    assert kernel_names(model) and not measure.called and not timed.called
 
 
 def test_a_result_from_malloc_is_charged_for_its_page_faults(tmp_path):
@@ -169,11 +172,11 @@ def test_a_result_from_malloc_is_charged_for_its_page_faults(tmp_path):
         "malloc": copying(torch.clone),
         "pool": copying(lambda x: memory.empty(x.shape, x.dtype).copy_(x)),
     }
-    tuner, x = (
+    autotuner, x = (
         Autotuner(Cache.open(tmp_path), choices := [], clock=lambda f, _: f() or 1e-6),
         torch.ones(1 << 20),
     )
-    AutotuneSite(tuner, "copy", "copy", candidates, is_kernel=False).prepare(
+    AutotuneSite(autotuner, "copy", "copy", candidates, is_kernel=False).prepare(
         SimpleNamespace(operands=[x]), [x], Sizes({})
     )
     assert choices[0].winner == "pool" and choices[0].seconds["pool"] == 1e-6

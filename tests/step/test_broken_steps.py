@@ -237,7 +237,7 @@ def test_verify_checks_the_steps_kernels_and_leaves_the_run_as_it_was():
     assert_same(ours(4), eager(4), 1e-9)
 
 
-def test_a_step_that_loses_its_race(monkeypatch, tmp_path):
+def test_a_step_that_loses_to_eager(monkeypatch, tmp_path):
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("agspeed_oss._step.dry_run.race", lambda *_: {"compiled": 2.0, "eager": 1.0})
     ours = train(job_with(usual), calls=6, backend="auto")

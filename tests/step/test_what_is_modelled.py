@@ -75,7 +75,7 @@ def test_an_integer_that_no_double_holds():
     assert train(job_with(body), calls=8).compiled_calls == 3
 
 
-def test_a_counter_that_picks_a_slot_gives_a_program_for_each():
+def test_a_counter_that_picks_an_index_gives_a_program_for_each():
     def body(run, x, y, n):
         run.kept[n % 2] = update(run, x, y)
 

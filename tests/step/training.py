@@ -89,7 +89,7 @@ def train(job, calls=9, tolerance=1e-9, backend="cpp"):
 
 
 def train_as_one_program(job, calls=9, eager_calls=2, programs=1, **how):
-    """The first calls set up the optimizer, and show that a situation comes up twice."""
+    """The first calls set up the optimizer, and show that a specialization comes up twice."""
     ours = train(job, calls, **how)
     assert not (findings := ours.report["graph_breaks"] + ours.report["fallbacks"]), findings
     assert ours.programs == ["step"] * programs, ours.programs

@@ -269,12 +269,12 @@ def test_ddp_replays_and_still_reduces_every_gradient(monkeypatch):
         dist.destroy_process_group()
 
 
-def test_graphs_that_lose_their_race_are_dropped(monkeypatch):
+def test_graphs_that_lose_to_plain_launches_are_dropped(monkeypatch):
     monkeypatch.setattr(TARGETS["cuda"], "wall_time", lambda f, _: 1.0 + counted(f)["graph_launches"])
     assert_nothing_is_left_of_a_capture(warmed_up(optimized()))
 
 
-def test_graphs_count_in_the_race_against_eager(monkeypatch):
+def test_graphs_count_in_the_benchmark_against_eager(monkeypatch):
     """Here a launch of ours costs more than one of eager's, as one from Python may."""
     plain_runs = mock.Mock(side_effect=Executable.run)
     monkeypatch.setattr(Executable, "run", lambda *args: plain_runs(*args))
@@ -329,7 +329,7 @@ def test_graphs_end_with_their_model(end):
     assert memory_in_pools() == 0
 
 
-def test_checks_and_tuning_need_little_memory_beyond_a_steady_steps(monkeypatch):
+def test_checks_and_autotuning_need_little_memory_beyond_a_steady_steps(monkeypatch):
     monkeypatch.setattr(graphs, "capturer", lambda _: None)
     model, peaks = agspeed_oss.optimize(nn.LayerNorm(32).cuda(), backend="triton", strict=True), []
     for _ in range(2):
@@ -342,7 +342,7 @@ def test_checks_and_tuning_need_little_memory_beyond_a_steady_steps(monkeypatch)
 @pytest.mark.parametrize("kind", ["FLASH", "CUDNN", "EFFICIENT"])
 def test_fused_attention_comes_from_the_trace_cache_and_is_replayed(kind, monkeypatch):
     monkeypatch.setattr(tracing, "WORTH_STORING_FROM", 0)
-    monkeypatch.setattr(tracing, "trace_with_autograd", traced := mock.Mock(wraps=trace_with_autograd))
+    monkeypatch.setattr(tracing, "trace_with_autograd", ttimed := mock.Mock(wraps=trace_with_autograd))
 
     def attend(model, during_backward=contextlib.nullcontext):
         x = torch.empty(2, 2, 64, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
@@ -359,7 +359,7 @@ def test_fused_attention_comes_from_the_trace_cache_and_is_replayed(kind, monkey
     for _ in range(2):
         attend(model := agspeed_oss.optimize(Net(forward), backend="triton", strict=True))
     attend(model)
-    assert (traced.call_count, replays_in(attend, model)) == (1, 2)
+    assert (ttimed.call_count, replays_in(attend, model)) == (1, 2)
     assert counted(attend, model, torch.autograd.profiler.profile)["graph_launches"] == 1
 
 

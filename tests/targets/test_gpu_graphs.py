@@ -48,8 +48,8 @@ def test_forward_graphs_under_cuda_autocast(workload):
         or "cpu" in call.origin.op
         for call in calls(programs)
     )
-    products = [call for call in calls(programs) if call.origin.op.endswith(("addmm", ".mm", "convolution"))]
-    assert {leaf.dtype for call in products for leaf in leaves(call.args) if isinstance(leaf, View)} == {
+    gemms = [call for call in calls(programs) if call.origin.op.endswith(("addmm", ".mm", "convolution"))]
+    assert {leaf.dtype for call in gemms for leaf in leaves(call.args) if isinstance(leaf, View)} == {
         DType.BF16
     }
 
@@ -137,7 +137,7 @@ def test_counts_of_a_step_that_can_be_counted_by_hand():
 
 
 def test_miopens_batch_norm_moves_its_statistics_once():
-    """The op hides its writes, so a race would repeat them. Here it has a body for CPUs."""
+    """The op hides its writes, so a benchmark would repeat them. Here it has a body for CPUs."""
 
     def forward(net, x):
         norm = net.norm
@@ -158,7 +158,7 @@ def test_an_op_that_hides_its_writes_is_refused():
         lower(module(torch.ones(4, 3), torch.zeros(3)), SymbolTable())
 
 
-def test_a_replayed_draw_uses_the_generator_of_its_own_gpu():
+def test_a_replayed_rng_op_uses_the_generator_of_its_own_gpu():
     graph = torch.fx.Graph()
     draw = graph.call_function(run_and_save_rng_state, (aten.rand.default, [4]), {"device": "cuda:1"})
     with FakeTensorMode():

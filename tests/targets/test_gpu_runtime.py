@@ -1,4 +1,4 @@
-"""What a tuned step may and may not do on a GPU. Those that can run in the interpreter do so without one."""
+"""What an autotuned step may and may not do on a GPU. Without one, some tests run in the interpreter."""
 
 import copy
 

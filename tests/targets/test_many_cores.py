@@ -46,7 +46,7 @@ def test_kernels_that_are_cut_for_many_threads_are_right(every_configuration):
         check(Net(awkward_shapes, scale=nn.Parameter(torch.ones(()))), *awkward_inputs())
 
 
-def product_of(rows, columns, depth, workers, left_across=False):
+def gemm_of(rows, columns, depth, workers, left_across=False):
     left = (rows, depth), (1, rows) if left_across else (depth, 1)
     return plain_product.__wrapped__(left, ((depth, columns), (columns, 1)), 4, workers)
 
@@ -55,9 +55,9 @@ def product_of(rows, columns, depth, workers, left_across=False):
 @pytest.mark.parametrize(
     "sizes", [(1576, 192, 768), (256, 688, 1024), (192, 192, 1576), (64, 64, 65536)], ids=str
 )
-def test_products_are_shared_out_evenly(sizes, workers):
+def test_gemms_are_shared_out_evenly(sizes, workers):
     for left_across in (False, True):
-        cut = product_of(*sizes, workers, left_across)
+        cut = gemm_of(*sizes, workers, left_across)
         tasks = 1
         for whole, part in zip(sizes, (cut.task_rows, cut.task_columns, cut.task_depth), strict=True):
             tasks *= parts_of(whole, part)
@@ -93,7 +93,7 @@ def test_a_machine_that_does_not_tell_has_the_usual_caches(machine, levels):
 
 
 @pytest.mark.parametrize("kilobytes", [256, 512, 2048])
-def test_a_products_block_fills_much_of_l2(machine, kilobytes):
+def test_a_gemms_block_fills_much_of_l2(machine, kilobytes):
     machine((1, "Data", "48K", "3"), (2, "Unified", f"{kilobytes}K", "3"))
-    cut = product_of(4096, 4096, 4096, workers=2)
+    cut = gemm_of(4096, 4096, 4096, workers=2)
     assert 0.4 < 4 * cut.task_columns * cut.block_depth / (kilobytes << 10) < 0.7

@@ -1,4 +1,4 @@
-"""The tile shapes offered for a kernel, and how the tuner picks among them under a scripted clock."""
+"""A kernel's candidate tile shapes, and how the autotuner picks among them under a scripted clock."""
 
 from types import SimpleNamespace
 
@@ -56,7 +56,7 @@ def test_a_transpose_gets_tiles_that_are_long_both_ways():
     assert all(min(config.rows, config.columns) >= 8 for config in Tiling.of(PLANS["transpose"]).configs())
 
 
-def test_only_kernels_that_outlast_their_launch_are_tuned():
+def test_only_kernels_that_outlast_their_launch_are_autotuned():
     def count(size):
         return len(Tiling.of(doubling(size)).candidates(32))
 
@@ -73,7 +73,7 @@ def test_a_program_spends_its_budget_on_its_largest_kernels(monkeypatch):
 
 
 class Scripted:
-    """A real kernel's slot, whose candidates take the given times. None makes one fail, and 0 go wrong."""
+    """A real kernel's site, whose candidates take the given times. None makes one fail, and 0 go wrong."""
 
     def __init__(self, folder, times):
         plan, cache = doubling(symbol(5000), dtype=DType.F32), Cache.open(folder)
@@ -81,7 +81,7 @@ class Scripted:
         self.times, self.ran, self.timed = times, [], []
         (self.symbol,) = plan.kernel.symbols
         candidates = {name: self.scripted(n, f) for n, (name, f) in enumerate(built.configurations.items())}
-        self.slot = AutotuneSite(
+        self.site = AutotuneSite(
             Autotuner(cache, [], clock=self.clock), "double", built.source, candidates, is_kernel=True
         )
 
@@ -101,7 +101,7 @@ class Scripted:
 
     def winner(self):
         x, out = torch.randn(5000, device=DEVICE), torch.empty(5000, device=DEVICE)
-        self.slot.prepare(SimpleNamespace(operands=[x]), [x, out], Sizes({})).run([x, out])
+        self.site.prepare(SimpleNamespace(operands=[x]), [x, out], Sizes({})).run([x, out])
         assert torch.equal(out, x * 2)
         return self.ran[-1]
 

@@ -142,7 +142,7 @@ def test_the_assembly_reader_sees_narrow_accesses_and_spills(target):
 
 
 class Driver:
-    """Stands in for a GPU's driver, below all of Triton's Python. It records launches."""
+    """A fake of a GPU's driver, below all of Triton's Python. It records launches."""
 
     def __init__(self):
         self.target, self.device, self.most_threads, self.launches = TARGETS["sm_90"], 0, 1024, []
@@ -189,9 +189,9 @@ class Driver:
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(driver, "_active", stand_in := Driver())
-    monkeypatch.setattr(torch.cuda, "device", stand_in.on)
-    return stand_in
+    monkeypatch.setattr(driver, "_active", fake := Driver())
+    monkeypatch.setattr(torch.cuda, "device", fake.on)
+    return fake
 
 
 def pointer(address=4096, device=0):

@@ -1,4 +1,4 @@
-"""Remembers choices: for this model, and on disk for the next run."""
+"""The autotuner: picks the fastest of some candidates once, and caches the choice in memory and on disk."""
 
 from __future__ import annotations
 
@@ -25,9 +25,7 @@ def device_time(function: Callable[[], Any], device: torch.device) -> float:
 
 class Autotuner:
     def __init__(self, cache: Cache, choices: list[Choice], clock: Clock = device_time) -> None:
-        self.clock = clock
-        self._cache = cache
-        self._choices = choices
+        self._cache, self._choices, self.clock = cache, choices, clock
         self._made: dict[str, Choice] = {}
 
     def choose(
@@ -38,7 +36,7 @@ class Autotuner:
         candidates: Collection[str],
         measure: Callable[[], Times],
     ) -> Choice:
-        """The earlier choice for this key, or a new one from `measure`. The default candidate is first."""
+        """Returns the cached choice for this key, or a new one from `measure`. The default comes first."""
         if torch.are_deterministic_algorithms_enabled():
             return Choice(name, dict.fromkeys(candidates), next(iter(candidates)))
         key = digest(key, list(candidates), _machine(device), torch.get_num_threads(), code_version())
@@ -69,12 +67,10 @@ class Autotuner:
 
 
 def winner(times: Times) -> str:
-    """Our routines are the favourites, since they are built for the cold operands of a real step."""
+    """Returns the fastest, or a favourite within the noise. Our routines are built for cold operands."""
     default = next(iter(times))
     favourites = [name for name in times if name.startswith(OUR_ROUTINES)] or [default]
-    scores = {
-        name: time * (1 - NOISE * (name in favourites)) for name, time in times.items() if time is not None
-    }
+    scores = {name: t * (1 - NOISE * (name in favourites)) for name, t in times.items() if t is not None}
     return min(scores, key=scores.__getitem__, default=default)
 
 

@@ -1,4 +1,4 @@
-"""The race of a whole compiled graph against eager: forward and backward, on scratch copies of the inputs."""
+"""Benchmarks a compiled graph against eager: forward and backward, on scratch copies of the inputs."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from agspeed_oss import _torch
-from agspeed_oss._compiler.target import forked_rng, target_of
+from agspeed_oss._compiler.target import Context, target_of
+from agspeed_oss._runtime.dry_run import dry_run
 from agspeed_oss._support.record import BENCHMARK_GIVES_UP_AT
 
 from .autotuner import Times
 
-ENTRY_SECONDS = 3e-5  # Dynamo's guards, which the race does not see and which eager would not pay
+ENTRY_SECONDS = 3e-5  # Dynamo's guards, which the benchmark does not see and eager would not pay
 LEAST_SECONDS = 0.1  # quick graphs repeat for this long, since their times are the noisiest
 MOST_RUNS_IN_A_TURN = 20
 DECISIVE_FACTORS = (1.25, 1.1, 1.0)  # by round
@@ -38,28 +39,17 @@ def race(
     device: torch.device,
     warm_ups: int = 1,
 ) -> Times:
-    """Both times. Where eager is far behind, its time is only a lower bound.
-
-    Nothing of the user's changes: no input, no gradient, no generator, and no hook fires.
-    """
+    """Returns both times, and changes nothing of the user's. Eager's is a lower bound if it is far behind."""
     target = target_of(device)
 
-    def run(function: Callable[..., Sequence[Any]], saving: contextlib.AbstractContextManager[Any]) -> float:
+    def run(function: Callable[..., Sequence[Any]], saving: Context | None = None) -> float:
         scratch = [_scratch(value, copy) for value, copy in zip(inputs, mutated, strict=True)]
         leaves = [leaf for leaf, _ in scratch if getattr(leaf, "requires_grad", False)]
-        try:
-            with saving, torch.set_grad_enabled(torch.is_grad_enabled()):
-                return target.wall_time(
-                    lambda: _step(function, [value for _, value in scratch], leaves), device
-                )
-        finally:
-            torch.clear_autocast_cache()
+        with dry_run(device), saving or contextlib.nullcontext():
+            return target.wall_time(lambda: _step(function, [value for _, value in scratch], leaves), device)
 
     def run_ours() -> float:
-        return run(compiled, _unobserved()) + ENTRY_SECONDS
-
-    def run_eager() -> float:
-        return run(eager, _unobserved())
+        return run(compiled) + ENTRY_SECONDS
 
     @functools.cache
     def zeros(bits: int, dtype: torch.dtype) -> torch.Tensor:
@@ -71,22 +61,17 @@ def race(
         except _OutOfTime:
             return limit
 
-    with (
-        forked_rng([device]),
-        torch.autograd.set_detect_anomaly(False),
-        # A GPU's backward would run on another thread, and wait there for the locks that this one holds.
-        torch.autograd.set_multithreading_enabled(False),
-    ):
-        for _ in range(warm_ups):
-            run_ours()  # builds and tunes its kernels
-        ours = run_ours()
-        if target.benchmarks_in_turns:
-            ours, theirs = _race_in_turns(ours, run_ours, run_eager, target.release_spare_memory)
-        elif ours > target.long_step_seconds:
-            ours, theirs = _long_race(ours, run_ours, run_eager, lower_bound, target.release_spare_memory)
-        else:
-            ours, theirs = short_benchmark(ours, run_ours, run_eager)
-    target.release_spare_memory()
+    run_eager, release = functools.partial(run, eager), target.release_spare_memory
+    for _ in range(warm_ups):
+        run_ours()  # builds and autotunes its kernels
+    ours = run_ours()
+    if target.benchmarks_in_turns:
+        ours, theirs = _benchmark_in_turns(ours, run_ours, run_eager, release)
+    elif ours > target.long_step_seconds:
+        ours, theirs = _long_benchmark(ours, run_ours, run_eager, lower_bound, release)
+    else:
+        ours, theirs = short_benchmark(ours, run_ours, run_eager)
+    release()
     return {"compiled": ours, "eager": theirs}
 
 
@@ -102,32 +87,32 @@ def short_benchmark(ours: float, run_ours: Run, run_eager: Run) -> tuple[float, 
     return ours, theirs
 
 
-def _race_in_turns(
-    ours: float, run_ours: Run, run_eager: Run, release_spare_memory: Callable[[], None]
+def _benchmark_in_turns(
+    ours: float, run_ours: Run, run_eager: Run, release: Callable[[], None]
 ) -> tuple[float, float]:
     def best(run: Run, seconds: float) -> float:
         return min(run() for _ in range(min(math.ceil(LEAST_SECONDS / seconds), MOST_RUNS_IN_A_TURN) + 1))
 
     ours = best(run_ours, ours)
-    release_spare_memory()
+    release()
     run_eager()  # sets up libraries, and gets its memory
     return ours, best(run_eager, ours)
 
 
-def _long_race(
+def _long_benchmark(
     ours: float,
     run_ours: Run,
     run_eager: Run,
     lower_bound: Callable[[float], float],
-    release_spare_memory: Callable[[], None],
+    release: Callable[[], None],
 ) -> tuple[float, float]:
-    """The two sides never hold their memory at once, or the race would set the process's peak."""
+    """The two sides never hold their memory at once, or the benchmark would set the process's peak."""
 
     def alone(run: Run) -> float:
-        release_spare_memory()
+        release()
         return min(run(), run())  # the first faults its memory in
 
-    release_spare_memory()
+    release()
     hopeless = BENCHMARK_GIVES_UP_AT * ours
     if lower_bound(3 * hopeless) >= 3 * hopeless:  # the first run also sets up libraries
         return ours, hopeless
@@ -141,7 +126,7 @@ def _long_race(
 
 
 def _scratch(value: Any, copy: bool) -> tuple[Any, Any]:
-    """A leaf cut off from the user's autograd graph, and the argument to pass."""
+    """Returns a leaf that is cut off from the user's autograd graph, and the argument to pass."""
     if not isinstance(value, torch.Tensor):
         return value, value
     leaf = value.detach().requires_grad_(value.requires_grad)
@@ -157,17 +142,8 @@ def _step(function: Callable[..., Sequence[Any]], inputs: list[Any], leaves: lis
             torch.autograd.grad(roots, leaves, [torch.ones_like(root) for root in roots], allow_unused=True)
 
 
-def _unobserved() -> contextlib.AbstractContextManager[Any]:
-    """Hides the user's own hooks on saved tensors."""
-    if _torch.saved_tensor_hooks_are_active():
-        return saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach)
-    return contextlib.nullcontext()
-
-
-def _forgetting(
-    zeros: Callable[[int, torch.dtype], torch.Tensor], deadline: float
-) -> contextlib.AbstractContextManager[Any]:
-    """Backward gets zeros for the activations, so a run needs little memory and can only be quicker.
+def _forgetting(zeros: Callable[[int, torch.dtype], torch.Tensor], deadline: float) -> Context:
+    """Gives backward zeros for the activations, so a run needs little memory and can only be quicker.
 
     The run stops at the first tensor that it saves or reloads after the deadline.
     """
@@ -178,14 +154,10 @@ def _forgetting(
 
     def forget(tensor: torch.Tensor) -> Any:
         check_time()
-        is_activation = (
-            tensor.grad_fn is not None and tensor.is_floating_point() and tensor.layout is torch.strided
-        )
-        return (
-            (tensor.shape, tensor.stride(), tensor.dtype)
-            if is_activation and tensor.numel()
-            else tensor.detach()
-        )
+        is_dense_float = tensor.is_floating_point() and tensor.layout is torch.strided
+        if tensor.grad_fn is not None and is_dense_float and tensor.numel():
+            return tensor.shape, tensor.stride(), tensor.dtype
+        return tensor.detach()
 
     def invent(saved: Any) -> torch.Tensor:
         check_time()

@@ -13,26 +13,24 @@ from itertools import starmap
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from agspeed_oss._compiler.ir.program import Launch, Program
 from agspeed_oss._compiler.reference import comparisons, slices
 from agspeed_oss._compiler.target import target_of
+from agspeed_oss._runtime.agreement import agree
 from agspeed_oss._runtime.executor.executable import Observer, Visit
 from agspeed_oss._torch.dynamo.utils import summary
 
 log = logging.getLogger(__name__)
 
-SLACK = 4  # a kernel may be this many times further from ATen than rounding could take it
 SAMPLED_SLICES = 8  # so that a large launch takes no longer to check than a small one
-STRAY_INTEGERS = 1e-4  # the share that may differ, as a comparison of nearly equal floats can
 
 
 class FirstRunCheck:
-    """An observer. If a kernel turns out wrong, ATen does its work from that launch on."""
+    """This observer checks first launches. If a kernel turns out wrong, ATen replaces it from then on."""
 
     def __init__(self, program: Program, on_failure: Callable[[str], None]) -> None:
-        launches = (instruction for instruction in program.instructions if isinstance(instruction, Launch))
+        launches = (inst for inst in program.instructions if isinstance(inst, Launch))
         self.unchecked = {k.kernel for k in launches if target_of(k.buffers[0].device).checks_first_launch}
         self._wrong: set[Any] = set()
         self._on_failure = on_failure
@@ -79,17 +77,3 @@ def fault_in(visit: Visit, most_slices: int | None = None) -> str | None:
     except torch.OutOfMemoryError:
         log.warning("a kernel runs unchecked, because there is no memory left to compare it with ATen")
     return None
-
-
-def agree(found: Tensor, expected: Tensor, blurred: Tensor) -> bool:
-    """`blurred` shows how much rounding matters here, which a fixed tolerance cannot know."""
-    if not expected.is_floating_point():
-        allowed = SLACK * (blurred != expected).sum() + STRAY_INTEGERS * expected.numel()
-        return bool((found != expected).sum() <= allowed)
-    compared = expected.isfinite() & blurred.isfinite()
-    if not compared.all():  # a loss scaler's first steps overflow, and near the edge either side may
-        compared &= found.isfinite()
-    formats = torch.finfo(expected.dtype)
-    found, expected, blurred = (torch.where(compared, x, 0).double() for x in (found, expected, blurred))
-    rounding = formats.eps * (expected.abs() + formats.smallest_normal).norm() / 2
-    return bool((found - expected).norm() <= SLACK * ((blurred - expected).norm() + rounding))

@@ -1,4 +1,4 @@
-"""A place in a program that one of several equivalent routines can fill."""
+"""Autotunes one instruction, such as a GEMM or a kernel launch: checks its candidates, and times them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from agspeed_oss._compiler.ir.program import Instruction, View
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 from agspeed_oss._compiler.routine import BoundRoutine, Routine, Sizes
 from agspeed_oss._compiler.target import target_of
+from agspeed_oss._runtime.agreement import agree, sample
 
 from .autotuner import OUR_ROUTINES, Autotuner, Times
 
@@ -24,7 +25,6 @@ MOST_ROUNDS = 5
 BUDGET_SECONDS = 0.02  # for repeat timings; one run of a slow candidate says enough
 HOPELESS = 1.5  # times the best
 SET_UP_SECONDS = 0.25  # the most that a first run plausibly spends on one-off work, such as growing the pool
-SAMPLES = 4096
 # In a real step, unlike in a timing loop, the code of Python and of ATen is in no cache.
 PYTHON_SECONDS, ATEN_SECONDS = 2e-4, 2e-5
 
@@ -32,7 +32,7 @@ Trial = Callable[[], tuple[float, Sequence[Tensor]]]
 
 
 class AutotuneSite:
-    """It picks a candidate on the live operands of its first step, and keeps it for all steps and sizes."""
+    """A site picks its candidate on the live operands of its first run, and keeps it for all sizes."""
 
     def __init__(
         self, autotuner: Autotuner, name: str, key: object, candidates: dict[str, Routine], is_kernel: bool
@@ -45,33 +45,24 @@ class AutotuneSite:
     def is_left_to_aten(self) -> bool:
         return not (self.is_kernel or (self._winner or "").startswith(OUR_ROUTINES))
 
-    def prepare(self, instruction: Instruction, tensors: Sequence[Tensor], sizes: Sizes) -> BoundRoutine:
+    def prepare(self, inst: Instruction, tensors: Sequence[Tensor], sizes: Sizes) -> BoundRoutine:
         if self._winner is None:
-            trials = {
-                name: self._trial(routine, instruction, tensors, sizes)
-                for name, routine in self._candidates.items()
-            }
-            measure = partial(self._measure, trials)
-            self._winner = self._autotuner.choose(
-                self.name, self._key, tensors[0].device, trials, measure
-            ).winner
+            trials = {n: self._trial(each, inst, tensors, sizes) for n, each in self._candidates.items()}
+            measure, device = partial(self._measure, trials), tensors[0].device
+            self._winner = self._autotuner.choose(self.name, self._key, device, trials, measure).winner
         return self._candidates[self._winner](sizes)
 
-    def _trial(
-        self, routine: Routine, instruction: Instruction, tensors: Sequence[Tensor], sizes: Sizes
-    ) -> Trial:
-        """A step's results hold nothing yet, so running it again has no side effect."""
-        device, prepared = tensors[0].device, cache(lambda: routine(sizes))
+    def _trial(self, routine: Routine, inst: Instruction, tensors: Sequence[Tensor], sizes: Sizes) -> Trial:
+        """An instruction's results hold nothing yet, so a trial has no side effect, and needs no dry run."""
+        clock, device, prepared = self._autotuner.clock, tensors[0].device, cache(lambda: routine(sizes))
 
         def trial() -> tuple[float, Sequence[Tensor]]:
-            work, results = prepared(), list[Tensor]()
-            given = _with_results(instruction, tensors, sizes) if work.fills else tensors
-            seconds = self._autotuner.clock(
-                lambda: results.extend(perform(work, instruction, given, sizes)), device
-            )
+            bound, results = prepared(), list[Tensor]()
+            given = _with_results(inst, tensors, sizes) if bound.fills else tensors
+            seconds = clock(lambda: results.extend(perform(bound, inst, given, sizes)), device)
             if not self.is_kernel:
                 seconds += target_of(device).page_fault_seconds(results)
-                seconds += PYTHON_SECONDS if work.thunk is None else ATEN_SECONDS * work.calls_torch
+                seconds += PYTHON_SECONDS if bound.thunk is None else ATEN_SECONDS * bound.calls_torch
             return seconds, results
 
         return trial
@@ -82,7 +73,8 @@ class AutotuneSite:
         for name, trial in trials.items():
             try:
                 seconds, results = trial()
-                found = [_take_sample(result) for result in results if result is not None]
+                # The next candidate may get the same memory, and must not inherit these values.
+                found = [sample(result, erase=True) for result in results if result is not None]
                 del results
             except IndexError:  # the user's labels are at fault, not the candidate
                 raise
@@ -92,7 +84,7 @@ class AutotuneSite:
                 log.debug("%s: dropped %s, which failed: %s", self.name, name, error)
                 continue
             expected = expected or found
-            if all(map(_agree, found, expected)):
+            if all(map(agree, found, expected)):
                 times[name] = seconds
             else:
                 log.debug("%s: dropped %s, whose result differs", self.name, name)
@@ -101,11 +93,8 @@ class AutotuneSite:
         spent = 0.0
         for round_number in range(MOST_ROUNDS):
             best = min(times.values())
-            contenders = [
-                n
-                for n, time in times.items()
-                if time < HOPELESS * best or (round_number == 0 and time < max(3 * best, SET_UP_SECONDS))
-            ]
+            limit = HOPELESS * best if round_number else max(3 * best, SET_UP_SECONDS)
+            contenders = [name for name, time in times.items() if time < limit]
             if len(contenders) < 2 or (round_number and spent > BUDGET_SECONDS):
                 break
             for name in contenders:
@@ -116,22 +105,19 @@ class AutotuneSite:
 
 
 def perform(
-    work: BoundRoutine, instruction: Instruction, tensors: Sequence[Tensor], sizes: Sizes
+    bound: BoundRoutine, inst: Instruction, tensors: Sequence[Tensor], sizes: Sizes
 ) -> Sequence[Tensor]:
-    """Returns the step's results. `tensors` are its operands, and may be followed by buffers for those."""
-    count = len(instruction.operands)
-    if not work.fills:
-        return work.run(tensors[:count])
-    work.run(tensors := _with_results(instruction, tensors, sizes))
+    """Returns the instruction's results. `tensors` are its operands, and then maybe buffers to fill."""
+    count = len(inst.operands)
+    if not bound.fills:
+        return bound.run(tensors[:count])
+    bound.run(tensors := _with_results(inst, tensors, sizes))
     return tensors[count:]
 
 
-def _with_results(instruction: Instruction, tensors: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
-    return (
-        tensors
-        if len(tensors) > len(instruction.operands)
-        else [*tensors, *map(_empty, sizes(list(instruction.writes)))]
-    )
+def _with_results(inst: Instruction, tensors: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
+    has_results = len(tensors) > len(inst.operands)
+    return tensors if has_results else [*tensors, *map(_empty, sizes(list(inst.writes)))]
 
 
 def _empty(view: View) -> Tensor:
@@ -140,27 +126,3 @@ def _empty(view: View) -> Tensor:
     if target_of(device).pools(cast(int, view.span) * dtype.itemsize):
         return torch.ops.agspeed.pooled_empty.default(*layout, dtype)
     return torch.empty_strided(*layout, dtype=dtype, device=device)
-
-
-def _take_sample(output: Tensor) -> Tensor:
-    """Elements spread over the tensor. They are then erased, so the next candidate cannot inherit them."""
-    if output.numel() == 0:
-        return output
-    output = output.reshape(1) if output.dim() == 0 else output
-    positions = torch.linspace(
-        0, output.numel() - 1, min(output.numel(), SAMPLES), dtype=torch.float64
-    ).long()
-    positions = positions.to(output.device)
-    sample = output.take(positions)
-    if 0 not in output.stride():
-        output.put_(positions, torch.zeros_like(sample))
-    return sample
-
-
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    if not expected.is_floating_point():
-        return torch.equal(found, expected)
-    tolerance = max(8 * torch.finfo(expected.dtype).eps, 1e-4)
-    finite = expected.isfinite()  # a loss scaler's first steps overflow, each routine in its own way
-    found, expected = found[finite].double(), expected[finite].double()
-    return bool((found - expected).norm() <= tolerance * expected.norm())

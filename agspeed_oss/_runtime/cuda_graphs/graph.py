@@ -1,8 +1,8 @@
-"""One run of a program, recorded. A replay uses the same memory again, so this is all about who owns what.
+"""A captured CUDA graph, and who owns its memory, which every replay uses again.
 
 inputs that stay put   (parameters, buffers) are used where they lie, and their addresses are checked
 other inputs           are copied in, and copied back if the program writes to them
-outputs and gradients  are copied out, so the user never holds a recording's memory
+outputs and gradients  are copied out, so the user never holds the graph's memory
 tensors for backward   are lent, and there is no replay until the last of them is back
 """
 
@@ -18,6 +18,7 @@ from torch import Tensor, UntypedStorage
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.target import DeviceGraph
+from agspeed_oss._runtime.dry_run import blank_like
 from agspeed_oss._torch.compat.cuda_graphs import users_of
 
 # Gives an output, from a replay's inputs and the copies that it has made.
@@ -28,19 +29,19 @@ class NotReplayable(Exception):
     pass
 
 
-class Stage:
-    """Where a recording finds its inputs. It keeps none of the caller's alive."""
+class StaticInputs:
+    """The addresses at which a CUDA graph reads its inputs. It keeps none of the caller's tensors alive."""
 
     def __init__(
-        self, inputs: Sequence[Any], read: Iterable[int], staying: Collection[int], written: Collection[int]
+        self, inputs: Sequence[Any], read: Iterable[int], in_place: Collection[int], written: Collection[int]
     ) -> None:
-        self._staying = [n for n in read if n in staying]
-        self._addresses = [inputs[n].data_ptr() for n in self._staying]
-        self._copies = {n: _blank(inputs[n]) for n in read if n not in staying}
+        self._in_place = [n for n in read if n in in_place]
+        self._addresses = [inputs[n].data_ptr() for n in self._in_place]
+        self._copies = {n: blank_like(inputs[n]) for n in read if n not in in_place}
         self._written = [n for n in self._copies if n in written]
 
     def fits(self, inputs: Sequence[Any]) -> bool:
-        return self._addresses == [inputs[n].data_ptr() for n in self._staying] and all(
+        return self._addresses == [inputs[n].data_ptr() for n in self._in_place] and all(
             inputs[n].stride() == copy.stride() for n, copy in self._copies.items()
         )
 
@@ -58,24 +59,24 @@ class CudaGraph:
     def __init__(
         self,
         device_graph: DeviceGraph,
-        stage: Stage,
+        static: StaticInputs,
         inputs: Sequence[Any],
         outputs: Sequence[Any],
         visible: int,
         constants: Iterable[Tensor],
     ) -> None:
         """Outputs past the first `visible` are for backward."""
-        self.device_graph, self.stage = device_graph, stage
+        self.device_graph, self.static = device_graph, static
         self._copied: list[Tensor] = []
-        self._twins: dict[int, int] = {}  # outputs that are one object
+        self._same_as: dict[int, int] = {}  # outputs that are one object
         self._makers: list[Maker] = [partial(_constant, None)] * len(outputs)
 
         given = defaultdict[UntypedStorage, dict[int, Tensor]](dict)
-        for n, value in enumerate(stage.staged(inputs)):
+        for n, value in enumerate(static.staged(inputs)):
             if isinstance(value, Tensor) and not _torch.is_zero_tensor(value):
                 given[value.untyped_storage()][n] = value
         lasting = {constant.untyped_storage() for constant in constants}
-        shown = defaultdict[UntypedStorage, dict[int, Tensor]](dict)
+        returned = defaultdict[UntypedStorage, dict[int, Tensor]](dict)
         lent: list[Tensor] = []
         first = dict[int, int]()
         for n, output in enumerate(outputs):
@@ -84,15 +85,15 @@ class CudaGraph:
             elif not _torch.is_plain_tensor(output) or output.is_conj() or output.is_neg():
                 raise NotReplayable("it returns a tensor that is more than its memory")
             elif n < visible and first.setdefault(id(output), n) != n:
-                self._twins[n] = first[id(output)]
+                self._same_as[n] = first[id(output)]
             elif (storage := output.untyped_storage()) in given:
                 self._makers[n] = _alias_among(given[storage], output)
             elif n < visible:
-                shown[storage][n] = output.detach()
+                returned[storage][n] = output.detach()
             else:
                 self._makers[n] = partial(_lend, kept := output.detach())
                 lent += [kept] * (storage not in lasting)
-        for storage, sharing in shown.items():
+        for storage, sharing in returned.items():
             self._copy_out(storage, sharing)
 
         # Counted, not measured: a stray reference must cost a replay, and never hide a loan.
@@ -107,18 +108,18 @@ class CudaGraph:
 
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
         with torch.no_grad():
-            self.stage.copy_in(inputs)
+            self.static.copy_in(inputs)
             self.device_graph.replay()
-            self.stage.copy_back(inputs)
+            self.static.copy_back(inputs)
             copies = [*map(torch.empty_like, self._copied)]
             _copy(zip(copies, self._copied, strict=True))
             outputs = [make(inputs, copies) for make in self._makers]
-        for n, twin in self._twins.items():
-            outputs[n] = outputs[twin]
+        for n, earlier in self._same_as.items():
+            outputs[n] = outputs[earlier]
         return outputs
 
     def _copy_out(self, storage: UntypedStorage, sharing: dict[int, Tensor]) -> None:
-        """Outputs that share memory go on sharing it."""
+        """Arranges to copy one storage out after a replay. Outputs that share it go on sharing the copy."""
         number, ((position, tensor), *others) = len(self._copied), sharing.items()
         if not others and tensor.nbytes == storage.nbytes() == _span(tensor) * tensor.itemsize:
             self._copied.append(tensor)
@@ -126,9 +127,8 @@ class CudaGraph:
             return
         self._copied.append(tensor.as_strided([storage.nbytes() // tensor.itemsize], [1], 0).detach())
         for n, each in sharing.items():
-            self._makers[n] = partial(
-                _part_of_copy, number, each.dtype, (each.shape, each.stride(), each.storage_offset())
-            )
+            layout = each.shape, each.stride(), each.storage_offset()
+            self._makers[n] = partial(_part_of_copy, number, each.dtype, layout)
 
 
 def _constant(value: Any, *_: Any) -> Any:
@@ -144,7 +144,7 @@ def _part_of_copy(number: int, dtype: torch.dtype, layout: Any, _: Any, copies: 
 
 
 def _alias_among(candidates: dict[int, Tensor], output: Tensor) -> Maker:
-    """It lies in the caller's own input, so autograd still notices a write to that."""
+    """The output is made as a view of the caller's own input, so autograd still notices a write to that."""
     for n, source in candidates.items():
         if output is source:
             return lambda inputs, _copies: inputs[n]
@@ -162,10 +162,6 @@ def _part_of_input(n: int, sizes: Any, strides: Any, skipped: int, inputs: Seque
 def _span(tensor: Tensor) -> int:
     extents = zip(tensor.shape, tensor.stride(), strict=True)
     return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in extents)
-
-
-def _blank(like: Tensor) -> Tensor:
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
 
 
 def _unexpanded(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Under `detect_anomaly`, finds the line whose backward gave birth to a NaN.
+"""Under `detect_anomaly`, finds the line whose backward first produced a NaN.
 
 Autograd sees a whole graph as one function, and a fused kernel spans many lines. So once a NaN is out, the
 backward graph runs again, one ATen op at a time.
@@ -25,22 +25,21 @@ def holds_nan(results: Any) -> bool:
 
 
 def explain(unfused: Executable, inputs: list[Any]) -> str:
-    births: dict[Variable, tuple[Instruction, str]] = {}
+    origins: dict[Variable, tuple[Instruction, str]] = {}
 
     def follow(visit: Visit) -> Any:
         results = visit.run()
         if holds_nan(results):
-            inherited = (births[variable] for variable in visit.instruction.reads if variable in births)
-            births.update(
-                dict.fromkeys(visit.instruction.writes, next(inherited, (visit.instruction, visit.name)))
-            )
+            inherited = (origins[variable] for variable in visit.instruction.reads if variable in origins)
+            origin = next(inherited, (visit.instruction, visit.name))
+            origins.update(dict.fromkeys(visit.instruction.writes, origin))
         return results
 
     unfused(inputs, follow)
     # A NaN that is masked on its way out does not count.
     for variable in variables_in(unfused.program.outputs):
-        if variable in births:
-            instruction, op = births[variable]
+        if variable in origins:
+            instruction, op = origins[variable]
             places = "".join(map(_quoted, source_lines([instruction])))
             return f"Backward returned nan values, first in {op}. Its forward call was:{places or ' unknown'}"
     return "Backward returned nan values with fused kernels, but not without: try agspeed_oss.verify"

@@ -1,4 +1,4 @@
-"""A small graph as one node of autograd's graph, in C++: see `csrc/autograd_node.h`.
+"""Makes a small graph one node of autograd's graph, in C++: see `csrc/autograd_node.h`.
 
 In a step of a millisecond, AOTAutograd's Python around the two programs costs more than they do. A graph
 whose inputs and outputs are plain, distinct and unwritten, and that has one differentiable result, needs none
@@ -19,7 +19,7 @@ from agspeed_oss._compiler.ir.sizes import hint
 
 from .executable import Executable
 
-LARGEST_BYTES = 32 << 20  # that the steps write; Ctrl-C waits for the node, and it keeps all inputs alive
+LARGEST_BYTES = 32 << 20  # that the programs write; Ctrl-C waits for the node, and it keeps all inputs alive
 
 _LIBRARY = torch.library.Library("agspeed_executor", "FRAGMENT")
 
@@ -38,7 +38,7 @@ Rerun = Callable[[list[Tensor], list[int], list[Tensor | None]], Sequence[Tensor
 def autograd_node(
     forward: Executable, backward: Executable, wiring: Wiring, rerun: Rerun
 ) -> Callable[..., Any]:
-    """A function of the graph's inputs, as one sequence. Its nodes keep `rerun` alive."""
+    """Returns a function of the graph's inputs, as one sequence. Its nodes keep `rerun` alive."""
     bindings, token = (forward.binding(), backward.binding()), torch.empty(0, device="cpu")
     vars(token).update(rerun=rerun, bindings=bindings)
     encoded = tuple(tuple(map(int, field)) for field in vars(wiring).values())
@@ -47,15 +47,13 @@ def autograd_node(
 
 
 def qualify(forward: Executable, backward: Executable) -> bool:
-    """Both must have settled. Forward must give the same again, so it draws no random numbers."""
+    """Whether two settled programs can be one node. Forward may be rerun, so it must not use the RNG."""
     instructions = [*forward.program.instructions, *backward.program.instructions]
-    written = (v for instruction in instructions for v in instruction.writes if isinstance(v, Buffer))
+    written = (v for inst in instructions for v in inst.writes if isinstance(v, Buffer))
     return (
         all(each.runs_without_python() for each in (forward, backward))
-        and all(
-            isinstance(value, Buffer | View) for value in (*forward.program.inputs, *forward.program.outputs)
-        )
-        and not any(isinstance(instruction, Call) and instruction.has_effects for instruction in instructions)
+        and all(isinstance(v, Buffer | View) for v in (*forward.program.inputs, *forward.program.outputs))
+        and not any(isinstance(inst, Call) and inst.has_effects for inst in instructions)
         and sum(hint(buffer.whole.span) * buffer.dtype.bits // 8 for buffer in written) <= LARGEST_BYTES
     )
 

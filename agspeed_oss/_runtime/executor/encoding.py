@@ -1,4 +1,4 @@
-"""A program as the nested tuples that `csrc/program.h` reads. Only numbers and constants go in: no code."""
+"""Encodes a program as the nested tuples that `csrc/program.h` reads: numbers and constants, no code."""
 
 from __future__ import annotations
 
@@ -46,49 +46,42 @@ class _NeedsPython(Exception):
 
 
 class Encoding:
-    """`slots` numbers the ways that the steps are done in. Those left out are plain library calls."""
+    """`sites` gives the thunk's number for each instruction with an autotune site. Others call their op."""
 
-    def __init__(self, program: Program, memory: MemoryPlan, slots: Mapping[Instruction, int]) -> None:
+    def __init__(self, program: Program, memory: MemoryPlan, sites: Mapping[Instruction, int]) -> None:
         self._program, self._memory = program, memory
         self._numbers: dict[Size | Block | torch.device, int] = {0: 0}  # a device stands for its arena's size
         self._ids: dict[Hashable, int] = {}
         self._buffers: list[Any] = []
-        self._first_plain_slot = len(set(slots.values()))
-        self.plain_ops: dict[Any, int] = {}  # the slots that follow; None is for whatever needs Python
+        self._first_plain_thunk = len(set(sites.values()))
+        self.plain_ops: dict[Any, int] = {}  # their thunks' numbers; None is for whatever needs Python
         self.needing_python: set[Instruction] = set()
-        self._read = {
-            *variables_in(program.outputs),
-            *(v for instruction in program.instructions for v in instruction.reads),
-        }
-        self._read.update(program.written_inputs)
+        self._read = {*variables_in(program.outputs), *program.written_inputs}
+        self._read.update(v for inst in program.instructions for v in inst.reads)
 
         inputs = tuple(self._if_read(v) for v in program.inputs if isinstance(v, Buffer))
-        constants = tuple(
-            (self._buffer(v), t) for v, t in program.constants.items() if self._if_read(v) != NONE
-        )
-        instructions = tuple(
-            self._step(instruction, slots.get(instruction)) for instruction in program.instructions
-        )
+        constants = tuple((n, t) for v, t in program.constants.items() if (n := self._if_read(v)) != NONE)
+        instructions = tuple(self._instruction(inst, sites.get(inst)) for inst in program.instructions)
         outputs = self._outputs()
         overwritten = tuple(map(self._buffer, program.written_inputs))
         self.tuples = (tuple(self._buffers), inputs, constants, instructions, outputs, overwritten)
-        self._unknown = self._unknown_sizes(slots)
+        self._unknown = self._unknown_sizes(sites)
 
     def numbers(self, sizes: Sizes) -> list[int]:
         offsets, arenas = self._memory.lay_out(sizes)
         known: dict[Any, int] = {**offsets, **arenas, **self._unknown}
         return [known[number] if number in known else sizes(number) for number in self._numbers]
 
-    def _unknown_sizes(self, slots: Mapping[Instruction, int]) -> dict[Size, int]:
-        """No input gives them. That is fine for a tensor that only passes whole from call to call."""
+    def _unknown_sizes(self, sites: Mapping[Instruction, int]) -> dict[Size, int]:
+        """Finds sizes that no input gives. Only a tensor that passes whole between calls may have one."""
         program, relied_on = self._program, list[Any]()
-        for instruction in program.instructions:
-            if isinstance(instruction, Launch):
-                relied_on += [symbol.size for symbol in instruction.kernel.symbols]
+        for inst in program.instructions:
+            if isinstance(inst, Launch):
+                relied_on += [symbol.size for symbol in inst.kernel.symbols]
             else:
-                relied_on += leaves([instruction.args, instruction.kwargs])
-            if instruction in slots:
-                buffers: list[Any] = [*instruction.reads, *instruction.writes]
+                relied_on += leaves([inst.args, inst.kwargs])
+            if inst in sites:
+                buffers: list[Any] = [*inst.reads, *inst.writes]
                 relied_on += (size for b in buffers for size in (*b.sizes, *b.strides))
         relied_on += program.outputs
         views = (view for view in relied_on if isinstance(view, View) and view != view.buffer.whole)
@@ -110,21 +103,18 @@ class Encoding:
             place = (self._arena(block.device), self._number(block)) if block else (NONE, 0)
             if replaced := self._program.overwrites.get(buffer):
                 place = self._buffer(replaced), 0
-            is_pooled = is_for_the_pool(buffer)
-            self._add(
-                buffer, (TORCH_DTYPES[buffer.dtype], buffer.device, *self._layout(buffer), is_pooled, *place)
-            )
+            dtype, is_pooled = TORCH_DTYPES[buffer.dtype], is_for_the_pool(buffer)
+            self._add(buffer, dtype, buffer.device, *self._layout(buffer), is_pooled, *place)
         return self._ids[buffer]
 
     def _arena(self, device: torch.device) -> int:
         if device not in self._ids:
             is_pooled = target_of(device).pools(self._memory.lay_out(hint)[1][device])
-            self._add(
-                device, (torch.uint8, device, (self._number(device),), (self._number(1),), is_pooled, NONE, 0)
-            )
+            layout = (self._number(device),), (self._number(1),)
+            self._add(device, torch.uint8, device, *layout, is_pooled, NONE, 0)
         return self._ids[device]
 
-    def _add(self, key: Hashable, description: Any) -> None:
+    def _add(self, key: Hashable, *description: Any) -> None:
         self._ids[key] = len(self._buffers)
         self._buffers.append(description)
 
@@ -132,40 +122,31 @@ class Encoding:
         return self._buffer(variable) if isinstance(variable, Buffer) and variable in self._read else NONE
 
     def _view(self, view: View) -> tuple[Any, ...]:
-        return (
-            self._buffer(view.buffer),
-            view == view.buffer.whole,
-            *self._layout(view),
-            self._number(view.offset),
-        )
+        is_whole = view == view.buffer.whole
+        return self._buffer(view.buffer), is_whole, *self._layout(view), self._number(view.offset)
 
-    def _step(self, instruction: Instruction, slot: int | None) -> tuple[Any, ...]:
-        """A slot's results are the step's writes. A plain call's are all that its op returns."""
-        operands, arguments = (
-            tuple(map(self._view, instruction.operands)),
-            self._arguments_if_any(instruction),
-        )
-        if slot is not None:
-            results, trusts_layouts = tuple(map(self._buffer, instruction.writes)), True
+    def _instruction(self, inst: Instruction, thunk: int | None) -> tuple[Any, ...]:
+        """With a site, its results are what it writes. A plain call's are all that its op returns."""
+        operands, arguments = tuple(map(self._view, inst.operands)), self._arguments_if_any(inst)
+        if thunk is not None:
+            results, trusts_layouts = tuple(map(self._buffer, inst.writes)), True
         else:
-            assert isinstance(instruction, Call)
-            op = None if instruction in self.needing_python else instruction.target
-            slot = self.plain_ops.setdefault(op, self._first_plain_slot + len(self.plain_ops))
-            results = tuple(map(self._if_read, instruction.writes))
-            trusts_layouts = (
-                bool(getattr(instruction.target, "is_view", False)) or instruction.target in _READ_STRIDES
-            )
-        returns = [*leaves(instruction.results)] if isinstance(instruction, Call) else []
+            assert isinstance(inst, Call)
+            op = None if inst in self.needing_python else inst.target
+            thunk = self.plain_ops.setdefault(op, self._first_plain_thunk + len(self.plain_ops))
+            results = tuple(map(self._if_read, inst.writes))
+            trusts_layouts = bool(getattr(inst.target, "is_view", False)) or inst.target in _READ_STRIDES
+        returns = [*leaves(inst.results)] if isinstance(inst, Call) else []
         picks = tuple(position for position, result in enumerate(returns) if result is not None)
-        dying = tuple(self._buffer(v) for v in self._memory.dying[instruction] if isinstance(v, Buffer))
-        return slot, operands, results, arguments, picks, trusts_layouts, dying
+        dying = tuple(self._buffer(v) for v in self._memory.dying[inst] if isinstance(v, Buffer))
+        return thunk, operands, results, arguments, picks, trusts_layouts, dying
 
-    def _arguments_if_any(self, instruction: Instruction) -> tuple[Any, ...]:
-        if isinstance(instruction, Call):
+    def _arguments_if_any(self, inst: Instruction) -> tuple[Any, ...]:
+        if isinstance(inst, Call):
             try:
-                return self._arguments(instruction)
+                return self._arguments(inst)
             except _NeedsPython:
-                self.needing_python.add(instruction)
+                self.needing_python.add(inst)
         return ()
 
     def _arguments(self, call: Call) -> tuple[Any, ...]:
@@ -217,7 +198,7 @@ class Encoding:
 
 
 def _constant(value: Any, kind: str) -> Any:
-    """The value in the type that the op's schema asks for."""
+    """Returns the value in the type that the op's schema asks for."""
     match value, kind:
         case None, _:
             return None

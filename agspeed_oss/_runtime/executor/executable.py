@@ -1,4 +1,4 @@
-"""A linked program. The executor runs it, and hands back the steps that need Python, or that are watched."""
+"""Runs a program in the C++ executor, which yields the instructions that need Python or are observed."""
 
 from __future__ import annotations
 
@@ -17,17 +17,18 @@ from agspeed_oss._compiler.memory_plan import MemoryPlan
 from agspeed_oss._compiler.routine import BoundRoutine, Sizes, arguments_of, results_of, thunk_calling
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._runtime.autotune.site import AutotuneSite, perform
+from agspeed_oss._runtime.dry_run import blank_like
 from agspeed_oss._support.record import ProgramRecord
 
 from .encoding import NONE, Encoding, is_for_the_pool
 
-TIMED_RUNS = (2, 6)  # the first run tunes, and the second may still grow the pool
+TIMED_RUNS = (2, 6)  # the first run autotunes, and the second may still grow the pool
 REMEMBERED_SIZES = 256
 
 
 @dataclass(frozen=True)
 class Visit:
-    """A step that is about to run. The observer must call `run`, and return the results that it gives."""
+    """An instruction that is about to run. An observer must call `run`, and return its results."""
 
     instruction: Instruction
     name: str
@@ -40,11 +41,11 @@ Observer = Callable[[Visit], Any]
 
 
 class _Binding:
-    """The program at one set of sizes. Each slot is prepared for them when a run first reaches it."""
+    """The program at one set of sizes. Each site's routine is bound to them when a run first reaches it."""
 
     def __init__(self, native: Any, sizes: Sizes) -> None:
         self.native, self.sizes = native, sizes
-        self.works: dict[AutotuneSite, BoundRoutine] = {}
+        self.routines: dict[AutotuneSite, BoundRoutine] = {}
         self.start, self.advance = native.start, native.advance
         self.provide, self.install = native.provide, native.install
 
@@ -54,22 +55,18 @@ class Executable:
         self,
         program: Program,
         memory: MemoryPlan,
-        slots: Mapping[Instruction, AutotuneSite],
+        sites: Mapping[Instruction, AutotuneSite],
         record: ProgramRecord,
     ) -> None:
         executor = torch.classes.agspeed_executor
         self.program = program
-        self._memory, self._slots, self._record = memory, slots, record
-        self._numbers = {slot: number for number, slot in enumerate(dict.fromkeys(slots.values()))}
-        encoding = Encoding(
-            program, memory, {instruction: self._numbers[slot] for instruction, slot in slots.items()}
-        )
+        self._memory, self._sites, self._record = memory, sites, record
+        self._numbers = {site: number for number, site in enumerate(dict.fromkeys(sites.values()))}
+        encoding = Encoding(program, memory, {inst: self._numbers[site] for inst, site in sites.items()})
         self._needing_python = encoding.needing_python
         self._in_python = {fills: executor.Thunk.in_python(fills) for fills in (False, True)}
-        thunks = [self._in_python[slot.is_kernel] for slot in self._numbers]
-        thunks += [
-            thunk_calling(op, fills=False) if op else self._in_python[False] for op in encoding.plain_ops
-        ]
+        thunks = [self._in_python[site.is_kernel] for site in self._numbers]
+        thunks += [thunk_calling(op, False) if op else self._in_python[False] for op in encoding.plain_ops]
         bind = partial(_bind, program, executor.Program(encoding.tuples), encoding, thunks)
         self._bind = lru_cache(REMEMBERED_SIZES)(bind)
 
@@ -78,16 +75,14 @@ class Executable:
         self._other_inputs = {v: n for n, v in enumerate(program.inputs) if not isinstance(v, Buffer)}
         self._other_constants = {v: c for v, c in program.constants.items() if not isinstance(v, Buffer)}
         self._other_outputs = {n: o for n, o in enumerate(program.outputs) if not isinstance(o, View | None)}
-        self._pooled_calls = {
-            instruction
-            for instruction in program.instructions
-            if isinstance(instruction, Call)
-            and any(isinstance(v, Buffer) and is_for_the_pool(v) for v in instruction.writes)
+        calls = (inst for inst in program.instructions if isinstance(inst, Call))
+        self._pooled = {
+            c for c in calls if any(isinstance(v, Buffer) and is_for_the_pool(v) for v in c.writes)
         }
         self._runs = 0
 
     def __call__(self, inputs: list[Any], observer: Observer | None = None) -> list[Any]:
-        """It empties the list of inputs, so that each can be freed after its last use."""
+        """Runs the program. It empties `inputs`, so that each can be freed after its last use."""
         self._runs += 1
         if observer is None:
             if _torch.profiler_is_active():
@@ -97,7 +92,7 @@ class Executable:
         return self.run(inputs, observer)
 
     def run(self, inputs: list[Any], observer: Observer | None = None) -> list[Any]:
-        """A call that is neither counted nor timed."""
+        """Runs the program without counting or timing the call."""
         binding = self._bind(torch.get_num_threads(), *self.given_sizes(inputs))
         others = self._other_constants | {variable: inputs[n] for variable, n in self._other_inputs.items()}
         run = binding.start([inputs[n] for n in self._tensor_inputs] if self._other_inputs else inputs)
@@ -118,7 +113,7 @@ class Executable:
 
     @property
     def is_settled(self) -> bool:
-        """Nothing more will be tuned or timed."""
+        """Whether autotuning and the timed runs are over."""
         return self._runs >= max(TIMED_RUNS)
 
     @property
@@ -126,18 +121,20 @@ class Executable:
         return self._bind.cache_info().currsize
 
     def binding(self) -> _Binding:
-        """Of a program whose sizes are static."""
+        """Returns the only binding of a program with static shapes."""
         return self._bind(torch.get_num_threads())
 
     def runs_without_python(self) -> bool:
         if self.program.symbols or self._needing_python or self._other_outputs:
             return False
-        works = self.binding().works
-        return len(works) == len(self._numbers) and all(work.thunk is not None for work in works.values())
+        routines = self.binding().routines
+        return len(routines) == len(self._numbers) and all(
+            bound.thunk is not None for bound in routines.values()
+        )
 
     def _do(
         self,
-        instruction: Instruction,
+        inst: Instruction,
         tensors: list[Tensor],
         binding: _Binding,
         run: Any,
@@ -146,43 +143,45 @@ class Executable:
     ) -> None:
         do: Callable[[], Sequence[Any]]
         replaced: dict[int, Tensor] = {}
-        if slot := self._slots.get(instruction):
-            if slot not in binding.works or observer not in (None, self._label, self._time):
-                # Tuning repeats a step, and a check reads its operands afterwards.
-                results_at = enumerate(instruction.writes, len(instruction.operands))
+        if site := self._sites.get(inst):
+            if site not in binding.routines or observer not in (None, self._label, self._time):
+                # Autotuning repeats an instruction, and a check reads its operands afterwards.
+                results_at = enumerate(inst.writes, len(inst.operands))
                 replaced = {n: tensors[n] for n, result in results_at if result in self.program.overwrites}
-                tensors = [_blank(tensor) if n in replaced else tensor for n, tensor in enumerate(tensors)]
-            do = partial(self._fill_slot, slot, instruction, tensors, binding)
+                tensors = [blank_like(t) if n in replaced else t for n, t in enumerate(tensors)]
+            do = partial(self._run_site, site, inst, tensors, binding)
         else:
-            assert isinstance(instruction, Call)
-            do = partial(_call, instruction, tensors, binding.sizes, others)
-        if instruction in self._pooled_calls:
+            assert isinstance(inst, Call)
+            do = partial(_call, inst, tensors, binding.sizes, others)
+        if inst in self._pooled:
             do = partial(_from_the_pool, do)
-        name = instruction.origin.op if isinstance(instruction, Call) else self._slots[instruction].name
-        results = observer(Visit(instruction, name, tensors, binding.sizes, do)) if observer else do()
+        name = inst.origin.op if isinstance(inst, Call) else self._sites[inst].name
+        results = observer(Visit(inst, name, tensors, binding.sizes, do)) if observer else do()
         for position, tensor in replaced.items():
             tensor.data.copy_(tensors[position])
-        if isinstance(instruction, Launch):
+        if isinstance(inst, Launch):
             return
-        pairs = list(zip(instruction.writes, results, strict=True))
+        pairs = list(zip(inst.writes, results, strict=True))
         binding.provide(run, [result if isinstance(variable, Buffer) else None for variable, result in pairs])
         others.update(pair for pair in pairs if not isinstance(pair[0], Buffer))
-        for variable in self._memory.dying[instruction]:
+        for variable in self._memory.dying[inst]:
             others.pop(variable, None)
 
-    def _fill_slot(
-        self, slot: AutotuneSite, instruction: Instruction, tensors: list[Tensor], binding: _Binding
+    def _run_site(
+        self, site: AutotuneSite, inst: Instruction, tensors: list[Tensor], binding: _Binding
     ) -> Sequence[Tensor]:
-        work = binding.works.get(slot)
-        if work is None:
-            # Whichever thread comes first, the work must outlive its way.
-            work = binding.works.setdefault(slot, slot.prepare(instruction, tensors, binding.sizes))
-            needs_python = work.thunk is None or (work.calls_torch and instruction in self._needing_python)
-            binding.install(self._numbers[slot], self._in_python[work.fills] if needs_python else work.thunk)
-        return perform(work, instruction, tensors, binding.sizes)
+        bound = binding.routines.get(site)
+        if bound is None:
+            # Whichever thread comes first, the bound routine must outlive its thunk.
+            bound = binding.routines.setdefault(site, site.prepare(inst, tensors, binding.sizes))
+            needs_python = bound.thunk is None or (bound.calls_torch and inst in self._needing_python)
+            binding.install(
+                self._numbers[site], self._in_python[bound.fills] if needs_python else bound.thunk
+            )
+        return perform(bound, inst, tensors, binding.sizes)
 
     def _label(self, visit: Visit) -> Any:
-        if visit.instruction not in self._slots:  # ATen labels its own
+        if visit.instruction not in self._sites:  # ATen labels its own
             return visit.run()
         with torch.profiler.record_function(f"agspeed::{visit.name}"):
             return visit.run()
@@ -193,22 +192,18 @@ class Executable:
         device = visit.tensors[0].device
         result, seconds = target_of(device).lap(visit.run, device)
         self._record.laps.append((visit.name, seconds))
-        if visit.instruction not in self._slots or self._slots[visit.instruction].is_left_to_aten:
+        if visit.instruction not in self._sites or self._sites[visit.instruction].is_left_to_aten:
             self._record.aten_laps.append((visit.name, seconds))
         return result
 
 
 def _from_the_pool(do: Callable[[], Sequence[Any]]) -> Sequence[Any]:
-    """What ATen allocates meanwhile comes from there, as in the executor."""
+    """Serves ATen's allocations from the buffer pool during `do`, as the executor does."""
     served = torch.ops.agspeed.pool_serves_aten.default(True)
     try:
         return do()
     finally:
         torch.ops.agspeed.pool_serves_aten.default(served)
-
-
-def _blank(like: Tensor) -> Tensor:
-    return like.new_empty_strided(like.shape, like.stride())
 
 
 def _read(given: Given, inputs: Sequence[Any]) -> int:

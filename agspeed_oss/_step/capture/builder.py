@@ -1,4 +1,4 @@
-"""Teaches Dynamo to write down backward, clipping and the optimizer as single nodes, where it would break.
+"""Builds a step graph: Dynamo captures backward, clipping and the optimizer as nodes, and does not break.
 
 Dynamo then sees to the user's Python: its guards, and its side effects. It never learns what these nodes do
 to gradients and optimizers, and it makes Python's side effects only after the graph, too late for the nodes.
@@ -55,7 +55,7 @@ _BEFORE_BACKWARD = ("zero_grad", "scale")
 
 
 class CaptureLevel(IntEnum):
-    """What is written down."""
+    """How much of a training step is captured as nodes."""
 
     NOTHING, UPDATES, EVERYTHING = range(3)
 
@@ -66,7 +66,7 @@ class NotWhole(Exception):
 
 @dataclass
 class _Notes:
-    """Of one attempt at a frame."""
+    """What one attempt to trace a frame has seen so far."""
 
     output: Any
     is_open: bool = False
@@ -78,7 +78,7 @@ class _Notes:
     stepped: list[Optimizer] = field(default_factory=list)
     postponed: list[Any] = field(default_factory=list)  # schedulers and lists, called once the graph has run
     looked_into: list[Any] = field(default_factory=list)  # schedulers
-    weighed: Node | None = None
+    last_counted: Node | None = None
     bytes: int = 0
 
 
@@ -96,7 +96,7 @@ class StepGraphBuilder:
             return self._convert(convert_frame)
 
     def _convert(self, convert_frame: Callable[[], Any]) -> Any:
-        """It writes down as much as turns out sound."""
+        """Converts the frame, and captures as much of a step as turns out sound."""
         for postpones in (True, False):
             if self.reach is CaptureLevel.NOTHING or translator.STEPS.obstacle:
                 break
@@ -116,7 +116,7 @@ class StepGraphBuilder:
         return convert_frame()
 
     def review(self, module: GraphModule) -> None:
-        """Call this on each finished graph."""
+        """Declines a finished graph that is not sound as a step. Call it on each one."""
         if not (notes := self._notes) or not notes.is_open:
             return
         effects = notes.output.side_effects
@@ -159,23 +159,23 @@ class StepGraphBuilder:
             is_stock = "step" not in vars(owner) and owner.step.__module__ == LRScheduler.__module__
             if name == "step" and is_stock and notes.is_open and self._postpones and not _has_handler(tx):
                 return self._postponed(tx, variable, owner, name)
-        is_written_down = any(isinstance(owner, kind) and name in names for kind, names in _METHODS.items())
-        if is_written_down and optimizers.is_stock(owner):
+        is_captured = any(isinstance(owner, kind) and name in names for kind, names in _METHODS.items())
+        if is_captured and optimizers.is_stock(owner):
             return _method(variable, name, "ID_MATCH", partial(self._call_method, tx, owner, name))
         return self._note_look_into(tx, owner)
 
     def function(self, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        self._weigh(tx)
+        self._count_bytes(tx)
         if args and any(function is look for look in (getattr, hasattr, vars)):
             self._note_look_into(tx, _object_of(args[0]))
-        for known, write in (
+        for known, emit in (
             (torch.autograd.backward, self._differentiate),
             (torch.autograd.grad, self._differentiate),
             (clip_grad_norm_, self._clip),
             (clip_grad_value_, self._clip),
         ):
             if function is known:
-                return write(tx, known, inspect.signature(known).bind(*args, **kwargs).arguments)
+                return emit(tx, known, inspect.signature(known).bind(*args, **kwargs).arguments)
         return None
 
     def backward(self, tx: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
@@ -185,7 +185,7 @@ class StepGraphBuilder:
         return self._differentiate(tx, torch.autograd.backward, arguments)
 
     def note_other_read(self, tx: Any, tensor: Any) -> None:
-        """`getattr(p, "grad")`, say."""
+        """Declines a step that reads a gradient indirectly, as by `getattr(p, "grad")`."""
         if (notes := self._notes_for(tx)).is_open and not notes.reads_a_gradient:
             self._decline()
 
@@ -196,18 +196,18 @@ class StepGraphBuilder:
         elif isinstance(owner, GradScaler) and notes.is_open:
             self._decline()
 
-    # Writing down
+    # Emitting nodes
 
-    def _weigh(self, tx: Any) -> None:
+    def _count_bytes(self, tx: Any) -> None:
         notes = self._notes_for(tx)
         if not notes.is_open:
             return
         for node in reversed(tx.output.graph.nodes):
-            if node is notes.weighed:
+            if node is notes.last_counted:
                 break
             if node.op != "placeholder" and isinstance(result := _example(node), Tensor):
                 notes.bytes += 0 if result._is_view() else example_size_of(result.numel()) * result.itemsize
-        notes.weighed = next(iter(reversed(tx.output.graph.nodes)), None)
+        notes.last_counted = next(iter(reversed(tx.output.graph.nodes)), None)
         if notes.bytes > LARGEST_BYTES:
             self._too_large()
 
@@ -215,36 +215,35 @@ class StepGraphBuilder:
         self.reach = CaptureLevel.NOTHING
         self._decline()
 
-    def _write(self, tx: Any, target: Any, args: Any = (), kwargs: Any = None, example: Any = None) -> Any:
-        """The result is None, or like `example`, or with `...` whatever the fake tensors give."""
+    def _emit(self, tx: Any, target: Any, args: Any = (), kwargs: Any = None, example: Any = None) -> Any:
+        """Adds a node. Its result is None, or like `example`, or with `...` what the fake tensors give."""
         from torch._dynamo.utils import proxy_args_kwargs
         from torch._dynamo.variables.builder import wrap_fx_proxy
 
         self._notes_for(tx).is_open = True
-        self._write_assigned_gradients(tx)
+        self._emit_assigned_gradients(tx)
         proxy = tx.output.create_proxy("call_function", target, *proxy_args_kwargs(args, kwargs or {}))
         if example is None:
             return _constant(None)
         return wrap_fx_proxy(tx, proxy, example_value=None if example is ... else example)
 
-    def _write_assigned_gradients(self, tx: Any) -> None:
-        """Dynamo would assign them only after the graph has run."""
+    def _emit_assigned_gradients(self, tx: Any) -> None:
+        """Makes nodes of assignments to `.grad`, which Dynamo would do only after the graph has run."""
         assigned = tx.output.side_effects.store_attr_mutations
         for tensor in [each for each in assigned if each.is_tensor() and "grad" in assigned[each]]:
             gradient = assigned[tensor].pop("grad")
             if not assigned[tensor]:
                 del assigned[tensor]
             self._notes_for(tx).gradients[_identity(tensor.as_proxy().node)] = gradient
-            tx.output.create_proxy(
-                "call_function", set_gradient, (tensor.as_proxy(), gradient.as_proxy()), {}
-            )
+            proxies = tensor.as_proxy(), gradient.as_proxy()
+            tx.output.create_proxy("call_function", set_gradient, proxies, {})
             self._notes_for(tx).is_open = True
 
     def _gradient(self, tx: Any, tensor: Any, stock: Callable[[], Any]) -> Any:
         example = _example(tensor.as_proxy().node)
         if not (example.is_leaf and is_plain_example(example)):
             return None
-        self._write_assigned_gradients(tx)
+        self._emit_assigned_gradients(tx)
         notes, leaf = self._notes_for(tx), _identity(tensor.as_proxy().node)
         if leaf not in notes.gradients:
             notes.reads_a_gradient = True
@@ -252,17 +251,16 @@ class StepGraphBuilder:
                 found = stock()  # which guards it
             finally:
                 notes.reads_a_gradient = False
-            if not (
-                notes.is_open or (found.is_tensor() and is_plain_example(_example(found.as_proxy().node)))
-            ):
+            is_plain = found.is_tensor() and is_plain_example(_example(found.as_proxy().node))
+            if not (notes.is_open or is_plain):
                 return found
             notes.gradients[leaf] = None if found.is_tensor() else found
         if notes.gradients[leaf] is not None:
-            self._write(tx, confirm_gradient, [tensor, notes.gradients[leaf]])
+            self._emit(tx, confirm_gradient, [tensor, notes.gradients[leaf]])
         else:
             with tx.fake_mode:
                 like = torch.empty_like(example.detach())
-                notes.gradients[leaf] = self._write(tx, gradient_of, [tensor], example=like)
+                notes.gradients[leaf] = self._emit(tx, gradient_of, [tensor], example=like)
         return notes.gradients[leaf]
 
     def _differentiate(self, tx: Any, function: Any, given: dict[str, Any]) -> Any:
@@ -270,7 +268,7 @@ class StepGraphBuilder:
             return None
         if tx.output.side_effects.tensor_hooks:  # Dynamo would register them after backward has run
             self._decline()
-        self._write_assigned_gradients(tx)
+        self._emit_assigned_gradients(tx)
         roots, wanted = (
             [*map(_example, _nodes_of(given.get(name)))]
             for name in ("outputs" if "outputs" in given else "tensors", "inputs")
@@ -289,15 +287,15 @@ class StepGraphBuilder:
         if not (roots and all(root.requires_grad for root in roots) and all(map(is_plain_example, tensors))):
             return None
         if function is torch.autograd.grad:
-            result = self._write(tx, function, kwargs=given, example=...)
+            result = self._emit(tx, function, kwargs=given, example=...)
         elif is_again or not all(tensor.is_leaf for tensor in wanted):
             return None
         else:
-            result = self._write(tx, function, kwargs=given)
+            result = self._emit(tx, function, kwargs=given)
             self._note_gradients(tx, reached, wanted)
         if not _flag(given, "retain_graph", default=is_again):
             self._notes_for(tx).spent |= freed_by_backward(reached, wanted)
-        self._weigh(tx)
+        self._count_bytes(tx)
         return result
 
     def _note_gradients(self, tx: Any, reached: set[Any], wanted: list[Tensor]) -> None:
@@ -321,7 +319,7 @@ class StepGraphBuilder:
             break_graph("The gradients that are clipped differ in their type or their device")
         with tx.fake_mode:
             norm = examples[0].new_empty(()) if function is clip_grad_norm_ else None
-        return self._write(tx, function, kwargs=given, example=norm)
+        return self._emit(tx, function, kwargs=given, example=norm)
 
     def _call_method(self, tx: Any, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         notes, objects = self._notes_for(tx), [owner]
@@ -336,37 +334,37 @@ class StepGraphBuilder:
         if any(_are_modified(optimizers.containers_of(each), tx.output.side_effects) for each in objects):
             self._decline()
         if isinstance(optimizer := objects[-1], Optimizer):
-            self._meet(tx, optimizer, name, [*args, *kwargs.values()])
+            self._note_optimizer_call(tx, optimizer, name, [*args, *kwargs.values()])
         example = None
         if name == "scale":
             with tx.fake_mode:
                 loss = _example(args[0].as_proxy().node)
                 example = loss * loss.new_empty((), dtype=torch.float32 if owner.is_enabled() else loss.dtype)
-        return self._write(tx, ObjectCall(name, *objects), args, kwargs, example)
+        return self._emit(tx, ObjectCall(name, *objects), args, kwargs, example)
 
-    def _meet(self, tx: Any, optimizer: Optimizer, method: str, arguments: list[Any]) -> None:
+    def _note_optimizer_call(self, tx: Any, optimizer: Optimizer, method: str, arguments: list[Any]) -> None:
         notes = self._notes_for(tx)
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if sum(parameter.nbytes for parameter in parameters) > LARGEST_BYTES:
             self._too_large()
         if method == "zero_grad" and all(argument.as_python_constant() for argument in arguments):
-            self._write_assigned_gradients(tx)
+            self._emit_assigned_gradients(tx)
             notes.gradients |= dict.fromkeys(map(id, parameters), _constant(None))
         if method == "step":
             if any(getattr(owner, "optimizer", None) is optimizer for owner in notes.postponed):
                 self._decline()
             notes.stepped.append(optimizer)
-        self._write_assigned_options(tx, optimizer, optimizer.defaults if method == "step" else ())
+        self._emit_assigned_options(tx, optimizer, optimizer.defaults if method == "step" else ())
 
-    def _write_assigned_options(self, tx: Any, optimizer: Optimizer, names: Iterable[str]) -> None:
-        """As by `group["lr"] = rate`."""
+    def _emit_assigned_options(self, tx: Any, optimizer: Optimizer, names: Iterable[str]) -> None:
+        """Makes nodes of assignments such as `group["lr"] = rate`."""
         assigned = self._notes_for(tx).assigned
-        for number, group in enumerate(optimizer.param_groups):
+        for n, group in enumerate(optimizer.param_groups):
             if not _are_modified([group], tx.output.side_effects):
                 continue
             found = tx.output.side_effects[group]
             # If the step holds the group itself, no guard says that it is still the optimizer's.
-            if not found.source.name.endswith(f".param_groups[{number}]"):
+            if not found.source.name.endswith(f".param_groups[{n}]"):
                 self._decline()
             for name in filter(group.__contains__, ("params", *names)):
                 value = found.call_method(tx, "__getitem__", [_constant(name)], {})
@@ -375,9 +373,7 @@ class StepGraphBuilder:
                 if (id(group), name) in assigned:  # even if it has got its first value back
                     if name in optimizers.STRUCTURE:
                         self._decline()
-                    self._write(
-                        tx, ObjectCall(set_option, optimizer), [*map(_constant, (number, name)), value]
-                    )
+                    self._emit(tx, ObjectCall(set_option, optimizer), [_constant(n), _constant(name), value])
 
     def _postponed(self, tx: Any, variable: Any, owner: Any, name: str) -> Any:
         from torch._dynamo.variables.misc import DebuggingVariable
@@ -401,7 +397,7 @@ def _example(node: Node) -> Any:
 
 
 def _identity(node: Node) -> int:
-    """Of the user's tensor if it is an input, since an optimizer knows its parameters by that."""
+    """Returns the id of the user's tensor for an input, since an optimizer knows its parameters by that."""
     return id(node.meta["grapharg"].example if "grapharg" in node.meta else _example(node))
 
 
@@ -443,7 +439,7 @@ def _constant(value: Any) -> Any:
 
 
 def _object_of(variable: Any) -> Any:
-    """The user's object, if the variable stands for one that was there before the call."""
+    """Returns the user's object, if the variable stands for one that was there before the call."""
     variable = variable.realize()
     return vars(variable).get("value") if variable.source else None
 
@@ -455,9 +451,7 @@ def _flag(given: dict[str, Any], name: str, default: bool = False) -> bool:
 
 def _flat(variables: Any) -> list[Any]:
     sequences = torch._dynamo.variables.BaseListVariable
-    return [
-        leaf for v in variables for leaf in (_flat(v.items) if isinstance(v.realize(), sequences) else [v])
-    ]
+    return [x for v in variables for x in (_flat(v.items) if isinstance(v.realize(), sequences) else [v])]
 
 
 def _nodes_of(variable: Any) -> list[Node]:
@@ -465,7 +459,7 @@ def _nodes_of(variable: Any) -> list[Node]:
 
 
 def _is_unread_list(variable: Any) -> bool:
-    """Dynamo would guard its length, and so trace again after each `append`."""
+    """Whether it is a list that Dynamo has not guarded. A guard on its length fails after `append`."""
     return not variable.is_realized() and type(variable.peek_value()) is list
 
 

@@ -1,4 +1,4 @@
-"""torch's optimizers and its gradient scaler: which we can trace, and copies of them over other tensors."""
+"""Says which of torch's optimizers and gradient scalers we can trace, and copies them onto other tensors."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _is_modelled(group: dict[str, Any]) -> bool:
 
 
 def containers_of(owner: Optimizer | GradScaler) -> list[Any]:
-    """The Python objects that its methods read, apart from the groups themselves."""
+    """Returns the Python objects that the owner's methods read, apart from the groups themselves."""
     if isinstance(owner, GradScaler):
         return [owner, vars(owner)]
     lists = [value for group in owner.param_groups for value in group.values() if isinstance(value, list)]
@@ -85,7 +85,7 @@ def state_of(optimizer: Optimizer) -> list[Any]:
 
 
 def tensors_of(scheduler: Any) -> list[Tensor]:
-    """Those that a step of it may write to, such as a learning rate."""
+    """Returns the tensors that a step of the scheduler may write to, such as a learning rate."""
     options = [{**group, "params": None} for group in scheduler.optimizer.param_groups]
     return [leaf for leaf in tree_leaves((options, vars(scheduler))) if isinstance(leaf, Tensor)]
 
@@ -100,7 +100,7 @@ def has_hooks(optimizer: Optimizer) -> bool:
 
 
 def scaler_state(scaler: GradScaler) -> tuple[list[Tensor], Any]:
-    """Its tensors and its settings, which are None before its first step and in the middle of one."""
+    """Returns its tensors, and its settings, which are None before its first step and during one."""
     if not scaler._enabled:
         return [], ()
     if scaler._per_optimizer_states or scaler._scale is None or scaler._growth_tracker is None:
@@ -110,34 +110,34 @@ def scaler_state(scaler: GradScaler) -> tuple[list[Tensor], Any]:
 
 
 def scaler_over(scaler: GradScaler, substitute: Callable[[Any], Any], never_skips: bool) -> GradScaler:
-    twin = object.__new__(type(scaler))
-    vars(twin).update({name: substitute(value) for name, value in vars(scaler).items()})
+    other = object.__new__(type(scaler))
+    vars(other).update({name: substitute(value) for name, value in vars(scaler).items()})
     if scaler._enabled:
-        twin._per_optimizer_states = copy.copy(scaler._per_optimizer_states)
+        other._per_optimizer_states = copy.copy(scaler._per_optimizer_states)
     if never_skips:
-        vars(twin)["_maybe_opt_step"] = lambda optimizer, _state: optimizer.step()
-    return twin
+        vars(other)["_maybe_opt_step"] = lambda optimizer, _state: optimizer.step()
+    return other
 
 
 def optimizer_over(
     optimizer: Optimizer, substitute: Callable[[Any], Any], groups: list[dict[str, Any]], for_tracing: bool
 ) -> Optimizer:
-    """With its state substituted. `for_tracing` picks its plainest code, which computes the same."""
-    twin = object.__new__(type(optimizer))
+    """Returns a copy with its state substituted. `for_tracing` picks its plainest equivalent code."""
+    other = object.__new__(type(optimizer))
     state = {
         substitute(parameter): {name: substitute(value) for name, value in optimizer.state[parameter].items()}
         for group in optimizer.param_groups
         for parameter in group["params"]
         if parameter in optimizer.state
     }
-    vars(twin).update(vars(optimizer), state=defaultdict(dict, state), param_groups=groups)
+    vars(other).update(vars(optimizer), state=defaultdict(dict, state), param_groups=groups)
     # Without the wrappers, which call hooks and mark the profile.
-    vars(twin)["step"] = partial(torch.no_grad()(inspect.unwrap(type(optimizer).step)), twin)
+    vars(other)["step"] = partial(torch.no_grad()(inspect.unwrap(type(optimizer).step)), other)
     if for_tracing:
         for group in groups:
             group.update({name: off for name, off in _ONE_TENSOR_AT_A_TIME.items() if name in group})
-        vars(twin).update(_step_supports_amp_scaling=False, zero_grad=partial(_zero_grad, groups))
-    return twin
+        vars(other).update(_step_supports_amp_scaling=False, zero_grad=partial(_zero_grad, groups))
+    return other
 
 
 def _zero_grad(groups: list[dict[str, Any]], set_to_none: bool = True) -> None:
@@ -147,7 +147,7 @@ def _zero_grad(groups: list[dict[str, Any]], set_to_none: bool = True) -> None:
 
 
 def end_check(called: list[Any]) -> Callable[[], bool] | None:
-    """A function that says whether one of these calls would raise, as `OneCycleLR` does at its end."""
+    """Returns a check of whether one of these calls would raise, as `OneCycleLR` does at its end."""
     finite = Counter(each for each in called if isinstance(each, optim.lr_scheduler.OneCycleLR))
     steps = [(weakref.proxy(schedule), count) for schedule, count in finite.items()]
     return (lambda: any(each.last_epoch + n > each.total_steps for each, n in steps)) if steps else None
@@ -155,9 +155,7 @@ def end_check(called: list[Any]) -> Callable[[], bool] | None:
 
 def leaves_user_code_alone(scheduler: Any) -> bool:
     """`LambdaLR` calls the user's function, and `SequentialLR` may hold a `LambdaLR`."""
-    held = [
-        item for value in vars(scheduler).values() for item in (value if type(value) is list else [value])
-    ]
+    held = [item for v in vars(scheduler).values() for item in (v if type(v) is list else [v])]
     return type(scheduler).__module__ == optim.lr_scheduler.__name__ and not any(
         callable(item) or isinstance(item, optim.lr_scheduler.LRScheduler) for item in held
     )

@@ -1,4 +1,4 @@
-"""The calls of a training step, as nodes of a Dynamo graph. Running one does what eager does."""
+"""Backward, clipping and the optimizer as nodes of a step graph. Running one does what eager does."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def has_derivatives(graph: Graph) -> bool:
 
 
 def keeps_history(node: Node) -> bool:
-    """Whether it takes a derivative that may be differentiated again."""
+    """Whether the node takes a derivative that may be differentiated again."""
     return node.target in DERIVATIVES and bool(node.kwargs.get("create_graph"))
 
 
@@ -84,7 +84,7 @@ def hook_tables(leaf: Tensor) -> tuple[Any, Any]:
 
 
 def history_of(tensors: list[Tensor], stops: Any = ()) -> set[Any]:
-    """The nodes of autograd's graph that backward would reach from these tensors."""
+    """Returns the nodes of autograd's graph that backward would reach from these tensors."""
     pending = [*map(_node_of, tensors)]
     reached: set[Any] = set()
     while pending:
@@ -95,7 +95,7 @@ def history_of(tensors: list[Tensor], stops: Any = ()) -> set[Any]:
 
 
 def freed_by_backward(reached: set[Any], wanted: list[Tensor]) -> set[Any]:
-    """The nodes that no second pass can get through. With `wanted`, backward runs only what leads there."""
+    """Returns the nodes that no second pass gets through. Only those that lead to any `wanted` run."""
     if wanted:
         later = defaultdict[Any, list[Any]](list)
         for node in reached:
@@ -124,13 +124,13 @@ def _node_of(tensor: Tensor) -> Any:
 
 
 def _saves_tensors(node: Any) -> bool:
-    """A custom function has room for them, even if it saves none."""
+    """A custom function's node has room for saved tensors, even if it saves none."""
     saved = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
     return any(each is not None and each != () for each in saved)
 
 
 def as_spent(tensor: Tensor) -> Tensor:
-    """It requires a gradient, as eager's loss does, and a second backward pass fails as it does there."""
+    """Returns the tensor as eager leaves a loss: it requires a gradient, but a second backward fails."""
     return _SECOND_TIME(tensor.detach().requires_grad_())
 
 

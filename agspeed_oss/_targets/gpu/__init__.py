@@ -1,16 +1,17 @@
-"""Triton for NVIDIA and AMD GPUs. Triton itself is imported only when a kernel is built.
+"""The GPU target: Triton kernels for NVIDIA and AMD. Triton is imported only when a kernel is built.
 
 tiling        a plan as two-dimensional tiles, and the tile shapes to try
 render        its source; `device` holds the functions that the source calls
 online        which sums of a softmax share their maximum's pass
 kernel        its binaries, one for each tile shape and set of assumptions
 launch        picks the binary that suits the arguments, and calls it
-budget        which kernels are worth tuning
+budget        which kernels are worth autotuning
 builder       compiles a program's kernels, and drops the candidates that fail
+interpreter   patches Triton's interpreter to behave as a GPU does
 assembly      reads a binary for spills and narrow accesses, with no GPU
 batching      many casts, or many counters, in one launch
-clock         timing with events
-graphs        CUDA graphs
+clock         timing with CUDA events
+graphs        the capture of a CUDA graph
 installation  which Triton suits this torch
 """
 

@@ -36,7 +36,7 @@ _AMD_BITS = {"byte": 8, "short": 16, "dword": 32}
 
 
 def faults(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[str]:
-    """Spills, and accesses that are narrower than they could be, at the sizes that were traced."""
+    """Returns the spills, and the accesses that are narrower than they could be, at the traced sizes."""
     binary = kernel.compile(config, kernel.assumptions(kernel.example_sizes), target)
     widths = access_widths(kernel, binary)
     found = [
@@ -50,13 +50,14 @@ def faults(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[str]
 
 
 def streamed(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[Parameter]:
-    """The buffers that are contiguous and aligned along the lane, with a full vector for every thread."""
+    """Returns the buffers that are contiguous and aligned along the lane, with a vector for every thread."""
     tiling, lane = kernel.tiling, kernel.tiling.plan.lane
     if lane is None or tiling.plan.scatter:
         return []
     run = config.columns if lane in tiling.column_axes else config.rows
 
-    def is_vector(index: Index, length: int) -> bool:
+    def is_vector(index: Index, bits: int) -> bool:
+        length = VECTOR_BITS // bits
         rows = 1 if index.axes.isdisjoint(tiling.row_axes) else config.rows
         columns = 1 if index.axes.isdisjoint(tiling.column_axes) else config.columns
         sizes: list[Size] = [run, lane.extent, *index.lookups.values()]
@@ -73,14 +74,12 @@ def streamed(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[Pa
 
     accesses = tiling.plan.kernel.accesses
     ruled_out = {store.parameter for store in tiling.plan.partial_stores}  # one row for a whole program
-    ruled_out |= {
-        a.parameter for a in accesses if not is_vector(a.index, VECTOR_BITS // a.parameter.dtype.bits)
-    }
+    ruled_out |= {a.parameter for a in accesses if not is_vector(a.index, a.parameter.dtype.bits)}
     return [parameter for parameter in tiling.plan.kernel.parameters if parameter not in ruled_out]
 
 
 def access_widths(kernel: TritonKernel, binary: Any) -> dict[str, int]:
-    """The narrowest instruction that touches each buffer, in bits. Line numbers say which one it touches."""
+    """Returns the bits of the narrowest access to each buffer. Line numbers say which one it touches."""
     text = binary.asm["ptx" if binary.metadata.target.backend == "cuda" else "amdgcn"]
     source = dict(enumerate(f"{HEADER}\n\n{kernel.source}".splitlines(), start=1))
     file_name = Path(kernel.function.fn.__code__.co_filename).name
@@ -114,11 +113,10 @@ def spilled_bytes(binary: Any) -> int:
         return 4 * int(registers)
     with tempfile.TemporaryDirectory() as folder:
 
-        def run(tool: Any, *arguments: str) -> str:
-            done = subprocess.run(
-                [tool.path, *arguments], cwd=folder, capture_output=True, text=True, check=True
+        def run(tool: Any, *args: str) -> str:
+            return subprocess.check_output(
+                [tool.path, *args], cwd=folder, stderr=subprocess.STDOUT, text=True
             )
-            return done.stdout + done.stderr
 
         Path(folder, "kernel.cubin").write_bytes(binary.asm["cubin"])
         if "STACK:0 " in run(triton.knobs.nvidia.cuobjdump, "-res-usage", "kernel.cubin"):

@@ -1,4 +1,4 @@
-"""Does many small steps in one launch, through ATen's `foreach` ops.
+"""Batches many small kernels into one launch, through ATen's `foreach` ops.
 
 Under autocast, every weight is cast on its way in and every gradient on its way out. Every BatchNorm adds one
 to a counter. None of these has a neighbour to fuse with.
@@ -37,11 +37,11 @@ def batch_launches(program: Program, kind: str) -> Program:
     launches = [s for s in program.instructions if isinstance(s, Launch) and s.buffers[0].device.type == kind]
     simple = [launch for launch in launches if len(launch.reads) == len(launch.writes) == 1]
     inputs, outputs = set(program.inputs), set(variables_in(program.outputs))
-    read = {variable for instruction in program.instructions for variable in instruction.reads}
+    read = {variable for inst in program.instructions for variable in inst.reads}
     casts = [launch for launch in simple if _is_cast(launch) and launch.writes[0] not in program.overwrites]
     unwritten = inputs - set(program.overwrites.values())
 
-    batched: dict[Instruction, list[Instruction]] = {}  # what takes each step's place
+    batched: dict[Instruction, list[Instruction]] = {}  # what takes each instruction's place
     for batch in _batches([cast for cast in casts if cast.reads[0] in unwritten]):
         batched |= {cast: [_casting(batch)] if cast is batch[0] else [] for cast in batch}
     last = (cast for cast in casts if cast.reads[0] not in inputs and cast.writes[0] in outputs - read)
@@ -50,17 +50,14 @@ def batch_launches(program: Program, kind: str) -> Program:
 
     counters = defaultdict[Hashable, list[Launch]](list)
     for launch in simple:
-        if program.overwrites.get(launch.writes[0]) is launch.reads[0] and (
-            instruction := _increment(launch)
-        ):
-            counters[instruction, launch.reads[0].dtype, launch.reads[0].device].append(launch)
+        counter = launch.reads[0]
+        if program.overwrites.get(launch.writes[0]) is counter and (increment := _increment(launch)):
+            counters[increment, counter.dtype, counter.device].append(launch)
     counting = [batch for batch in counters.values() if len(batch) >= FEWEST]
     batched |= {launch: [] for batch in counting for launch in batch}
     counted = {launch.writes[0] for batch in counting for launch in batch}
 
-    instructions = [
-        each for instruction in program.instructions for each in batched.get(instruction, [instruction])
-    ]
+    instructions = [each for inst in program.instructions for each in batched.get(inst, [inst])]
     overwrites = {new: old for new, old in program.overwrites.items() if new not in counted}
     return replace(program, instructions=[*instructions, *map(_counting, counting)], overwrites=overwrites)
 
@@ -70,7 +67,7 @@ def _uncast(value: Value) -> Value:
 
 
 def _is_cast(launch: Launch) -> bool:
-    """Of a whole dense tensor, between fp32 and a 16-bit float, with every element staying in its place."""
+    """Whether it casts a whole dense tensor between fp32 and a 16-bit float, and moves no element."""
     (store,), (source,), (result,) = launch.kernel.stores, launch.reads, launch.writes
     load, elements = _uncast(store.value), product(result.sizes)
     return (
@@ -98,10 +95,8 @@ def _batches(casts: list[Launch]) -> Iterator[list[Launch]]:
     sizes = defaultdict[Hashable, int](int)
     for cast in casts:
         source, result = cast.buffers
-        key, size = (
-            (source.dtype, result.dtype, result.device),
-            hint(result.whole.span) * result.dtype.bits // 8,
-        )
+        key = source.dtype, result.dtype, result.device
+        size = hint(result.whole.span) * result.dtype.bits // 8
         if size <= MOST_BYTES:
             if sizes[key] + size > MOST_BYTES:
                 alike[key].append([])
@@ -117,9 +112,7 @@ def _origin(batch: list[Launch], op: str) -> Origin:
 
 def _casting(batch: list[Launch]) -> Call:
     results = [cast.writes[0] for cast in batch]
-    sources = [
-        View(cast.reads[0], like.sizes, like.strides, 0) for cast, like in zip(batch, results, strict=True)
-    ]
+    sources = [View(cast.reads[0], cast.writes[0].sizes, cast.writes[0].strides, 0) for cast in batch]
     return Call(cast_all, (sources,), {}, results, _origin(batch, "aten._foreach_copy_"))
 
 

@@ -1,4 +1,4 @@
-"""Which of a program's kernels are tuned. Each candidate is one more binary to compile at a cold start."""
+"""Picks the kernels to autotune, within a budget: each candidate is a binary to compile at a cold start."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ LEAST_SHARE = 1 / 100  # of the program's traffic; the best tile for a lesser ke
 
 
 def configurations(tilings: Sequence[Tiling], warp_size: int) -> list[list[Config]]:
-    """For each kernel, those to compile. The kernels that move the most bytes are served first."""
+    """Returns each kernel's configurations to compile. The kernels that move the most bytes come first."""
     traffic = [tiling.plan.kernel.traffic for tiling in tilings]
     wishes = [tiling.candidates(warp_size) for tiling in tilings]
     granted, spare = [wish[:1] for wish in wishes], MOST_BINARIES - len(tilings)

@@ -58,7 +58,7 @@ def _routine(kernel: TritonKernel, launch: Callable[..., None]) -> Routine:
 
 
 def _compiled(kernels: list[TritonKernel], devices: list[int]) -> list[dict[str, Callable[..., None]]]:
-    """Every candidate is compiled now, side by side, so that the tuner never times a compiler."""
+    """Every candidate is compiled now, side by side, so that the autotuner never times a compiler."""
     with torch.cuda.device(devices[0]):
         target = driver.active.get_current_target()
     wanted = budget.configurations([kernel.tiling for kernel in kernels], target.warp_size)
@@ -66,13 +66,8 @@ def _compiled(kernels: list[TritonKernel], devices: list[int]) -> list[dict[str,
         kernel.fix_cache_key()
     # The threads only fill Triton's cache. If one fails, `load` tries again.
     with workers.pool(ranks.own_cores()) as pool:  # torchrun leaves torch one thread
-        wait(
-            [
-                pool.submit(kernel.compile, config, kernel.assumptions(kernel.example_sizes), target)
-                for kernel, configs in zip(kernels, wanted, strict=True)
-                for config in configs
-            ]
-        )
+        jobs = ((k, config) for k, configs in zip(kernels, wanted, strict=True) for config in configs)
+        wait([pool.submit(k.compile, config, k.assumptions(k.example_sizes), target) for k, config in jobs])
 
     found = []
     for kernel, configs in zip(kernels, wanted, strict=True):

@@ -1,4 +1,4 @@
-"""Timing a call with events."""
+"""Times work on a GPU with CUDA events."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,14 +7,14 @@ import torch
 
 from agspeed_oss._torch.compat.cuda_graphs import keep_gpu_busy
 
-HEAD_START_CYCLES = 400_000  # about 0.2 ms, in which Python enqueues the work
+SPIN_CYCLES = 400_000  # about 0.2 ms, in which Python enqueues the work
 
 
 def device_time(function: Callable[[], Any], device: torch.device) -> float:
     """The L2 cache stays warm: a real step has just written most operands, and a flush would need memory."""
     with torch.cuda.device(device):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        keep_gpu_busy(HEAD_START_CYCLES)
+        keep_gpu_busy(SPIN_CYCLES)
         start.record()
         function()
         end.record()

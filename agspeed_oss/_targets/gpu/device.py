@@ -1,4 +1,4 @@
-"""Functions that generated kernels call. They are where Triton's defaults differ from torch's."""
+"""Triton functions that generated kernels call, mostly where Triton's defaults differ from torch's."""
 
 import triton
 import triton.language as tl
@@ -51,7 +51,7 @@ def combine_min(tile: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def online_softmax(largest: tl.tensor, total: tl.tensor, x: tl.tensor):  # type: ignore[no-untyped-def]
-    """The maximum so far, and the sum of `exp(x - maximum)`. Of the two weights, the larger is 1."""
+    """Updates the running maximum and the sum of `exp(x - maximum)`. The larger of two weights is 1."""
     grows = x > largest
     weight = tl.where(x == float("-inf"), 0, libdevice.exp(tl.where(grows, largest - x, x - largest)))
     return maximum(largest, x), tl.where(grows, total * weight + 1, total + weight)

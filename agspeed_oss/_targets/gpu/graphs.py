@@ -1,4 +1,4 @@
-"""CUDA graphs. What to record, and when a replay is safe, is for `_runtime/cuda_graphs/manager.py` to say."""
+"""Captures a CUDA graph. `_runtime/cuda_graphs/manager.py` decides what to capture, and when to replay."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def capturer(device: torch.device) -> Graphs | None:
     state = generator.graphsafe_get_state()
     try:
         generator.graphsafe_set_state(generator.clone_state())  # a failure may leave it in capture mode
-        graphs.capture_a_trifle()
+        graphs.capture_tiny_graph()
     except RuntimeError as error:
         log.debug("%s cannot capture CUDA graphs: %s", device, summary(error))
         return None
@@ -69,14 +69,14 @@ class Graphs(GraphCapturer):
                 return self._capture(function, beside.pool() if beside else torch.cuda.graph_pool_handle())
         except BaseException:
             with contextlib.suppress(RuntimeError):
-                self.capture_a_trifle()  # in older versions of torch, only that frees the generator
+                self.capture_tiny_graph()  # in older versions of torch, only that frees the generator
             raise
 
-    def capture_a_trifle(self) -> None:
+    def capture_tiny_graph(self) -> None:
         self._capture(lambda: torch.zeros(1, device=self._device), torch.cuda.graph_pool_handle())
 
     def _capture(self, function: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
-        """`torch.cuda.graph` would stay on its stream if the capture failed."""
+        """It avoids `torch.cuda.graph`, which would stay on its stream if the capture failed."""
         with _CAPTURING, _no_collection(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             graph = torch.cuda.CUDAGraph()
             try:

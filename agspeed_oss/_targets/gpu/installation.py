@@ -1,4 +1,4 @@
-"""Which Triton is installed, and which should be."""
+"""Finds which Triton is installed, and which one this torch asks for."""
 
 import importlib.metadata
 import re
@@ -14,7 +14,7 @@ def triton_version() -> str | None:
 
 
 def install_command() -> str:
-    """How to get the Triton that suits this torch. Its name and version differ from build to build."""
+    """Says how to get the Triton that suits this torch. Its name and version differ between builds."""
     try:
         requirements = importlib.metadata.requires("torch") or []
     except importlib.metadata.PackageNotFoundError:  # a source tree

@@ -1,6 +1,6 @@
 """Closes the gaps between Triton's interpreter and a GPU, so that one source runs on both.
 
-Imported only under TRITON_INTERPRET=1. The interpreter has no libdevice, truncates to bf16 where a GPU
+It is imported only under TRITON_INTERPRET=1. The interpreter has no libdevice, truncates to bf16 where a GPU
 rounds, ignores `device_assert`, and takes an atomic's operands for contiguous.
 In Triton 3.6, a loop bound fails under recent NumPy.
 """
@@ -50,9 +50,7 @@ _stock_atomic = _builder.create_atomic_rmw
 
 
 def _atomic(op: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
-    tiles = (
-        interpreter.TensorHandle(tile.data.copy(order="C"), tile.dtype) for tile in (pointers, values, mask)
-    )
+    tiles = (interpreter.TensorHandle(t.data.copy(order="C"), t.dtype) for t in (pointers, values, mask))
     return _stock_atomic(op, *tiles, *rest)
 
 

@@ -1,4 +1,4 @@
-"""One rendered kernel in Triton's hands, and the binaries that it compiles to.
+"""Loads a rendered kernel into Triton, and compiles it to binaries.
 
 We say what a binary may assume instead of leaving that to `triton.jit`, which needs a GPU and live tensors.
 So the binaries that are inspected ahead of time are the ones that run.
@@ -52,7 +52,7 @@ class TritonKernel:
         return self.tiling.programs(config, self._at(sizes))
 
     def assumptions(self, sizes: Sequence[int]) -> Assumptions:
-        """What holds at these sizes, if every pointer is aligned."""
+        """Returns what holds at these sizes, if every pointer is aligned."""
         reach = map(self._at(sizes), self.tiling.reach)
         aligned = (True,) * self.pointers + tuple(size % ALIGNMENT == 0 for size in sizes)
         return Assumptions(aligned, narrow=max(map(abs, reach)) <= NARROW_REACH)
@@ -66,7 +66,7 @@ class TritonKernel:
         _ = self.function.cache_key
 
     def compile(self, config: Config, assumptions: Assumptions, target: GPUTarget) -> Any:
-        """Needs no GPU. Triton keeps the result in its own cache on disk."""
+        """Compiles a binary, which needs no GPU. Triton keeps it in its own cache on disk."""
         kernel, constants = self.tiling.plan.kernel, self.constants(config, assumptions)
         signature = {str(p): _POINTERS.get(p.dtype, f"*{p.dtype}") for p in kernel.parameters}
         signature |= {symbol.name: "i32" if assumptions.narrow else "i64" for symbol in kernel.symbols}
@@ -93,7 +93,7 @@ class TritonKernel:
 
 
 def _load(name: str, text: str, cache: Cache) -> Any:
-    """The `triton.jit` function. Triton reads its text back from a file, so the cache holds one."""
+    """Returns the `triton.jit` function. Triton reads its text back from a file, so the cache holds one."""
 
     def write(path: Path) -> None:
         path.write_text(text)

@@ -28,8 +28,7 @@ class Launcher:
     """
 
     def __init__(self, kernel: TritonKernel, config: Config) -> None:
-        self._kernel = kernel
-        self._config = config
+        self._kernel, self._config = kernel, config
         self._binaries: dict[tuple[int, Assumptions], Any] = {}
         self._prepared = lru_cache(REMEMBERED_SIZES)(self._prepare)
         self._on_amd = driver.active.get_current_target().backend == "hip"
@@ -37,7 +36,7 @@ class Launcher:
         self._current_stream = driver.active.get_current_stream
 
     def load(self, device: int) -> None:
-        """Do now whatever might fail in a launch at the traced sizes."""
+        """Does now whatever might fail in a launch at the traced sizes."""
         self._prepared(device, self._kernel.example_sizes, None, ())
 
     def __call__(self, *arguments: Any) -> None:
@@ -55,7 +54,7 @@ class Launcher:
     def _prepare(
         self, device: int, sizes: tuple[int, ...], aligned: tuple[bool, ...] | None, vast: tuple[int, ...]
     ) -> Any:
-        """`aligned` says which pointers are, or is None if all are."""
+        """`aligned` says which pointers are aligned. It is None if all are."""
         kernel, config = self._kernel, self._config
         assumptions = kernel.assumptions(sizes)._replace(vast=vast)
         if aligned:

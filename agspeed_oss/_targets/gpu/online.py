@@ -1,4 +1,4 @@
-"""A softmax's sum can share its maximum's pass over a long row, if it is rescaled as the maximum grows."""
+"""Online softmax: a sum shares its maximum's pass over a long row, and is rescaled as the maximum grows."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from agspeed_oss._compiler.ir.values import Reduce, apply
 
 
 def with_online_sums(sweeps: Sequence[Sweep]) -> Iterator[tuple[Sweep, dict[Reduce, Reduce]]]:
-    """Each sweep that is still needed, and for some of its maxima, the later sum that it takes over."""
+    """Yields each sweep that is still needed, and for some of its maxima, the later sum it takes over."""
     pending = {reduction for sweep in sweeps for reduction in sweep.reductions}
     for sweep in sweeps:
         reductions = tuple(reduction for reduction in sweep.reductions if reduction in pending)

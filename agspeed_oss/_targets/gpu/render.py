@@ -62,7 +62,7 @@ _COMBINE_TILE = {
 
 
 def render(name: str, tiling: Tiling) -> str:
-    """`name(pointers..., symbols..., ROWS, COLUMNS, INDEX)`, where INDEX is the type of positions."""
+    """Returns `name(pointers..., symbols..., ROWS, COLUMNS, INDEX)`, where INDEX is an integer type."""
     kernel = tiling.plan.kernel
     parameters = [*map(str, kernel.parameters), *(symbol.name for symbol in kernel.symbols)]
     body = "\n".join(f"    {line}" for line in _Renderer(tiling).body())
@@ -127,22 +127,16 @@ class _Renderer(Emitter):
             self.unflatten(f"task // {plan.chunks}", plan.batch)
             self.line(f"height = ({self.tiling.rows} + {plan.chunks} - 1) // {plan.chunks}")
             self.line(f"last_row = tl.minimum((chunk + 1) * height, {self.tiling.rows})")
-            totals = {
-                s: self._accumulator(s.partial.combine, s.value.dtype)
-                for s in plan.partial_stores
-                if s.partial
-            }
-            with self._rows(
-                "first_row", "last_row", "for first_row in range(chunk * height, last_row, ROWS):"
-            ):
+            combines = {store: store.partial.combine for store in plan.partial_stores if store.partial}
+            totals = {s: self._accumulator(combine, s.value.dtype) for s, combine in combines.items()}
+            loop = "for first_row in range(chunk * height, last_row, ROWS):"
+            with self._rows("first_row", "last_row", loop):
                 self._row_work(totals)
             for store, total in totals.items():
                 assert store.partial
-                pointer = (
-                    f"{store.parameter} + chunk * {store.partial.stride} + {self._position(store.index)}"
-                )
+                place = f"chunk * {store.partial.stride} + {self._position(store.index)}"
                 combined = _COMBINE_TILE[store.partial.combine].format(total, 0)
-                self.line(f"tl.store({pointer}, {combined}, column_exists)")
+                self.line(f"tl.store({store.parameter} + {place}, {combined}, column_exists)")
 
     def _row_work(self, totals: dict[Store, str]) -> None:
         if self.tiling.resident:
@@ -166,15 +160,12 @@ class _Renderer(Emitter):
             self._store(store, totals)
 
     def _looped_sweep(self, sweep: Sweep, online: dict[Reduce, Reduce]) -> None:
-        totals = {
-            reduction: self._accumulator(reduction.combine, reduction.dtype) for reduction in sweep.reductions
-        }
+        totals = {r: self._accumulator(r.combine, r.dtype) for r in sweep.reductions}
         sums = {maximum: self._accumulator("add", maximum.dtype) for maximum in online}
         carries = {scan: self.fresh("carry") for scan in sweep.scans}
         for scan, carry in carries.items():
-            self.line(
-                f"{carry} = tl.broadcast_to({self.name(identity(scan.combine, scan.dtype))}, [ROWS, 1])"
-            )
+            start = self.name(identity(scan.combine, scan.dtype))
+            self.line(f"{carry} = tl.broadcast_to({start}, [ROWS, 1])")
         with self._columns("first_column", f"for first_column in range(0, {self.tiling.columns}, COLUMNS):"):
             for scan, carry in carries.items():
                 in_tile = self.expression(scan, [self.name(scan.source)])
@@ -182,10 +173,8 @@ class _Renderer(Emitter):
                 self.line(f"{carry} = last_column({so_far})")
             for reduction, total in totals.items():
                 if reduction in online:
-                    both, x = (
-                        f"{total}, {sums[reduction]}",
-                        self._masked("column_exists", reduction.source, "maximum"),
-                    )
+                    both = f"{total}, {sums[reduction]}"
+                    x = self._masked("column_exists", reduction.source, "maximum")
                     self.line(f"{both} = online_softmax({both}, {x})")
                 else:
                     self._accumulate(total, "column_exists", reduction.source, reduction.combine)
@@ -211,14 +200,12 @@ class _Renderer(Emitter):
     def _store(self, store: Store, totals: dict[Store, str]) -> None:
         if store.partial:
             self._accumulate(totals[store], "row_exists", store.value, store.partial.combine)
-            return
-        if store.scatter:
+        elif store.scatter:
             self._scatter(store, store.scatter)
-            return
-        pointer = f"{store.parameter} + {self._position(store.index)}"
-        self.line(
-            f"tl.store({pointer}, {self.name(store.value)}, {' & '.join(self._exists(store.axes)) or None})"
-        )
+        else:
+            pointer = f"{store.parameter} + {self._position(store.index)}"
+            mask = " & ".join(self._exists(store.axes)) or None
+            self.line(f"tl.store({pointer}, {self.name(store.value)}, {mask})")
 
     def _scatter(self, store: Store, scatter: Scatter) -> None:
         position, value = map(self.name, store.operands)

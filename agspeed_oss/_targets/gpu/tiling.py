@@ -1,4 +1,4 @@
-"""How a plan maps onto Triton's two-dimensional tiles, and which tile shapes are worth trying."""
+"""Maps a loop nest onto Triton's two-dimensional tiles, and lists the tile shapes to autotune."""
 
 from __future__ import annotations
 
@@ -73,14 +73,14 @@ class Tiling:
         return list(dict.fromkeys(sizes))
 
     def programs(self, config: Config, number: Callable[[Size], int] = hint) -> int:
-        """The grid's size. It has one dimension, since the other two end at 65535."""
+        """Returns the grid's size. It has one dimension, since the other two end at 65535."""
         plan = self.plan
         row_tiles = plan.chunks or -(-number(self.rows) // config.rows)
         column_tiles = 1 if plan.reduced else -(-number(self.columns) // config.columns)
         return number(points(plan.batch)) * row_tiles * column_tiles
 
     def configs(self, warp_size: int = 32) -> list[Config]:
-        """The search space, the default first."""
+        """Returns the search space, the default first."""
         found = []
         for warps, vectors in _EFFORTS:
             per_thread = vectors * self._vector
@@ -90,7 +90,7 @@ class Tiling:
         return list(dict.fromkeys(found))
 
     def candidates(self, warp_size: int) -> list[Config]:
-        """The configurations that repay compiling and timing."""
+        """Returns the configurations that repay compiling and timing."""
         kernel, configs = self.plan.kernel, self.configs(warp_size)
         return configs if kernel.symbols or kernel.traffic >= WORTH_TUNING_FROM_BYTES else configs[:1]
 
@@ -102,9 +102,7 @@ class Tiling:
             return 1
         # `sin` and `cos` need so many registers that eight at a time spill.
         has_angles = any(isinstance(v, Apply) and v.op in ("sin", "cos") for v in self.plan.kernel.values)
-        return VECTOR_BITS // min(
-            [32 if has_angles else 16, *(access.parameter.dtype.bits for access in along)]
-        )
+        return VECTOR_BITS // min([32 if has_angles else 16, *(a.parameter.dtype.bits for a in along)])
 
     @property
     def _transposes(self) -> bool:
@@ -114,7 +112,7 @@ class Tiling:
         return 8 * sum(footprint(a) for a in crossing if a.index.stride(self.plan.lane) != 0) > kernel.traffic
 
     def _tile(self, elements: int) -> tuple[int, int]:
-        """Rows and columns: about that many elements, unless a whole row must fit."""
+        """Returns rows and columns that hold about that many elements, unless a whole row must fit."""
         plan = self.plan
         rows = _power_of_two(hint(self.rows) // (plan.chunks or 1))
         columns = _power_of_two(hint(self.columns))
@@ -129,10 +127,8 @@ class Tiling:
         elif plan.chunks or self._transposes:
             width = min(columns, max(LINE, elements // rows))
         else:
-            width = min(columns, elements)
-            while (
-                width > max(LINE, elements // rows) and -hint(self.columns) % width > hint(self.columns) // 8
-            ):
+            width, length = min(columns, elements), hint(self.columns)
+            while width > max(LINE, elements // rows) and -length % width > length // 8:
                 width //= 2  # a row's last tile would be mostly idle
         return min(rows, max(elements // width, 1)), width
 
