@@ -75,7 +75,7 @@ gpu-build: install
 gpu-counts: install
 	$(BIN)/python -m benchmarks.gpu.counts $(ARGS)
 
-# These install nothing, so they need no network: $(PYTHON) must have the packages. DEVICE=cpu rehearses them.
+# These install nothing, so they need no network: $(PYTHON) must have the packages. DEVICE=cpu is a dry run.
 DEVICE ?= cuda
 OUT ?= build/gpu
 GPU_MINUTES ?= 8

@@ -1,1 +1,1 @@
-"""Whole training steps under eager, torch.compile and agspeed_oss. Run `python -m benchmarks --help`."""
+"""Times training steps under eager, torch.compile and agspeed_oss. Run `python -m benchmarks --help`."""

@@ -1,8 +1,8 @@
 """Times whole training steps (forward, backward, fused AdamW) under eager, torch.compile and agspeed_oss.
 
-Each arm runs in a process of its own with empty caches, and the arms take turns step by step.
+An arm is one way to run the model. Each has its own process and empty caches, and they take turns by step.
 `inductor` is torch.compile, `inductor_graphs` is its reduce-overhead mode, and the `_malloc` arms
-tell glibc to keep freed memory, as an expert would. The `no_` arms are ours with one lever off.
+tell glibc to keep freed memory, as an expert would. The `no_` arms are ours with one optimization off.
 Two arms show a warm start: `agspeed_warm` takes `agspeed`'s cache, and `inductor_malloc` takes
 `inductor`'s, if that arm is listed before it.
 
@@ -10,8 +10,8 @@ Two arms show a warm start: `agspeed_warm` takes `agspeed`'s cache, and `inducto
   error  the distance of the timed model's gradients from fp32, in units of eager's own noise
   floor  the step's matrix FLOPs at the best matmul rate seen here
 
-An arm with a large error, or with tuning unfinished after the warm-up, is void. With a named
---backend there is no race for eager to win, and our arm fails unless that back end's kernels ran.
+An arm with a large error, or with autotuning unfinished after the warm-up, is void. With a named
+--backend no graph is benchmarked against eager, and our arm fails unless that back end's kernels ran.
 The exit status is 1 if an arm is void or fails, and 2 for bad input.
 """
 
@@ -26,7 +26,7 @@ from benchmarks.harness import machine, results, table, workload_file
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.measure import measure
 from benchmarks.harness.results import Results
-from benchmarks.harness.selection import positive
+from benchmarks.harness.selection import command_parser, positive
 from benchmarks.harness.settings import ARMS, PRECISIONS, Settings
 
 
@@ -74,40 +74,21 @@ def _draw(found: Results, path: Path) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_parser("python -m benchmarks", __doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="WORKLOAD", help="default: all in the file")
-    add(
-        "--workloads",
-        type=Path,
-        default=workload_file.STANDARD,
-        metavar="FILE",
-        help="your own workloads, in the form of benchmarks/workloads/standard.py",
-    )
+    form = "your own workloads, in the form of benchmarks/workloads/standard.py"
+    add("--workloads", type=Path, default=workload_file.STANDARD, metavar="FILE", help=form)
     add("--precision", nargs="+", default=PRECISIONS, choices=PRECISIONS, help="default: both")
-    add(
-        "--arms",
-        nargs="+",
-        default=["inductor", "agspeed"],
-        choices=ARMS,
-        metavar="ARM",
-        help=f"of {', '.join(ARMS)}; eager always runs (default: inductor agspeed)",
-    )
+    arms = f"of {', '.join(ARMS)}; eager always runs (default: inductor agspeed)"
+    add("--arms", nargs="+", default=["inductor", "agspeed"], choices=ARMS, metavar="ARM", help=arms)
     add("--device", default="cpu", choices=["cpu", "cuda"])
     add("--backend", default="auto", choices=["auto", "cpp", "triton"], help="of our arms (default: auto)")
     add("--one-by-one", action="store_true", help="finish and save each arm before the next begins")
     add("--scale", type=positive, default=1, help="multiplies the batch size; 16 fills an H100")
-    add("--warmup", type=positive, default=12, help="untimed steps; tuning ends within the default 12")
+    add("--warmup", type=positive, default=12, help="untimed steps; autotuning ends within the default 12")
     add("--steps", type=positive, default=11, help="timed steps (default: 11)")
-    add(
-        "--json",
-        type=Path,
-        default=Path("build/benchmarks.json"),
-        metavar="FILE",
-        help="default: %(default)s",
-    )
+    add("--json", type=Path, default="build/benchmarks.json", metavar="FILE", help="default: %(default)s")
     add("--chart", type=Path, metavar="FILE", help="PNG, SVG or PDF (default: a PNG beside the JSON)")
     add("--show", type=Path, metavar="FILE", help="measure nothing: print and draw the results in this JSON")
     return parser

@@ -16,11 +16,11 @@ from tqdm import tqdm
 
 import agspeed_oss
 
-TUNING_STEPS = 12  # agspeed_oss compiles and tunes during these, so they are timed apart
+TUNING_STEPS = 12  # agspeed_oss compiles and autotunes during these, so they are timed apart
 
 
 class Run:
-    """A model in training, with the loss and duration of each step so far."""
+    """Holds a model in training, with the loss and duration of each step so far."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model

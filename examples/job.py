@@ -36,9 +36,8 @@ def join() -> torch.device:
     store, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart, and still holds the addresses of the workers that died.
     store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size
-    )
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     return device
 
 
@@ -47,7 +46,7 @@ def whole_batch(step: int, device: torch.device) -> Sequence[Tensor]:
 
 
 def own_share(step: int, device: torch.device) -> list[Tensor]:
-    """This rank's part of the step's batch."""
+    """Returns this rank's part of the step's batch."""
     return [part.chunk(dist.get_world_size())[dist.get_rank()].clone() for part in whole_batch(step, device)]
 
 
@@ -57,7 +56,7 @@ def loop(
     device: torch.device,
     steps: int,
 ) -> nn.Module:
-    """The same under every plan."""
+    """Trains the model. This loop is the same under every plan."""
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
     for step in range(steps):
         loss = model(*batch_for(step, device))

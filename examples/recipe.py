@@ -33,7 +33,7 @@ def autocast(device: str, precision: str) -> torch.autocast:
 
 
 def paragraphs() -> list[str]:
-    """Of Python's language reference."""
+    """The text comes from Python's language reference."""
     found = (" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n"))
     return list(dict.fromkeys(paragraph for paragraph in found if 200 < len(paragraph) < 600))
 
@@ -44,7 +44,7 @@ def token_blocks(tokenizer: Any, length: int) -> Tensor:
 
 
 class Digits(torch.utils.data.Dataset):
-    """scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak), enlarged."""
+    """Returns scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak), enlarged."""
 
     def __init__(self, pixels: int) -> None:
         from sklearn.datasets import load_digits

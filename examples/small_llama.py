@@ -12,7 +12,7 @@ LENGTH = 128
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary position embedding."""
+    """Applies the rotary position embedding."""
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
@@ -66,7 +66,7 @@ class LanguageModel(nn.Module):
         self.register_buffer("sin", angles.sin())
 
     def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
-        """From tokens to the loss, or to the logits if there are no targets."""
+        """Returns the loss, or the logits if there are no targets."""
         x = self.embedding(x)
         for block in self.blocks:
             x = block(x, self.cos, self.sin)
@@ -79,13 +79,13 @@ def loss_of(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def seeded_model(device: torch.device | str) -> LanguageModel:
-    """The same weights in every process."""
+    """Builds the model, with the same weights in every process."""
     torch.manual_seed(0)
     return LanguageModel().to(device)
 
 
 def batch(step: int, size: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
-    """Tokens and their successors. They depend on the step alone, so a run can resume anywhere."""
+    """Returns tokens and their successors. They depend on the step alone, so a run can resume anywhere."""
     passages = _text().unfold(0, LENGTH + 1, 1)
     chosen = passages[torch.randint(len(passages), (size,), generator=torch.Generator().manual_seed(step))]
     return chosen[:, :-1].contiguous().to(device), chosen[:, 1:].contiguous().to(device)

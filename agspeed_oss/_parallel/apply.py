@@ -1,4 +1,4 @@
-"""The steps from a plain model to a distributed one."""
+"""Turns a plain model into a distributed one: checks the plan, shards the weights and installs the driver."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from agspeed_oss._support.options import Options
 from agspeed_oss._torch.compat.distributed import hooks_of
 
 from . import world
-from .analysis.meta_copy import skeleton_of
-from .analysis.profile import Step, Survey, hooks_on, step_on
+from .analysis.meta_copy import meta_copy_of
+from .analysis.profile import ModelCall, Profile, hooks_on, model_call_for
 from .blocks import blocks_of, is_within, shard_units
 from .choose import choose
 from .driver import Driver
-from .gradients import Replicas, ShardsInStep, ShardsWithUnused
+from .gradients import Replicas, ShardsAllUsed, ShardsWithUnused
 from .pipeline.schedule import Pipeline
 from .pipeline.stages import Layout, Stage, lay_out
 from .plan import Meshes, Plan, meshes_of, require_count
@@ -40,7 +40,7 @@ _distributed: WeakSet[nn.Module] = WeakSet()
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of `distribute`."""
+    """Holds the arguments of `distribute`."""
 
     degrees: dict[str, int]
     offload: bool
@@ -52,8 +52,8 @@ class Request:
     options: dict[str, Any]
 
     @property
-    def step(self) -> Step | None:
-        return None if self.example is None else step_on(self.example)
+    def example_call(self) -> ModelCall | None:
+        return None if self.example is None else model_call_for(self.example)
 
 
 def apply(model: nn.Module, request: Request) -> None:
@@ -62,9 +62,9 @@ def apply(model: nn.Module, request: Request) -> None:
     blocks = blocks_of(restore(model))
     with world.failing_together():  # before the model is changed
         _require_suitable(model, blocks, plan, request.find_unused_parameters)
-        skeleton, users_hooks = _skeleton(model, plan), set(hooks_on(model))
+        meta_copy, users_hooks = _meta_copy(model, plan), set(hooks_on(model))
         sides = linear.sides_of(model, blocks, plan.tensor) if plan.tensor > 1 else {}
-        layout = _layout(skeleton, blocks, plan, request.step, device) if skeleton is not None else None
+        layout = _layout(meta_copy, blocks, plan, request.example_call, device)
 
     meshes, loader = meshes_of(plan, device), Loader(model, device)
     stage = None
@@ -89,25 +89,24 @@ def apply(model: nn.Module, request: Request) -> None:
             if getattr(unit.forward, "__module__", "").startswith("torch."):
                 unit.forward = _Capturable(unit.forward)
 
-    driver = Driver(model, plan, meshes, device, loader, blocks, skeleton, users_hooks)
+    driver = Driver(model, plan, meshes, device, loader, blocks, meta_copy, users_hooks)
     if stage:
         stage.take_over()
-        driver.pipeline = Pipeline(
-            stage, driver.call_plainly, plan, meshes, device, request.loss, request.microbatches
-        )
+        call = driver.call_plainly
+        driver.pipeline = Pipeline(stage, call, plan, meshes, device, request.loss, request.microbatches)
     if plan.uses_fsdp:
         _shard(model, plan, meshes, device)
         if request.find_unused_parameters:
             driver.shards = ShardsWithUnused(model, meshes.fsdp)
         elif plan.data * plan.shard > 1:
-            driver.shards = ShardsInStep(model, plan, meshes.fsdp)
+            driver.shards = ShardsAllUsed(model, plan, meshes.fsdp)
     elif plan.copies > 1:
-        driver.replicas = Replicas(model, driver.step, meshes.copies, request.find_unused_parameters)
-    if skeleton is not None and plan.tensor * plan.context > 1:
-        driver.splitter = Splitter(model, skeleton, own_blocks, list(sides), plan, meshes, device)
+        driver.replicas = Replicas(model, driver.call_local, meshes.copies, request.find_unused_parameters)
+    if meta_copy is not None and plan.tensor * plan.context > 1:
+        driver.splitter = Splitter(model, meta_copy, own_blocks, list(sides), plan, meshes, device)
     training_step = vars(model).get("training_step")
-    optimize(model, **_in_step(request.options, device) if plan.tensor > 1 else request.options)
-    if skeleton is not None:  # a graph of `training_step` would call parts behind the driver's back
+    optimize(model, **_with_named_backend(request.options, device) if plan.tensor > 1 else request.options)
+    if meta_copy is not None:  # a graph of `training_step` would call parts behind the driver's back
         vars(model).pop("training_step", None)
         vars(model).update({"training_step": training_step} if training_step else {})
     driver.install()
@@ -121,7 +120,8 @@ def _agreed_plan(model: nn.Module, request: Request, device: torch.device) -> Pl
     world.require_alike("model", _summary(model))
     if request.degrees:
         return plan
-    return choose(model, request.step, request.memory, plan.offload, device, Options.read(**request.options))
+    options = Options.read(**request.options)
+    return choose(model, request.example_call, request.memory, plan.offload, device, options)
 
 
 def _require_suitable(model: nn.Module, blocks: list[str], plan: Plan, finds_unused: bool) -> None:
@@ -135,21 +135,21 @@ def _require_suitable(model: nn.Module, blocks: list[str], plan: Plan, finds_unu
             raise ValueError(f"{plan} uses FSDP, which takes no scalar parameter: give {name} the shape [1]")
 
 
-def _skeleton(model: nn.Module, plan: Plan) -> nn.Module | None:
-    """DDP alone needs none. Hooks that only look on are not shown fake tensors, except in a pipeline."""
+def _meta_copy(model: nn.Module, plan: Plan) -> nn.Module | None:
+    """Copies the model for analysis, unless DDP serves alone. Only a pipeline's copy keeps all hooks."""
     if not (plan.uses_fsdp or plan.shares_batches):
         return None
     try:
-        skeleton = skeleton_of(model)
+        meta_copy = meta_copy_of(model)
     except Exception as error:
         if plan.shares_batches:
             raise ValueError(f"{plan} must copy the model to prove its cuts: {error}") from error
         warnings.warn(f"{plan} cannot check that forward writes to no weight: {error}", stacklevel=2)
         return None
-    for module in skeleton.modules() if plan.pipeline == 1 else ():
+    for module in meta_copy.modules() if plan.pipeline == 1 else ():
         for hooks in hooks_of(module)[1:]:
             hooks.clear()
-    return skeleton
+    return meta_copy
 
 
 def _checked(model: nn.Module, request: Request) -> Plan:
@@ -170,7 +170,7 @@ def _checked(model: nn.Module, request: Request) -> Plan:
     if plan.pipeline == 1 and (request.loss or request.microbatches):
         raise ValueError("loss and microbatches are for a pipeline of at least two stages")
     if request.example is not None:
-        step_on(request.example)
+        model_call_for(request.example)
     return plan
 
 
@@ -181,13 +181,13 @@ def _summary(model: nn.Module) -> str:
 
 
 def _layout(
-    skeleton: nn.Module, blocks: list[str], plan: Plan, step: Step | None, device: torch.device
+    meta_copy: nn.Module | None, blocks: list[str], plan: Plan, call: ModelCall | None, device: torch.device
 ) -> Layout | None:
-    """Rank 0 alone measures, and so has the host's cores to itself."""
-    if plan.pipeline == 1 or dist.get_rank():
+    """Places a pipeline's stages. Rank 0 alone measures, and so has the host's cores to itself."""
+    if meta_copy is None or plan.pipeline == 1 or dist.get_rank():
         return None
-    survey = Survey(skeleton, blocks, step, device) if step else None
-    return lay_out(skeleton, blocks, plan.pipeline, survey, device)
+    profile = Profile(meta_copy, blocks, call, device) if call else None
+    return lay_out(meta_copy, blocks, plan.pipeline, profile, device)
 
 
 def _split_layers(
@@ -217,7 +217,7 @@ class _Capturable:
         return self._forward(*args, **kwargs)
 
 
-def _in_step(options: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """Ranks that share layers must compute the same bits. So no timing may leave a graph to eager."""
+def _with_named_backend(options: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Keeps timings from leaving a graph to eager, since ranks that share layers need the same bits."""
     is_auto = options.get("backend", "auto") == "auto"
     return options | {"backend": target_of(device).backend} if is_auto else options

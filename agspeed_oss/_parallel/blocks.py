@@ -1,4 +1,4 @@
-"""A model's repeated blocks: the members of its outermost lists."""
+"""Finds a model's repeated blocks, which are the members of its outermost lists of modules."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ LARGE_LAYER = 64 << 20  # bytes
 
 
 def blocks_of(model: nn.Module) -> list[str]:
-    """Their names. One that shares a weight with another part of the model is no block."""
-    uses = _uses_of_weights(model)
+    """Returns the blocks' names. A module that shares a weight with another part of the model is no block."""
+    uses = uses_of_weights(model)
     return [
         name
         for name, member in _members(model, "")
-        if (own := _uses_of_weights(member)) and all(uses[weight] == count for weight, count in own.items())
+        if (own := uses_of_weights(member)) and all(uses[weight] == count for weight, count in own.items())
     ]
 
 
 def shard_units(model: nn.Module) -> list[str]:
-    """Each becomes a graph of its own, in which a single layer would have nothing to fuse with."""
+    """Names the blocks that FSDP wraps. Each becomes a graph, where a lone layer has nothing to fuse with."""
     members = {name: model.get_submodule(name) for name in blocks_of(model)}
     return [
         name
@@ -38,7 +38,7 @@ def joined(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
-def _uses_of_weights(module: nn.Module) -> Counter[Tensor]:
+def uses_of_weights(module: nn.Module) -> Counter[Tensor]:
     return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
 
 

@@ -1,4 +1,4 @@
-"""Chooses the simplest plan that fits.
+"""Chooses the simplest parallel plan that fits in memory.
 
 It looks only at plans in which each rank gets its own part of the batch, since the loop is written already.
 """
@@ -17,7 +17,7 @@ from agspeed_oss._support import logs
 from agspeed_oss._support.options import Options
 
 from . import world
-from .analysis.profile import Step
+from .analysis.profile import ModelCall
 from .memory import Estimate
 from .plan import Plan
 
@@ -26,7 +26,7 @@ USABLE_SHARE = 0.8  # the estimate may be a fifth too low
 
 def choose(
     model: nn.Module,
-    step: Step | None,
+    call: ModelCall | None,
     memory: int | None,
     offload: bool,
     device: torch.device,
@@ -34,20 +34,18 @@ def choose(
 ) -> Plan:
     hosts = world.from_every_rank(socket.gethostname())
     with world.failing_together():
-        estimate = Estimate(model, step, device, options)
+        estimate = Estimate(model, call, device, options)
         limit = memory or int(USABLE_SHARE * _capacity(device, hosts.count(socket.gethostname())))
         plans = _simplest_first(dist.get_world_size(), offload, target_of(device).is_host)
         peaks = [estimate.peak(plan) for plan in plans]
     # Ranks may have other examples or other devices, and must still choose alike.
-    limit, peaks = (
-        min(world.from_every_rank(limit)),
-        [*map(max, zip(*world.from_every_rank(peaks), strict=True))],
-    )
+    limit = min(world.from_every_rank(limit))
+    peaks = [*map(max, zip(*world.from_every_rank(peaks), strict=True))]
     needs = []
     for plan, peak in zip(plans, peaks, strict=True):
         needs.append(f"{plan} needs {_in_units(peak)}")
         if peak <= limit:
-            unknown = "" if step else ". That is without activations: pass example= to count them"
+            unknown = "" if call else ". That is without activations: pass example= to count them"
             logs.announce(f"chose {plan}: each rank has {_in_units(limit)}, and {', '.join(needs)}{unknown}")
             return plan
     raise ValueError(

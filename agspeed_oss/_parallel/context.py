@@ -1,4 +1,4 @@
-"""The sequence split across ranks inside each block, with an all-to-all around attention.
+"""Context parallelism: splits the sequence across ranks in each block, with an all-to-all around attention.
 
 Every collective here has its exact adjoint for a gradient. So the ranks' gradients average to the true one,
 as they do under data parallelism. The proof runs these same wrappers, with nodes in the place of collectives.
@@ -26,7 +26,7 @@ from .analysis.members import Path
 from .analysis.proof import WHOLE, Cut, Proof, Redistribute, Unproven, Whole, follow
 from .analysis.units import Assignment, Assignments, Gathering, Unit
 from .blocks import is_within
-from .rng import Fork, OnStream
+from .rng import OnRngStream, RngFork
 from .tensor.linear import made_whole
 
 TOKENS = 1  # a hidden state is [batch, tokens, ...]
@@ -37,10 +37,10 @@ ATTENTION = "scaled_dot_product_attention"
 class Collectives:
     def __init__(self, mesh: DeviceMesh, device: torch.device) -> None:
         self.ranks, self._rank, self._mesh = mesh.size(), mesh.get_local_rank(), mesh
-        self.fork = Fork(self._rank, device)
+        self.fork = RngFork(self._rank, device)
 
     def own(self, x: Tensor, dim: int) -> Tensor:
-        """Copies, so that backward does not keep the whole."""
+        """Returns this rank's part as a copy, so that backward does not keep the whole."""
         _require_divisible(x.shape[dim], self.ranks)
         size = x.shape[dim] // self.ranks
         return x.narrow(dim, size * self._rank, size).clone(memory_format=torch.contiguous_format)
@@ -57,7 +57,7 @@ class Collectives:
 
 
 class _Declared(Collectives):
-    """It adds nodes to a graph. On the whole, there is one rank."""
+    """Adds nodes to a graph in the place of collectives. A run on the whole sequence has one rank."""
 
     def __init__(self, graph: Graph, ranks: int) -> None:
         self.ranks, self._declare = ranks, graph.declare
@@ -84,37 +84,37 @@ class _Declared(Collectives):
 
 
 @dataclass(frozen=True)
-class Way:
-    """How a block runs on a part of the sequence."""
+class SequenceSplit:
+    """Says how a block runs on a part of the sequence."""
 
     attending: tuple[str, ...]  # the modules that call attention
     whole_for: tuple[str, ...] = ()  # children that need all of it. With none, attention exchanges parts.
     cuts: tuple[tuple[Any, int, int], ...] = ()  # an argument's position or name, one of its tensors, a dim
     gathered: tuple[tuple[Path, int], ...] = ()
-    draws: bool = False  # masks over its own tokens
-    takes_part: bool = False  # from the block before it
+    own_rng: bool = False  # it draws masks over its own tokens
+    takes_part: bool = False  # the block before it hands over a part, not the whole
     reason: str = field(default="", compare=False)  # why the first of `whole_for` needs the sequence
 
     def assignments(self, block: nn.Module, collectives: Collectives) -> Iterator[Assignment]:
         yield from self.inside(block, collectives)
         forward = Gathering(block, self.gathered, collectives.gathered).forward
         forward = _OnOwnTokens(forward, self, collectives).forward
-        yield block, "forward", OnStream(forward, collectives.fork, True).forward if self.draws else forward
+        yield (
+            block,
+            "forward",
+            OnRngStream(forward, collectives.fork, True).forward if self.own_rng else forward,
+        )
 
     def inside(self, block: nn.Module, collectives: Collectives) -> Iterator[Assignment]:
         for name in self.attending:
-            module, has_all_tokens = (
-                block.get_submodule(name),
-                any(is_within(name, c) for c in self.whole_for),
-            )
+            module = block.get_submodule(name)
+            has_all_tokens = any(is_within(name, child) for child in self.whole_for)
             yield module, "forward", _Attending(module.forward, collectives, has_all_tokens).forward
         for child in map(block.get_submodule, self.whole_for):
             forward = _OnAllTokens(child.forward, collectives).forward
-            yield (
-                child,
-                "forward",
-                OnStream(forward, collectives.fork, False).forward if self.draws else forward,
-            )
+            if self.own_rng:
+                forward = OnRngStream(forward, collectives.fork, False).forward
+            yield child, "forward", forward
         yield block, "forward", partial(_without_fast_paths, block.forward)
 
 
@@ -122,50 +122,46 @@ def has_a_sequence(arguments: Sequence[Tensor]) -> bool:
     return bool(arguments) and arguments[0].dim() >= 3 and arguments[0].is_floating_point()
 
 
-def chained(way: Way, following: Way) -> tuple[Way, Way]:
+def chained(split: SequenceSplit, following: SequenceSplit) -> tuple[SequenceSplit, SequenceSplit]:
     """Between two blocks of which one only hands its result to the other, the sequence stays split."""
-    stored = tuple((path, dim) for path, dim in way.gathered if path[0] != "output")
-    if [dim for path, dim in way.gathered if path[0] == "output"] != [TOKENS]:
-        return way, following
-    return replace(way, gathered=stored), replace(following, takes_part=True)
+    stored = tuple((path, dim) for path, dim in split.gathered if path[0] != "output")
+    if [dim for path, dim in split.gathered if path[0] == "output"] != [TOKENS]:
+        return split, following
+    return replace(split, gathered=stored), replace(following, takes_part=True)
 
 
-def way_for(unit: Unit, ranks: int) -> Way:
+def find_split(unit: Unit, ranks: int) -> SequenceSplit:
     """Gives the whole sequence to one child after another, until the proof holds or the block fails it."""
     _require_divisible(tensors_in(unit.arguments)[0].shape[TOKENS], ranks)
-    plain = unit.record(partial(_prepare, Way(()), 1))
+    plain = unit.trace(partial(_prepare, SequenceSplit(()), 1))
     attending = dict.fromkeys((node.scope or ("",))[-1] for node in plain.nodes if node.name == ATTENTION)
-    way = Way(tuple(attending))
+    split = SequenceSplit(tuple(attending))
     while True:
         try:
-            return _proven(unit, way, ranks)
+            return _proven(unit, split, ranks)
         except Unproven as failure:
-            if not failure.scope or failure.scope[0] in way.whole_for:
+            if not failure.scope or failure.scope[0] in split.whole_for:
                 raise
-            way = replace(
-                way, whole_for=(*way.whole_for, failure.scope[0]), reason=way.reason or str(failure)
-            )
+            whole_for = (*split.whole_for, failure.scope[0])
+            split = replace(split, whole_for=whole_for, reason=split.reason or str(failure))
 
 
-def _prepare(way: Way, ranks: int, block: nn.Module, graph: Graph) -> None:
-    Assignments().add(way.inside(block, _Declared(graph, ranks)))
+def _prepare(split: SequenceSplit, ranks: int, block: nn.Module, graph: Graph) -> None:
+    Assignments().add(split.inside(block, _Declared(graph, ranks)))
 
 
-def _proven(unit: Unit, way: Way, ranks: int) -> Way:
+def _proven(unit: Unit, split: SequenceSplit, ranks: int) -> SequenceSplit:
     def is_on_a_part(node: Node) -> bool:
-        return not node.scope or node.scope[0] not in way.whole_for
+        return not node.scope or node.scope[0] not in split.whole_for
 
-    whole = unit.record(partial(_prepare, way, 1))
-    if read := next(filter(is_on_a_part, whole.reads), None):
+    whole = unit.trace(partial(_prepare, split, 1))
+    if read := next(filter(is_on_a_part, whole.data_dependent), None):
         raise Unproven(f"{read} depends on the values of a tensor", read.scope)
     if whole.failure:
         raise Unproven(whole.failure, tuple(whole.scope))
     args, kwargs = whole.arguments
-    inputs = {
-        (key, n): x
-        for key, each in (*enumerate(args), *kwargs.items())
-        for n, x in enumerate(values_in(each))
-    }
+    arguments = (*enumerate(args), *kwargs.items())
+    inputs = {(key, n): x for key, each in arguments for n, x in enumerate(values_in(each))}
     hidden = next(iter(inputs.values()))
     followed = follow(whole, hidden, Cut(TOKENS))
     given = {
@@ -176,21 +172,20 @@ def _proven(unit: Unit, way: Way, ranks: int) -> Way:
     cuts = tuple((*place, given[x].dim) for place, x in inputs.items() if x in given)
     args, kwargs = unit.arguments
     parts = _with_cuts(args, kwargs, cuts, lambda x, dim: x.narrow(dim, 0, x.shape[dim] // ranks))
-    proof = Proof(whole, unit.record(partial(_prepare, way, ranks), parts), given, ranks)
+    proof = Proof(whole, unit.trace(partial(_prepare, split, ranks), parts), given, ranks)
     for node in whole.nodes:
         if isinstance(node.op, Redistribute):
             proof.require(node.results[0], node.name, Whole, Cut)
-    draws = {node: placement for node, placement in proof.draws.items() if is_on_a_part(node)}
-    has_masks = any(placement != WHOLE for placement in draws.values())
-    for node, placement in draws.items():
+    random_ops = {node: placement for node, placement in proof.random_ops.items() if is_on_a_part(node)}
+    has_masks = any(placement != WHOLE for placement in random_ops.values())
+    for node, placement in random_ops.items():
         if has_masks and placement == WHOLE:
-            raise Unproven(
-                f"{node} needs the same numbers on all ranks, beside a mask that needs others", node.scope
-            )
+            reason = f"{node} needs the same numbers on all ranks, beside a mask that needs others"
+            raise Unproven(reason, node.scope)
     for path, _ in proof.left_behind():
         if path[0] == "arguments" and any(path[2] == key for key, *_ in cuts):
             raise Unproven(f"{unit.name} adds to an argument that is cut")
-    return replace(way, cuts=cuts, gathered=unit.parts_left_behind(proof), draws=has_masks)
+    return replace(split, cuts=cuts, gathered=unit.parts_left_behind(proof), own_rng=has_masks)
 
 
 def _require_divisible(tokens: int, ranks: int) -> None:
@@ -201,7 +196,7 @@ def _require_divisible(tokens: int, ranks: int) -> None:
 def _with_cuts(
     args: Any, kwargs: Any, cuts: Sequence[tuple[Any, int, int]], own: Callable[[Tensor, int], Tensor]
 ) -> tuple[Any, Any]:
-    """A tensor that is passed twice stays one tensor."""
+    """Replaces the cut arguments by their parts. A tensor that is passed twice stays one tensor."""
     made: list[tuple[Tensor, Tensor]] = []
     for key, number, dim in cuts:
         for x in tensors_in(args[key] if isinstance(key, int) else kwargs.get(key))[number : number + 1]:
@@ -212,7 +207,7 @@ def _with_cuts(
 
 
 def _replaced(args: Any, kwargs: Any, made: Sequence[tuple[Tensor, Tensor]]) -> tuple[Any, Any]:
-    """An argument that holds none of these tensors stays the same object, since it may be a list to fill."""
+    """Swaps tensors in arguments. One that holds none stays the same object: it may be a list to fill."""
 
     def new(x: Tensor) -> Tensor:
         for old, its_new in made:
@@ -228,24 +223,23 @@ def _replaced(args: Any, kwargs: Any, made: Sequence[tuple[Tensor, Tensor]]) -> 
 
 
 class _OnOwnTokens:
-    """A block's forward. It takes and gives the whole sequence, except from and to a block like itself."""
+    """Wraps a block's forward, which takes the whole sequence unless the previous block hands over a part."""
 
-    def __init__(self, forward: Callable[..., Any], way: Way, collectives: Collectives) -> None:
-        self._forward, self._way, self._collectives = forward, way, collectives
+    def __init__(self, forward: Callable[..., Any], split: SequenceSplit, collectives: Collectives) -> None:
+        self._forward, self._split, self._collectives = forward, split, collectives
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        way, collectives, hidden = self._way, self._collectives, tensors_in((args, kwargs))[0]
-        args, kwargs = _with_cuts(
-            args,
-            kwargs,
-            way.cuts,
-            lambda x, dim: x if way.takes_part and x is hidden else collectives.own(x, dim),
-        )
+        split, collectives, hidden = self._split, self._collectives, tensors_in((args, kwargs))[0]
+
+        def own(x: Tensor, dim: int) -> Tensor:
+            return x if split.takes_part and x is hidden else collectives.own(x, dim)
+
+        args, kwargs = _with_cuts(args, kwargs, split.cuts, own)
         return self._forward(*args, **kwargs)
 
 
 class _OnAllTokens:
-    """The forward of a child that mixes tokens in a way of its own, or that counts positions itself."""
+    """Gives the whole sequence to a child that mixes tokens by other means, or counts positions itself."""
 
     def __init__(self, forward: Callable[..., Any], collectives: Collectives) -> None:
         self._forward, self._collectives = forward, collectives
@@ -266,7 +260,7 @@ class _OnAllTokens:
 
 
 class _WithoutFastPaths(TorchFunctionMode):
-    """Under no mode, torch's own layers may evaluate in one fused op, and call none of their children."""
+    """Does nothing, but without a mode torch's own layers may run as one fused op and call no child."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **kwargs or {})
@@ -278,7 +272,7 @@ def _without_fast_paths(forward: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 class _Attending:
-    """The forward of a module that calls attention. A checkpoint around it repeats the exchange too."""
+    """Wraps a forward that calls attention, so that a checkpoint around it repeats the exchange too."""
 
     def __init__(self, forward: Callable[..., Any], collectives: Collectives, has_all_tokens: bool) -> None:
         self._forward, self._collectives, self._has_all_tokens = forward, collectives, has_all_tokens
@@ -326,7 +320,7 @@ class _AttentionByHeads(TorchFunctionMode):
 
 
 class WithAveragedGradient(torch.autograd.Function):
-    """Nobody else averages the ranks' gradients of an input to the model."""
+    """Averages the ranks' gradients of an input to the model, which neither DDP nor FSDP does."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, mesh: DeviceMesh) -> Tensor:

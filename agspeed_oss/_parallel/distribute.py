@@ -1,4 +1,4 @@
-"""The public function."""
+"""Defines `distribute`, which trains a model on several ranks under a parallel plan."""
 
 from __future__ import annotations
 
@@ -51,7 +51,6 @@ def distribute(
 
     degrees = {"data": data, "shard": shard, "tensor": tensor, "context": context, "pipeline": pipeline}
     given = {name: degree for name, degree in degrees.items() if degree is not None}
-    apply(
-        model, Request(given, offload, example, memory, loss, microbatches, find_unused_parameters, options)
-    )
+    request = Request(given, offload, example, memory, loss, microbatches, find_unused_parameters, options)
+    apply(model, request)
     return model

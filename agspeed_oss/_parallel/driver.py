@@ -1,4 +1,4 @@
-"""What a call of a distributed model does. It sits outside the model's hooks, where FSDP's are."""
+"""Runs each call of a distributed model. It sits outside the model's hooks, which include FSDP's."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.target import autocast_state
+from agspeed_oss._support.attributes import set_temporarily
 from agspeed_oss._torch.compat.distributed import (
     call_with_hooks,
     intercept_calls,
@@ -28,7 +29,7 @@ from agspeed_oss._torch.compat.distributed import (
 
 from . import rng, world
 from .analysis.members import apply_settings, leaves_of, settings_of
-from .analysis.profile import Step, Survey, hooks_on
+from .analysis.profile import ModelCall, Profile, hooks_on
 from .analysis.units import Assignments
 from .analysis.variables import variables_read_by
 from .blocks import is_within
@@ -43,13 +44,13 @@ from .weights import Loader
 
 T = TypeVar("T")
 
-KINDS_REMEMBERED = 256  # of call
+MAX_SPECIALIZATIONS = 256
 _SAMPLES = 8  # of each tensor, by which ranks compare their batches
 
 
 @dataclass
 class Driver:
-    """A proof holds for one *kind* of call: the form of its arguments, and the model's settings."""
+    """Analyzes the model once for each specialization: the form of the arguments and the model's settings."""
 
     model: nn.Module
     plan: Plan
@@ -57,7 +58,7 @@ class Driver:
     device: torch.device
     loader: Loader
     blocks: list[str]
-    skeleton: nn.Module | None
+    meta_copy: nn.Module | None
     users_hooks: set[int]  # those that the model came with
     splitter: Splitter | None = None
     pipeline: Pipeline | None = None
@@ -65,13 +66,13 @@ class Driver:
     shards: object = None  # it watches their gradients for as long as it lives
     _own_hooks: set[int] = field(default_factory=set)
     _parts: list[tuple[nn.Module, Callable[..., Any]]] = field(default_factory=list)
-    _kinds: dict[Hashable, Any] = field(default_factory=dict)
+    _analyses: dict[Hashable, Any] = field(default_factory=dict)
     _has_started: bool = False
     _is_inside: bool = False
 
     def install(self) -> None:
         self._own_hooks = hooks_on(self.model).keys() - self.users_hooks
-        if self.skeleton is not None:
+        if self.meta_copy is not None:
             parts = [each for each in self.model.named_modules() if each[0] and not is_intercepted(each[1])]
             self._parts = [(part, functools.partial(self._call_part, name, part)) for name, part in parts]
             self._guard_parts(True)
@@ -87,51 +88,47 @@ class Driver:
         if any(x.device != self.device for x in tensors_in((args, kwargs))):
             args, kwargs = map_tensors(lambda x: x.to(self.device), (args, kwargs))
         with self._parts_unguarded():
-            return (self.replicas.call if self.replicas else self.step)(*args, **kwargs)
+            return (self.replicas.call if self.replicas else self.call_local)(*args, **kwargs)
 
     def call_plainly(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._is_inside = True
-        try:
-            with linear.as_plain_tensors():
-                return call_with_hooks(self.model, *args, **kwargs)
-        finally:
-            self._is_inside = False
+        with set_temporarily(self, "_is_inside", True), linear.as_plain_tensors():
+            return call_with_hooks(self.model, *args, **kwargs)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """As DDP's. Under FSDP, gradients add up in their shards, which needs the communication."""
+        """Works as DDP's does. Under FSDP it does nothing, since gradients accumulate in their shards."""
         return self.replicas.no_sync() if self.replicas else contextlib.nullcontext()
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """As torch's function on all parameters, but the norm is a plain tensor under every plan."""
+        """Clips all parameters as torch does, and returns the norm as a plain tensor under every plan."""
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
-    def step(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call_local(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs this rank's part of a call. DDP, where there is one, wraps this method."""
         if self.loader.had_meta_tensors and not self._has_started:
             with world.failing_together():
                 self.loader.require_all_set()
         self._has_started = True
-        if self.skeleton is None:
+        if self.meta_copy is None:
             return self.call_plainly(*args, **kwargs)
         batch = self._shared((args, kwargs))
         if self.splitter:
             self.splitter.use(None)
-        kind = self._kind(batch)
+        key = self._specialization(batch)
         if self.pipeline:
-            return self._pipelined(self.pipeline, self.skeleton, kind, batch)
-        self._get_ready(kind, lambda model: model(*batch[0], **batch[1]), batch)
+            return self._pipelined(self.pipeline, self.meta_copy, key, batch)
+        self._get_ready(key, lambda model: model(*batch[0], **batch[1]), batch)
         return self.call_plainly(*batch[0], **batch[1])
 
-    def _pipelined(self, pipeline: Pipeline, skeleton: nn.Module, kind: Hashable, batch: Batch) -> Any:
+    def _pipelined(self, pipeline: Pipeline, meta_copy: nn.Module, key: Hashable, batch: Batch) -> Any:
         needing = [x for x in tensors_in(batch) if x.requires_grad and torch.is_grad_enabled()]
         inputs = {x: x.detach().requires_grad_() for x in needing}
         batch = map_tensors(lambda x: inputs.get(x, x), batch) if inputs else batch
         has_new_hooks = bool(hooks_on(self.model).keys() - self._own_hooks - self.users_hooks)
-        microbatches = pipeline.cut(
-            batch, self._remembered(kind, lambda: pipeline.cutting_of(skeleton, batch, has_new_hooks))
-        )
+        cutting = self._remembered(key, lambda: pipeline.cutting_of(meta_copy, batch, has_new_hooks))
+        microbatches = pipeline.cut(batch, cutting)
         first, count = microbatches.batches[0], len(microbatches.batches)
-        prepared = self._get_ready((kind, count), lambda model: pipeline.through(model, first), first)
+        prepared = self._get_ready((key, count), lambda model: pipeline.through(model, first), first)
         assert prepared
         return pipeline.step(prepared, microbatches, inputs)
 
@@ -151,7 +148,7 @@ class Driver:
             return map_tensors(lambda x: averaged(x) if x.requires_grad else x, batch)
         return batch
 
-    def _kind(self, batch: Batch) -> Hashable:
+    def _specialization(self, batch: Batch) -> Hashable:
         plan, modes = self.plan, (self.model.training, torch.is_grad_enabled())
         if not plan.shares_batches:
             return modes
@@ -170,45 +167,46 @@ class Driver:
         return {name for key, name in hooks_on(self.model).items() if key not in self._own_hooks}
 
     def _remembered(self, key: Hashable, find: Callable[[], T]) -> T:
-        if key not in self._kinds:
-            if len(self._kinds) == KINDS_REMEMBERED:
-                del self._kinds[next(iter(self._kinds))]
-            assert self.skeleton is not None
-            apply_settings(self.skeleton, settings_of(self.model))
-            self._kinds[key] = find()
-        return self._kinds[key]
+        if key not in self._analyses:
+            if len(self._analyses) == MAX_SPECIALIZATIONS:
+                del self._analyses[next(iter(self._analyses))]
+            assert self.meta_copy is not None
+            apply_settings(self.meta_copy, settings_of(self.model))
+            self._analyses[key] = find()
+        return self._analyses[key]
 
-    def _get_ready(self, kind: Hashable, step: Step, batch: Batch) -> Prepared | None:
-        assignments, prepared = self._remembered(kind, lambda: self._analyse(step, batch))
+    def _get_ready(self, key: Hashable, call: ModelCall, batch: Batch) -> Prepared | None:
+        assignments, prepared = self._remembered(key, lambda: self._analyse(call, batch))
         if self.splitter:
             self.splitter.use(assignments)
         return prepared
 
-    def _analyse(self, step: Step, batch: Batch) -> tuple[Assignments | None, Prepared | None]:
-        assert self.skeleton is not None
+    def _analyse(self, call: ModelCall, batch: Batch) -> tuple[Assignments | None, Prepared | None]:
+        assert self.meta_copy is not None
         watched = self.splitter.watched if self.splitter else ()
-        survey = (run := functools.partial(Survey, self.skeleton, self.blocks, step, self.device, watched))()
-        self._require_no_lost_write(survey)
-        prepared = self.pipeline.prepare(survey, batch) if self.pipeline else None
-        return self.splitter.settle(survey, self._hooked(), run) if self.splitter else None, prepared
+        run = functools.partial(Profile, self.meta_copy, self.blocks, call, self.device, watched)
+        profile = run()
+        self._require_no_lost_write(profile)
+        prepared = self.pipeline.prepare(profile, batch) if self.pipeline else None
+        return self.splitter.settle(profile, self._hooked(), run) if self.splitter else None, prepared
 
-    def _require_no_lost_write(self, survey: Survey) -> None:
-        """Forward sees a gathered copy of a weight that is a DTensor."""
-        assert self.skeleton is not None
+    def _require_no_lost_write(self, profile: Profile) -> None:
+        """Refuses a write to a weight that is a DTensor, since forward sees only a gathered copy of it."""
+        assert self.meta_copy is not None
         if not (self.plan.tensor > 1 or self.plan.uses_fsdp):
             return
-        if survey.failure and not self.pipeline:
-            message = f"{self.plan} cannot check that forward writes to no weight, as {survey.failure}"
+        if profile.failure and not self.pipeline:
+            message = f"{self.plan} cannot check that forward writes to no weight, as {profile.failure}"
             warnings.warn(message, stacklevel=2)
-        for name, _ in self.skeleton.named_parameters(remove_duplicate=False):
-            if name in survey.writes:
+        for name, _ in self.meta_copy.named_parameters(remove_duplicate=False):
+            if name in profile.writes:
                 raise ValueError(
-                    f"{self.plan} would lose the write to {name} by {survey.writes[name][0]}, since forward "
+                    f"{self.plan} would lose the write to {name} by {profile.writes[name][0]}, since forward "
                     "sees a copy of that weight: make the write outside the model, after the optimizer's step"
                 )
 
     def _call_part(self, name: str, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """The script has called a module of the model by itself. No proof covers that, so nothing is cut."""
+        """Runs a submodule that the script calls directly. No proof covers that call, so nothing is cut."""
         if _torch.backward_is_running():  # a checkpoint runs it again
             return call_with_hooks(part, *args, **kwargs)
         if self.pipeline or (self.plan.uses_fsdp and not _is_gathered(part)):
@@ -218,10 +216,9 @@ class Driver:
             )
         if not self.splitter:
             return call_with_hooks(part, *args, **kwargs)
-        earlier, (args, kwargs) = (
-            self.splitter.current,
-            self._shared((args, kwargs)) if self.plan.tensor > 1 else (args, kwargs),
-        )
+        if self.plan.tensor > 1:
+            args, kwargs = self._shared((args, kwargs))
+        earlier = self.splitter.current
         self.splitter.use(None)
         try:
             with self._parts_unguarded(), linear.as_plain_tensors():
@@ -244,11 +241,8 @@ class Driver:
 
 def _is_gathered(part: nn.Module) -> bool:
     """A unit of FSDP gathers its own weights when it is called."""
-    weights = own_parameters(part).values()
-    is_sharded = any(
-        isinstance(w, DTensor) and "shard" in (w.device_mesh.mesh_dim_names or ()) for w in weights
-    )
-    return isinstance(part, FSDPModule) or not is_sharded
+    meshes = (w.device_mesh for w in own_parameters(part).values() if isinstance(w, DTensor))
+    return isinstance(part, FSDPModule) or not any("shard" in (mesh.mesh_dim_names or ()) for mesh in meshes)
 
 
 def _form(leaf: Any, with_sizes: bool, with_numbers: bool) -> Any:
@@ -266,14 +260,13 @@ def _are_alike(samples: list[Any], others: list[Any]) -> bool:
     """An input that each rank computed by itself may differ in its last bits."""
     if [shape for shape, _ in samples] != [shape for shape, _ in others]:
         return False
-    ours, theirs = (
-        torch.tensor([x for _, xs in each for x in xs], dtype=torch.cdouble) for each in (samples, others)
-    )
+    values = ([x for _, xs in each for x in xs] for each in (samples, others))
+    ours, theirs = (torch.tensor(each, dtype=torch.cdouble) for each in values)
     return torch.allclose(ours, theirs, rtol=1e-2, atol=1e-3, equal_nan=True)
 
 
 class _Forward:
-    """`model.forward(x)` must not go round the driver, and so leave gradients unaveraged."""
+    """Sends `model.forward(x)` through the driver too, or it would leave gradients unaveraged."""
 
     def __init__(self, forward: Callable[..., Any], driver: Driver) -> None:
         functools.update_wrapper(self, forward, updated=())
@@ -290,7 +283,7 @@ class _Forward:
 
 
 class _Uncopied(functools.partial[Any]):
-    """A copy of the model, as for an average of its weights, is an ordinary model."""
+    """Is a method that copies of the model drop: a copy, as for weight averaging, is an ordinary model."""
 
     def __reduce__(self) -> Any:
         return type(None), ()

@@ -1,4 +1,4 @@
-"""Compiles a model of fake tensors as `optimize` would, into programs that allocate and compute nothing.
+"""Compiles a model of fake tensors as `optimize` would, into programs that allocate but compute nothing.
 
 Fusion and recomputation change what a step holds: a language model's can be a third less than eager's.
 """
@@ -35,7 +35,7 @@ from agspeed_oss._trace.results import Results
 from agspeed_oss._trace.tracing import trace
 
 
-def optimize_dryly(model: nn.Module, options: Options) -> None:
+def optimize_dry_run(model: nn.Module, options: Options) -> None:
     session = Session(options, Record(f"the memory estimate of {type(model).__name__}"))
     _extension.load(session.cache)
 
@@ -69,15 +69,13 @@ class _Programs:
 
     def set_backward(self, module: GraphModule) -> Boxed:
         self.backward_module = module
-        gradients = [
-            n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if is_gradient(node)
-        ]
+        placeholders = module.graph.find_nodes(op="placeholder")
+        gradients = [n for n, node in enumerate(placeholders) if is_gradient(node)]
 
         def run(inputs: list[Any]) -> Sequence[Any]:
             absent = tuple(n for n in gradients if inputs[n] is None or _torch.is_zero_tensor(inputs[n]))
             backward = when_backward_runs(without_gradients(module, absent, is_linear=True))
-            compiled = self._compile(backward, saved=self._forward.layouts)
-            return _allocate(compiled, inputs)
+            return _allocate(self._compile(backward, saved=self._forward.layouts), inputs)
 
         return run
 
@@ -86,11 +84,11 @@ def _allocate(compiled: Compiled, inputs: list[Any]) -> Sequence[Any]:
     program = compiled.program
     values: dict[Variable, Any] = dict(zip(program.inputs, inputs, strict=True)) | program.constants
     inputs.clear()
-    for step in program.instructions:
-        for variable in step.writes:
+    for inst in program.instructions:
+        for variable in inst.writes:
             if isinstance(variable, Buffer):
                 values[variable] = _empty(variable.whole)
-        for variable in compiled.memory.dying[step]:
+        for variable in compiled.memory.dying[inst]:
             values.pop(variable, None)
 
     def output(value: Any) -> Any:

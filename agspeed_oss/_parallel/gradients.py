@@ -14,13 +14,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh
 
+from agspeed_oss._support.attributes import set_temporarily
 from agspeed_oss._torch.compat.distributed import after_backward, backward_id
 
 from .plan import Plan
 
 
 class _Watcher:
-    """It is told at the end of each backward pass which parameters got a gradient, and in which order."""
+    """Learns at the end of each backward pass which parameters got a gradient, and in which order."""
 
     def __init__(self) -> None:
         self._arrived: list[str] = []
@@ -57,22 +58,22 @@ def _note_if_alive(reference: weakref.ref[_Watcher], name: str, _parameter: Tens
 
 
 class Replicas(_Watcher):
-    """DDP, which stays out of sight so that the model keeps its class and its names.
+    """Runs the model under a hidden DDP, so that the model keeps its class and its names.
 
-    It reduces one backward pass after each call, for the parameters that were trained when it was made. All
+    DDP reduces one backward pass after each call, for the parameters that were trained when it was made. All
     other gradients, such as those of a step that calls the model's parts, are averaged when backward ends.
     """
 
     def __init__(
-        self, model: nn.Module, step: Callable[..., Any], mesh: DeviceMesh, find_unused_parameters: bool
+        self, model: nn.Module, call: Callable[..., Any], mesh: DeviceMesh, find_unused_parameters: bool
     ) -> None:
         super().__init__()
-        self._model, self._step, self._mesh = model, step, mesh
+        self._model, self._call_local, self._mesh = model, call, mesh
         self._in_ddp = {parameter for parameter in model.parameters() if parameter.requires_grad}
         self._ddp = None
         if self._in_ddp:
             self._ddp = nn.parallel.DistributedDataParallel(
-                _Calling(model, step),
+                _Calling(model, call),
                 init_sync=False,
                 gradient_as_bucket_view=True,
                 process_group=mesh.get_group(),
@@ -82,22 +83,16 @@ class Replicas(_Watcher):
         self._watch(model.named_parameters())
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        self.is_paused = True  # a pipeline's call has backward passes of its own
-        try:
-            output = (self._ddp or self._step)(*args, **kwargs)
-        finally:
-            self.is_paused = False
+        with set_temporarily(self, "is_paused", True):  # a pipeline's call has backward passes of its own
+            output = (self._ddp or self._call_local)(*args, **kwargs)
         self._ddp_will_reduce |= self._syncs and torch.is_grad_enabled()
         return output
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        earlier, self._syncs = self._syncs, False
-        try:
-            with self._ddp.no_sync() if self._ddp else contextlib.nullcontext():
-                yield
-        finally:
-            self._syncs = earlier
+        ddp_no_sync = self._ddp.no_sync if self._ddp else contextlib.nullcontext
+        with set_temporarily(self, "_syncs", False), ddp_no_sync():
+            yield
 
     @torch.no_grad()
     def _finish(self, arrived: list[str]) -> None:
@@ -105,13 +100,11 @@ class Replicas(_Watcher):
         missed = [p for p in self._model.parameters() if p.requires_grad and p not in reduced]
         if not (missed and self._syncs):
             return
-        group, works = self._mesh.get_group(), []
+        group, ranks, works = self._mesh.get_group(), self._mesh.size(), []
         used = _largest([parameter.grad is not None for parameter in missed], self._mesh)
         for parameter in (parameter for parameter, is_used in zip(missed, used, strict=True) if is_used):
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            total = (
-                gradient.div_(group.size()) if gradient.is_sparse else gradient.contiguous() / group.size()
-            )
+            total = gradient.div_(ranks) if gradient.is_sparse else gradient.contiguous() / ranks
             works.append((parameter, gradient, total, dist.all_reduce(total, group=group, async_op=True)))
         for parameter, gradient, total, work in works:
             work.wait()
@@ -124,8 +117,8 @@ class _Calling(nn.Module):
         self.model, self.forward = model, call
 
 
-class ShardsInStep(_Watcher):
-    """FSDP reduces whichever gradients a rank has, by position. So all ranks must have the same ones."""
+class ShardsAllUsed(_Watcher):
+    """Raises unless all ranks have the same gradients, since FSDP pairs them up by position."""
 
     def __init__(self, model: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
         super().__init__()
@@ -142,7 +135,7 @@ class ShardsInStep(_Watcher):
 
 
 class ShardsWithUnused(_Watcher):
-    """A rank sends zeros for the parameters that it did not use. One that no rank used keeps no gradient."""
+    """Has a rank send zeros for parameters that it did not use. One that no rank used gets no gradient."""
 
     def __init__(self, model: Any, mesh: DeviceMesh) -> None:
         super().__init__()

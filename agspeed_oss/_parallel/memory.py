@@ -1,4 +1,4 @@
-"""The peak memory of a training step under a plan, from one step on fake tensors. It assumes Adam."""
+"""Estimates the peak memory of a training step with Adam under a plan, from one step on fake tensors."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from agspeed_oss._compiler.target import target_of
 from agspeed_oss._support.options import Options
 from agspeed_oss._torch.compat.distributed import DispatchMode, tensors_in
 
-from .analysis.meta_copy import skeleton_of
-from .analysis.profile import NotTraceable, Step, faked
+from .analysis.meta_copy import meta_copy_of
+from .analysis.profile import ModelCall, NotTraceable, faked
 from .blocks import shard_units
-from .dry_run import optimize_dryly
+from .dry_run import optimize_dry_run
 from .pipeline.microbatches import loss_in
 from .plan import Plan
 
@@ -36,8 +36,10 @@ class _Allocation:
 
 
 class Estimate:
-    def __init__(self, model: nn.Module, step: Step | None, device: torch.device, options: Options) -> None:
-        """Without a step, it knows of no activations."""
+    def __init__(
+        self, model: nn.Module, call: ModelCall | None, device: torch.device, options: Options
+    ) -> None:
+        """Without a `call` of the model, the estimate counts no activations."""
         parameters, blocks = list(model.parameters()), shard_units(model)
         trained = [p for p in parameters if p.requires_grad]
         self._weights, self._gradients = _size(parameters), _size(trained)
@@ -45,11 +47,11 @@ class Estimate:
         self._blocks = [_size(model.get_submodule(name).parameters()) for name in blocks]
         # On a host, Adam updates one weight at a time. Elsewhere it takes all their square roots at once.
         largest = max((_size([p]) for p in trained), default=0)
-        self._update = 2 * largest if target_of(device).is_host else self._gradients
         self._is_host = target_of(device).is_host
+        self._update = 2 * largest if self._is_host else self._gradients
         self._changes = []
-        if step:
-            changes = partial(_changes_in, step, skeleton_of(model), blocks, device)
+        if call:
+            changes = partial(_changes_in, call, meta_copy_of(model), blocks, device)
             try:
                 self._changes = changes(options)
             except NotTraceable as error:
@@ -57,24 +59,24 @@ class Estimate:
                 self._changes = changes(replace(options, disabled=True))
 
     def peak(self, plan: Plan) -> int:
-        """In bytes on each rank's device, for a plan of `data`, `shard` and `offload`."""
-        share = 0 if plan.offload and not self._is_host else 1 / plan.shard
-        always = self._buffers + share * (self._weights + MOMENTS * self._gradients)
-        updating = share * (self._gradients + self._update)
+        """Returns the bytes on each rank's device, for a plan of `data`, `shard` and `offload`."""
+        fraction = 0 if plan.offload and not self._is_host else 1 / plan.shard
+        always = self._buffers + fraction * (self._weights + MOMENTS * self._gradients)
+        updating = fraction * (self._gradients + self._update)
         if not plan.uses_fsdp:
             if plan.data == 1:
                 return int(always + max(updating, self._most_alive(1, 1)))
             return int(always + max(updating, self._gradients + self._most_alive(0, 0)))  # in DDP's buckets
         # The rest of the model stays gathered, and so do the block that is running and the next.
         rest, block = self._weights - sum(self._blocks), max(self._blocks, default=0)
-        passes = rest + 3 * block + self._most_alive(share, 1)
-        reducing = share * self._gradients + 2 * max(rest, block)
+        passes = rest + 3 * block + self._most_alive(fraction, 1)
+        reducing = fraction * self._gradients + 2 * max(rest, block)
         return int(always + max(updating, passes, reducing))
 
     def _most_alive(self, of_blocks: float, of_the_rest: float) -> float:
-        """Activations and temporaries, and those shares of the gradients."""
-        shares = {None: 1, "": of_the_rest}
-        changes = (sign * each.size * shares.get(each.gradient_of, of_blocks) for sign, each in self._changes)
+        """Returns the peak of activations, temporaries and the given fractions of the gradients."""
+        fractions = {None: 1, "": of_the_rest}
+        changes = (sign * x.size * fractions.get(x.gradient_of, of_blocks) for sign, x in self._changes)
         return max(accumulate(changes, initial=0.0))
 
 
@@ -83,12 +85,12 @@ def _size(tensors: Iterable[Tensor]) -> int:
 
 
 def _changes_in(
-    step: Step, skeleton: nn.Module, blocks: Sequence[str], device: torch.device, options: Options
+    call: ModelCall, meta_copy: nn.Module, blocks: Sequence[str], device: torch.device, options: Options
 ) -> list[tuple[int, _Allocation]]:
-    with faked(skeleton, device) as model, torch.enable_grad(), _Allocations() as seen:
+    with faked(meta_copy, device) as model, torch.enable_grad(), _Allocations() as seen:
         if not options.disabled:
-            optimize_dryly(model, options)
-        output = step(model)
+            optimize_dry_run(model, options)
+        output = call(model)
         loss = loss_in(output)
         roots = [x for x in tensors_in(output if loss is None else loss) if x.requires_grad]
         del output

@@ -1,4 +1,4 @@
-"""The degrees of a plan, and their mesh."""
+"""Defines a parallel plan by its degrees, and builds its device mesh."""
 
 from __future__ import annotations
 
@@ -43,12 +43,12 @@ class Plan:
 
     @property
     def copies(self) -> int:
-        """Of each weight. Ranks that split the sequence average their gradients as data-parallel ones do."""
+        """Counts each weight's replicas. Context-parallel ranks average gradients like data-parallel ones."""
         return self.data * self.context
 
     @property
     def uses_fsdp(self) -> bool:
-        """DDP takes no DTensors, so FSDP with shards of one rank stands in for it."""
+        """DDP takes no DTensors, so under `tensor` FSDP with shards of one rank takes its place."""
         return self.shard > 1 or self.offload or (self.tensor > 1 and self.copies > 1)
 
     @property
@@ -68,7 +68,7 @@ def require_count(name: str, value: object) -> None:
 
 
 class Meshes:
-    """This rank's groups."""
+    """Holds this rank's process groups, one for each axis of the plan."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         ranks = torch.arange(math.prod(plan.degrees.values())).view(*plan.degrees.values())

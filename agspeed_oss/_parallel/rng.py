@@ -1,4 +1,4 @@
-"""Random numbers among ranks that share a batch: the same for a whole tensor, independent for its parts."""
+"""Manages the RNG of ranks that share a batch: one stream for whole tensors, and one each for parts."""
 
 from __future__ import annotations
 
@@ -37,8 +37,8 @@ def set_python_state(state: tuple[Any, Any]) -> None:
         numpy.random.set_state(state[1])
 
 
-class Fork:
-    """Between `begin` and `end`, a rank draws from a stream of its own.
+class RngFork:
+    """Gives a rank an RNG stream of its own between `begin` and `end`.
 
     Its seed comes from the common stream, so a checkpoint that restores that one draws the same again.
     """
@@ -59,10 +59,10 @@ class Fork:
         set_torch_state(self._common, self._device)
 
 
-class OnStream:
-    """A module's forward, which draws from the rank's own stream, or inside such a one from the common."""
+class OnRngStream:
+    """Wraps a forward so that it uses the rank's own RNG stream, or goes back from that to the common one."""
 
-    def __init__(self, forward: Callable[..., Any], fork: Fork, is_own: bool) -> None:
+    def __init__(self, forward: Callable[..., Any], fork: RngFork, is_own: bool) -> None:
         self._forward = forward
         self._enter, self._leave = (fork.begin, fork.end) if is_own else (fork.end, fork.begin)
 

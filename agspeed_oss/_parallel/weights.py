@@ -1,4 +1,4 @@
-"""Brings a model to its device one part at a time, with rank 0's values. A meta model is initialised."""
+"""Moves a model to its device one part at a time, with rank 0's values, and initializes a meta model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .analysis.meta_copy import blank, in_place_of, own_tensors
+from .analysis.meta_copy import blank, in_place_of, named_tensors, own_tensors
 from .blocks import joined
 
 _UNSET = 0xFF  # in every byte. As a float, it is a NaN.
@@ -20,7 +20,7 @@ _UNSET = 0xFF  # in every byte. As a float, it is a NaN.
 class Loader:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
-        self.had_meta_tensors = any(x.is_meta for x in (*model.parameters(), *model.buffers()))
+        self.had_meta_tensors = any(x.is_meta for x in named_tensors(model).values())
         self._unset: list[str] = []  # meta tensors that no initialiser wrote to
 
     def load(self, part: str, without: Sequence[str] = ()) -> None:
@@ -42,7 +42,7 @@ class Loader:
             self._unset += [joined(name, key) for key, tensor in tensors.items() if _is_unset(tensor)]
 
     def require_all_set(self) -> None:
-        """By the first step, a checkpoint or the user must have filled in the rest."""
+        """Raises unless a checkpoint or the user has filled the tensors that no initializer wrote to."""
         tensors = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
         if unset := [name for name in self._unset if name in tensors and _is_unset(tensors[name])]:
             raise ValueError(

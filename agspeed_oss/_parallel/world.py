@@ -1,4 +1,4 @@
-"""This rank's device, and how ranks fail together: one that raised alone would leave the others waiting."""
+"""Joins the process group, and makes ranks fail together: one that raised alone would hang the others."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def from_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]
 
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
-    """If the block raises on any rank, it does on all. It must not communicate beyond its own stage."""
+    """Raises on all ranks if the block raises on any. The block must not communicate beyond its stage."""
     try:
         yield
     except Exception as error:

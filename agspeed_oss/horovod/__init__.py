@@ -48,7 +48,11 @@ from ._features import (
     stop_timeline,
 )
 from ._handles import poll, synchronize
-from ._job import (
+from ._objects import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from ._optimizer import DistributedOptimizer
+from ._process_sets import ProcessSet, global_process_set
+from ._reductions import Adasum, Average, Max, Min, Product, Sum
+from ._world import (
     add_process_set,
     cross_rank,
     cross_size,
@@ -62,10 +66,6 @@ from ._job import (
     shutdown,
     size,
 )
-from ._objects import allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters
-from ._optimizer import DistributedOptimizer
-from ._process_sets import ProcessSet, global_process_set
-from ._reductions import Adasum, Average, Max, Min, Product, Sum
 
 __all__ = [
     "Adasum",

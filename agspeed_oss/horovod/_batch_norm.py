@@ -1,4 +1,4 @@
-"""Batch normalisation over the batches of all ranks."""
+"""Implements batch normalization over the batches of all ranks."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ._collectives import allreduce_async
-from ._job import rank, size
 from ._reductions import Sum
+from ._world import rank, size
 
 
 class SyncBatchNorm(_BatchNorm):
-    """For inputs of two or more dimensions, on any device. The ranks' batches may differ in size."""
+    """Takes inputs of two or more dimensions, on any device. The ranks' batches may differ in size."""
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:

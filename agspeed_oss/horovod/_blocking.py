@@ -1,4 +1,4 @@
-"""The collectives, in the form that waits. Those that return new tensors are differentiable.
+"""Implements the collectives that wait for their result. Those that return new tensors are differentiable.
 
 Each gradient is scaled as Horovod scales it, since learning rates were tuned for that.
 """
@@ -17,7 +17,7 @@ from . import _collectives
 from ._compression import Compression, Compressor
 from ._coordinator import Request
 from ._handles import untraced
-from ._matching import JOIN, Offer
+from ._matching import JOIN, Header
 from ._process_sets import ProcessSet, global_process_set
 from ._reductions import Average, Op, Reduction, Sum
 
@@ -106,10 +106,8 @@ def grouped_allgather(
     layouts = [(counts, tensor.shape) for (_, counts), tensor in zip(gathered, tensors, strict=True)]
 
     def derivative(gradients: Sequence[Tensor]) -> list[Tensor]:
-        means = zip(
-            _reduce(gradients, _in_backward(name), Reduction(Average), process_set), layouts, strict=True
-        )
-        return [mean.split(counts)[place].view(shape) for mean, (counts, shape) in means]
+        means = _reduce(gradients, _in_backward(name), Reduction(Average), process_set)
+        return [x.split(counts)[place].view(shape) for x, (counts, shape) in zip(means, layouts, strict=True)]
 
     return _linked(tensors, [rows for rows, _ in gathered], derivative)
 
@@ -146,9 +144,8 @@ def alltoall(
 
     def derivative(gradients: Sequence[Tensor]) -> list[Tensor]:
         sent, _ = alltoall(gradients[0], counts, _in_backward(name), process_set)
-        return [
-            torch.cat([sent, sent.new_zeros(rows - len(sent), *sent.shape[1:])]) if len(sent) < rows else sent
-        ]
+        unsent = rows - len(sent)
+        return [torch.cat([sent, sent.new_zeros(unsent, *sent.shape[1:])]) if unsent > 0 else sent]
 
     (received,) = _linked([tensor], [received], derivative)
     return received if splits is None else (received, received_splits)
@@ -183,9 +180,7 @@ def grouped_reducescatter(
     def derivative(gradients: Sequence[Tensor]) -> list[Tensor]:
         _require_linear(reduction)
         scale = prescale_factor * postscale_factor * (len(process_set.ranks) if reduction.op is Sum else 1)
-        return grouped_allgather(
-            [gradient * scale for gradient in gradients], _in_backward(name), process_set
-        )
+        return grouped_allgather([each * scale for each in gradients], _in_backward(name), process_set)
 
     def scattered(small: Sequence[Tensor]) -> list[Tensor]:
         return _linked(small, _collectives.scatter(small, name, reduction, process_set).result(), derivative)
@@ -204,27 +199,25 @@ def join(device: int = -1) -> int:
     coordinator = global_process_set.own_coordinator()
     if device < 0:
         device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else 0
-    coordinator.stand_in_device = device
-    global_process_set.submit([Request(Offer(JOIN, None, {}, time.time()))], list).result()
+    coordinator.join_device = device
+    global_process_set.submit([Request(Header(JOIN, None, {}, time.time()))], list).result()
     return coordinator.last_to_join
 
 
 def agree(kind: str, terms: dict[str, Any], process_set: ProcessSet) -> None:
     """Waits until every rank has made this call, and raises on all if their terms differ."""
-    process_set.submit([Request(Offer(kind, None, terms))], list).result()
+    process_set.submit([Request(Header(kind, None, terms))], list).result()
 
 
 class _Link(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, results: list[Tensor], derivative: Derivative, *_: Tensor
-    ) -> tuple[Tensor, ...]:
-        context.derivative = derivative
+    def forward(ctx: Any, results: list[Tensor], derivative: Derivative, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.derivative = derivative
         return tuple(results)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *context.derivative(gradients)
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.derivative(gradients)
 
 
 def _linked(inputs: Sequence[Tensor], results: list[Tensor], derivative: Derivative) -> list[Tensor]:

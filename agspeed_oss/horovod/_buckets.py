@@ -1,10 +1,10 @@
-"""Gradients that travel in one all-reduce."""
+"""Packs gradients into buckets, each of which travels in one all-reduce."""
 
 from __future__ import annotations
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,17 +27,17 @@ _namesakes = Counter[tuple[Any, ...]]()
 
 
 @dataclass(frozen=True)
-class Route:
+class ReduceConfig:
+    """Says among which ranks, and how, an optimizer's gradients are reduced."""
+
     process_set: ProcessSet
     reduction: Reduction
     compression: Compressor
     sparse_as_dense: bool
 
 
-def split(
-    parameters: Sequence[Tensor], most_bytes: int, groups: Mapping[Tensor, int]
-) -> Iterator[list[Tensor]]:
-    """Into buckets. The first layers' gradients come last, when nothing hides them, so theirs are small."""
+def split(parameters: list[Tensor], most_bytes: int, groups: Mapping[Tensor, int]) -> Iterator[list[Tensor]]:
+    """Yields the buckets. The first layers' are small, since no backward work is left to overlap them."""
     alike: dict[tuple[int | None, torch.dtype, torch.device], list[Tensor]] = {}
     for parameter in parameters:
         alike.setdefault((groups.get(parameter), parameter.dtype, parameter.device), []).append(parameter)
@@ -54,13 +54,13 @@ def split(
 
 
 class Bucket:
-    """It is matched by name, so each rank sends it when its own backward has filled it."""
+    """Buckets are matched by name, so each rank sends one when its own backward has filled it."""
 
-    def __init__(self, parameters: Mapping[Tensor, str], route: Route) -> None:
-        self.parameters, self._route = parameters, route
-        self._name = _name_for(parameters, route.process_set)
+    def __init__(self, parameters: Mapping[Tensor, str], config: ReduceConfig) -> None:
+        self.parameters, self._config = parameters, config
+        self._name = _name_for(parameters, config.process_set)
         self._flat = torch.empty(0)
-        self._slots: list[Tensor] = []
+        self._views: list[Tensor] = []
         self._shapes: list[tuple[int, ...]] = []
         self._empty_sparse: dict[Tensor, Tensor] = {}  # sent where a parameter's sparse gradient is absent
         self._as_sent: list[_Snapshot] = []
@@ -73,36 +73,33 @@ class Bucket:
 
     @torch.no_grad()
     def send(self) -> None:
-        route = self._route
+        config = self._config
         parts, contexts, kinds = [], {}, []
         for parameter, name in self.parameters.items():
             gradient = parameter.grad
             kind = _ABSENT if gradient is None else _SPARSE if gradient.is_sparse else _DENSE
-            if not route.sparse_as_dense and (
-                kind == _SPARSE or (not kind and parameter in self._empty_sparse)
-            ):
+            is_sparse = kind == _SPARSE or (kind == _ABSENT and parameter in self._empty_sparse)
+            if is_sparse and not config.sparse_as_dense:
                 self._send_sparse(parameter, f"{self._name}: {name}")
                 continue
             dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-            part, contexts[parameter] = route.compression.compress(dense)
+            part, contexts[parameter] = config.compression.compress(dense)
             parts.append(part)
             kinds.append(kind)
         if parts:
             self._pack(parts)
             request = reduction_request(
-                self._flat, self._shapes, self._name, route.reduction, len(parts), bytes(kinds)
+                self._flat, self._shapes, self._name, config.reduction, len(parts), bytes(kinds)
             )
-            self._dense = route.process_set.submit([request], lambda arrivals: arrivals[0]), contexts
+            self._dense = config.process_set.submit([request], lambda arrivals: arrivals[0]), contexts
         self._as_sent = [_Snapshot.of(parameter) for parameter in self.parameters]
 
     def changed_since_sent(self) -> str | None:
-        """Returns the name of a parameter whose gradient has. It waits for the device only once."""
+        """Names a parameter whose gradient changed after it was sent. It waits for the device only once."""
         names, differences = [*self.parameters.values()], []
         for (parameter, name), snapshot in zip(self.parameters.items(), self._as_sent, strict=True):
-            gradient = parameter.grad
-            if gradient is not snapshot.gradient or (
-                gradient is not None and gradient._version != snapshot.version
-            ):
+            grad = parameter.grad
+            if grad is not snapshot.gradient or (grad is not None and grad._version != snapshot.version):
                 return name
             differences.append(snapshot.checksum != _checksum(parameter))
         changed = torch.stack(differences).tolist()
@@ -124,11 +121,11 @@ class Bucket:
             parameter.grad = total if parameter.grad is not None or total._nnz() else None
         if dense is None:
             return
-        route, (handle, contexts) = self._route, dense
+        config, (handle, contexts) = self._config, dense
         flat, kinds = handle.result()
-        self._flat.copy_(route.reduction.after(flat, len(route.process_set.ranks)))
+        self._flat.copy_(config.reduction.after(flat, len(config.process_set.ranks)))
         for n, (parameter, context) in enumerate(contexts.items()):
-            total = route.compression.decompress(self._slots[n], context)
+            total = config.compression.decompress(self._views[n], context)
             if parameter.grad is not None and not parameter.grad.is_sparse:
                 parameter.grad.copy_(total)
             elif (kind := max(of_rank[n] for of_rank in kinds)) == _SPARSE:
@@ -139,26 +136,22 @@ class Bucket:
     def _send_sparse(self, parameter: Tensor, name: str) -> None:
         gradient = self._empty_sparse[parameter] if parameter.grad is None else parameter.grad
         self._empty_sparse[parameter] = torch.zeros_like(gradient)
-        route = self._route
-        self._sparse[parameter] = sparse_allreduce_async(
-            gradient, name, route.reduction.op, route.process_set
-        )
+        op, process_set = self._config.reduction.op, self._config.process_set
+        self._sparse[parameter] = sparse_allreduce_async(gradient, name, op, process_set)
 
     def _pack(self, parts: list[Tensor]) -> None:
-        """Into memory that is kept, since new memory would take page faults in every step."""
+        """Copies the parts into memory that is kept, since new memory would page-fault in every step."""
         shapes, first = [tuple(part.shape) for part in parts], parts[0]
         if (shapes, first.dtype, first.device) != (self._shapes, self._flat.dtype, self._flat.device):
             sizes = [part.numel() for part in parts]
             self._shapes, self._flat = shapes, first.new_empty(sum(sizes))
-            self._slots = [
-                slot.view(shape) for slot, shape in zip(self._flat.split(sizes), shapes, strict=True)
-            ]
-        for slot, part in zip(self._slots, parts, strict=True):
-            slot.copy_(part)
+            self._views = [x.view(shape) for x, shape in zip(self._flat.split(sizes), shapes, strict=True)]
+        for view, part in zip(self._views, parts, strict=True):
+            view.copy_(part)
 
 
 class _Snapshot(NamedTuple):
-    """Neither `GradScaler.unscale_` nor a write through `.data` bumps a version. They change a checksum."""
+    """Notices a change to a gradient. `unscale_` and writes through `.data` show only in the checksum."""
 
     gradient: Tensor | None
     version: int
@@ -183,7 +176,7 @@ def _checksum(parameter: Tensor) -> Tensor:
 
 
 def _name_for(parameters: Mapping[Tensor, str], process_set: ProcessSet) -> str:
-    """Two buckets match only if they hold the same names in the same order, and belong to the same twin."""
+    """Names a bucket by its parameters in order, and by its optimizer's number among those with the same."""
     names = list(parameters.values())
     digest = zlib.crc32(repr([(name, tuple(p.shape)) for p, name in parameters.items()]).encode())
     _namesakes[key := (digest, *process_set.ranks)] += 1

@@ -1,4 +1,4 @@
-"""The collectives, in the form that returns a handle. A name that ends in `_` writes to its argument."""
+"""Implements the collectives that return a handle. A name that ends in `_` writes to its argument."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ._coordinator import Request
 from ._handles import Arrival, Handle, untraced
-from ._matching import Offer
+from ._matching import Header
 from ._process_sets import ProcessSet, global_process_set
 from ._reductions import Average, Op, Reduction
 from ._transfers import reduced_as
@@ -57,9 +57,8 @@ def grouped_allreduce_async(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle[list[Tensor]]:
-    return reduce(
-        tensors, name, Reduction.chosen(op, prescale_factor, postscale_factor, average), process_set
-    )
+    reduction = Reduction.chosen(op, prescale_factor, postscale_factor, average)
+    return reduce(tensors, name, reduction, process_set)
 
 
 @untraced
@@ -83,7 +82,7 @@ def reduce(
     process_set: ProcessSet,
     in_place: bool = False,
 ) -> Handle[list[Tensor]]:
-    """Tensors of one type and device travel together."""
+    """Starts one all-reduce for each dtype and device among the tensors."""
     tensors = list(tensors)
     packs: dict[tuple[torch.dtype, torch.device], list[int]] = {}
     for n, tensor in enumerate(tensors):
@@ -117,17 +116,18 @@ def reduction_request(
     group_size: int,
     detail: Any = None,
 ) -> Request:
-    """It overwrites `flat`. What arrives still lacks `reduction.after`."""
+    """Requests an all-reduce that overwrites `flat`. The caller must then apply `reduction.after`."""
     _check_reducible(flat, reduction)
     terms = _terms(flat, group_size) | {"shapes": shapes, "reduction": reduction}
-    return Request(Offer("allreduce", name, terms, detail), reduction.before(flat.to(reduced_as(flat.dtype))))
+    payload = reduction.before(flat.to(reduced_as(flat.dtype)))
+    return Request(Header("allreduce", name, terms, detail), payload)
 
 
 @untraced
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: Op, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
-    """Unlike the others, it returns a function that waits."""
+    """Returns a function that waits for the result, where the other collectives return a handle."""
     if not (reduction := Reduction.chosen(op, 1, 1)).is_linear:
         raise ValueError("sparse tensors can only be summed or averaged")
     tensor = tensor.detach().coalesce()
@@ -158,12 +158,12 @@ def grouped_allgather_async(
 def gather(
     tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet
 ) -> Handle[list[tuple[Tensor, list[int]]]]:
-    """For each tensor, all ranks' rows, and how many came from each. A scalar counts as a row."""
+    """Gathers all ranks' rows of each tensor, and how many came from each. A scalar counts as a row."""
     requests = []
     for label, tensor in zip(_labels(name, len(tensors)), tensors, strict=True):
         rows = torch.atleast_1d(_readable(tensor))
         terms = _terms(rows, len(tensors)) | {"rows of shape": tuple(rows.shape[1:])}
-        requests.append(Request(Offer("allgather", label, terms, len(rows)), rows))
+        requests.append(Request(Header("allgather", label, terms, len(rows)), rows))
 
     def unpadded(slabs: Tensor, counts: list[int]) -> tuple[Tensor, list[int]]:
         if min(counts) == max(counts):
@@ -189,7 +189,7 @@ def broadcast_async_(
     if (root := operator.index(root_rank)) not in process_set.ranks:
         raise ValueError(f"the root, rank {root}, is not in {process_set}")
     terms = _terms(tensor, 1) | {"shape": tuple(tensor.shape), "root": root}
-    request = Request(Offer("broadcast", name, terms), _readable(tensor))
+    request = Request(Header("broadcast", name, terms), _readable(tensor))
     return process_set.submit([request], lambda arrivals: _overwritten(tensor, arrivals[0].tensor))
 
 
@@ -210,7 +210,7 @@ def alltoall_async(
         received, all_counts = arrivals[0]
         return received, torch.tensor([sent[place] for sent in all_counts], dtype=torch.int32, device=device)
 
-    return process_set.submit([Request(Offer("alltoall", name, terms, counts), rows[: sum(counts)])], finish)
+    return process_set.submit([Request(Header("alltoall", name, terms, counts), rows[: sum(counts)])], finish)
 
 
 def _row_counts(splits: Tensor | Sequence[int] | None, rows: int, ranks: int) -> list[int]:
@@ -219,11 +219,8 @@ def _row_counts(splits: Tensor | Sequence[int] | None, rows: int, ranks: int) ->
             raise ValueError(f"{rows} rows do not divide among {ranks} ranks: pass `splits`")
         return [rows // ranks] * ranks
     counts = torch.as_tensor(splits).tolist()
-    if (
-        not isinstance(counts, list)
-        or len(counts) != ranks
-        or any(type(n) is not int or n < 0 for n in counts)
-    ):
+    are_counts = isinstance(counts, list) and all(type(n) is int and n >= 0 for n in counts)
+    if not are_counts or len(counts) != ranks:
         raise ValueError(f"`splits` must be {ranks} whole numbers, one for each rank, not {counts}")
     if sum(counts) > rows:
         raise ValueError(f"`splits` asks for {sum(counts)} rows, of a tensor that has {rows}")
@@ -258,7 +255,7 @@ def grouped_reducescatter_async(
 def scatter(
     tensors: Sequence[Tensor], name: str | None, reduction: Reduction, process_set: ProcessSet
 ) -> Handle[list[Tensor]]:
-    """Where the rows do not divide, the first ranks get one more."""
+    """Starts a reduce-scatter. Where the rows do not divide, the first ranks get one more."""
     place, ranks = process_set.place(), len(process_set.ranks)
     requests = []
     for label, tensor in zip(_labels(name, len(tensors)), tensors, strict=True):
@@ -267,7 +264,7 @@ def scatter(
         counts = [len(rows) // ranks + (n < len(rows) % ranks) for n in range(ranks)]
         terms = _terms(rows, len(tensors)) | {"shape": tuple(rows.shape), "reduction": reduction}
         payload = rows if reduction.prescale == 1 else reduction.before(_packed([rows]))
-        requests.append(Request(Offer("reducescatter", label, terms, counts), payload))
+        requests.append(Request(Header("reducescatter", label, terms, counts), payload))
 
     def reduced(rows: Tensor, counts: list[list[int]]) -> Tensor:
         return reduction.after(reduction.over_rows(rows.unflatten(0, (ranks, counts[0][place]))), ranks)
@@ -276,7 +273,7 @@ def scatter(
 
 
 def _labels(name: str | None, count: int) -> list[str | None]:
-    """The first is the name itself, so that groups of different sizes meet, and are refused."""
+    """Names a group's members. The first has the plain name, so that groups of unequal size meet and fail."""
     return [name if name is None or n == 0 else f"{name}[{n}]" for n in range(count)]
 
 
@@ -297,7 +294,7 @@ def _rows(tensor: Tensor, kind: str) -> Tensor:
 
 @torch.inference_mode(False)  # the coordinator's thread could not write to an inference tensor
 def _readable(tensor: Tensor) -> Tensor:
-    """The values in plain order, with no history. Where it can be, it is the tensor's own memory."""
+    """Returns the values contiguous and detached, in the tensor's own memory where that is possible."""
     if tensor.layout != torch.strided:
         raise ValueError("this takes a dense tensor; sparse_allreduce_async takes a sparse one")
     data = tensor.data.resolve_conj().resolve_neg()

@@ -1,4 +1,4 @@
-"""Making a tensor smaller for its journey. Any object with the two methods of `Compressor` will do."""
+"""Compresses tensors for a collective. Any object with the two methods of `Compressor` will do."""
 
 from __future__ import annotations
 

@@ -22,10 +22,10 @@ from torch import Tensor
 
 from . import _launches, _transfers
 from ._errors import HorovodInternalError
-from ._matching import JOIN, Ledger, Match, Offer
+from ._matching import JOIN, Header, Ledger, Match
 from ._streams import Streams
 
-_SLOT_BYTES, _LENGTH_BYTES = 1024, 4  # longer news takes a second all-gather
+_MESSAGE_BYTES, _LENGTH_BYTES = 1024, 4  # longer news takes a second all-gather
 _PAUSE_SECONDS = 0.005  # after a round without news
 _GRACE_SECONDS = 3  # for what is still under way at shutdown
 
@@ -36,10 +36,10 @@ class Started(NamedTuple):
 
 
 class Request:
-    """One rank's side of an operation. The payload is contiguous, and nobody else's until it is done."""
+    """Holds one rank's side of an operation, which owns the contiguous payload until it is done."""
 
-    def __init__(self, offer: Offer, payload: Tensor | None = None) -> None:
-        self.offer, self.payload = offer, payload
+    def __init__(self, header: Header, payload: Tensor | None = None) -> None:
+        self.header, self.payload = header, payload
         self.started: Future[Started] = Future()
         self.made_at = time.monotonic()
         self.ready = _launches.mark_ready(payload)
@@ -52,11 +52,11 @@ class Coordinator:
         self._ledger = Ledger(dist.get_process_group_ranks(control))
         self._under_way: list[dist.Work] = []
         self._launcher = _launches.Launcher()
-        self.stand_in_device = 0
+        self.join_device = 0
 
         self._changed = threading.Condition()  # guards the four below
         self._waiting: dict[str, deque[Request]] = {}
-        self._untold: list[Offer] = []
+        self._untold: list[Header] = []
         self._is_closing = False
         self._failure: str | None = None
 
@@ -72,15 +72,17 @@ class Coordinator:
             if self._failure:
                 raise HorovodInternalError(self._failure)
             for request in requests:
-                if request.offer.name is not None and request.offer.title in self._waiting:
-                    raise ValueError(f"{request.offer.title} is still waiting: use another name for this one")
+                if request.header.name is not None and request.header.title in self._waiting:
+                    raise ValueError(
+                        f"{request.header.title} is still waiting: use another name for this one"
+                    )
             for request in requests:
-                self._waiting.setdefault(request.offer.title, deque()).append(request)
-                self._untold.append(request.offer)
+                self._waiting.setdefault(request.header.title, deque()).append(request)
+                self._untold.append(request.header)
             self._changed.notify()
 
     def close(self) -> None:
-        """A thread that is still blocked keeps its groups alive, since freeing them would block as well."""
+        """Stops the thread. One that is still blocked keeps its groups, since freeing them would block."""
         with self._changed:
             self._is_closing = True
             self._changed.notify()
@@ -94,8 +96,8 @@ class Coordinator:
     def _serve(self) -> None:
         try:
             had_news = True
-            while (offers := self._next_offers(pause=not had_news)) is not None:
-                news = _exchange(offers, self._control)
+            while (headers := self._next_headers(pause=not had_news)) is not None:
+                news = _exchange(headers, self._control)
                 had_news = any(news)
                 self._start_all(self._ledger.enter(news))
                 self._under_way = [work for work in self._under_way if not work.is_completed()]
@@ -104,8 +106,8 @@ class Coordinator:
         with contextlib.suppress(RuntimeError):  # its handle reports that
             self._wait_for_transfers()
 
-    def _next_offers(self, pause: bool) -> list[Offer] | None:
-        """Waits until this rank has a reason for a round. None if it will never have one."""
+    def _next_headers(self, pause: bool) -> list[Header] | None:
+        """Waits until this rank has a reason for a round. Returns None if it will never have one."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._is_closing)
             if pause:
@@ -116,8 +118,8 @@ class Coordinator:
             times = [queue[0].made_at for title, queue in self._waiting.items() if title != JOIN]
             if times and time.monotonic() - min(times) > self._timeout_seconds:
                 raise TimeoutError(f"no match in {self._timeout_seconds:g} s")
-            offers, self._untold = self._untold, []
-            return offers
+            headers, self._untold = self._untold, []
+            return headers
 
     def _start_all(self, matches: Iterable[Match]) -> None:
         with contextlib.ExitStack() as turn:
@@ -129,19 +131,19 @@ class Coordinator:
                 self._start(match)
 
     def _start(self, match: Match) -> None:
-        offer, objection = next(iter(match.values())), self._ledger.objection(match)
+        header, objection = next(iter(match.values())), self._ledger.objection(match)
         if self._rank not in match:
-            if offer.kind == "allreduce" and not objection:
-                with self._launcher.on(torch.device(offer.terms["device"], self.stand_in_device)):
-                    self._transfer(_transfers.stand_in(offer, self.stand_in_device), match)
+            if header.kind == "allreduce" and not objection:
+                with self._launcher.on(torch.device(header.terms["device"], self.join_device)):
+                    self._transfer(_transfers.neutral_payload(header, self.join_device), match)
             return
-        if offer.kind == JOIN:
-            self._wait_for_transfers()  # no handle waits for a stand-in's
+        if header.kind == JOIN:
+            self._wait_for_transfers()  # no handle waits for the transfers of a joined rank
         with self._changed:
-            queue = self._waiting[offer.title]
+            queue = self._waiting[header.title]
             request = queue.popleft()
             if not queue:
-                del self._waiting[offer.title]
+                del self._waiting[header.title]
         try:
             if objection:
                 raise HorovodInternalError(objection)
@@ -175,19 +177,19 @@ class Coordinator:
                     request.started.set_exception(HorovodInternalError(message))
 
 
-def _exchange(offers: list[Offer], control: dist.ProcessGroup) -> list[list[Offer]]:
-    """`all_gather_object`, in one collective where it takes two."""
+def _exchange(headers: list[Header], control: dist.ProcessGroup) -> list[list[Header]]:
+    """Works like `all_gather_object`, but usually in one collective where that takes two."""
 
     def gathered(data: bytes, length: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(data[:length].ljust(length)), dtype=torch.uint8)
-        slots = own.new_empty(control.size(), length)
-        dist.all_gather(list(slots), own, control)
-        return [slot.tobytes() for slot in slots.numpy()]
+        rows = own.new_empty(control.size(), length)
+        dist.all_gather(list(rows), own, control)
+        return [view.tobytes() for view in rows.numpy()]
 
-    body = pickle.dumps(offers)
+    body = pickle.dumps(headers)
     message = (_LENGTH_BYTES + len(body)).to_bytes(_LENGTH_BYTES, "little") + body
-    messages = gathered(message, _SLOT_BYTES)
+    messages = gathered(message, _MESSAGE_BYTES)
     longest = max(int.from_bytes(message[:_LENGTH_BYTES], "little") for message in messages)
-    if longest > _SLOT_BYTES:
+    if longest > _MESSAGE_BYTES:
         messages = gathered(message, longest)
     return [pickle.loads(message[_LENGTH_BYTES:]) for message in messages]

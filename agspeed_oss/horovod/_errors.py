@@ -1,4 +1,4 @@
-"""How a collective fails."""
+"""Defines the error with which a collective fails."""
 
 
 class HorovodInternalError(RuntimeError):

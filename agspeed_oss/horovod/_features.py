@@ -1,4 +1,4 @@
-"""Which of Horovod's optional parts there are, and what to use in place of the others."""
+"""Answers Horovod's queries about optional parts, and names a replacement for each part that is missing."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def gloo_built() -> bool:
 
 
 def nccl_built() -> int:
-    """NCCL's version, in its own encoding, or 0 if there is no GPU to use it on."""
+    """Returns NCCL's version in its own encoding, or 0 if there is no GPU to use it on."""
     if not (dist.is_nccl_available() and torch.accelerator.is_available()):
         return 0
     major, minor, patch = torch.cuda.nccl.version()[:3]

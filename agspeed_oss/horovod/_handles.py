@@ -1,4 +1,4 @@
-"""An operation that is under way. The thread that waits for it does its last, local part."""
+"""Defines the handle of an operation that is under way. The thread that waits does its last, local part."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ log = logging.getLogger("agspeed_oss")
 
 
 def untraced(function: F) -> F:
-    """Inside a compiled model, a call breaks the graph and runs as it is written."""
+    """Makes a function break the graph inside a compiled model, so that it runs as it is written."""
     return cast(F, torch.compiler.disable(function))
 
 
@@ -39,7 +39,7 @@ class Handle(Generic[T]):
         self._result: list[T] = []
 
     def then(self, function: Callable[[T], Any]) -> Handle[Any]:
-        """A handle to use in place of this one."""
+        """Returns a handle that replaces this one, and applies `function` to the result."""
         return Handle(self._requests, lambda arrivals: function(self._finish(arrivals)))
 
     def is_done(self) -> bool:
@@ -58,25 +58,24 @@ class Handle(Generic[T]):
 
 def _arrival(request: Request) -> Arrival | None:
     # The last rank to join may be an epoch behind the first.
-    if request.offer.kind != JOIN and futures.wait([request.started], _STALL_SECONDS).not_done:
+    if request.header.kind != JOIN and futures.wait([request.started], _STALL_SECONDS).not_done:
         message = "%s has waited %g s: another rank is slow, or has not asked for it under that name"
-        log.warning(message, request.offer.title, _STALL_SECONDS)
+        log.warning(message, request.header.title, _STALL_SECONDS)
     match, transfer = request.started.result()
     if transfer is None:
         return None
     try:
         transfer.work.wait()
     except RuntimeError as error:
-        raise HorovodInternalError(
-            f"{request.offer.title} failed: a rank is gone or late ({error})"
-        ) from error
+        title = request.header.title
+        raise HorovodInternalError(f"{title} failed: a rank is gone or late ({error})") from error
     hand_over(transfer.received)
-    return Arrival(transfer.received, [offer.detail for offer in match.values()])
+    return Arrival(transfer.received, [header.detail for header in match.values()])
 
 
 @untraced
 def poll(handle: Handle[Any]) -> bool:
-    """Whether `synchronize` would return at once."""
+    """Says whether `synchronize` would return at once."""
     return handle.is_done()
 
 

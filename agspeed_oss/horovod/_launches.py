@@ -34,20 +34,19 @@ def mark_ready(payload: Tensor | None) -> Any:
 
 
 def hand_over(received: Tensor) -> None:
-    """Its memory may come from a launcher's stream, and must outlast the work of the caller's."""
+    """Keeps a received tensor, which a launcher's stream may own, until the caller's stream is done."""
     if has_streams(received.device.type):
         received.record_stream(torch.get_device_module(received.device).current_stream(received.device))
 
 
 @contextlib.contextmanager
 def own_turn(control: dist.ProcessGroup) -> Iterator[None]:
-    """Nobody waits for the lock while holding it elsewhere, so overlapping process sets cannot deadlock."""
+    """Holds the lock on all ranks at once. A rank that cannot lets go, so process sets never deadlock."""
     while True:
         has_it = _turn.acquire(timeout=_patience.uniform(0, _MOST_SECONDS))
         try:
-            dist.all_reduce(
-                all_have_it := torch.tensor(int(has_it), device="cpu"), dist.ReduceOp.MIN, control
-            )
+            all_have_it = torch.tensor(int(has_it), device="cpu")
+            dist.all_reduce(all_have_it, dist.ReduceOp.MIN, control)
             if all_have_it:
                 yield
                 return
@@ -57,7 +56,7 @@ def own_turn(control: dist.ProcessGroup) -> Iterator[None]:
 
 
 class Launcher:
-    """It belongs to one thread."""
+    """Keeps one thread's stream on each device."""
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, Any] = {}

@@ -13,39 +13,39 @@ JOIN = "join"
 _WITH_JOINED_RANKS = ("allreduce", "barrier")
 
 
-class Offer(NamedTuple):
-    """What one rank says about an operation."""
+class Header(NamedTuple):
+    """Describes an operation to the other ranks."""
 
     kind: str
     name: str | None  # those without one match in the order in which they were made
-    terms: dict[str, Any]  # the same on every rank
-    detail: Any = None  # this rank's own
+    terms: dict[str, Any]  # these must be the same on every rank
+    detail: Any = None  # this may differ, as a number of rows does
 
     @property
     def title(self) -> str:
-        """What it is matched by."""
+        """Returns the key by which the operation is matched."""
         return self.kind if self.name is None else f"{self.kind} {self.name!r}"
 
 
-Match = dict[int, Offer]  # by global rank, in order, and without the ranks that have joined
+Match = dict[int, Header]  # by global rank, in order, and without the ranks that have joined
 
 
 class Ledger:
     def __init__(self, ranks: Sequence[int]) -> None:
         self._ranks = ranks
-        self._waiting: dict[str, dict[int, deque[Offer]]] = {}
+        self._waiting: dict[str, dict[int, deque[Header]]] = {}
         self._joined: Match = {}
         self.last_to_join = -1
 
-    def enter(self, news: Sequence[Sequence[Offer]]) -> Iterator[Match]:
-        """Takes each rank's new offers, and gives the matches that they complete."""
+    def enter(self, news: Sequence[Sequence[Header]]) -> Iterator[Match]:
+        """Takes each rank's new headers, and gives the matches that they complete."""
         joining = {}
-        for rank, offers in zip(self._ranks, news, strict=True):
-            for offer in offers:
-                if offer.kind == JOIN:
-                    joining[rank] = offer
+        for rank, headers in zip(self._ranks, news, strict=True):
+            for header in headers:
+                if header.kind == JOIN:
+                    joining[rank] = header
                 else:
-                    self._waiting.setdefault(offer.title, {}).setdefault(rank, deque()).append(offer)
+                    self._waiting.setdefault(header.title, {}).setdefault(rank, deque()).append(header)
         self._joined |= joining
 
         for title, queues in list(self._waiting.items()):
@@ -60,20 +60,19 @@ class Ledger:
             yield joined
 
     def missing(self, title: str) -> list[int]:
-        """The ranks that the oldest operation of this title waits for."""
+        """Returns the ranks that the oldest operation of this title waits for."""
         queues = self._waiting.get(title, {})
         return [rank for rank in self._ranks if not queues.get(rank) and rank not in self._joined]
 
     def objection(self, match: Match) -> str | None:
-        """Why the operation cannot run."""
+        """Says why the operation cannot run, if it cannot."""
         (first_rank, first), *others = match.items()
         if len(match) < len(self._ranks) and first.kind not in _WITH_JOINED_RANKS:
             joined = [rank for rank in self._ranks if rank not in match]
             return f"{first.title} needs data from ranks {joined}, which have called join()"
-        for rank, offer in others:
+        for rank, header in others:
             for term, value in first.terms.items():
-                if (theirs := offer.terms.get(term)) != value:
-                    return (
-                        f"{first.title} has {term} {value} on rank {first_rank}, but {theirs} on rank {rank}"
-                    )
+                if (theirs := header.terms.get(term)) != value:
+                    ours = f"{first.title} has {term} {value} on rank {first_rank}"
+                    return f"{ours}, but {theirs} on rank {rank}"
         return None

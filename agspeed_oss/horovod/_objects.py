@@ -1,4 +1,4 @@
-"""Collectives on Python objects, a model's weights and an optimizer's state."""
+"""Implements the collectives on Python objects, on a model's weights and on an optimizer's state."""
 
 from __future__ import annotations
 
@@ -50,9 +50,8 @@ def broadcast_parameters(
     named = [item if isinstance(item, tuple) else (None, item) for item in items]
     for name, value in named:
         if not isinstance(value, Tensor):
-            raise ValueError(
-                f"{name or 'a parameter'} is a {type(value).__name__}: use broadcast_object for it"
-            )
+            kind = type(value).__name__
+            raise ValueError(f"{name or 'a parameter'} is a {kind}: use broadcast_object for it")
     for handle in [broadcast_async_(tensor, root_rank, name, process_set) for name, tensor in named]:
         handle.result()
 

@@ -1,4 +1,4 @@
-"""An optimizer that steps on the gradients of all ranks."""
+"""Wraps an optimizer so that it steps on the gradients of all ranks."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import contextlib
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ._buckets import Route
+from agspeed_oss._support.attributes import set_temporarily
+
+from ._buckets import ReduceConfig
 from ._collectives import reduce
 from ._compression import Compression, Compressor
 from ._handles import untraced
@@ -34,7 +36,7 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Distributed:
-    """An instance of the optimizer's own class, which shares its parameter groups and its state."""
+    """Returns an instance of the optimizer's own class, which shares its parameter groups and its state."""
     if isinstance(optimizer, Distributed):
         raise ValueError("this optimizer is distributed already")
     if gradient_predivide_factor <= 0 or (gradient_predivide_factor != 1 and op is not Average):
@@ -48,18 +50,21 @@ def DistributedOptimizer(
     wrapped: Distributed = object.__new__(type(base.__name__, (Distributed, base), {}))
     # A scheduler puts a `step` of its own on the instance.
     vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-    wrapped._names, wrapped._route = names, Route(process_set, reduction, compression, sparse_as_dense)
-    wrapped._reducer = Reducer(wrapped._route, _group_numbers(groups or num_groups, trained), 1)
+    wrapped._names, wrapped._reduce_config = (
+        names,
+        ReduceConfig(process_set, reduction, compression, sparse_as_dense),
+    )
+    wrapped._reducer = Reducer(wrapped._reduce_config, _group_numbers(groups or num_groups, trained), 1)
     wrapped.set_backward_passes_per_step(backward_passes_per_step)
     wrapped._watch_new_parameters()
     return wrapped
 
 
 class Distributed(Optimizer):
-    """What `DistributedOptimizer` adds to a class."""
+    """Holds the methods that `DistributedOptimizer` adds to an optimizer's class."""
 
     _names: dict[Tensor, str]
-    _route: Route
+    _reduce_config: ReduceConfig
     _reducer: Reducer
     _is_synchronized = _skips_synchronize = False
 
@@ -80,14 +85,9 @@ class Distributed(Optimizer):
         self._reducer.finish()
         self._is_synchronized = True
 
-    @contextlib.contextmanager
-    def skip_synchronize(self) -> Iterator[None]:
-        """For a `step()` that follows `synchronize()`."""
-        before, self._skips_synchronize = self._skips_synchronize, True
-        try:
-            yield
-        finally:
-            self._skips_synchronize = before
+    def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps a `step()` that follows `synchronize()` from reducing the gradients again."""
+        return set_temporarily(self, "_skips_synchronize", True)
 
     @untraced
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
@@ -97,10 +97,8 @@ class Distributed(Optimizer):
             self._require_reduced("step")
         else:
             if self._is_synchronized and not self._reducer.has_unreduced_gradients:
-                message = (
-                    "the gradients are reduced twice: after synchronize(), step under skip_synchronize()"
-                )
-                warnings.warn(message, stacklevel=3)
+                advice = "after synchronize(), step under skip_synchronize()"
+                warnings.warn(f"the gradients are reduced twice: {advice}", stacklevel=3)
             self.synchronize()
         result = super().step(**options)
         self._is_synchronized = False
@@ -109,7 +107,7 @@ class Distributed(Optimizer):
     vars(step)["hooked"] = True  # or torch would run the user's step hooks here, and again in the base class
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As in Horovod, it gives up the step that is under way."""
+        """Gives up the step that is under way, as Horovod does, and loads the state."""
         self._reducer.forget()
         self._is_synchronized = False
         self._load_state_alone(state_dict)
@@ -135,9 +133,8 @@ class Distributed(Optimizer):
             return loss
         self.synchronize()
         if isinstance(self, torch.optim.LBFGS) and self._has_peers():  # it decides by the loss as well
-            (loss,) = reduce(
-                [torch.as_tensor(loss)], "loss", self._route.reduction, self._route.process_set
-            ).result()
+            config = self._reduce_config
+            (loss,) = reduce([torch.as_tensor(loss)], "loss", config.reduction, config.process_set).result()
         return loss
 
     def _require_reduced(self, method: str) -> None:
@@ -147,11 +144,11 @@ class Distributed(Optimizer):
             )
 
     def _has_peers(self) -> bool:
-        process_set = self._route.process_set
+        process_set = self._reduce_config.process_set
         return process_set.included() and len(process_set.ranks) > 1
 
     def _watch_new_parameters(self) -> None:
-        """Those that were added or unfrozen since the last look."""
+        """Watches the parameters that were added or unfrozen since the last call."""
         parameters = _parameters_of(self)
         new = {p: n for n, p in enumerate(parameters) if p.requires_grad and not self._reducer.watches(p)}
         if new and self._has_peers():

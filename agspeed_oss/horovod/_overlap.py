@@ -22,7 +22,7 @@ _LEAST_BYTES = 1 << 20  # Dynamo's first bucket, which no other may be smaller t
 
 
 class Overlap:
-    """A model is split for as long as this lives."""
+    """Keeps the optimized models' graphs split for as long as it lives."""
 
     def __init__(self, bucket_bytes: int) -> None:
         self._bucket_bytes = max(bucket_bytes, _LEAST_BYTES)

@@ -1,4 +1,4 @@
-"""Some of the job's ranks, which run collectives among themselves."""
+"""Defines process sets: subsets of the job's ranks that run collectives among themselves."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class ProcessSet:
-    """It can be used once `init` or `add_process_set` has given it an id."""
+    """A process set can be used once `init` or `add_process_set` has given it an id."""
 
     def __init__(self, ranks_or_comm: Iterable[int]) -> None:
         try:
@@ -32,7 +32,7 @@ class ProcessSet:
         return None if self.process_set_id is None else len(self.ranks)
 
     def rank(self) -> int | None:
-        """This process's place in the set."""
+        """Returns this process's place in the set."""
         return None if self.process_set_id is None else self.place()
 
     def included(self) -> bool:

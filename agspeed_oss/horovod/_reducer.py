@@ -10,17 +10,17 @@ from functools import partial
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from . import _buckets, _launcher
-from ._buckets import Bucket, Route
+from . import _buckets, _environment
+from ._buckets import Bucket, ReduceConfig
 from ._handles import untraced
 from ._overlap import Overlap
 
 
 class Reducer:
-    def __init__(self, route: Route, groups: Mapping[Tensor, int], passes_per_step: int) -> None:
+    def __init__(self, config: ReduceConfig, groups: Mapping[Tensor, int], passes_per_step: int) -> None:
         self.passes_per_step = passes_per_step
-        self._route, self._groups = route, groups
-        threshold = _launcher.setting("HOROVOD_FUSION_THRESHOLD")
+        self._config, self._groups = config, groups
+        threshold = _environment.setting("HOROVOD_FUSION_THRESHOLD")
         self._most_bytes = _buckets.MOST_BYTES if threshold is None else threshold
         self._overlap = Overlap(self._most_bytes)
         self._buckets: list[Bucket] = []
@@ -42,7 +42,7 @@ class Reducer:
         """Every rank must give the same parameters, in the same order."""
         hook = untraced(partial(_note_if_alive, weakref.ref(self)))
         for members in _buckets.split([*names], self._most_bytes, self._groups):
-            self._buckets.append(bucket := Bucket({p: names[p] for p in members}, self._route))
+            self._buckets.append(bucket := Bucket({p: names[p] for p in members}, self._config))
             self._bucket_of |= dict.fromkeys(members, bucket)
             self._hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in members]
         self._overlap.find_models(self._bucket_of)
@@ -79,9 +79,7 @@ class Reducer:
         """Leaves the reduced gradients in the parameters."""
         self._passes.clear()
         self._filled.clear()
-        changed = [
-            name for bucket in self._buckets if bucket.is_sent and (name := bucket.changed_since_sent())
-        ]
+        changed = [name for each in self._buckets if each.is_sent and (name := each.changed_since_sent())]
         self._send_the_rest()
         self._overlap.find_models(self._bucket_of)
         for bucket in reversed(self._buckets):

@@ -1,4 +1,4 @@
-"""How the ranks' values combine, and the scaling on either side of that."""
+"""Defines how the ranks' values combine, and the scaling before and after that."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Reduction(NamedTuple):
     def chosen(
         cls, op: Op | None, prescale: float, postscale: float, average: bool | None = None
     ) -> Reduction:
-        """From a user's arguments. `average` is the older way to say `op`."""
+        """Checks a user's arguments. `average` is Horovod's older spelling of `op`."""
         if average is not None:
             if op is not None:
                 raise ValueError("give `op` or `average`, not both")
@@ -49,7 +49,7 @@ class Reduction(NamedTuple):
         return others.get(self.op, dist.ReduceOp.SUM)
 
     def neutral(self, dtype: torch.dtype) -> float:
-        """The value that leaves the other ranks' result as it is."""
+        """Returns the value that leaves the other ranks' result as it is."""
         if self.op in (Min, Max):
             if dtype.is_floating_point:
                 return math.inf if self.op is Min else -math.inf
@@ -61,11 +61,11 @@ class Reduction(NamedTuple):
         return others.get(self.op, torch.sum)(rows, 0).to(rows.dtype)
 
     def before(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Scales the operand in place."""
         return _scale(tensor, self.prescale, 1)
 
     def after(self, tensor: Tensor, ranks: int) -> Tensor:
-        """In place."""
+        """Scales the result in place."""
         return _scale(tensor, self.postscale, ranks if self.op is Average else 1)
 
 

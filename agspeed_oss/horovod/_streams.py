@@ -1,4 +1,4 @@
-"""The process groups that carry one process set's data. Large all-reduces take turns on several."""
+"""Spreads one process set's large all-reduces over several process groups, as many as are fastest."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ log = logging.getLogger("agspeed_oss")
 
 
 class Streams:
-    """Every rank must make the same calls, in the same order."""
+    """Picks the group for each transfer. Every rank must make the same calls, in the same order."""
 
     def __init__(self, groups: Sequence[dist.ProcessGroup], count: int | None) -> None:
         self.groups = groups

@@ -1,4 +1,4 @@
-"""The call of torch.distributed that each kind of matched operation becomes.
+"""Turns each matched operation into a call of torch.distributed.
 
 Data that is only moved travels as bytes, so the back end need not know its type.
 """
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._matching import Match, Offer
+from ._matching import Header, Match
 from ._streams import Streams
 
 
@@ -25,16 +25,12 @@ def start(streams: Streams, payload: Tensor, match: Match) -> Transfer:
     return _KINDS[next(iter(match.values())).kind](streams, payload, match)
 
 
-def stand_in(allreduce: Offer, device_index: int) -> Tensor:
-    """The payload of a rank that has joined."""
+def neutral_payload(allreduce: Header, device_index: int) -> Tensor:
+    """Returns the payload that a rank sends after it has joined."""
     terms = allreduce.terms
     dtype = reduced_as(terms["type"])
-    return torch.full(
-        (sum(map(math.prod, terms["shapes"])),),
-        terms["reduction"].neutral(dtype),
-        dtype=dtype,
-        device=torch.device(terms["device"], device_index),
-    )
+    size, device = sum(map(math.prod, terms["shapes"])), torch.device(terms["device"], device_index)
+    return torch.full((size,), terms["reduction"].neutral(dtype), dtype=dtype, device=device)
 
 
 def reduced_as(dtype: torch.dtype) -> torch.dtype:
@@ -54,7 +50,7 @@ def _broadcast(streams: Streams, tensor: Tensor, match: Match) -> Transfer:
 
 def _allgather(streams: Streams, rows: Tensor, match: Match) -> Transfer:
     """Each detail is a number of rows. Receives a slab from each rank, padded to the longest."""
-    longest = max(offer.detail for offer in match.values())
+    longest = max(header.detail for header in match.values())
     slabs = rows.new_empty(len(match), longest, *rows.shape[1:])
     if len(rows) < longest:
         rows = torch.cat([rows, rows.new_zeros(longest - len(rows), *rows.shape[1:])])
@@ -64,14 +60,13 @@ def _allgather(streams: Streams, rows: Tensor, match: Match) -> Transfer:
 
 def _alltoall(streams: Streams, rows: Tensor, match: Match) -> Transfer:
     """Each detail is the number of rows that its rank has for each rank."""
-    splits, place = [offer.detail for offer in match.values()], streams.first.rank()
+    splits, place = [header.detail for header in match.values()], streams.first.rank()
     coming, going = [counts[place] for counts in splits], splits[place]
     received = rows.new_empty(sum(coming), *rows.shape[1:])
     row_bytes = math.prod(rows.shape[1:]) * rows.element_size()
     coming, going = ([count * row_bytes for count in counts] for counts in (coming, going))
-    work = dist.all_to_all_single(
-        as_bytes(received), as_bytes(rows), coming, going, streams.first, async_op=True
-    )
+    into, data = as_bytes(received), as_bytes(rows)
+    work = dist.all_to_all_single(into, data, coming, going, streams.first, async_op=True)
     return Transfer(work, received)
 
 

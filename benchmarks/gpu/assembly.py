@@ -8,6 +8,7 @@ only have to compile. The exit status is 1 if there is a fault.
 import sys
 from collections.abc import Iterable
 
+from agspeed_oss._compiler.ir.kernel import Kernel
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.program import Launch, Program
 from agspeed_oss._compiler.schedule import schedule
@@ -25,14 +26,8 @@ LARGE_BYTES = 16 << 20  # a smaller kernel is over in a few launch latencies, ho
 def main(argv: list[str] | None = None) -> int:
     parser = selection.parser("python -m benchmarks.gpu.assembly", __doc__)
     add = parser.add_argument
-    add(
-        "--targets",
-        nargs="*",
-        default=list(TARGETS),
-        choices=TARGETS,
-        help="default: all; with none, it only counts",
-    )
-    add("--candidates", action="store_true", help="also compile what the tuner would try besides the default")
+    add("--targets", nargs="*", default=[*TARGETS], choices=TARGETS, help="default: all; none only counts")
+    add("--candidates", action="store_true", help="also compile the autotuner's other candidates")
     args = parser.parse_args(argv)
 
     total = 0
@@ -49,25 +44,19 @@ def main(argv: list[str] | None = None) -> int:
     return 1 if total else 0
 
 
+def _distinct_kernels(programs: Iterable[Program]) -> list[Kernel]:
+    return [*{inst.kernel: None for p in programs for inst in p.instructions if isinstance(inst, Launch)}]
+
+
 def kernels_of(programs: Iterable[Program]) -> list[TritonKernel]:
-    distinct = {
-        instruction.kernel: None
-        for p in programs
-        for instruction in p.instructions
-        if isinstance(instruction, Launch)
-    }
-    plans, cache = [schedule(kernel) for kernel in distinct], Cache.open(None)
+    plans, cache = map(schedule, _distinct_kernels(programs)), Cache.open(None)
     return [TritonKernel(_name(plan), plan, cache) for plan in plans]
 
 
 def binaries_of(programs: Iterable[Program]) -> int:
     found = set()
     for program in programs:
-        kernels = list(
-            dict.fromkeys(
-                instruction.kernel for instruction in program.instructions if isinstance(instruction, Launch)
-            )
-        )
+        kernels = _distinct_kernels([program])
         wanted = budget.configurations([Tiling.of(schedule(kernel)) for kernel in kernels], warp_size=32)
         found |= {(kernel, config) for kernel, each in zip(kernels, wanted, strict=True) for config in each}
     return len(found)
@@ -88,11 +77,8 @@ def check(kernel: TritonKernel, target_name: str, candidates: bool = False) -> l
         found = [f"does not compile: {error}"]
     # `BUSY_PROGRAMS` is for programs of four warps.
     programs = kernel.programs(default, kernel.example_sizes)
-    if (
-        plan.chunks
-        and plan.kernel.traffic >= LARGE_BYTES
-        and programs * max(default.warps // 4, 1) < BUSY_PROGRAMS
-    ):
+    is_large = plan.chunks and plan.kernel.traffic >= LARGE_BYTES
+    if is_large and programs * max(default.warps // 4, 1) < BUSY_PROGRAMS:
         found.append(f"only {programs} programs share {plan.kernel.traffic >> 20} MB")
     return [f"{kernel.name} ({default}): {fault}" for fault in found]
 

@@ -81,14 +81,8 @@ def _tests(extra: list[str]) -> list[str]:
 def _benchmark(part: str, device: str, stem: Path, extra: list[str]) -> list[str]:
     command = ["-m", "benchmarks", f"--device={device}", f"--json={stem}.json", *_SIZES[device]]
     # Ours goes before the peer, whose compilation is then all that the limit can cut off.
-    command += [
-        "--arms",
-        "agspeed",
-        "inductor_graphs",
-        "--precision=bf16",
-        "--backend=triton",
-        "--one-by-one",
-    ]
+    command += ["--arms", "agspeed", "inductor_graphs", "--one-by-one"]
+    command += ["--precision=bf16", "--backend=triton"]
     has_choice = extra and (not extra[0].startswith("-") or any(a.startswith("--workloads") for a in extra))
     if (part, device) in MODELS and not has_choice:
         file, name = MODELS[part, device]
@@ -152,7 +146,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--device", default="cuda", choices=_VARIABLES, help="cpu rehearses, in Triton's interpreter")
+    add("--device", default="cuda", choices=_VARIABLES, help="cpu is a dry run, in Triton's interpreter")
     add("--out", type=Path, default=Path("build/gpu"), metavar="FOLDER", help="default: %(default)s")
     add("--minutes", type=float, default=8, help="the limit, building included (default: 8)")
     add("part", choices=["kernels", "transformer", "convnet", "workloads"])

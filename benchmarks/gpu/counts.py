@@ -19,9 +19,7 @@ from benchmarks.harness import selection
 
 def main(argv: list[str] | None = None) -> int:
     parser = selection.parser("python -m benchmarks.gpu.counts", __doc__)
-    parser.add_argument(
-        "--no-inductor", action="store_true", help="leave out its columns, which take minutes"
-    )
+    parser.add_argument("--no-inductor", action="store_true", help="skip its columns, which take minutes")
     args = parser.parse_args(argv)
     workloads = selection.chosen(parser, args)
     with_inductor = mock_gpu.IS_AVAILABLE and not args.no_inductor
@@ -39,34 +37,31 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def count(instruction: FakeStep) -> tuple[Count, Count]:
-    """Eager's, and ours."""
-    instruction.run_compiled()  # so that tracing is not counted
+def count(step: FakeStep) -> tuple[Count, Count]:
+    """Returns eager's count and ours."""
+    step.run_compiled()  # so that tracing is not counted
     eager, ours = Counter(), Counter()
-    instruction.run_eagerly(eager)
-    for program in instruction.run_compiled(ours):
-        for each in program.instructions:
-            _count_step(each, ours.count)
+    step.run_eagerly(eager)
+    for program in step.run_compiled(ours):
+        for inst in program.instructions:
+            _count_instruction(inst, ours.count)
     return eager.count, ours.count
 
 
-def _count_step(instruction: Instruction, count: Count) -> None:
-    if isinstance(instruction, Launch):
-        whole = zip(instruction.kernel.parameters, instruction.buffers, strict=True)
-        count.add(sum(min(_bytes(buffer), _touched(instruction, parameter)) for parameter, buffer in whole))
-    elif instruction.target is cast_all or (
-        hasattr(instruction.target, "overloadpacket") and launches(instruction.target)
-    ):
-        operands = leaves((instruction.args, instruction.kwargs, instruction.results))
+def _count_instruction(inst: Instruction, count: Count) -> None:
+    if isinstance(inst, Launch):
+        whole = zip(inst.kernel.parameters, inst.buffers, strict=True)
+        count.add(sum(min(_bytes(buffer), _touched(inst, parameter)) for parameter, buffer in whole))
+    elif inst.target is cast_all or (hasattr(inst.target, "overloadpacket") and launches(inst.target)):
+        operands = leaves((inst.args, inst.kwargs, inst.results))
         count.add(sum(_bytes(leaf) for leaf in operands if isinstance(leaf, View | Buffer)))
 
 
 def _touched(launch: Launch, parameter: Parameter) -> int:
     """A kernel may read only a slice of a buffer. A partial store writes one copy for each chunk."""
     chunks = {store.parameter: store.partial.chunks for store in launch.kernel.stores if store.partial}
-    return sum(footprint(a) for a in launch.kernel.accesses if a.parameter is parameter) * chunks.get(
-        parameter, 1
-    )
+    touched = sum(footprint(access) for access in launch.kernel.accesses if access.parameter is parameter)
+    return touched * chunks.get(parameter, 1)
 
 
 def _bytes(tensor: View | Buffer) -> int:

@@ -1,4 +1,4 @@
-"""A workload's step on fake tensors, lowered and fused as for a GPU. It needs no GPU and computes nothing.
+"""Lowers and fuses a workload's step as for a GPU, on fake tensors. It needs no GPU and computes nothing.
 
 Autograd cannot run on fake CUDA tensors without a driver. So a whole step is traced on fake CPU tensors,
 with the two ops that differ most made to behave as on a GPU, and its graphs are then relabelled. A forward
@@ -24,6 +24,7 @@ from agspeed_oss._compiler.lower import Layouts, SymbolTable
 from agspeed_oss._compiler.pipeline import compile_graph
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops import registry
+from agspeed_oss._parallel.analysis.meta_copy import named_tensors
 from agspeed_oss._passes.order import (
     after_partition,
     before_autograd,
@@ -100,7 +101,7 @@ class FakeStep:
 
 
 class _Graph:
-    """When either half is called, it hands over its program and returns empty results."""
+    """Stands for a compiled graph: its forward and backward hand over their programs and return empty results."""
 
     def __init__(self, collect: Callable[[Program], None]) -> None:
         self._collect = collect
@@ -155,22 +156,16 @@ def _empty_results(module: GraphModule) -> list[Tensor | None]:
     return [node and _empty_like(node.meta["val"]) for node in results]
 
 
-def _empty_like(tensor: Tensor, device: str | None = None) -> Tensor:
-    return torch.empty_strided(
-        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device
-    )
+def _empty_like(x: Tensor, device: str | None = None) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device or x.device)
 
 
 def _make_fake(model: nn.Module, device: str) -> None:
     fakes = {buffer: _empty_like(buffer, device) for buffer in model.buffers()}
     for parameter in model.parameters():
-        fakes[parameter] = nn.Parameter(
-            _empty_like(parameter, device), parameter.requires_grad and device == "cpu"
-        )
-    for name, real in [
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    ]:
+        is_trained = parameter.requires_grad and device == "cpu"
+        fakes[parameter] = nn.Parameter(_empty_like(parameter, device), is_trained)
+    for name, real in named_tensors(model).items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, fakes.get(real, real))
 
@@ -191,7 +186,7 @@ def _autocast(device: str, enabled: bool) -> Iterator[None]:
 
 @contextmanager
 def _as_on_a_gpu(device: str) -> Iterator[None]:
-    """There dropout is one op, and attention is one op even with dropout."""
+    """Makes dropout one op, and attention one op even with dropout, as they are on a GPU."""
     if device != "cpu":
         yield
         return

@@ -1,4 +1,4 @@
-"""Inductor's column of `counts`. It schedules its kernels over the mock GPU, and compiles and runs none."""
+"""Computes Inductor's column of `counts`. Inductor schedules its kernels over the mock GPU, and runs none."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Real `cuda` tensors over a mock of the runtime, which a process must have from its start."""
+"""Builds a mock of the CUDA runtime, over which a process that preloads it has real `cuda` tensors."""
 
 import importlib.util
 import subprocess
@@ -10,7 +10,7 @@ IS_AVAILABLE = (torch.version.cuda or "").startswith("13.")  # it is built on th
 
 
 def build(folder: str | Path) -> dict[str, str]:
-    """Returns the environment that puts it in place."""
+    """Compiles the mock, and returns the environment variables that put it in place."""
     packages, library = Path(torch.__file__).parents[1], Path(folder, "libcuda.so.1")
     triton = Path(importlib.util.find_spec("triton").origin).parent
     headers = packages / "nvidia/cu13/include", triton / "backends/nvidia/include"

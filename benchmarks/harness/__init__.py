@@ -1,1 +1,1 @@
-"""The parts of `python -m benchmarks`, and what the other commands share. Nothing here is a command."""
+"""The parts of `python -m benchmarks`, and what the other commands share. None is run by hand."""

@@ -1,4 +1,4 @@
-"""Runs a Trainer in a process of its own, with empty caches.
+"""Runs one arm (eager, torch.compile or agspeed_oss) in a process of its own, with empty caches.
 
 No arm then gains from another's allocator state or compiled kernels, and each has its own peak memory.
 """

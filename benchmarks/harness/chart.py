@@ -1,4 +1,4 @@
-"""Results as a chart: for each precision, panels of speed-up, start-up time and peak memory."""
+"""Draws the results: for each precision, panels of speed-up, start-up time and peak memory."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,8 +1,8 @@
-"""The failures that the benchmark reports as a message, not a traceback."""
+"""Defines the failures that a benchmark reports as a message, not as a traceback."""
 
 
 class BenchmarkError(Exception):
-    """Something that the user can mend: a bad file, a missing device, a workload that does not train."""
+    """The user can mend this: a bad file, a missing device, or a workload that does not train."""
 
 
 class ArmError(BenchmarkError):

@@ -1,4 +1,4 @@
-"""A step's floor: its matrix FLOPs at the best matmul rate seen here. No exact method goes far below."""
+"""Computes a step's floor, which is the time of its GEMM FLOPs at the best matmul rate seen here."""
 
 import contextlib
 import math
@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
 _REPEATS = 30
-_PATIENCE_S = 2  # for each routine: emulated bf16 can take seconds a product
+_PATIENCE_S = 2  # for each routine: emulated bf16 can take seconds for one GEMM
 
 
 def floor_seconds(step: Callable[[], object], dtype: torch.dtype, device: str) -> float:

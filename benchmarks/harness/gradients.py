@@ -1,4 +1,4 @@
-"""The check that voids a row: are an arm's gradients as close to fp32 as eager's own are?"""
+"""Checks that an arm's gradients are as close to fp32 as eager's own are. An arm that fails is void."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ Gradients = Sequence[Tensor]  # one for each parameter
 
 
 def error(found: Gradients, exact: Gradients, eager_runs: Sequence[Gradients]) -> float:
-    """The worst parameter's distance from `exact`, in units of eager's own rounding and dropout noise.
+    """Returns the worst parameter's distance from `exact`, in units of eager's rounding and dropout noise.
 
     `exact` is eager in fp32, and `eager_runs` are two or more eager runs in the precision under test.
     A NaN gradient gives NaN. Dropout noise can hide a wrong gradient of a small parameter.

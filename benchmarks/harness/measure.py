@@ -18,7 +18,7 @@ from benchmarks.harness.trainer import Trainer
 
 
 def measure(name: str, precision: str, settings: Settings) -> Iterator[Row]:
-    """The row so far, each time that it grows. Arms that are still to come count as failed."""
+    """Yields the row each time that it grows. Arms that are still to come count as failed."""
     groups = [(arm,) for arm in settings.arms] if settings.one_by_one else [settings.arms]
     row = Row(name, precision, 0, {}, dict.fromkeys(settings.arms, "the run ended before it did"))
     with tempfile.TemporaryDirectory() as folder:
@@ -27,7 +27,7 @@ def measure(name: str, precision: str, settings: Settings) -> Iterator[Row]:
 
 
 def _extended(row: Row, group: tuple[str, ...], settings: Settings, folder: Path) -> Row:
-    """The row with these arms measured side by side."""
+    """Returns the row with these arms added, which are measured side by side."""
     name, precision, floor_ms, measured = row.workload, row.precision, row.floor_ms, dict(row.arms)
     failed = {arm: reason for arm, reason in row.failed.items() if arm not in group}
 

@@ -1,4 +1,4 @@
-"""The results of a run, and their JSON form."""
+"""Holds the results of a run, and saves and loads them as JSON."""
 
 import json
 import statistics
@@ -11,7 +11,7 @@ from benchmarks.harness.errors import BenchmarkError
 
 @dataclass(frozen=True)
 class Measurement:
-    """One arm on one workload."""
+    """Holds the figures of one arm on one workload."""
 
     ms: float  # the median step
     worst_ms: float
@@ -67,7 +67,7 @@ class Results:
 
 
 def mean_speedup(rows: list[Row], arm: str) -> float | None:
-    """The geometric mean over eager. None unless every row counts: dropping rows would flatter the arm."""
+    """Returns the geometric mean over eager, or None if a row is void: dropping it would flatter the arm."""
     if not all(row.counts(arm) for row in rows):
         return None
     return statistics.geometric_mean(row.speedup(arm) for row in rows)

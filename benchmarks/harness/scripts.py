@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.harness.errors import BenchmarkError
-from benchmarks.harness.widening import widen_products
+from benchmarks.harness.widening import widen_gemms
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -26,9 +26,8 @@ def run_example(name: str, optimized: bool, **flags: object) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "steps.json")
         arguments = [f"--{flag}={value}" for flag, value in (flags | {"json": result}).items()]
-        prefix = (
-            ["-m", "benchmarks.harness.scripts"] if flags.get("precision") == "bf16" and not optimized else []
-        )
+        is_widened = flags.get("precision") == "bf16" and not optimized
+        prefix = ["-m", "benchmarks.harness.scripts"] if is_widened else []
         done = subprocess.run(
             [sys.executable, *prefix, EXAMPLES / f"{name}.py", *arguments],
             cwd=EXAMPLES.parent,
@@ -42,7 +41,7 @@ def run_example(name: str, optimized: bool, **flags: object) -> Run:
 
 
 if __name__ == "__main__":
-    widen_products()
+    widen_gemms()
     sys.path.insert(0, str(EXAMPLES))
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,6 +1,6 @@
-"""The command-line arguments that choose workloads, for the tools that count rather than time."""
+"""Parses the command-line arguments that several commands share, such as those that choose workloads."""
 
-import argparse
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
 
 from benchmarks.harness import workload_file
@@ -8,12 +8,12 @@ from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.settings import PRECISIONS
 
 
-def parser(
-    program: str, description: str, precision: str = "bf16", scale: int = 16
-) -> argparse.ArgumentParser:
-    made = argparse.ArgumentParser(
-        program, description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def command_parser(program: str, description: str) -> ArgumentParser:
+    return ArgumentParser(program, description=description, formatter_class=RawDescriptionHelpFormatter)
+
+
+def parser(program: str, description: str, precision: str = "bf16", scale: int = 16) -> ArgumentParser:
+    made = command_parser(program, description)
     add = made.add_argument
     add("names", nargs="*", metavar="WORKLOAD", help="default: all in the file")
     add("--workloads", type=Path, default=workload_file.STANDARD, metavar="FILE")
@@ -22,7 +22,7 @@ def parser(
     return made
 
 
-def chosen(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, workload_file.Workload]:
+def chosen(parser: ArgumentParser, args: Namespace) -> dict[str, workload_file.Workload]:
     try:
         return workload_file.select(args.workloads, args.names)
     except BenchmarkError as error:
@@ -31,5 +31,5 @@ def chosen(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[st
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+        raise ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)

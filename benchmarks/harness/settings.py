@@ -1,20 +1,12 @@
-"""What one run of the benchmark measures."""
+"""Lists the arms, and holds the settings of one run of the benchmark."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.harness.levers import LEVERS
 
-ARMS = (
-    "eager",
-    "eager_malloc",
-    "inductor",
-    "inductor_malloc",
-    "inductor_graphs",
-    "agspeed",
-    "agspeed_warm",
-    *LEVERS,
-)
+PEERS = ("eager_malloc", "inductor", "inductor_malloc", "inductor_graphs")
+ARMS = ("eager", *PEERS, "agspeed", "agspeed_warm", *LEVERS)
 # These start from the cache that another arm has filled, if that one runs before them.
 WARM_AFTER = {"inductor_malloc": "inductor", "agspeed_warm": "agspeed"}
 PRECISIONS = ("fp32", "bf16")

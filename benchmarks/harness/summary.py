@@ -1,11 +1,10 @@
-"""How we stand against eager and the best of our peers, over all workloads of one precision."""
+"""Summarizes how agspeed_oss compares with eager and the best other arm, over the workloads of a precision."""
 
 import math
 import statistics
 
 from benchmarks.harness.results import Row
-
-PEERS = ("eager_malloc", "inductor", "inductor_malloc", "inductor_graphs")
+from benchmarks.harness.settings import PEERS
 
 
 def lead_over_peers(row: Row) -> float | None:
@@ -15,7 +14,7 @@ def lead_over_peers(row: Row) -> float | None:
 
 
 def payback_steps(row: Row) -> float:
-    """After how many steps from a cold cache we are ahead of eager's wall clock."""
+    """Returns the number of steps from a cold cache after which we are ahead of eager's wall clock."""
     ours, eager = row.arms["agspeed"], row.arms["eager"]
     gain = (eager.ms - ours.ms) / 1e3
     return max((ours.start_s - max(eager.start_s, 0)) / gain, 1) if gain > 0 else math.inf
@@ -28,9 +27,6 @@ def standing(rows: list[Row]) -> str | None:
     if len(leads) == len(rows):
         parts.append(f"{statistics.geometric_mean(leads):.2f}x the best peer (least {min(leads):.2f}x)")
     steps = [payback_steps(row) for row in rows]
-    parts.append(
-        f"pays back in {statistics.geometric_mean(steps):.0f} steps"
-        if max(steps) < math.inf
-        else "does not always pay back"
-    )
-    return ", ".join(parts)
+    if max(steps) == math.inf:
+        return ", ".join([*parts, "does not always pay back"])
+    return ", ".join([*parts, f"pays back in {statistics.geometric_mean(steps):.0f} steps"])

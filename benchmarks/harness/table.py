@@ -1,4 +1,4 @@
-"""Results as a Markdown table, aligned to read in a terminal too."""
+"""Prints the results as a Markdown table, aligned to read in a terminal too."""
 
 from benchmarks.harness.results import Results, Row, mean_speedup
 from benchmarks.harness.summary import standing
@@ -9,8 +9,8 @@ _FIGURES = ("step ms", "quartiles", "worst", "speed-up", "start s", "peak MB", "
 # Keyed by Measurement.tuned.
 _WHY_VOID = {
     True: "its gradients differ from eager's (or the workload's data is not seeded)",
-    False: "tuning had not ended after the warm-up",
-    None: "its gradients differ from eager's, or tuning had not ended",
+    False: "autotuning had not ended after the warm-up",
+    None: "its gradients differ from eager's, or autotuning had not ended",
 }
 
 

@@ -1,4 +1,4 @@
-"""One workload, trained the way one arm trains it. Lives in that arm's process."""
+"""Trains one workload as one arm does, in that arm's process."""
 
 import copy
 import random
@@ -6,6 +6,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,9 @@ _EAGER_RUNS = 3
 class Trainer:
     def __init__(self, arm: str, name: str, precision: str, settings: Settings) -> None:
         self._arm, self._device, self._bf16 = arm, settings.device, precision == "bf16"
-        self._backend = "cpp" if arm in LEVERS else settings.backend  # or a lever's loser would run eagerly
+        self._backend = "cpp" if arm in LEVERS else settings.backend  # or a slowed graph would run eagerly
         if self._bf16 and self._device == "cpu" and not _is_ours(arm):
-            widening.widen_products()
+            widening.widen_gemms()
         random.seed(0)
         numpy.random.seed(0)
         torch.manual_seed(0)
@@ -41,11 +42,11 @@ class Trainer:
         self._wrapping_seconds = time.perf_counter() - start
 
     def warm_up(self, steps: int) -> float:
-        """Seconds taken by wrapping the model and by its first steps."""
+        """Returns the seconds taken by wrapping the model and by its first steps."""
         return self._wrapping_seconds + sum(map(self.step, range(steps)))
 
     def step(self, index: int) -> float:
-        """Seconds taken by one forward, backward and optimizer step."""
+        """Returns the seconds taken by one forward, backward and optimizer step."""
         start = time.perf_counter()
         self._backpropagate(self._timed_losses[index % _TIMED_BATCHES], self._bf16)
         self._optimizer.step()
@@ -80,9 +81,8 @@ class Trainer:
     def floor_seconds(self) -> float:
         dtype = torch.bfloat16 if self._bf16 else torch.float32
         # The FLOP count is the same in fp32, and many processors get there much sooner.
-        return floor.floor_seconds(
-            lambda: self._backpropagate(self._checked_loss, False), dtype, self._device
-        )
+        step = partial(self._backpropagate, self._checked_loss, bf16=False)
+        return floor.floor_seconds(step, dtype, self._device)
 
     def save_reference(self, path: Path) -> None:
         """Writes these weights and their gradients. The eager arm does it once, for all arms."""

@@ -1,6 +1,6 @@
 """Gives PyTorch a fair bf16 on a processor that has no bf16 instructions.
 
-There its bf16 products and convolutions are scalar loops, so a step takes up to 30 times its fp32 time.
+There its bf16 GEMMs and convolutions are scalar loops, so a step takes up to 30 times its fp32 time.
 A speed-up over that would say nothing. So they are computed in fp32 and rounded, as bf16 hardware does.
 """
 
@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
-_PRODUCTS = (
+_GEMMS = (
     *(overload for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm) for overload in (op.default, op.out)),
     aten.convolution.default,
     aten.convolution_backward.default,
@@ -26,12 +26,12 @@ def is_needed() -> bool:
 
 
 @functools.cache  # which also keeps the library alive
-def widen_products() -> torch.library.Library:
-    """For the rest of this process, if the processor needs it."""
+def widen_gemms() -> torch.library.Library:
+    """Replaces ATen's kernels for the rest of this process, if the processor needs it."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about replacing a kernel
-        for op in _PRODUCTS if is_needed() else ():
+        for op in _GEMMS if is_needed() else ():
             stock = torch.library.get_kernel(op, "CPU")
             library.impl(op, functools.partial(_widened, op, stock), "CPU", with_keyset=True)
     return library

@@ -20,7 +20,7 @@ Workload = Callable[[int, str], tuple[nn.Module, Batch]]
 
 
 def load(path: Path) -> dict[str, Workload]:
-    """The file's workloads, by name."""
+    """Returns the file's workloads by name."""
     listed = getattr(_execute(path), "WORKLOADS", None)
     if not isinstance(listed, list | tuple) or not listed:
         raise BenchmarkError(f"{path} must define WORKLOADS, a list of one or more functions (scale, device)")
@@ -41,7 +41,7 @@ def load(path: Path) -> dict[str, Workload]:
 
 
 def select(path: Path, names: list[str]) -> dict[str, Workload]:
-    """The workloads of those names, or all if none is named."""
+    """Returns the workloads of those names, or all if none is named."""
     known = load(path)
     if unknown := [name for name in names if name not in known]:
         raise BenchmarkError(f"no workload is named {', '.join(unknown)}; choose from {', '.join(known)}")
@@ -49,7 +49,7 @@ def select(path: Path, names: list[str]) -> dict[str, Workload]:
 
 
 def build(workload: Workload, scale: int, device: str, batches: int) -> tuple[nn.Module, list[Loss]]:
-    """The model, ready to train, and that many batches."""
+    """Returns the model, ready to train, and that many batches."""
     built = workload(scale, device)
     match built:
         case (nn.Module() as model, batch) if callable(batch) and not isinstance(batch, nn.Module):

@@ -1,4 +1,4 @@
-"""How far outputs and gradients lie from an fp64 run, for eager and for us, with dropout off.
+"""Measures how far eager's and our outputs and gradients lie from an fp64 run, with dropout off.
 
     python -m benchmarks.studies.accuracy [WORKLOAD ...] [--precision fp32 bf16]
 
@@ -22,8 +22,7 @@ Results = tuple[list[Tensor], list[Tensor]]  # outputs, gradients
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = selection.parser("python -m benchmarks.studies.accuracy", __doc__)
-    parser.set_defaults(scale=1)
+    parser = selection.parser("python -m benchmarks.studies.accuracy", __doc__, scale=1)
     args = parser.parse_args(argv)
     print(
         "| workload | precision | outputs, eager | ours | gradients, eager | ours "
@@ -44,13 +43,9 @@ def main(argv: list[str] | None = None) -> int:
             eager, ours = _step(copy.deepcopy(model), loss, dtype), _step(optimized, loss, dtype)
             errors = [f"{_error(found[part], exact[part]):.1e}" for part in (0, 1) for found in (eager, ours)]
             ratio = max(_worst_ratio(ours[part], eager[part], exact[part]) for part in (0, 1))
-            calls = sorted(
-                call["op"].removeprefix("aten.")
-                for call in agspeed_oss.report(optimized).to_dict()["library_calls"]
-            )
-            print(
-                "|", " | ".join([name, precision, *errors, f"{ratio:.2f}", ", ".join(calls)]), "|", flush=True
-            )
+            report = agspeed_oss.report(optimized).to_dict()
+            calls = ", ".join(sorted(call["op"].removeprefix("aten.") for call in report["library_calls"]))
+            print("|", " | ".join([name, precision, *errors, f"{ratio:.2f}", calls]), "|", flush=True)
             worst = max(worst, ratio)
     return int(not worst <= LARGEST_RATIO)
 
@@ -58,7 +53,7 @@ def main(argv: list[str] | None = None) -> int:
 def _step(model: nn.Module, loss: Callable[[Any], Tensor], dtype: torch.dtype) -> Results:
     outputs: list[Tensor] = []
 
-    def cuda_graph(*args: Any, **kwargs: Any) -> Any:
+    def keeping_outputs(*args: Any, **kwargs: Any) -> Any:
         if dtype is torch.float64:
             args, kwargs = tree_map_only(
                 Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs)
@@ -68,7 +63,7 @@ def _step(model: nn.Module, loss: Callable[[Any], Tensor], dtype: torch.dtype) -
         return result
 
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype is torch.bfloat16):
-        value = loss(cuda_graph)
+        value = loss(keeping_outputs)
     value.backward()
     return outputs, [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
 

@@ -43,9 +43,8 @@ def train(name: str, precision: str, steps: int, seeds: int) -> list[list[float]
 
 def draw(curves: Curves, path: Path) -> None:
     figure = Figure(figsize=(3.4 * len(curves), 3), layout="constrained")
-    for axes, (title, (ours, *eager)) in zip(
-        figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True
-    ):
+    panels = figure.subplots(1, len(curves), squeeze=False)[0]
+    for axes, (title, (ours, *eager)) in zip(panels, curves.items(), strict=True):
         steps = range(WINDOW, len(ours) + 1)
         for seed, losses in enumerate(eager):
             axes.plot(steps, smoothed(losses), color="#bbb" if seed else "#333", label=f"eager, seed {seed}")
@@ -63,9 +62,7 @@ def main() -> int:
     parser.add_argument("--precision", nargs="+", default=PRECISIONS, choices=PRECISIONS)
     parser.add_argument("--steps", type=positive, default=200)
     parser.add_argument("--seeds", type=int, default=2, choices=range(2, 10), metavar="N", help="eager runs")
-    parser.add_argument(
-        "--json", type=Path, default=Path("build/convergence.json"), help="the plot goes beside it"
-    )
+    parser.add_argument("--json", type=Path, default="build/convergence.json", help="the plot goes beside it")
     parser.add_argument("--resume", action="store_true", help="keep the curves that the JSON already holds")
     args = parser.parse_args()
 

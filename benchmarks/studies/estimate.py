@@ -1,4 +1,4 @@
-"""The memory estimate by which `distribute` chooses a plan, against the measured peak of a step with AdamW.
+"""Compares the memory estimate by which `distribute` chooses a plan with the measured peak of a step.
 
 torchrun --standalone --nproc-per-node 2 -m benchmarks.studies.estimate
 """
@@ -17,17 +17,13 @@ from agspeed_oss._parallel.memory import Estimate
 from agspeed_oss._parallel.plan import Plan
 from agspeed_oss._support.options import Options
 from benchmarks.harness import workload_file
+from benchmarks.harness.timing import step_seconds
 from benchmarks.studies.memory import peak_bytes
 
 
 def measured_peak(model: nn.Module, loss_of: workload_file.Loss) -> int:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-
-    def step() -> None:
-        loss_of(model).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
+    step = partial(step_seconds, model, optimizer, loss_of)
     for _ in range(2):  # DDP rebuilds its buckets in the second step
         step()
     moments = [x for state in optimizer.state.values() for x in state.values()]
@@ -44,11 +40,10 @@ def main() -> None:
     args = parser.parse_args()
 
     dist.init_process_group("gloo")
-    workloads = workload_file.STANDARD
     show = partial(print, flush=True) if dist.get_rank() == 0 else lambda _: None
     show("| | plan | estimate MB | measured MB | error |\n| --- | --- | ---: | ---: | ---: |")
-    for name in workload_file.select(workloads, args.names):
-        model, (loss_of,) = workload_file.build(workload_file.load(workloads)[name], 1, "cpu", 1)
+    for name, workload in workload_file.select(workload_file.STANDARD, args.names).items():
+        model, (loss_of,) = workload_file.build(workload, 1, "cpu", 1)
         estimate = Estimate(model, loss_of, torch.device("cpu"), Options.read())
         for degrees in ({plan: dist.get_world_size()} for plan in args.plans):
             expected = estimate.peak(plan := Plan(**degrees))

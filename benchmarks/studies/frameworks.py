@@ -23,9 +23,8 @@ def main() -> None:
     print("| example | eager ms | our ms | speed-up | start-up s | pays back in | eager loss | our loss |")
     print("| --- |" + " ---: |" * 7)
     for name in args.names:
-        eager, ours = (
-            run_example(name, on, steps=args.steps, precision=args.precision) for on in (False, True)
-        )
+        flags = {"steps": args.steps, "precision": args.precision}
+        eager, ours = (run_example(name, optimized, **flags) for optimized in (False, True))
         before, after = mean(eager.seconds[half:]), mean(ours.seconds[half:])
         start_up = sum(ours.seconds[:half]) - sum(eager.seconds[:half]) + half * (before - after)
         payback = f"{math.ceil(start_up / (before - after))} steps" if before > after else "never"

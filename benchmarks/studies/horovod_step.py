@@ -1,4 +1,4 @@
-"""A step under `hvd.DistributedOptimizer` against one under DDP, on two ranks of one thread, on gloo.
+"""Times a step under `hvd.DistributedOptimizer` against one under DDP, on two gloo ranks of one thread.
 
 Each process holds a copy of the model for each, and they take turns step by step.
 """
@@ -7,7 +7,6 @@ import argparse
 import copy
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -17,31 +16,28 @@ import agspeed_oss
 import agspeed_oss.horovod as hvd
 from benchmarks.harness import workload_file
 from benchmarks.harness.selection import positive
+from benchmarks.harness.timing import adamw, step_seconds
 
 RANKS = 2
 WARM_UP = 3  # DDP rebuilds its buckets in the second step
 
 
 def compare(workload: workload_file.Workload, steps: int, optimize: bool) -> tuple[list[float], list[float]]:
-    """The seconds of each step under DDP, and under Horovod's API."""
+    """Returns the seconds of each step under DDP, and under Horovod's API."""
     model, (loss_of,) = workload_file.build(workload, 1, "cpu", 1)
     hvd.broadcast_parameters(model.state_dict(), 0)
     models = [copy.deepcopy(model), model]
     if optimize:
         models = [agspeed_oss.optimize(model, strict=True) for model in models]
     models[0] = torch.nn.parallel.DistributedDataParallel(models[0])
-    optimizers = [torch.optim.AdamW(model.parameters(), 1e-4, fused=True) for model in models]
+    optimizers = [adamw(model) for model in models]
     optimizers[1] = hvd.DistributedOptimizer(optimizers[1], models[1].named_parameters())
 
     times: list[list[float]] = [[], []]
     for step in range(WARM_UP + steps):
         for arm in (0, 1) if step % 2 else (1, 0):
             dist.barrier()
-            start = time.perf_counter()
-            loss_of(models[arm]).backward()
-            optimizers[arm].step()
-            optimizers[arm].zero_grad()
-            times[arm].append(time.perf_counter() - start)
+            times[arm].append(step_seconds(models[arm], optimizers[arm], loss_of))
     return times[0][WARM_UP:], times[1][WARM_UP:]
 
 

@@ -1,4 +1,4 @@
-"""Step time against peak memory, for several memory budgets, beside a checkpoint around every block.
+"""Plots step time against peak memory for several memory budgets, and for a checkpoint around every block.
 
 Memory is the most that forward and backward hold in tensors at once, beyond the weights: activations,
 temporaries and gradients. The variants take turns step by step in one process.
@@ -7,7 +7,6 @@ temporaries and gradients. The variants take turns step by step in one process.
 import argparse
 import copy
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
@@ -16,16 +15,18 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 from torch import nn
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import agspeed_oss
 from benchmarks.harness import workload_file
 from benchmarks.harness.selection import positive
 from benchmarks.harness.settings import PRECISIONS
+from benchmarks.harness.timing import adamw, step_seconds
 
 
 def with_checkpoints(model: nn.Module) -> nn.Module:
-    """The blocks are the members of the model's longest list."""
+    """Puts a checkpoint around each member of the model's longest list."""
     lists = (part for part in model.modules() if isinstance(part, nn.Sequential | nn.ModuleList))
     for block in max(lists, key=len):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -33,9 +34,7 @@ def with_checkpoints(model: nn.Module) -> nn.Module:
 
 
 def peak_bytes(run: Callable[[], object]) -> int:
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as trace:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         run()
     events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
@@ -49,13 +48,8 @@ def draw(points: dict[str, tuple[float, float]], path: Path) -> None:
         axes.plot(*point, "o", color="#0072b2" if "budget" in name else "#555")
         axes.annotate(name.removeprefix("budget "), point, (5, 5), textcoords="offset points", fontsize=9)
     axes.margins(0.15)
-    axes.set(
-        xlabel="peak tensor memory, MB",
-        ylabel="step, ms",
-        xlim=0,
-        ylim=0,
-        title="agspeed_oss by memory_budget, and eager",
-    )
+    axes.set(xlabel="peak tensor memory, MB", ylabel="step, ms", xlim=0, ylim=0)
+    axes.set_title("agspeed_oss by memory_budget, and eager")
     figure.savefig(path, dpi=110)
 
 
@@ -68,26 +62,17 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default=Path("build/memory.png"))
     args = parser.parse_args()
 
-    workloads = workload_file.STANDARD
-    (name,) = workload_file.select(workloads, [args.name])
-    model, (loss_of,) = workload_file.build(workload_file.load(workloads)[name], 1, "cpu", 1)
+    (workload,) = workload_file.select(workload_file.STANDARD, [args.name]).values()
+    model, (loss_of,) = workload_file.build(workload, 1, "cpu", 1)
     models = {"eager": copy.deepcopy(model), "eager, checkpoints": with_checkpoints(copy.deepcopy(model))}
     for budget in args.budgets:
-        models[f"budget {budget:g}"] = agspeed_oss.optimize(
-            copy.deepcopy(model), strict=True, memory_budget=budget
-        )
-    optimizers = {
-        name: torch.optim.AdamW(model.parameters(), 1e-4, fused=True) for name, model in models.items()
-    }
+        optimized = agspeed_oss.optimize(copy.deepcopy(model), strict=True, memory_budget=budget)
+        models[f"budget {budget:g}"] = optimized
+    optimizers = {name: adamw(model) for name, model in models.items()}
+    loss_of = torch.autocast("cpu", enabled=args.precision == "bf16")(loss_of)
 
     def step(name: str) -> float:
-        start = time.perf_counter()
-        with torch.autocast("cpu", enabled=args.precision == "bf16"):
-            loss = loss_of(models[name])
-        loss.backward()
-        optimizers[name].step()
-        optimizers[name].zero_grad()
-        return time.perf_counter() - start
+        return step_seconds(models[name], optimizers[name], loss_of)
 
     rounds = [{name: step(name) for name in models} for _ in range(2 + args.steps)][2:]
     points = {

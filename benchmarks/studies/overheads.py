@@ -1,4 +1,4 @@
-"""What we cost where there is little to gain: a tiny model, a deep one, and shapes that change at every step.
+"""Measures our cost where there is little to gain: a tiny model, a deep one, and dynamic shapes.
 
 Each case runs in two processes: with an empty cache, and then with the cache that the first has left.
 Eager and optimized copies take turns step by step.
@@ -8,7 +8,6 @@ import copy
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -18,6 +17,7 @@ import torch
 from torch import nn
 
 import agspeed_oss
+from benchmarks.harness.timing import adamw, step_seconds
 from benchmarks.harness.workload_file import Batch, Loss
 from benchmarks.workloads import standard, tiny
 
@@ -54,16 +54,8 @@ def compare(seed: int, steps: int, workload: Callable[..., Workload], *settings:
     torch.manual_seed(seed)
     model, batch = workload(*settings)
     models = copy.deepcopy(model), agspeed_oss.optimize(model, strict=True)
-    optimizers = [torch.optim.AdamW(each.parameters(), 1e-4, fused=True) for each in models]
-
-    def step(side: int, loss_of: Loss) -> float:
-        start = time.perf_counter()
-        loss_of(models[side]).backward()
-        optimizers[side].step()
-        optimizers[side].zero_grad()
-        return time.perf_counter() - start
-
-    pairs = [(step(0, loss_of := batch()), step(1, loss_of)) for _ in range(steps)]
+    sides = [(each, adamw(each)) for each in models]
+    pairs = [[step_seconds(*side, loss_of) for side in sides] for loss_of in (batch() for _ in range(steps))]
     gain = statistics.median(eager / ours for eager, ours in pairs[steps // 4 :])
     start_up = sum(ours - eager / gain for eager, ours in pairs[1 : steps // 4]) + pairs[0][1]
     found = agspeed_oss.report(model).to_dict()

@@ -1,4 +1,4 @@
-"""Small whole steps on one thread: eager against `optimize(step)`, from an empty cache.
+"""Times small whole steps on one thread: eager against `optimize(step)`, from an empty cache.
 
 Each step has a process of its own, in which the two sides take turns.
 """
@@ -21,7 +21,7 @@ from torch.distributions import Normal, kl_divergence
 
 import agspeed_oss
 
-Job = tuple[Callable[..., Tensor], tuple[Tensor, ...]]  # a step, and its batch
+Case = tuple[Callable[..., Tensor], tuple[Tensor, ...]]  # a step, and its batch
 FIRST_STEPS, ROUNDS, STEPS_IN_A_ROUND = 20, 15, 30
 
 
@@ -37,7 +37,7 @@ def descend(optimizer: optim.Optimizer, loss: Tensor) -> Tensor:
     return loss.detach()
 
 
-def tabular() -> Job:
+def tabular() -> Case:
     categories, head = nn.Embedding(200, 8), nn.Sequential(nn.BatchNorm1d(48), perceptron(48, 96, 48, 2))
     weights = [*categories.parameters(), *head.parameters()]
     optimizer = optim.AdamW(weights)
@@ -55,7 +55,7 @@ def tabular() -> Job:
     return step, (torch.randint(200, (64, 4)), torch.randn(64, 16), torch.randint(2, (64,)))
 
 
-def q_learning() -> Job:
+def q_learning() -> Case:
     values = perceptron(12, 64, 64, 5)
     target, optimizer = copy.deepcopy(values), optim.RMSprop(values.parameters(), 1e-3)
 
@@ -71,7 +71,7 @@ def q_learning() -> Job:
     return step, (torch.randn(64, 12), torch.randint(5, (64, 1)), torch.randn(64, 1), torch.randn(64, 12))
 
 
-def autoencoder() -> Job:
+def autoencoder() -> Case:
     encode, decode = perceptron(64, 96, 16), perceptron(8, 96, 64)
     optimizer = optim.Adam([*encode.parameters(), *decode.parameters()])
 
@@ -84,7 +84,7 @@ def autoencoder() -> Job:
     return step, (torch.randn(32, 64),)
 
 
-def poisson() -> Job:
+def poisson() -> Case:
     field = perceptron(2, 40, 40, 1, activation=nn.Tanh)
     optimizer = optim.Adam(field.parameters())
 
@@ -97,7 +97,7 @@ def poisson() -> Job:
     return step, (torch.rand(512, 2), torch.randn(512))
 
 
-def forecast() -> Job:
+def forecast() -> Case:
     memory, head = nn.LSTM(4, 48, batch_first=True), nn.Linear(48, 6)
     optimizer = optim.SGD([*memory.parameters(), *head.parameters()], 0.01, momentum=0.9)
 
@@ -107,7 +107,7 @@ def forecast() -> Job:
     return step, (torch.randn(16, 36, 4), torch.randn(16, 6))
 
 
-JOBS = {job.__name__: job for job in (tabular, q_learning, autoencoder, poisson, forecast)}
+CASES = {case.__name__: case for case in (tabular, q_learning, autoencoder, poisson, forecast)}
 
 
 def compare(name: str) -> str:
@@ -118,7 +118,7 @@ def compare(name: str) -> str:
         return (time.perf_counter() - start) / count
 
     torch.set_num_threads(1)
-    (eager, batch), ours = JOBS[name](), agspeed_oss.optimize(JOBS[name]()[0], strict=True)
+    (eager, batch), ours = CASES[name](), agspeed_oss.optimize(CASES[name]()[0], strict=True)
     _, start_up = (FIRST_STEPS * seconds(step, FIRST_STEPS) for step in (eager, ours))
     rounds = [[seconds(step, STEPS_IN_A_ROUND) for step in (eager, ours)] for _ in range(ROUNDS)]
     before, after = map(statistics.median, zip(*rounds, strict=True))
@@ -129,9 +129,9 @@ def compare(name: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("benchmarks.studies.steps", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(JOBS)}")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(CASES)}")
     print("| | eager µs | our µs | over eager | cold start s |\n| --- |" + " ---: |" * 4)
-    for name in parser.parse_args().names or JOBS:
+    for name in parser.parse_args().names or CASES:
         with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, get_context("spawn")) as process:
             os.environ["AGSPEED_CACHE_DIR"] = cache
             print(f"| {name} | {process.submit(compare, name).result()} |", flush=True)

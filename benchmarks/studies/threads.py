@@ -31,7 +31,7 @@ from benchmarks.harness.workload_file import Workload
 WELL_CUT, MOST_OF_A_STEP = 0.8, 0.95  # shares: of the threads that are busy, and of the time
 RUNS = 4  # each task's best time counts. They run in either order, since the first finds the caches cold.
 
-# Stands in for threads.h
+# This takes the place of threads.h.
 _TIMED_TASKS = """
 #include <time.h>
 
@@ -78,7 +78,7 @@ class _Watch(ctypes.Structure):
 
 @dataclass
 class Round:
-    """Tasks that run side by side. The threads then wait for each other."""
+    """Holds tasks that run side by side, after which the threads wait for each other."""
 
     workers: int
     seconds: list[float]  # of each task
@@ -93,7 +93,7 @@ class Round:
 
 @dataclass
 class Cut:
-    """Of one kernel or routine at one shape, over all of its uses in a step."""
+    """Holds the rounds of one kernel or routine at one shape, over all of its uses in a step."""
 
     name: str
     rounds: list[Round]
@@ -139,7 +139,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def count(workload: Workload, threads: int, scale: int = 1, precision: str = "fp32") -> list[Cut]:
-    """A step that is left to ATen counts as one task."""
+    """An instruction that is left to ATen counts as one task."""
     model, (loss,) = workload_file.build(workload, scale, "cpu", 1)
     noted: list[Round] = []
     watch = _Watch(_Note(lambda tasks, workers, each: noted.append(Round(workers, each[:tasks]))), threads)
@@ -186,7 +186,7 @@ def _one_task_at_a_time(watch: _Watch) -> Iterator[None]:
     def choose(
         _: Autotuner, name: str, _key: object, _device: object, candidates: Any, _measure: Any
     ) -> Choice:
-        """Timings on one core cannot tell what many would choose. Our routines are offered last."""
+        """Timings on one core cannot tell what many would choose. Our routines are the last candidates."""
         threaded = (each for each in candidates if each.startswith("threaded"))
         return Choice(name, dict.fromkeys(candidates), next(threaded, [*candidates][-1]))
 

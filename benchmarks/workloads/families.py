@@ -1,4 +1,4 @@
-"""Beyond classifiers and dense transformers: `make bench ARGS='--workloads <this file>'`."""
+"""Workloads beyond classifiers and dense transformers. Run `make bench ARGS='--workloads <this file>'`."""
 
 import torch
 import torch.nn.functional as F
@@ -115,7 +115,7 @@ def detection(scale: int, device: str) -> Workload:
 
 
 class Volumes(nn.Module):
-    """In nnU-Net's style: strided and transposed convolutions, with instance norm."""
+    """It follows nnU-Net: strided and transposed convolutions, with instance norm."""
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
@@ -144,7 +144,7 @@ def volumes(scale: int, device: str) -> Workload:
 
 
 class Recommender(nn.Module):
-    """Bags of items, and a factorisation machine beside an MLP."""
+    """It embeds bags of items, and has a factorisation machine beside an MLP."""
 
     def __init__(self, fields: int, items: int, width: int) -> None:
         super().__init__()

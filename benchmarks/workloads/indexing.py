@@ -1,4 +1,4 @@
-"""Models that gather, scatter, scan and draw: `make bench ARGS='--workloads <this file>'`."""
+"""Workloads that gather, scatter, scan and use the RNG. Run `make bench ARGS='--workloads <this file>'`."""
 
 import torch
 import torch.nn.functional as F
@@ -75,7 +75,7 @@ def recommender(scale: int, device: str) -> tuple[nn.Module, Batch]:
 
 
 class DepthEstimator(nn.Module):
-    """For each pixel and each of some depths, the chance that the pixel is nearer."""
+    """It predicts, for each pixel and each of some depths, the chance that the pixel is nearer."""
 
     def __init__(self, width: int, depths: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Miniatures of workloads, for rehearsing the GPU commands on a CPU. Their times mean nothing."""
+"""Miniatures of workloads, for a dry run of the GPU commands on a CPU. Their times mean nothing."""
 
 import torch
 from torch import nn

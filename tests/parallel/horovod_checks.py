@@ -256,7 +256,7 @@ def check_training_an_optimized_model(rank):
     def optimize(model):
         return agspeed_oss.optimize(model, backend="cpp", strict=True)
 
-    # Nothing is timed, and so no routine is built for the sake of a race.
+    # Nothing is timed, and so no routine is built only to be benchmarked.
     torch.use_deterministic_algorithms(True)
     assert kernel_names(assert_trains_as_one_process(rank, block(), squares, prepare=optimize))
     torch.use_deterministic_algorithms(False)

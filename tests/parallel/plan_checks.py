@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
+from plan_hazards import from_all
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor
@@ -80,11 +81,6 @@ def whole(model):
     return {name: (x.full_tensor() if isinstance(x, DTensor) else x).clone() for name, x in state}
 
 
-def from_all(value):
-    dist.all_gather_object(values := [None] * dist.get_world_size(), value)
-    return values
-
-
 def assert_changed_alike(ours, eager, start):
     """Returns the worst error, as a share of that weight's change."""
     found, errors = whole(ours), {}
@@ -106,7 +102,7 @@ def announcements():
     ):
         warnings.simplefilter("always")
         yield lambda: "\n".join(
-            [*(call.args[0] for call in announce.call_args_list), *(str(w.message) for w in caught)]
+            [c.args[0] for c in announce.call_args_list] + [str(w.message) for w in caught]
         )
 
 
@@ -129,10 +125,9 @@ def check_training(_folder, name, plan, says="", compiled=False, with_example=Fa
     if compiled and plan.keys() <= {"tensor", "context"}:  # no wrapper of ours breaks the graph
         assert len(agspeed_oss.report(ours).to_dict()["graphs"]) == 1, agspeed_oss.report(ours)
     if compiled:
-        fused = {op for kernel in agspeed_oss.report(ours).to_dict()["kernels"] for op in kernel["ops"]}
-        assert fused & {"aten.silu", "aten.gelu", "aten._softmax"} or pytest.fail(
-            str(agspeed_oss.report(ours))
-        )
+        report = agspeed_oss.report(ours)
+        fused = {op for kernel in report.to_dict()["kernels"] for op in kernel["ops"]}
+        assert fused & {"aten.silu", "aten.gelu", "aten._softmax"}, str(report)
     return error
 
 
@@ -191,15 +186,12 @@ def check_dropout_keeps_a_tensor_group_alike(_folder):
 
 def check_bert_with_dropout(_folder, plan, says, compiled):
     """Its attention draws parts of masks, and its residual branches draw whole ones under `tensor`."""
-    model, batch = built(
-        partial(
-            models.from_transformers, "Bert", intermediate_size=48, num_hidden_layers=10 if compiled else 2
-        )
-    )
+    sizes = {"intermediate_size": 48, "num_hidden_layers": 10 if compiled else 2}
+    model, batch = built(partial(models.from_transformers, "Bert", **sizes))
     torch.manual_seed(dist.get_rank())
     with announcements() as said:
         loss = train(distribute(model, compiled, **plan), batch, plan)
-    if compiled:  # the streams break the graph, and the blocks share its pieces
+    if compiled:  # the RNG streams break the graph, and the blocks share its pieces
         assert len(agspeed_oss.report(model).to_dict()["graphs"]) < 10, agspeed_oss.report(model)
     assert (compiled or says in said()) and torch.equal(*from_all(loss)), said()
     assert torch.equal(*from_all(whole(model)["bert.embeddings.word_embeddings.weight"]))
@@ -306,10 +298,9 @@ def check_stages_are_balanced_by_time(_folder):
             return x
 
     for example, first in [(None, "blocks.2"), (models.text(0, 2)[0], "blocks.1")]:
+        model = models.Language([Slow(), *(models.Block() for _ in range(3))])
         with announcements() as said:
-            distribute(
-                models.Language([Slow(), *(models.Block() for _ in range(3))]), pipeline=2, example=example
-            )
+            distribute(model, pipeline=2, example=example)
         assert f"stages begin at {first}" in said(), said()
 
 

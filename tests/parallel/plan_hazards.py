@@ -12,21 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from harness import Net
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-
-
-class Net(nn.Module):
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
 
 
 def whole(x):
@@ -71,9 +61,8 @@ class Job:
 
 
 def mlp(between=lambda net, x: x.tanh()):
-    return Net(
-        lambda net, x: x + net.down(between(net, net.up(x))), up=nn.Linear(8, 16), down=nn.Linear(16, 8)
-    )
+    up, down = nn.Linear(8, 16), nn.Linear(16, 8)
+    return Net(lambda net, x: x + net.down(between(net, net.up(x))), up=up, down=down)
 
 
 def stack(block=mlp, end=lambda net, x: x.square().mean(), **members):
@@ -161,10 +150,8 @@ def data_reduces_what_ddp_does_not(job):
 
 def shard_with_other_heads_on_each_rank(job):
     heads = nn.ModuleList(mlp() for _ in range(3))
-    eager, x = (
-        Net(lambda net, x, task: net.heads[task](net.trunk(x)).square().mean(), trunk=mlp(), heads=heads),
-        hidden(),
-    )
+    eager = Net(lambda net, x, task: net.heads[task](net.trunk(x)).square().mean(), trunk=mlp(), heads=heads)
+    x = hidden()
     ours, rank = job.copy_of(eager, find_unused_parameters=True), dist.get_rank()
     for _ in range(2):
         ours(x, rank).backward()
@@ -203,16 +190,13 @@ def pipeline_weighs_its_microbatches(job):
     def masked_mean(net, x, labels):
         return (x.square().sum(-1) * (labels >= 0)).sum() / (labels >= 0).sum().clamp(min=1)
 
-    for end, lengths in [
-        (
-            lambda net, x, y: cross_entropy(x, y, weight=net.weight) + net.gain.square().sum(),
-            [4, 1, 0, 3] * 2,
-        ),
-        (lambda net, x, y: cross_entropy(x, y, reduction="sum") / len(x), [4, 1, 0, 3] * 2),
-        (masked_mean, [4, 1, 0, 3] * 2),
+    for end in [
+        lambda net, x, y: cross_entropy(x, y, weight=net.weight) + net.gain.square().sum(),
+        lambda net, x, y: cross_entropy(x, y, reduction="sum") / len(x),
+        masked_mean,
     ]:
         eager = stack(end=end, weight=nn.Buffer(torch.rand(8)), gain=nn.Parameter(torch.ones(2)))
-        job.assert_same_step(job.copy_of(eager), eager, hidden(), padded_labels(*lengths))
+        job.assert_same_step(job.copy_of(eager), eager, hidden(), padded_labels(*[4, 1, 0, 3] * 2))
     assert job.said().count("into 8 microbatches") == 3 and "one microbatch" not in job.said()
 
 

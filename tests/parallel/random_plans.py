@@ -7,7 +7,8 @@ import re
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from plan_hazards import Net, assert_same_gradients, whole
+from harness import Net
+from plan_hazards import assert_same_gradients, whole
 from torch import nn
 from torch.testing import assert_close
 

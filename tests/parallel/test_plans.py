@@ -49,9 +49,8 @@ class Job(jobs.Job):
     def outcomes(self, waiting):
         failures = []
         while waiting:
-            if not (
-                ready := multiprocessing.connection.wait(waiting, 5 if any(failures) else PATIENCE_SECONDS)
-            ):
+            ready = multiprocessing.connection.wait(waiting, 5 if any(failures) else PATIENCE_SECONDS)
+            if not ready:
                 self.end()
                 return [*failures, "the ranks are deadlocked"]
             failure, figure = ready[0].recv()
@@ -78,6 +77,8 @@ def degrees(names):
 
 
 ALONE = ["data", "shard", "tensor", "context", "pipeline", "shard offload", "data offload"]
+QUICK_MODELS = ["qwen", "encoder", "residual", "conditioned", "checkpointed", "mlp"]
+SLOW_MODELS = ["gpt2", "bert", "vit"]
 COMBINED = [
     "shard tensor",
     "data pipeline",
@@ -120,18 +121,8 @@ def test_each_plan_trains_as_one_process(two, model, plan):
 @pytest.mark.parametrize(
     ("model", "plan"),
     [
-        pytest.param(model, plan, marks=[slow] * (model in ("gpt2", "bert", "vit")))
-        for model in [
-            "qwen",
-            "encoder",
-            "residual",
-            "conditioned",
-            "checkpointed",
-            "mlp",
-            "gpt2",
-            "bert",
-            "vit",
-        ]
+        pytest.param(model, plan, marks=[slow] * (model in SLOW_MODELS))
+        for model in [*QUICK_MODELS, *SLOW_MODELS]
         for plan in ["shard", "tensor", "context", "pipeline"]
         if (model, plan) != ("mlp", "context")
     ],
@@ -227,7 +218,7 @@ def test_degrees_combine_compiled(four, model, plan):
 
 
 @slow
-def test_combined_degrees_in_other_ways(four):
+def test_combined_degrees_with_checkpoints_meta_models_and_loops(four):
     four.check("checkpoints", [degrees(plan) for plan in COMBINED[:4]])
     four.check("meta_models", [degrees(plan) for plan in COMBINED[2::-1]])
     for plan in ("shard tensor", "data pipeline", "shard pipeline", "tensor pipeline"):

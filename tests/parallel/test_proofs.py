@@ -79,7 +79,7 @@ CASES = {
 def recorded(function, x):
     mode = lenient_fake_mode()
     graph, fake = Graph(mode, rules.is_known), fake_like(x, mode, x.device)
-    output = graph.record(nn.Module(), fake, lambda: function(fake))
+    output = graph.trace(nn.Module(), fake, lambda: function(fake))
     return graph, graph.value_of(fake), output
 
 
@@ -99,8 +99,8 @@ def test_a_cut_is_proven_where_it_holds(code):
             runs = [result.unflatten(found.dim, (found.runs, -1)) for result in results]
             joined = torch.cat(runs, found.dim + 1).flatten(found.dim, found.dim + 1)
         else:
-            shares = found.shares.of(type("Batch", (), {"count": 2}))
-            joined = sum(share * result for share, result in zip(shares, results, strict=True))
+            weights = found.weights.of(type("Batch", (), {"count": 2}))
+            joined = sum(weight * result for weight, result in zip(weights, results, strict=True))
         torch.testing.assert_close(joined, function(x))
         proven += str(dim)
     assert proven == CASES[code]

@@ -73,8 +73,8 @@ def test_one_by_one_an_interrupted_run_keeps_the_arms_that_ended(tmp_path, monke
 @pytest.mark.parametrize("has_kernels", [True, False])
 def test_a_named_back_end_counts_only_if_its_kernels_ran(tmp_path, has_kernels):
     workloads = tmp_path / "mine.py"
-    only_a_product = re.sub(r"nn.Sequential\(.*\), batch", "nn.Linear(16, 4, bias=False), batch", TINY)
-    workloads.write_text(TINY if has_kernels else only_a_product)
+    only_a_matmul = re.sub(r"nn.Sequential\(.*\), batch", "nn.Linear(16, 4, bias=False), batch", TINY)
+    workloads.write_text(TINY if has_kernels else only_a_matmul)
     settings = Settings(workloads, ("eager", "agspeed"), device_for("triton"), 1, 1, 1, "triton", False)
     trainer = Trainer("agspeed", "tiny", "fp32", settings)
     trainer.warm_up(1)

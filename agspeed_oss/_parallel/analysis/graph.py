@@ -1,6 +1,6 @@
-"""Records the ATen ops of a run on fake tensors as a graph, for `proof` to follow an axis through.
+"""Traces the ATen ops of a run on fake tensors into a graph, through which `proof` follows an axis.
 
-It records above the decompositions of composite ops, which differ with strides and with sizes of 1. So a run
+It traces above the decompositions of composite ops, which differ with strides and with sizes of 1. So a run
 on a part of a tensor gives the same nodes as a run on the whole.
 """
 
@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from agspeed_oss import _torch
 from agspeed_oss._parallel import rng
+from agspeed_oss._support.attributes import set_temporarily
 from agspeed_oss._torch.compat import distributed as private
 from agspeed_oss._torch.compat.distributed import DispatchMode, flatten, map_tensors, tensors_in
 from agspeed_oss._torch.dynamo.utils import summary
@@ -38,14 +39,14 @@ RESHAPES = {"view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze"
 
 @dataclass(eq=False)
 class Value:
-    """A tensor of the graph."""
+    """Stands for one tensor of the graph."""
 
     number: int  # the same in a run on the whole and in a run on a part
     shape: tuple[int, ...]
     dtype: torch.dtype
     storage: int
     source: Tensor | None = None  # a real tensor that the code found somewhere, or made from numbers
-    is_outside: bool = False  # it found it
+    is_outside: bool = False  # `source` existed before the run
     is_a_range: bool = False  # it holds 0, 1, 2 and so on
 
 
@@ -83,17 +84,17 @@ def values_in(nested: Any) -> list[Value]:
 
 
 class Graph(DispatchMode):
-    """It holds no fake tensor, so one that outlives the run was kept by the code."""
+    """Collects a run's nodes. It holds no fake tensor, so one that outlives the run was kept by the code."""
 
     def __init__(self, fake_mode: Any, is_known: Callable[[str], bool]) -> None:
         """A composite op is decomposed unless it `is_known` by name."""
         super().__init__()
         self.nodes: list[Node] = []
-        self.reads: list[Node] = []  # ops whose result depends on data, and so was made up
+        self.data_dependent: list[Node] = []  # ops whose result depends on data, and so was made up
         self.before: dict[Path, Any] = {}  # the values and the plain leaves that the caller can reach
         self.after: dict[Path, Any] = {}
-        self.kept: list[Value] = []  # elsewhere, such as in a global list
-        self.seen: list[tuple[str, tuple[str, ...], Value]] = []  # by hooks: what they are on, and a scope
+        self.kept: list[Value] = []  # values that the code stored elsewhere, as in a global list
+        self.seen: list[tuple[str, tuple[str, ...], Value]] = []  # each hook's subject, scope and value
         self.arguments: Any = None
         self.failure: str | None = None
         self.output_positions: dict[Path, int] = {}  # among the leaves that `flatten` finds
@@ -102,13 +103,13 @@ class Graph(DispatchMode):
         self._fake_mode, self._is_known = fake_mode, is_known
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._storages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._unrecorded_copies: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._untraced_copies: weakref.WeakSet[Any] = weakref.WeakSet()
         self._fakes: dict[Tensor, Tensor] = {}
         self._numbers = itertools.count()
         self._is_paused = False
 
-    def record(self, module: nn.Module, arguments: Any, call: Callable[[], Any]) -> Any:
-        """Paths begin with "module", "arguments" or "output". An error ends the graph, as its `failure`."""
+    def trace(self, module: nn.Module, arguments: Any, call: Callable[[], Any]) -> Any:
+        """Traces `call` until an error sets `failure`. Paths start at "module", "arguments" or "output"."""
         for name, each in [*module.named_modules()][1:]:
             each.register_forward_pre_hook(partial(self._enter, name), prepend=True)
             each.register_forward_hook(self._leave)
@@ -151,10 +152,10 @@ class Graph(DispatchMode):
     def declare(self, op: Any, x: Tensor, shape: Sequence[int], is_a_layer: bool = False) -> Tensor:
         """Adds a node of ours with a result of that shape: a collective, or a linear layer."""
         is_cast = is_a_layer and torch.is_autocast_enabled(x.device.type)
-        with self._paused():
+        with set_temporarily(self, "_is_paused", True):
             result = x.new_empty(shape, dtype=torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype)
         result.requires_grad_(torch.is_grad_enabled() and (is_a_layer or x.requires_grad))
-        self._add(op, str(op), {"self": self.value_of(x)}, [self.value_of(result)])
+        self._add(op, str(op), {"self": self.value_of(x)}, [self.value_of(result)], [])
         return result
 
     def value_of(self, x: Tensor) -> Value:
@@ -179,14 +180,14 @@ class Graph(DispatchMode):
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         arguments, written = private.bound_arguments(func, args, kwargs)
-        if any(x.untyped_storage() in self._unrecorded_copies for x in written):
+        if any(x.untyped_storage() in self._untraced_copies for x in written):
             raise NotImplementedError(f"{name} at {users_line()} writes to the result of contiguous()")
         arguments, written = map_tensors(self.value_of, (arguments, written))
         result, is_made_up = private.run_or_make_up(func, args, kwargs)
         if name in _KEEP_THEIR_OPERAND and result.shape == args[0].shape:
             self._values[id(result)] = weakref.ref(result), arguments["self"]
             if result.untyped_storage() is not args[0].untyped_storage():
-                self._unrecorded_copies.add(result.untyped_storage())
+                self._untraced_copies.add(result.untyped_storage())
             return result
         if name == "broadcast_tensors":  # it returns an operand that has the right shape already
             result = [x.view(x.shape) for x in result]
@@ -196,8 +197,8 @@ class Graph(DispatchMode):
         results = [self.value_of(x) for x in tensors_in(result)]
         node = self._add(func, name, arguments, results, values_in(written))
         if is_made_up:
-            self.reads.append(node)
-            require_an_end(len(self.reads))
+            self.data_dependent.append(node)
+            require_an_end(len(self.data_dependent))
         if name == "arange":
             results[0].is_a_range = (arguments.get("start", 0), arguments.get("step", 1)) == (0, 1)
         elif name in RESHAPES:
@@ -207,23 +208,16 @@ class Graph(DispatchMode):
                 value.is_a_range &= value.storage != target.storage
         return result
 
-    def _add(
-        self,
-        op: Any,
-        name: str,
-        arguments: dict[str, Any],
-        results: list[Value],
-        written: Sequence[Value] = (),
-    ) -> Node:
+    def _add(self, op: Any, name: str, arguments: Any, results: list[Value], written: list[Value]) -> Node:
         where = users_line(), tuple(self.scope), private.is_in_a_custom_function()
-        self.nodes.append(node := Node(op, name, arguments, results, [*written], *where))
+        self.nodes.append(node := Node(op, name, arguments, results, written, *where))
         return node
 
     def _fake(self, x: Tensor) -> Tensor:
         if _torch.is_fake(x):
             return x
         if x not in self._fakes:
-            with self._paused(), self._fake_mode:
+            with set_temporarily(self, "_is_paused", True), self._fake_mode:
                 self._fakes[x] = torch.empty(x.shape, dtype=x.dtype, device=x.device)
             value = self.value_of(x)
             value.source, value.is_outside = x, True
@@ -232,14 +226,6 @@ class Graph(DispatchMode):
     def _reached_from(self, roots: dict[str, Any]) -> dict[Path, Any]:
         leaves = leaves_of(roots).items()
         return {path: self.value_of(leaf) if isinstance(leaf, Tensor) else leaf for path, leaf in leaves}
-
-    @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
-        earlier, self._is_paused = self._is_paused, True
-        try:
-            yield
-        finally:
-            self._is_paused = earlier
 
     def _enter(self, name: str, *_: Any) -> None:
         self.scope.append(name)
@@ -263,7 +249,7 @@ class _GradientHooks(TorchFunctionMode):
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """A fake run leaves no warning, nothing in autocast's cache, and Python's generators alone."""
+    """Keeps a fake run from warning, filling autocast's cache or advancing Python's generators."""
     state, caches = rng.python_state(), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -306,7 +292,7 @@ def evaluate(nodes: Sequence[Node], inputs: dict[Value, Tensor]) -> dict[Value, 
     """Runs nodes on real tensors."""
     known = dict(inputs)
     for node in nodes:
-        if node.name in RESHAPES:  # a `view` may have followed a `contiguous`, which is not recorded
+        if node.name in RESHAPES:  # a `view` may have followed a `contiguous`, which is not traced
             known[node.results[0]] = known[node.operands[0]].reshape(node.results[0].shape)
             continue
         leaves, structure = flatten(node.arguments)

@@ -1,6 +1,6 @@
-"""The weights with which the microbatches' results add up to the whole batch's.
+"""Computes the weights with which the microbatches' results add up to the whole batch's.
 
-A mean over the labels that count depends on the batch. So shares are expressions, which every step evaluates.
+A mean over the labels that count depends on the batch, so weights are expressions that every step evaluates.
 """
 
 from __future__ import annotations
@@ -26,22 +26,22 @@ class Batch(Protocol):
         """Computes a node's argument on the whole batch, and then its twin's on each part."""
 
 
-class Shares(ABC):
+class LossWeights(ABC):
     @abstractmethod
     def of(self, batch: Batch) -> list[float]:
         """Returns one weight for each part."""
 
 
 @dataclass(frozen=True)
-class Constant(Shares):
-    share: float
+class Constant(LossWeights):
+    weight: float
 
     def of(self, batch: Batch) -> list[float]:
-        return [self.share] * batch.count
+        return [self.weight] * batch.count
 
 
 @dataclass(frozen=True)
-class Counted(Shares):
+class Counted(LossWeights):
     """A cross-entropy's mean is over the labels that are not ignored, each with its class's weight."""
 
     node: Node
@@ -62,10 +62,10 @@ class Counted(Shares):
 
 
 @dataclass(frozen=True)
-class Divided(Shares):
+class Divided(LossWeights):
     """Each part divides by a number of its own, such as its length or the sum of its mask."""
 
-    dividend: Shares
+    dividend: LossWeights
     node: Node
     twin: Node
 
@@ -76,14 +76,14 @@ class Divided(Shares):
         whole, *parts = (float(divisor) for divisor in divisors)
         if not (whole and all(parts)):
             raise Unequal(f"{self.node} would divide by zero in a microbatch")
-        return [share * part / whole for share, part in zip(self.dividend.of(batch), parts, strict=True)]
+        return [weight * part / whole for weight, part in zip(self.dividend.of(batch), parts, strict=True)]
 
 
 @dataclass(frozen=True)
-class Added(Shares):
-    """Terms need the same shares. A term that every part has whole needs shares that add up to 1."""
+class Added(LossWeights):
+    """The terms of a sum need equal weights, and those must add up to 1 if every part has some term whole."""
 
-    terms: tuple[Shares, ...]
+    terms: tuple[LossWeights, ...]
     has_a_whole_term: bool
     node: Node
 

@@ -51,6 +51,10 @@ def member(root: Any, path: Path) -> Any:
     return root
 
 
+def named(path: Path) -> str:
+    return ".".join(str(key) for key in path if key not in ("_modules", "_parameters", "_buffers"))
+
+
 def replace_member(root: Any, path: Path, value: Any) -> None:
     holder = member(root, path[:-1])
     if isinstance(holder, _INDEXED):
@@ -65,20 +69,20 @@ def with_tensors(root: T, make: Callable[[Tensor], Tensor]) -> T:
 
 
 def settings_of(model: nn.Module) -> dict[tuple[str, ...], Any]:
-    """Returns the plain attributes of its modules, tensors too, and those of the configurations they hold."""
+    """Returns the modules' plain and tensor attributes, and the plain ones of their configurations."""
     settings: dict[tuple[str, ...], Any] = {}
     seen: set[int] = set()
     for name, module in model.named_modules():
         for key, value in vars(module).items():
             if isinstance(value, (Tensor, *PLAIN)):
                 settings[name, key] = value
-            elif hasattr(value, "__dict__") and id(value) not in seen and _is_a_record(value):
+            elif hasattr(value, "__dict__") and id(value) not in seen and _is_a_config(value):
                 seen.add(id(value))
                 settings |= {(name, key, k): v for k, v in vars(value).items() if isinstance(v, PLAIN)}
     return settings
 
 
-def _is_a_record(value: Any) -> bool:
+def _is_a_config(value: Any) -> bool:
     is_ours = type(value).__module__.startswith("agspeed_oss.")
     return not (is_ours or callable(value) or isinstance(value, _SHARED))
 
@@ -90,7 +94,5 @@ def apply_settings(model: nn.Module, settings: Mapping[tuple[str, ...], Any]) ->
         holder = getattr(holder, keys[0], None) if len(keys) > 1 else holder
         if not isinstance(value, Tensor):
             getattr(holder, "__dict__", {})[keys[-1]] = value
-        elif holder is not None and keys[0] not in own_tensors(
-            holder
-        ):  # a stage has zeros for others' weights
+        elif holder is not None and keys[0] not in own_tensors(holder):  # a stage zeroes others' weights
             vars(holder)[keys[0]] = value.detach()

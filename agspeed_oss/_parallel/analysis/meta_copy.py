@@ -1,4 +1,4 @@
-"""Copies of a model without its weights, on which to try things."""
+"""Copies a model onto meta or fake tensors, so that it can be analyzed without its weights."""
 
 from __future__ import annotations
 
@@ -15,16 +15,13 @@ T = TypeVar("T")
 
 
 def rebuilt(module: nn.Module, make: Callable[[Tensor], Tensor]) -> nn.Module:
-    """A copy with `make(tensor)` for each parameter and buffer. Tied ones stay tied."""
-    replacements: dict[int, Any] = {
-        id(tensor): in_place_of(tensor, make(tensor))
-        for tensor in chain(module.parameters(), module.buffers())
-    }
-    return copied(module, replacements)
+    """Returns a copy with `make(tensor)` for each parameter and buffer. Tied ones stay tied."""
+    tensors = chain(module.parameters(), module.buffers())
+    return copied(module, {id(tensor): in_place_of(tensor, make(tensor)) for tensor in tensors})
 
 
 def copied(original: T, replacements: dict[int, Any]) -> T:
-    """A deep copy, with replacements by `id`."""
+    """Returns a deep copy, in which the objects with the given ids are replaced."""
     with _WithoutHistory():
         return copy.deepcopy(original, replacements)
 
@@ -36,7 +33,7 @@ class _WithoutHistory(TorchFunctionMode):
         return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
 
 
-def skeleton_of(model: nn.Module) -> nn.Module:
+def meta_copy_of(model: nn.Module) -> nn.Module:
     return rebuilt(model, lambda tensor: blank(tensor, "meta"))
 
 
@@ -53,7 +50,11 @@ def in_place_of(old: Tensor, new: Tensor) -> Tensor:
     return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
 
 
-def own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Its parameters and buffers, without its children's."""
-    how: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+def named_tensors(module: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
+    """Returns the parameters and buffers, a tied one under each of its names."""
+    how: dict[str, Any] = {"recurse": recurse, "remove_duplicate": False}
     return dict(chain(module.named_parameters(**how), module.named_buffers(**how)))
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return named_tensors(module, recurse=False)

@@ -1,4 +1,4 @@
-"""One forward pass on fake tensors: which part of the model reads what, and which ops it runs.
+"""Profiles one forward pass on fake tensors: which part of the model reads what, and which ops it runs.
 
 A *segment* reaches from the start of one block to the start of the next. Segment 0 precedes the first block.
 """
@@ -9,7 +9,6 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -25,12 +24,12 @@ from agspeed_oss._torch.dynamo.utils import summary
 
 from .graph import is_random, quietly, require_an_end, users_line
 from .members import leaves_of, with_tensors
-from .meta_copy import blank, fake_like, rebuilt
+from .meta_copy import blank, fake_like, named_tensors, rebuilt
 
-Step = Callable[[Any], Any]  # calls the model that it is given
+ModelCall = Callable[[Any], Any]  # calls the model that it is given
 
 
-def step_on(example: Any) -> Step:
+def model_call_for(example: Any) -> ModelCall:
     if callable(example):
         return example
     if isinstance(example, tuple | list | Tensor):
@@ -45,25 +44,23 @@ class NotTraceable(ValueError):
 
 
 @contextlib.contextmanager
-def faked(skeleton: nn.Module, device: torch.device) -> Iterator[nn.Module]:
+def faked(meta_copy: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     mode = lenient_fake_mode()
-
     make = partial(fake_like, mode=mode, device=device)
 
     def fake_inputs(_: nn.Module, args: Any, kwargs: Any) -> Any:
-        """They are copies, since the model may write to an argument such as a key-value cache."""
+        """Copies the arguments, since the model may write to one such as a key-value cache."""
         with private.without_modes():
             return with_tensors((args, kwargs), make)
 
-    model = rebuilt(skeleton, make)
+    model = rebuilt(meta_copy, make)
     model.register_forward_pre_hook(fake_inputs, with_kwargs=True, prepend=True)
     try:
         with mode, quietly():
             yield model
     except Exception as error:
-        raise NotTraceable(
-            f"{type(skeleton).__name__} does not run on fake tensors: {summary(error)}"
-        ) from error
+        name = type(meta_copy).__name__
+        raise NotTraceable(f"{name} does not run on fake tensors: {summary(error)}") from error
 
 
 class Event(NamedTuple):
@@ -78,34 +75,33 @@ class Event(NamedTuple):
 
 def hooks_on(model: nn.Module) -> dict[int, str]:
     """Maps the id of each hook to the name of its module."""
-    return {
-        key: name for name, each in model.named_modules() for hooks in private.hooks_of(each) for key in hooks
-    }
+    modules = model.named_modules()
+    return {key: name for name, each in modules for hooks in private.hooks_of(each) for key in hooks}
 
 
-class Survey(DispatchMode):
+class Profile(DispatchMode):
     def __init__(
         self,
-        skeleton: nn.Module,
+        meta_copy: nn.Module,
         blocks: Sequence[str],
-        step: Step,
+        call: ModelCall,
         device: torch.device,
         watched: Sequence[str] = (),
         prepare: Callable[[nn.Module], None] | None = None,
     ) -> None:
-        """It keeps the arguments of the `watched` modules. After a `failure`, it has what came before."""
+        """Runs the model, and keeps the arguments of the `watched` modules. A `failure` ends it early."""
         super().__init__()
         self.order: list[str] = []  # the blocks, as they were called
         self.arguments: dict[str, list[Tensor]] = {}
         self.outputs: dict[str, Any] = {}
         self.calls: defaultdict[int, list[Any]] = defaultdict(list)  # each segment's ops and their arguments
-        self.entries: dict[str, Any] = {}  # None for a module that is called in several ways
+        self.entries: dict[str, Any] = {}  # None for a module that is called with varying arguments
         self.heads: defaultdict[str, set[int]] = defaultdict(set)  # of each block's attention
         self.writes: defaultdict[str, list[Event]] = defaultdict(list)  # to parameters and buffers
         self.made_up: list[Event] = []  # results that depend on the values of a tensor
         self.outside: dict[Tensor, None] = {}  # real tensors that need a gradient
         self.hooked: set[str] = set()  # modules to which the model itself adds hooks
-        self.has_draws = self.has_float16 = False
+        self.uses_rng = self.has_float16 = False
         self.result: Any = None
         self.failure: str | None = None
         self._made_in: dict[Tensor, int] = {}
@@ -118,15 +114,15 @@ class Survey(DispatchMode):
         self._running: list[str] = []
         self._state: dict[str, Tensor] = {}
         try:
-            with faked(skeleton, device) as model:
+            with faked(meta_copy, device) as model:
                 if prepare:
                     prepare(model)
-                self._run(model, blocks, step, watched)
+                self._run(model, blocks, call, watched)
         except NotTraceable as error:
             self.failure = str(error)
 
-    def _run(self, model: nn.Module, blocks: Sequence[str], step: Step, watched: Sequence[str]) -> None:
-        self._state = _state_of(model)
+    def _run(self, model: nn.Module, blocks: Sequence[str], call: ModelCall, watched: Sequence[str]) -> None:
+        self._state = named_tensors(model)
         self._names = defaultdict[Any, list[str]](list)
         for name, tensor in self._state.items():
             self._names[tensor.untyped_storage()].append(name)
@@ -144,13 +140,12 @@ class Survey(DispatchMode):
         hooks = hooks_on(model)
         generators = rng.python_state()
         with self, _Heads(self):
-            self.result = step(model)
-        # As under layer drop.
-        has_drawn = rng.python_state() != generators
-        self._may_go_another_way = has_drawn or any(event.block is None for event in self.made_up)
+            self.result = call(model)
+        has_drawn = rng.python_state() != generators  # as under layer drop
+        self._may_branch = has_drawn or any(event.block is None for event in self.made_up)
         self._left_behind = {x for x in leaves_of((self.result, model)).values() if isinstance(x, Tensor)}
         self.hooked = {name for key, name in hooks_on(model).items() if key not in hooks}
-        for name, tensor in _state_of(model).items():  # one may have got other memory, as through `.data =`
+        for name, tensor in named_tensors(model).items():  # `.data =` may have given one other memory
             storage = tensor.untyped_storage()
             if name not in self._names.get(storage, ()) and storage in self._last_writes:
                 self.writes[name].append(self._last_writes[storage])
@@ -161,20 +156,20 @@ class Survey(DispatchMode):
         return any(unit not in running for x in own for running in self._used_in[x])
 
     def segments_reading(self, name: str) -> set[int]:
-        """Of a parameter or buffer."""
+        """Returns the segments that read a parameter or buffer."""
         return self._read_in[self._state[name]]
 
     def crossing(self, segment: int) -> list[int] | None:
-        """Which tensor arguments of the segment's block bring it all that earlier weights have computed.
+        """Finds the arguments of the segment's block that carry all that earlier weights have computed.
 
-        None if something reaches it, or a later segment, in another way.
+        Returns None if some result reaches this or a later segment by another path.
         """
         positions = {x: n for n, x in enumerate(self.arguments[self.order[segment - 1]])}
         live = self._live_at(segment)
         return sorted(positions[x] for x in live) if set(live) <= positions.keys() else None
 
     def obstacle(self, segment: int) -> Event | None:
-        """Finds the op whose result gets past the start of the segment in another way."""
+        """Finds the op whose result enters the segment without being an argument of its block."""
         arguments = set(self.arguments[self.order[segment - 1]])
         past = (x for x in self._live_at(segment) if x not in arguments)
         return next((self._last_writes.get(x.untyped_storage()) for x in past), None)
@@ -188,10 +183,10 @@ class Survey(DispatchMode):
         ]
 
     def hands_over(self, block: str, following: str) -> bool:
-        """Whether one block's only result is the other's first argument, and nothing else looks at it."""
+        """Says whether a block's only result is the next one's first argument, and nothing else reads it."""
         results = tensors_in(self.outputs.get(block))
         return (
-            not (self.failure or self._may_go_another_way)
+            not (self.failure or self._may_branch)
             and self.order.count(block) == self.order.count(following) == len(results) == 1
             and results[0] is self.arguments[following][0]
             and self._readers[results[0]] <= {block, following}
@@ -232,10 +227,8 @@ class Survey(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "prim":  # asking for a device reads nothing
             return func(*args, **kwargs or {})
-        operands, (arguments, written) = (
-            tensors_in((args, kwargs)),
-            private.bound_arguments(func, args, kwargs or {}),
-        )
+        operands = tensors_in((args, kwargs))
+        arguments, written = private.bound_arguments(func, args, kwargs or {})
         self.outside |= {x: None for x in operands if x.requires_grad and not _torch.is_fake(x)}
         if all(map(_torch.is_fake, written)):
             result, is_made_up = private.run_or_make_up(func, args, kwargs or {})
@@ -247,11 +240,9 @@ class Survey(DispatchMode):
             require_an_end(len(self.made_up))
         self.note_reads(operands)
         self.calls[event.segment].append((func, args, kwargs or {}))
-        self.has_draws |= (draws := is_random(func, arguments))
+        self.uses_rng |= (is_learned := is_random(func, arguments))
         storages = [x.untyped_storage() for x in operands]
-        is_learned = draws or any(
-            storage in self._learned or storage in self._weights for storage in storages
-        )
+        is_learned |= any(storage in self._learned or storage in self._weights for storage in storages)
         for x in written:
             for name in self._names.get(x.untyped_storage(), ()):
                 self.writes[name].append(event)
@@ -266,20 +257,14 @@ class Survey(DispatchMode):
 
 
 class _Heads(TorchFunctionMode):
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, profile: Profile) -> None:
         super().__init__()
-        self._survey = survey
+        self._profile = profile
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
-            self._survey.note_attention(tensors_in((args, kwargs)))
+            self._profile.note_attention(tensors_in((args, kwargs)))
         return func(*args, **kwargs or {})
-
-
-def _state_of(model: nn.Module) -> dict[str, Tensor]:
-    return dict(
-        chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
-    )
 
 
 def _forms(arguments: Any) -> dict[Any, Any]:

@@ -1,6 +1,6 @@
 """Proves that code computes on parts of a tensor what it computes on the whole.
 
-The code is recorded twice, on the whole and on a part, and the graphs are compared node by node. Each value
+The code is traced twice, on the whole and on a part, and the graphs are compared node by node. Each value
 gets a placement, which says how the whole is made of the parts. Code that depends on the size of the cut
 axis, as `x / len(x)` does, shows as a difference between the graphs.
 """
@@ -19,22 +19,13 @@ from agspeed_oss._torch.compat.distributed import flatten, without_modes
 
 from . import rules
 from .graph import RESHAPES, Graph, Node, Value
-from .loss_weights import Added, Constant, Counted, Divided, Shares
+from .loss_weights import Added, Constant, Counted, Divided, LossWeights
+from .members import Path, named
 from .rules import Signature
 
 _SIZES = {"size", "shape", "sizes", "repeats"}  # arguments whose effect shows in the result's shape
-_LINEAR = {
-    *RESHAPES,
-    *rules.COPIES,
-    "neg",
-    "sum",
-    "mean",
-    "select",
-    "slice",
-    "permute",
-    "transpose",
-    "expand",
-}
+_LINEAR = {"neg", "sum", "mean", "select", "slice", "permute", "transpose", "expand"}
+_LINEAR |= {*RESHAPES, *rules.COPIES}
 
 
 @dataclass(frozen=True)
@@ -54,7 +45,7 @@ class Cut:
 class Partial:
     """The whole is a weighted sum of the parts."""
 
-    shares: Shares
+    weights: LossWeights
 
 
 @dataclass(frozen=True)
@@ -71,7 +62,7 @@ WHOLE = Whole()
 
 @dataclass(frozen=True)
 class Redistribute:
-    """The op of a node that a plan adds, such as a collective or a split layer."""
+    """Is the op of a node that a plan adds, such as a collective or a sharded layer."""
 
     source: Whole | Cut
     target: Whole | Cut
@@ -101,12 +92,12 @@ class Proof:
         self._placements: dict[Value, Placement] = dict(given)
         self._aliases: defaultdict[int, set[Value]] = defaultdict(set)
         self.whole, self.part, self.given = whole, part, given
-        self.draws: dict[Node, Placement] = {}
+        self.random_ops: dict[Node, Placement] = {}
         for value in given:
             self._aliases[value.storage].add(value)
         for node, twin in zip(whole.nodes, part.nodes, strict=False):
             if node.name != twin.name or _numbers(node) != _numbers(twin):
-                self._fail(f"the code takes another way on a part, at {node}", node.scope)
+                self._fail(f"the code takes another branch on a part, at {node}", node.scope)
             self._enter(node, twin)
         if whole.failure or part.failure:
             self._fail(f"on a part, {part.failure}", tuple(part.scope))
@@ -117,7 +108,7 @@ class Proof:
                 raise Unproven(f"a hook on {subject} would see a part", scope)
 
     def _fail(self, reason: str, scope: tuple[str, ...]) -> None:
-        """Shapes that no longer fit are often the effect of an earlier op, which is what the user needs."""
+        """Blames the first op that mixed the parts, if one did: shapes that do not fit are its effect."""
         for node in self.whole.nodes:
             has_a_part = any(isinstance(self[each], Cut) for each in node.operands)
             if has_a_part and node.results and isinstance(cause := self[node.results[0]], Mixed):
@@ -136,7 +127,7 @@ class Proof:
         maker = next((node for node in reversed(self.whole.nodes) if value in node.results), None)
         raise Unproven(f"{what} would get a part of {maker or 'an input'}", maker.scope if maker else ())
 
-    def left_behind(self) -> Iterator[tuple[tuple[Any, ...], Value]]:
+    def left_behind(self) -> Iterator[tuple[Path, Value]]:
         """Yields the new tensors that the caller can reach afterwards. All else must be as on the whole."""
         whole, part = self.whole, self.part
         for value in whole.kept:
@@ -156,9 +147,8 @@ class Proof:
             if value not in self._placements and not _are_one_constant(value, other):
                 self._placements[value] = _mixed(node, "reads a tensor that depends on the size of a part")
             self._aliases[value.storage].add(value)
-        placements = [
-            self._placement(node, twin, *pair) for pair in zip(node.results, twin.results, strict=True)
-        ]
+        results = zip(node.results, twin.results, strict=True)
+        placements = [self._placement(node, twin, result, other) for result, other in results]
         for target in node.written:
             placement = placements[node.results.index(target)] if target in node.results else None
             if placement is None and all(self[each] == WHOLE for each in node.operands):
@@ -171,7 +161,7 @@ class Proof:
             self._placements[value] = placement
             self._aliases[value.storage].add(value)
         if node.is_random and placements:
-            self.draws[node] = placements[0]
+            self.random_ops[node] = placements[0]
 
     def _placement(self, node: Node, twin: Node, result: Value, other: Value) -> Placement:
         operands = [] if node.name in rules.FACTORIES else [self[each] for each in node.operands]
@@ -185,29 +175,22 @@ class Proof:
             return _mixed(node, "draws from a generator of its own")
         if isinstance(node.op, Redistribute):
             return self._redistributed(node)
-        if (
-            node.name == "div"
-            and isinstance(operands[0], Partial)
-            and not node.arguments.get("rounding_mode")
-        ):
+        first = operands[0] if operands else None
+        if node.name == "div" and isinstance(first, Partial) and not node.arguments.get("rounding_mode"):
             is_alike = is_same and all(each == WHOLE for each in operands[1:])
-            return operands[0] if is_alike else Partial(Divided(operands[0].shares, node, twin))
+            return first if is_alike else Partial(Divided(first.weights, node, twin))
         signature = _signature(node, self._by_part)
         read = [each for each, _ in signature.operands] if signature and signature.operands else node.operands
         if operands and (mixed := next((p for each in read if isinstance(p := self[each], Mixed)), None)):
             return mixed
-        is_a_cut = len(differing) == 1 and len(result.shape) == len(other.shape)
-        if result.shape != other.shape and not (
-            is_a_cut and result.shape[differing[0]] == other.shape[differing[0]] * self._count
-        ):
-            return _mixed(node, "gives a shape that is no part of the whole's")
         dim = differing[0] if differing else None
+        if result.shape != tuple(n * self._count if d == dim else n for d, n in enumerate(other.shape)):
+            return _mixed(node, "gives a shape that is no part of the whole's")
         if any(isinstance(each, Partial) for each in operands) and dim is None:
             return self._of_partials(node, is_same)
         if node.name in rules.FACTORIES and is_same and dim is not None:
             like = self[node.operands[0]] if node.name.endswith("_like") else None
             return like if isinstance(like, Cut) else Cut(dim)
-        first = operands[0] if operands else None
         if (
             isinstance(first, Cut)
             and dim is not None
@@ -253,18 +236,16 @@ class Proof:
             return mixes
         ((label, runs),) = found
         if label is None:
-            is_a_reduction = node.name in ("sum", "mean") and dim is None
-            return (
-                Partial(Constant(1 if node.name == "sum" else 1 / self._count)) if is_a_reduction else mixes
-            )
+            if node.name in ("sum", "mean") and dim is None:
+                return Partial(Constant(1 if node.name == "sum" else 1 / self._count))
+            return mixes
         sizes = set()
         for each, labels in signature.operands:
-            for place in (
-                place for place, size in enumerate(each.shape) if labels[place] == label and size > 1
-            ):
-                if self[each] != Cut(place, runs):
-                    return mixes
-                sizes.add(each.shape[place])
+            for place, size in enumerate(each.shape):
+                if labels[place] == label and size > 1:
+                    if self[each] != Cut(place, runs):
+                        return mixes
+                    sizes.add(size)
         if len(sizes) > 1 and not (node.arguments.get("enable_gqa") and runs == 1):
             return mixes
         if dim is not None:
@@ -273,42 +254,39 @@ class Proof:
             return mixes
         if node.arguments["reduction"] == rules.SUM:
             return Partial(Constant(1))
-        is_by_labels = (
-            node.name in rules.CLASS_LOSSES and not node.arguments["target"].dtype.is_floating_point
-        )
-        return Partial(Counted(node, twin) if is_by_labels else Constant(1 / self._count))
+        if node.name in rules.CLASS_LOSSES and not node.arguments["target"].dtype.is_floating_point:
+            return Partial(Counted(node, twin))
+        return Partial(Constant(1 / self._count))
 
     def _of_partials(self, node: Node, is_same: bool) -> Placement:
         """A weighted sum passes through linear ops."""
         placements = [self[each] for each in node.operands]
-        shares = [each.shares for each in placements if isinstance(each, Partial)]
+        weights = [each.weights for each in placements if isinstance(each, Partial)]
         first, given = placements[0], node.arguments
         if is_same and not any(isinstance(each, Cut) for each in placements):
             is_exact = node.results[0].dtype.is_floating_point or not node.operands[0].dtype.is_floating_point
             if node.name in _LINEAR and is_exact and node.results[0].dtype != torch.bool:
                 return first
-            if node.name == "mul" and len(shares) == 1:
-                return Partial(shares[0])
+            if node.name == "mul" and len(weights) == 1:
+                return Partial(weights[0])
             if node.name in ("add", "sub", "rsub", "stack", "cat"):
                 number = given.get("other", 0)
-                has_whole = len(shares) < len(placements) or not (isinstance(number, Value) or number == 0)
-                return Partial(Added(tuple(shares), has_whole, node))
+                has_whole = len(weights) < len(placements) or not (isinstance(number, Value) or number == 0)
+                return Partial(Added(tuple(weights), has_whole, node))
         return _mixed(node, "is not linear in a sum over the parts")
 
 
-def require_complete(graph: Graph) -> None:
+def require_traced(graph: Graph) -> None:
     if graph.failure:
         raise Unproven(graph.failure, tuple(graph.scope))
-    if graph.reads:
-        raise Unproven(f"{graph.reads[0]} depends on the values of a tensor", graph.reads[0].scope)
+    if graph.data_dependent:
+        raise Unproven(
+            f"{graph.data_dependent[0]} depends on the values of a tensor", graph.data_dependent[0].scope
+        )
 
 
 def _mixed(node: Node, what: str) -> Mixed:
     return Mixed(f"{node} {what}", node.scope)
-
-
-def named(path: tuple[Any, ...]) -> str:
-    return ".".join(str(key) for key in path if key not in ("_modules", "_parameters", "_buffers"))
 
 
 def _numbers(node: Node) -> list[list[int]]:
@@ -372,14 +350,12 @@ def _linked(
         ends = {node.operands[0]: node.op.source, node.results[0]: node.op.target}
         yield from ((each, end) for each, end in ends.items() if isinstance(end, Cut) and ends[value] == cut)
     elif node.name in RESHAPES or node.name.endswith("_like"):
-        yield from (
-            (each, reshaped(cut, value.shape, each.shape)) for each in (*node.operands, *node.results)
-        )
+        for each in (*node.operands, *node.results):
+            yield each, reshaped(cut, value.shape, each.shape)
     elif signature := _signature(node, by_part):
         labelled = [*signature.operands, *((each, signature.labels_of(node, each)) for each in node.results)]
-        own = {labels[cut.dim] for each, labels in labelled if each is value and cut.dim < len(labels)} - {
-            None
-        }
+        own = {labels[cut.dim] for each, labels in labelled if each is value and cut.dim < len(labels)}
+        own.discard(None)
         for each, labels in labelled:
             dims = (dim for dim, label in enumerate(labels[: len(each.shape)]) if label in own)
             yield from ((each, Cut(dim, cut.runs)) for dim in dims)

@@ -73,7 +73,7 @@ def _except(value: Value, dims: Iterable[int]) -> list[Hashable]:
 
 
 def _first_only(node: Node, labels: Labels, results: Labels | None = None) -> Signature:
-    """The other operands are weights."""
+    """Labels the first operand, and takes the others for weights, which mix along every dimension."""
     first, *others = node.operands
     operands = [(first, labels), *((other, [None] * len(other.shape)) for other in others)]
     return Signature(operands, labels if results is None else results)
@@ -178,7 +178,7 @@ def _by_sample(node: Node) -> Signature:
 
 @_rule("lstm gru rnn_tanh rnn_relu")
 def _recurrent(node: Node) -> Signature:
-    """Its final states have the batch in their second dimension, as its initial ones do."""
+    """An RNN's initial and final states have the batch in their second dimension."""
     if "batch_sizes" in node.arguments:
         return Signature([], [None] * 3)
     labels, of_states = _except(node.results[0], [int(node.arguments["batch_first"]), 2]), [None, 0, None]

@@ -1,4 +1,4 @@
-"""A module of the model together with the arguments that it gets: what a split inside it is proven for."""
+"""Traces a unit: a module of the model together with its arguments, for which a split is proven."""
 
 from __future__ import annotations
 
@@ -15,62 +15,54 @@ from agspeed_oss._torch.compat.distributed import flatten, lenient_fake_mode, un
 
 from . import rules
 from .graph import Graph, Value, values_in
-from .members import Path, member, replace_member, tensors_of, with_tensors
+from .members import Path, member, named, replace_member, tensors_of, with_tensors
 from .meta_copy import fake_like, rebuilt
-from .profile import Survey
-from .proof import WHOLE, Cut, Proof, Unproven, Whole, named
+from .profile import Profile
+from .proof import WHOLE, Cut, Proof, Unproven, Whole
 
 # A new `forward` is a bound method, since Dynamo would compile a callable object once for each block.
-Assignment = tuple[
-    nn.Module, str, Any
-]  # a module, one of its attributes, and the value that a split gives it
+Assignment = tuple[nn.Module, str, Any]  # a module, one of its attributes, and the value that a split sets
 Counts = Sequence[tuple[str, str, int]]
 
 
 @dataclass
 class Unit:
     name: str
-    module: nn.Module  # in the skeleton
-    survey: Survey
+    module: nn.Module  # in the meta copy
+    profile: Profile
     hooked: Collection[str]  # the model's modules on which the user has hooks
     device: torch.device
     is_read_elsewhere: Callable[[str, Counts], bool]
 
     @property
     def arguments(self) -> Any:
-        if (arguments := self.survey.entries.get(self.name)) is None:
-            raise Unproven(self.survey.failure or f"{self.name} is not called, or not always in the same way")
+        if (arguments := self.profile.entries.get(self.name)) is None:
+            raise Unproven(self.profile.failure or f"{self.name} is not called, or with varying arguments")
         return arguments
 
-    def record(self, prepare: Callable[[nn.Module, Graph], None], arguments: Any = None) -> Graph:
-        """Runs a fake copy, which `prepare` may change first."""
+    def trace(self, prepare: Callable[[nn.Module, Graph], None], arguments: Any = None) -> Graph:
+        """Traces a fake copy of the module, which `prepare` may change first."""
         mode = lenient_fake_mode()
         graph, make = Graph(mode, rules.is_known), partial(fake_like, mode=mode, device=self.device)
         module, arguments = rebuilt(self.module, make), with_tensors(arguments or self.arguments, make)
         prepare(module, graph)
         for name, each in module.named_modules():
-            if name and joined(self.name, name) in self.hooked:
-                each.register_forward_hook(
-                    partial(_note_seen, graph.note_seen, joined(self.name, name)), with_kwargs=True
-                )
+            if name and (subject := joined(self.name, name)) in self.hooked:
+                each.register_forward_hook(partial(_note_seen, graph.note_seen, subject), with_kwargs=True)
         # Not through `__call__`, where transformers puts its checkpoint.
-        graph.record(module, arguments, lambda: module.forward(*arguments[0], **arguments[1]))
+        graph.trace(module, arguments, lambda: module.forward(*arguments[0], **arguments[1]))
         return graph
 
     def learned_inputs(self, graph: Graph) -> list[Value]:
-        """The first counts even in evaluation, so that the residual stream ends every search for a pair."""
-        tensors = tensors_of(self.arguments).items()
-        paths = [
-            path
-            for n, (path, x) in enumerate(tensors)
-            if x.requires_grad or (not n and x.is_floating_point())
-        ]
+        """Returns the inputs that need a gradient. The first always counts, so a residual ends any pair."""
+        tensors = enumerate(tensors_of(self.arguments).items())
+        paths = [path for n, (path, x) in tensors if x.requires_grad or (not n and x.is_floating_point())]
         return [graph.before[("arguments", *path)] for path in paths]
 
     def require_private(self, modules: Sequence[str], counts: Counts) -> None:
         """The proof covers this unit's code, so no other may use what a pair changes."""
         for name in modules:
-            if self.survey.is_used_outside(joined(self.name, name), self.name):
+            if self.profile.is_used_outside(joined(self.name, name), self.name):
                 raise Unproven(f"{joined(self.name, name)} is used outside {self.name} too")
         if counts and self.is_read_elsewhere(self.name, counts):
             raise Unproven(f"the model reads {counts[0][1]} outside {self.name} too")
@@ -103,7 +95,7 @@ def _note_seen(note: Callable[[str, Any], None], name: str, _module: nn.Module, 
 
 
 class Gathering:
-    """A unit's forward, after which the parts that it returned or stored are whole again."""
+    """Wraps a unit's forward, and gathers the parts that it returned or stored."""
 
     def __init__(
         self, unit: nn.Module, parts: Sequence[tuple[Path, int]], gather: Callable[[Tensor, int], Tensor]
@@ -126,7 +118,7 @@ class Gathering:
 
 
 class Assignments:
-    """Attributes that are set for one kind of call, and can be taken back for another."""
+    """Holds the attributes that one specialization sets, so that they can be taken back for another."""
 
     def __init__(self) -> None:
         self._made: list[tuple[nn.Module, str, Any, Any]] = []

@@ -14,7 +14,7 @@ from .members import PLAIN
 
 
 def variables_read_by(modules: Iterable[nn.Module]) -> dict[tuple[Any, ...], Any]:
-    """It follows calls to the module's methods, and to functions of the same file."""
+    """Follows calls to the modules' methods, and to functions of the same file."""
     found: dict[tuple[Any, ...], Any] = {}
     seen: set[tuple[Any, type]] = set()
     waiting = [(function, type(module)) for module in modules for function in _entries_of(module)]
@@ -46,10 +46,8 @@ def _is_users(function: Any) -> bool:
     return isinstance(function, FunctionType) and package not in ("torch", "agspeed_oss")
 
 
-def _outer_values(
-    function: FunctionType, owner: type, names: Iterable[str]
-) -> Iterator[tuple[str, Any, bool]]:
-    """Each comes with its name, and with whether the class holds it."""
+def _outer_values(function: FunctionType, owner: type, names: Iterable[str]) -> Iterator[tuple[Any, ...]]:
+    """Yields each variable's name, its value, and whether the class holds it."""
     for name in names:
         if name in function.__globals__:
             yield name, function.__globals__[name], False
@@ -64,7 +62,7 @@ def _outer_values(
 
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> tuple[str, ...]:
-    """Its globals, attributes and strings, and those of the code that is nested in it."""
+    """Returns the globals, attributes and strings that the code names, nested code included."""
     nested = (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names_in(inner))
     strings = (constant for constant in code.co_consts if isinstance(constant, str))
     return tuple(dict.fromkeys((*code.co_names, *strings, *nested)))

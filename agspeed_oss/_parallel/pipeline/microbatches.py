@@ -12,19 +12,9 @@ from torch import Tensor, nn
 from agspeed_oss._parallel.analysis import rules
 from agspeed_oss._parallel.analysis.graph import Graph, Node, Value, evaluate, nodes_computing
 from agspeed_oss._parallel.analysis.loss_weights import Unequal
-from agspeed_oss._parallel.analysis.members import member, with_tensors
+from agspeed_oss._parallel.analysis.members import member, named, with_tensors
 from agspeed_oss._parallel.analysis.meta_copy import fake_like, rebuilt
-from agspeed_oss._parallel.analysis.proof import (
-    WHOLE,
-    Cut,
-    Partial,
-    Proof,
-    Unproven,
-    Whole,
-    follow,
-    named,
-    require_complete,
-)
+from agspeed_oss._parallel.analysis.proof import Cut, Partial, Proof, Unproven, Whole, follow, require_traced
 from agspeed_oss._torch.compat.distributed import flatten, lenient_fake_mode, tensors_in, unflatten
 
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
@@ -34,7 +24,7 @@ _NORMS = frozenset({"batch_norm"})  # a user who gives `microbatches` has asked 
 
 
 def loss_in(output: Any) -> Tensor | None:
-    """Returns its `loss`, or its only number."""
+    """Returns the output's `loss`, or else its only scalar."""
     if isinstance(output, Mapping) and isinstance(loss := output.get("loss"), Tensor):
         return loss
     numbers = [x for x in tensors_in(output) if x.dim() == 0 and x.is_floating_point()]
@@ -42,7 +32,7 @@ def loss_in(output: Any) -> Tensor | None:
 
 
 def returned_leaves(output: Any) -> list[int]:
-    """Says which of its leaves a pipeline's caller gets. In training, that is the loss alone."""
+    """Says which of the output's leaves a pipeline's caller gets. In training, that is the loss alone."""
     leaves = flatten(output)[0]
     if not torch.is_grad_enabled():
         return [n for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
@@ -53,10 +43,10 @@ def returned_leaves(output: Any) -> list[int]:
 @dataclass
 class Microbatches:
     batches: list[Batch]
-    joins: list[Cut | list[float]] = field(default_factory=list)  # for each result: a cut, or the shares
+    joins: list[Cut | list[float]] = field(default_factory=list)  # for each result: a cut, or the weights
 
     @property
-    def shares_of_the_loss(self) -> list[float]:
+    def loss_weights(self) -> list[float]:
         return self.joins[0] if self.joins and isinstance(self.joins[0], list) else [1.0]
 
     def joined(self, position: int, parts: Sequence[Tensor]) -> Tensor:
@@ -65,13 +55,13 @@ class Microbatches:
         if isinstance(join := self.joins[position], Cut):
             runs = [part.unflatten(join.dim, (join.runs, -1)) for part in parts]
             return torch.cat(runs, join.dim + 1).flatten(join.dim, join.dim + 1)
-        terms = [share * part.double() for share, part in zip(join, parts, strict=True) if share]
+        terms = [weight * part.double() for weight, part in zip(join, parts, strict=True) if weight]
         return torch.stack(terms).sum(0).to(parts[0].dtype)
 
 
 @dataclass(frozen=True)
 class Cutting:
-    """It serves one kind of batch."""
+    """Says how the batches of one specialization are cut, and how their results are joined."""
 
     count: int
     cuts: dict[int, Cut]  # by position among the batch's leaves
@@ -86,21 +76,21 @@ class Cutting:
         def join(placement: Whole | Cut | Partial) -> Cut | list[float]:
             if isinstance(placement, Whole):
                 return [1.0] + [0.0] * (self.count - 1)
-            return placement if isinstance(placement, Cut) else placement.shares.of(inputs)
+            return placement if isinstance(placement, Cut) else placement.weights.of(inputs)
 
         made = Microbatches(batches, [*map(join, self.results)])
         if torch.is_grad_enabled():
-            # A microbatch without labels has a NaN for a loss, which no share would cancel in backward.
-            shares = made.shares_of_the_loss
-            filler = batches[shares.index(max(shares, key=abs))]
-            made.batches = [each if share else filler for each, share in zip(batches, shares, strict=True)]
+            # A microbatch without labels has a NaN for a loss, which no weight would cancel in backward.
+            weights = made.loss_weights
+            filler = batches[weights.index(max(weights, key=abs))]
+            made.batches = [each if weight else filler for each, weight in zip(batches, weights, strict=True)]
         return made
 
 
 def find_cutting(
-    skeleton: nn.Module, run: Run, batch: Batch, device: torch.device, given: int | None, most: int
+    meta_copy: nn.Module, run: Run, batch: Batch, device: torch.device, given: int | None, most: int
 ) -> Cutting | None:
-    """Tries the first two axes of the first tensor. It raises `Unproven`, or gives None for a single row."""
+    """Tries to cut the first two axes of the first tensor. Raises `Unproven`, or returns None for one row."""
     leaves = flatten(batch)[0]
     first = next((n for n, x in enumerate(leaves) if isinstance(x, Tensor) and x.dim()), None)
     sizes = () if first is None else leaves[first].shape[:2]
@@ -109,8 +99,8 @@ def find_cutting(
     by_part, failures = _NORMS if given else frozenset(), list[Exception]()
     if given and (rows := sizes[0] if sizes else 1) % given:
         failures.append(ValueError(f"microbatches={given} does not divide the batch of {rows}"))
-    whole, inputs, results = _recorded(skeleton, run, batch, device)
-    require_complete(whole)
+    whole, inputs, results = _traced(meta_copy, run, batch, device)
+    require_traced(whole)
     if not results:  # the pipeline says what is missing
         return None
     for dim, rows in enumerate(sizes):
@@ -119,12 +109,12 @@ def find_cutting(
             failures.append(Unproven(f"no number up to {most} divides its {rows} rows"))
         followed = follow(whole, inputs[first], Cut(dim), by_part) if counts and first is not None else {}
         cuts = {n: followed[value] for n, value in inputs.items() if value in followed}
-        # torch treats a size of 1 in ways of its own, so two rows may do where one does not.
+        # torch treats a size of 1 specially, so two rows may do where one does not.
         for count in counts[: 1 + (rows in counts)]:
             try:
                 if any(leaves[n].shape[cut.dim] % (cut.runs * count) for n, cut in cuts.items()):
                     raise Unproven(f"{count} does not divide all of its tensors")
-                part = _recorded(skeleton, run, _part(batch, cuts, 0, count), device)[0]
+                part = _traced(meta_copy, run, _part(batch, cuts, 0, count), device)[0]
                 proof = Proof(whole, part, {inputs[n]: cut for n, cut in cuts.items()}, count, by_part)
                 placements = [proof.require(value, "the result", Whole, Cut, Partial) for value in results]
                 _require_no_side_effects(proof, by_part)
@@ -135,7 +125,7 @@ def find_cutting(
 
 
 def _part(batch: Batch, cuts: Mapping[int, Cut], number: int, count: int) -> Batch:
-    """Copies, so that all parts have the same storage offset, and one compiled graph serves them."""
+    """Copies out one microbatch. Copies have the same storage offset, so one graph serves them all."""
     leaves, structure = flatten(batch)
     for position, cut in cuts.items():
         own = leaves[position].unflatten(cut.dim, (cut.runs, count, -1)).select(cut.dim + 1, number)
@@ -143,14 +133,14 @@ def _part(batch: Batch, cuts: Mapping[int, Cut], number: int, count: int) -> Bat
     return unflatten(leaves, structure)
 
 
-def _recorded(
-    skeleton: nn.Module, run: Run, batch: Batch, device: torch.device
+def _traced(
+    meta_copy: nn.Module, run: Run, batch: Batch, device: torch.device
 ) -> tuple[Graph, dict[int, Value], list[Value]]:
     """Returns the graph, its inputs by position, and the results that the caller gets."""
     mode = lenient_fake_mode()
     graph, make = Graph(mode, rules.is_known), lambda x: fake_like(x, mode, device)
-    model, batch = rebuilt(skeleton, make), with_tensors(batch, make)
-    output = graph.record(model, batch, lambda: run(model, batch))
+    model, batch = rebuilt(meta_copy, make), with_tensors(batch, make)
+    output = graph.trace(model, batch, lambda: run(model, batch))
     inputs = {n: graph.value_of(x) for n, x in enumerate(flatten(batch)[0]) if isinstance(x, Tensor)}
     return graph, inputs, [graph.value_of(flatten(output)[0][n]) for n in returned_leaves(output)]
 
@@ -165,8 +155,8 @@ def _require_no_side_effects(proof: Proof, by_part: frozenset[str]) -> None:
             if value.storage in lasting or value.is_outside:
                 path = lasting.get(value.storage)
                 raise Unproven(f"{node} writes to {named(path) if path else 'a tensor outside the model'}")
-    for node, placement in proof.draws.items():
-        if placement == WHOLE:
+    for node, placement in proof.random_ops.items():
+        if isinstance(placement, Whole):
             raise Unproven(f"{node} draws once for the whole batch")
     for path, leaf in graph.after.items():
         if not isinstance(leaf, Value) and graph.before.get(path, leaf) not in (leaf, None):
@@ -191,9 +181,8 @@ class _Inputs:
     @torch.no_grad()
     def argument(self, node: Node, twin: Node, name: str) -> list[Tensor]:
         whole, *parts = self.batches
-        return self._computed(self.proof.whole, node, name, [whole]) + self._computed(
-            self.proof.part, twin, name, parts
-        )
+        on_the_whole = self._computed(self.proof.whole, node, name, [whole])
+        return on_the_whole + self._computed(self.proof.part, twin, name, parts)
 
     def _computed(self, graph: Graph, node: Node, name: str, batches: list[Batch]) -> list[Tensor]:
         if not isinstance(value := node.arguments[name], Value):

@@ -1,4 +1,4 @@
-"""A pipeline's step, behind an ordinary call of the model.
+"""Runs a pipeline's training step behind an ordinary call of the model.
 
 The call runs both passes of every microbatch. The gradients wait inside the loss that it returns, until
 `backward()` hands them to the parameters. So the training loop stays as it was.
@@ -21,17 +21,19 @@ from torch.distributed.tensor import DTensor
 
 from agspeed_oss._parallel import world
 from agspeed_oss._parallel.analysis.loss_weights import Unequal
-from agspeed_oss._parallel.analysis.profile import Survey
+from agspeed_oss._parallel.analysis.meta_copy import named_tensors
+from agspeed_oss._parallel.analysis.profile import Profile
 from agspeed_oss._parallel.analysis.proof import Unproven
 from agspeed_oss._parallel.plan import Meshes, Plan
-from agspeed_oss._parallel.rng import Fork
+from agspeed_oss._parallel.rng import RngFork
 from agspeed_oss._support import logs
 from agspeed_oss._torch.compat.clipping import wrap_total_norm
 from agspeed_oss._torch.compat.distributed import flatten, inherit_timeout, tensors_in, unflatten
 
 from .microbatches import Batch, Cutting, Microbatches, find_cutting, returned_leaves
-from .stages import Route, Stage
+from .stages import Stage, StageIO
 
+Gradients = list[Tensor | None]
 MICROBATCHES_PER_STAGE = 4  # stages then idle for less than a fifth of a step
 
 _pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
@@ -39,18 +41,18 @@ _pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class Prepared:
-    """It serves one kind of microbatch."""
+    """Holds what the analysis found for one specialization of a microbatch."""
 
-    route: Route
+    io: StageIO
     result: Any  # of one microbatch, in fake tensors
     returned: list[int]  # which of its leaves the caller gets
     outside: list[Tensor]  # leaves that need a gradient and are not the model's, as a parameter of the loss
-    has_draws: bool
+    uses_rng: bool
     has_float16: bool
 
 
 class Pipeline(nn.Module):
-    """Its forward is one microbatch on this stage, which is what torch's schedules call."""
+    """Schedules the microbatches. Torch's schedules call `forward`, which runs one of them on this stage."""
 
     latest: ClassVar[Callable[[], Pipeline | None]] = lambda: None  # the one that last ran backward
 
@@ -67,7 +69,7 @@ class Pipeline(nn.Module):
         super().__init__()
         self.stage, self._call, self._plan, self._device = stage, call, plan, device
         self._loss, self._count = loss, microbatches
-        self._fork, self._said = Fork(stage.number, device), set[str]()
+        self._fork, self._said = RngFork(stage.number, device), set[str]()
         _pipelines.add(self)
         self._is_sharded = plan.uses_fsdp and plan.data * plan.shard > 1
         wrap_total_norm(lambda stock: partial(_total_norm, stock))
@@ -79,42 +81,36 @@ class Pipeline(nn.Module):
         self._results: list[list[Tensor]] = []
         # Every rank must help to make every group.
         self._sharers: dict[tuple[int, ...], Any] = {tuple(range(plan.pipeline)): self._group}
-        for holders in sorted(
-            {tuple(sorted(each)) for each in stage.layout.holders.values() if 1 < len(each) < plan.pipeline}
-        ):
+        shared = (each for each in stage.layout.holders.values() if 1 < len(each) < plan.pipeline)
+        for holders in sorted({tuple(sorted(each)) for each in shared}):
             ranks = meshes.whole.mesh[list(holders)].flatten(1).t().tolist()
             self._sharers[holders] = dist.new_subgroups_by_enumeration(ranks)[0]
             if stage.number in holders:
                 inherit_timeout(self._sharers[holders], device)
 
-    def cutting_of(self, skeleton: nn.Module, batch: Batch, has_new_hooks: bool) -> Cutting | None:
+    def cutting_of(self, meta_copy: nn.Module, batch: Batch, has_new_hooks: bool) -> Cutting | None:
         most = MICROBATCHES_PER_STAGE * self._group.size()
         try:
             if has_new_hooks and self._count != 1:
                 raise Unproven("the model has a hook that was added after distribute")
-            cutting = find_cutting(skeleton, self.through, batch, self._device, self._count, most)
+            cutting = find_cutting(meta_copy, self.through, batch, self._device, self._count, most)
         except Unproven as reason:
             self._warn_of_one_microbatch(reason)
             return None
         except ValueError as error:
             raise ValueError(f"pipeline={self._plan.pipeline}: {error}") from None
-        if (
-            cutting
-            and (message := f"{self._plan}: a batch is cut into {cutting.count} microbatches")
-            not in self._said
-        ):
+        message = cutting and f"{self._plan}: a batch is cut into {cutting.count} microbatches"
+        if message and message not in self._said:
             self._said.add(message)
             logs.announce(message)
         return cutting
 
     def cut(self, batch: Batch, cutting: Cutting | None) -> Microbatches:
-        made, holders = Microbatches([batch]), self.stage.layout.holders
+        made, holders, stages = Microbatches([batch]), self.stage.layout.holders, self._group.size()
         if cutting:
-            everyone = range(self._group.size())
+            held_by_some = {name for name, each in holders.items() if len(each) != stages}
             try:
-                made = cutting.apply(
-                    batch, self.stage.model, lambda name: len(holders.get(name, everyone)) == len(everyone)
-                )
+                made = cutting.apply(batch, self.stage.model, lambda name: name not in held_by_some)
             except Unequal as reason:
                 self._warn_of_one_microbatch(reason)
         # FSDP communicates in each microbatch.
@@ -141,26 +137,23 @@ class Pipeline(nn.Module):
         output = model(*args, **{name: value for name, value in kwargs.items() if name != "target"})
         return self._loss(output, kwargs["target"]) if is_last else output
 
-    def prepare(self, survey: Survey, batch: Batch) -> Prepared:
-        plan, leaves, returned = (
-            f"pipeline={self._plan.pipeline}",
-            flatten(survey.result)[0],
-            returned_leaves(survey.result),
-        )
-        if not (returned or survey.failure):
+    def prepare(self, profile: Profile, batch: Batch) -> Prepared:
+        plan = f"pipeline={self._plan.pipeline}"
+        leaves, returned = flatten(profile.result)[0], returned_leaves(profile.result)
+        if not (returned or profile.failure):
             raise ValueError(
                 f"{plan} runs backward inside the call, so it needs the loss: return it from the model, "
                 "or give distribute a loss= and call model(inputs, target=...)"
             )
-        survey.note_reads([leaves[n] for n in returned])
-        route, inputs = self.stage.route_from(survey), set(tensors_in(batch))
-        outside = [x for x in survey.outside if x not in inputs and torch.is_grad_enabled()]
+        profile.note_reads([leaves[n] for n in returned])
+        io, inputs = self.stage.io_from(profile), set(tensors_in(batch))
+        outside = [x for x in profile.outside if x not in inputs and torch.is_grad_enabled()]
         if not all(x.is_leaf for x in outside):
             raise ValueError(f"{plan} needs a computed tensor that has a gradient as an argument of the call")
-        return Prepared(route, survey.result, returned, outside, survey.has_draws, survey.has_float16)
+        return Prepared(io, profile.result, returned, outside, profile.uses_rng, profile.has_float16)
 
     def step(self, prepared: Prepared, microbatches: Microbatches, inputs: dict[Tensor, Tensor]) -> Any:
-        """`inputs` need a gradient, and each has a leaf that stands for it in the microbatches."""
+        """`inputs` maps each input that needs a gradient to the leaf that replaces it in the microbatches."""
         named = self.stage.model.named_parameters() if torch.is_grad_enabled() else ()
         trained = {name: parameter for name, parameter in named if parameter.requires_grad}
         leaves = [*trained.values(), *prepared.outside, *inputs.values()]
@@ -170,27 +163,26 @@ class Pipeline(nn.Module):
         finally:
             gradients = _swap_gradients(leaves, earlier)
             self._microbatches, self._results = Microbatches([]), []
-        self._share_writes(prepared.route)
+        self._share_writes(prepared.io)
         if torch.is_grad_enabled():
             self._sum_shared(leaves, gradients, [*trained], len(prepared.outside))
             anchor = torch.empty(0, requires_grad=True)  # a frozen stage calls backward too
             finish = partial(self._scaled, prepared, gradients)
-            results = [
-                _Finished.apply(results[0], finish, anchor, *trained.values(), *prepared.outside, *inputs)
-            ]
+            sources = (*trained.values(), *prepared.outside, *inputs)
+            results = [_Finished.apply(results[0], finish, anchor, *sources)]
         leaves, structure = flatten(prepared.result)
         given = dict(zip(prepared.returned, results, strict=True))
         return unflatten([given.get(n) for n in range(len(leaves))], structure)
 
     def _run(self, prepared: Prepared, microbatches: Microbatches) -> list[Tensor]:
-        kind, count, route = self._device.type, len(microbatches.batches), prepared.route
-        crossing = [(x.shape, x.dtype) for _, x in (*route.incoming, *route.outgoing)]
+        kind, count, io = self._device.type, len(microbatches.batches), prepared.io
+        crossing = [(x.shape, x.dtype) for _, x in (*io.incoming, *io.outgoing)]
         if (shapes := (count, torch.is_grad_enabled(), crossing)) != self._shapes:
             self._shapes, self._schedule = shapes, self._new_schedule(prepared, count)
         self._prepared, self._microbatches = prepared, microbatches
         self._autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
         numbers = torch.arange(count)
-        if prepared.has_draws:  # or stages with one seed would draw the same masks
+        if prepared.uses_rng:  # or stages with one seed would draw the same masks
             self._fork.begin()
         with torch.autocast(kind, enabled=False):  # backward must not run under it
             self._schedule.step(
@@ -199,7 +191,7 @@ class Pipeline(nn.Module):
                 target=numbers if self.stage.is_last else None,
                 return_outputs=False,
             )
-        if prepared.has_draws:
+        if prepared.uses_rng:
             self._fork.end()
         leaves, results = flatten(prepared.result)[0], []
         for position, like in enumerate(leaves[n] for n in prepared.returned):
@@ -213,13 +205,12 @@ class Pipeline(nn.Module):
         return torch.zeros(like.shape, dtype=like.dtype, device=self._device)
 
     def _new_schedule(self, prepared: Prepared, count: int) -> Any:
-        """Shapes are given, since torch would otherwise run the stage once more to find them."""
-        route, stages = prepared.route, self._group.size()
-        inputs = tuple(_buffer_like(x) for _, x in route.incoming) or (torch.arange(1),)
-        outputs = tuple(_buffer_like(x) for _, x in route.outgoing) or (_buffer_like(torch.zeros(())),)
-        stage = PipelineStage(
-            self, self.stage.number, stages, self._device, inputs, outputs, group=self._group
-        )
+        """Gives torch the shapes, since it would otherwise run the stage once more to find them."""
+        io, stages = prepared.io, self._group.size()
+        inputs = tuple(_buffer_like(x) for _, x in io.incoming) or (torch.arange(1),)
+        outputs = tuple(_buffer_like(x) for _, x in io.outgoing) or (_buffer_like(torch.zeros(())),)
+        number = self.stage.number
+        stage = PipelineStage(self, number, stages, self._device, inputs, outputs, group=self._group)
         if not torch.is_grad_enabled():
             return ScheduleGPipe(stage, count)
         schedule = Schedule1F1B if count >= stages else ScheduleGPipe
@@ -227,45 +218,30 @@ class Pipeline(nn.Module):
 
     def forward(self, *received: Tensor, number: Tensor) -> Any:
         stage, (is_enabled, dtype) = self.stage, self._autocast
-        stage.route, stage.received = self._prepared.route, received if stage.number else ()
+        stage.io, stage.received = self._prepared.io, received if stage.number else ()
         with torch.autocast(self._device.type, dtype, is_enabled):
             output = self.through(self._call, self._microbatches.batches[int(number)], stage.is_last)
         if not stage.is_last:
-            return tuple(
-                _sendable(x, like) for x, (_, like) in zip(output, stage.route.outgoing, strict=True)
-            )
+            return tuple(_sendable(x, like) for x, (_, like) in zip(output, stage.io.outgoing, strict=True))
         leaves, expected = flatten(output)[0], flatten(self._prepared.result)[0]
         self._results.append([leaves[n].detach().to(expected[n].dtype) for n in self._prepared.returned])
         first = leaves[self._prepared.returned[0]]
-        return (
-            first * self._microbatches.shares_of_the_loss[int(number)]
-            if torch.is_grad_enabled()
-            else first.clone()
-        )
+        weights = self._microbatches.loss_weights
+        return first * weights[int(number)] if torch.is_grad_enabled() else first.clone()
 
     def _group_holding(self, name: str) -> Any:
         return self._sharers.get(tuple(sorted(self.stage.layout.holders[name])))
 
-    def _share_writes(self, route: Route) -> None:
-        """A running statistic of the head, say, is kept by all stages, and any of them may save it."""
-        model = self.stage.model
-        for name, writer in route.writers.items():
+    def _share_writes(self, io: StageIO) -> None:
+        """Copies what one stage wrote, such as a running statistic, to the other stages that hold it."""
+        for name, writer in io.writers.items():
             if self.stage.number in (holders := sorted(self.stage.layout.holders[name])):
-                local = _local(
-                    dict(
-                        [
-                            *model.named_parameters(remove_duplicate=False),
-                            *model.named_buffers(remove_duplicate=False),
-                        ]
-                    )[name]
-                )
+                local = _local(named_tensors(self.stage.model)[name])
                 value = local.to(self._device).contiguous()
                 dist.broadcast(value, group=self._group_holding(name), group_src=holders.index(writer))
                 local.data.copy_(value)
 
-    def _sum_shared(
-        self, leaves: list[Tensor], gradients: list[Tensor | None], names: list[str], outside: int
-    ) -> None:
+    def _sum_shared(self, leaves: list[Tensor], gradients: Gradients, names: list[str], outside: int) -> None:
         """A weight that two stages hold, as a tied embedding is, gets the gradients of both.
 
         So does a tensor from outside, which is also averaged over the pipelines, and so does an input.
@@ -275,9 +251,8 @@ class Pipeline(nn.Module):
         for position, (leaf, group) in enumerate(zip(leaves, groups, strict=True)):
             if group is None:
                 continue
-            dist.all_reduce(
-                users := torch.tensor(int(gradients[position] is not None), device=self._device), group=group
-            )
+            users = torch.tensor(int(gradients[position] is not None), device=self._device)
+            dist.all_reduce(users, group=group)
             if not users:
                 continue
             if (gradient := gradients[position]) is None:
@@ -286,10 +261,8 @@ class Pipeline(nn.Module):
             pipelines = dist.get_world_size() // self._group.size() if group is dist.group.WORLD else 1
             _local(gradient).copy_(total / pipelines)
 
-    def _scaled(
-        self, prepared: Prepared, gradients: list[Tensor | None], scale: float
-    ) -> list[Tensor | None]:
-        """The factor by which the script multiplied the loss comes after backward has run."""
+    def _scaled(self, prepared: Prepared, gradients: Gradients, scale: float) -> Gradients:
+        """Applies the factor by which the script multiplied the loss, which comes after backward has run."""
         Pipeline.latest = weakref.ref(self)
         if scale > 1 and prepared.has_float16:
             raise RuntimeError(
@@ -303,10 +276,8 @@ class Pipeline(nn.Module):
             )
         present = [_local(gradient).mul_(scale) for gradient in gradients if gradient is not None]
         if scale > 1:  # `GradScaler` must skip an update on all stages or on none
-            overflows = sum(
-                (each.isfinite().logical_not().sum() for each in present),
-                torch.zeros((), device=self._device),
-            )
+            zero = torch.zeros((), device=self._device)
+            overflows = sum((each.isfinite().logical_not().sum() for each in present), zero)
             dist.all_reduce(overflows, group=self._group)
             for each in present if overflows else ():
                 each.fill_(torch.nan)
@@ -315,7 +286,7 @@ class Pipeline(nn.Module):
     def total_norm(
         self, gradients: list[Tensor], norm_of: Callable[[list[Tensor]], Tensor], order: float
     ) -> Tensor:
-        """Covers all stages, and counts a gradient that several have on the last of them."""
+        """Returns the norm over all stages. A gradient that several hold counts on the last of them."""
         holders, number = self.stage.layout.holders, self.stage.number
         named = self.stage.model.named_parameters()
         keepers = {p.grad: max(holders[name]) for name, p in named if p.grad is not None}
@@ -342,9 +313,8 @@ def _total_norm(
         own = {p.grad for p in pipeline.stage.model.parameters() if p.grad is not None}
         # A stage that is frozen has no gradients, and must still take part.
         if not own.isdisjoint(tensors) or (not (own and tensors) and pipeline is Pipeline.latest()):
-            norm = pipeline.total_norm(
-                tensors, lambda some: stock(some, norm_type, False, foreach), float(norm_type)
-            )
+            order = float(norm_type)
+            norm = pipeline.total_norm(tensors, lambda some: stock(some, norm_type, False, foreach), order)
             return stock([norm], norm_type, error_if_nonfinite)
     return stock(tensors, norm_type, error_if_nonfinite, foreach)
 
@@ -360,15 +330,13 @@ def _buffer_like(x: Tensor) -> Tensor:
 
 def _sendable(x: Tensor, like: Tensor) -> Tensor:
     if x.shape != like.shape:
-        raise RuntimeError(
-            f"a stage gave a tensor of {list(x.shape)}, and the next expects {list(like.shape)}"
-        )
+        raise RuntimeError(f"a stage gave a tensor of {[*x.shape]}, and the next expects {[*like.shape]}")
     x = x.to(like.dtype).contiguous()
     is_due_a_gradient = x.is_floating_point() and torch.is_grad_enabled()
     return x.detach().requires_grad_() if is_due_a_gradient and not x.requires_grad else x
 
 
-def _swap_gradients(leaves: Sequence[Tensor], new: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _swap_gradients(leaves: Sequence[Tensor], new: Gradients) -> Gradients:
     old = [leaf.grad for leaf in leaves]
     for leaf, gradient in zip(leaves, new, strict=True):
         leaf.grad = gradient
@@ -376,10 +344,10 @@ def _swap_gradients(leaves: Sequence[Tensor], new: Sequence[Tensor | None]) -> l
 
 
 class _Finished(torch.autograd.Function):
-    """A loss whose gradients are known already."""
+    """Returns a loss whose gradients are known already, and hands them out in backward."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, scaled: Callable[[float], list[Tensor | None]], *_: Tensor) -> Tensor:
+    def forward(ctx: Any, loss: Tensor, scaled: Callable[[float], Gradients], *_: Tensor) -> Tensor:
         ctx.scaled = scaled
         return loss.clone()
 
@@ -387,7 +355,5 @@ class _Finished(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> Any:
         scaled, ctx.scaled = ctx.scaled, None
         if scaled is None or torch.is_grad_enabled():
-            raise RuntimeError(
-                "a pipeline's loss can go through backward only once, and without create_graph"
-            )
+            raise RuntimeError("a pipeline's loss can go through backward only once, without create_graph")
         return None, None, None, *scaled(upstream.item())

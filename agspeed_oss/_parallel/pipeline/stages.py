@@ -1,4 +1,4 @@
-"""Where a pipeline is cut, and how one stage runs alone.
+"""Decides where a pipeline is cut into stages, and runs one stage alone.
 
 A stage runs the model's own forward. Earlier stages' weights are zeros that take no memory, and their blocks
 are skipped. What the previous stage sent becomes the arguments of this stage's first block, and the next
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from agspeed_oss._compiler.target import forked_rng, target_of
 from agspeed_oss._parallel.analysis.meta_copy import own_tensors
-from agspeed_oss._parallel.analysis.profile import Survey
+from agspeed_oss._parallel.analysis.profile import Profile
 from agspeed_oss._parallel.blocks import is_within, joined
 from agspeed_oss._torch.compat.distributed import map_tensors, tensors_in
 
@@ -38,21 +38,20 @@ class Layout:
 
 
 def lay_out(
-    model: nn.Module, blocks: list[str], stages: int, survey: Survey | None, device: torch.device
+    model: nn.Module, blocks: list[str], stages: int, profile: Profile | None, device: torch.device
 ) -> Layout:
-    """Without a survey, it goes by the order in which modules were registered, and by their sizes."""
-    if survey:
-        require_complete(survey, stages)
-    order = survey.order if survey else blocks
+    """Balances the stages by a profile, or without one by the modules' order of registration and sizes."""
+    if profile:
+        require_complete(profile, stages)
+    order = profile.order if profile else blocks
     if len(set(order)) < len(order):
-        raise ValueError(
-            f"pipeline={stages} needs blocks that run once, and {max(order, key=order.count)} repeats"
-        )
+        repeated = max(order, key=order.count)
+        raise ValueError(f"pipeline={stages} needs blocks that run once, and {repeated} repeats")
     readers = _readers_by_position(model, order)
-    if survey:
-        readers = {name: survey.segments_reading(name) or guess for name, guess in readers.items()}
-    costs = _measured_costs(survey, device) if survey else _costs_by_size(model, readers, len(order))
-    places = [s for s in range(2, len(order) + 1) if not survey or survey.crossing(s)]
+    if profile:
+        readers = {name: profile.segments_reading(name) or guess for name, guess in readers.items()}
+    costs = _measured_costs(profile, device) if profile else _costs_by_size(model, readers, len(order))
+    places = [s for s in range(2, len(order) + 1) if not profile or profile.crossing(s)]
     if len(places) < stages - 1:
         raise ValueError(
             f"pipeline={stages} needs {stages - 1} places to cut, and {type(model).__name__} "
@@ -70,12 +69,12 @@ def lay_out(
     return layout
 
 
-def require_complete(survey: Survey, stages: int) -> None:
-    """Inside a block, and for a shape in the loss, a tensor's values cannot change what a stage needs."""
-    if survey.failure:
-        raise ValueError(f"pipeline={stages} must follow the model's forward, and {survey.failure}")
-    for event in survey.made_up:
-        is_in_the_loss = event.segment == len(survey.order) and torch.is_grad_enabled()
+def require_complete(profile: Profile, stages: int) -> None:
+    """Refuses data-dependent ops, except where they affect no stage: in a block, or a shape in the loss."""
+    if profile.failure:
+        raise ValueError(f"pipeline={stages} must follow the model's forward, and {profile.failure}")
+    for event in profile.made_up:
+        is_in_the_loss = event.segment == len(profile.order) and torch.is_grad_enabled()
         if not (event.block or (is_in_the_loss and event.op in ("index", "nonzero", "masked_select"))):
             raise ValueError(
                 f"pipeline={stages} cannot follow {event}, which depends on the values of a tensor: move it "
@@ -84,7 +83,7 @@ def require_complete(survey: Survey, stages: int) -> None:
 
 
 def _readers_by_position(model: nn.Module, order: list[str]) -> dict[str, set[int]]:
-    """A stem or an embedding belongs to the start. A parameter beside the list may serve either end."""
+    """Guesses which segments read each tensor. Stems go first, and one beside the list serves both ends."""
     readers, segment = dict[str, set[int]](), 0
     for prefix, module in model.named_modules(remove_duplicate=False):
         segment = order.index(prefix) + 1 if prefix in order else segment
@@ -105,16 +104,14 @@ def _costs_by_size(model: nn.Module, readers: dict[str, set[int]], blocks: int) 
     return costs
 
 
-def _measured_costs(survey: Survey, device: torch.device) -> list[float]:
-    """Seconds of forward. Each distinct op is timed by itself, so the model need not fit on one device."""
+def _measured_costs(profile: Profile, device: torch.device) -> list[float]:
+    """Returns each segment's forward seconds. Each op is timed alone, so the model need not fit a device."""
     times: dict[str, float] = {}
 
-    def seconds(op: Any, args: Any, kwargs: Any) -> float:
-        key = repr((op, map_tensors(lambda x: (x.shape, x.dtype), (args, kwargs))))
+    def seconds(op: Any, *arguments: Any) -> float:
+        key = repr((op, map_tensors(lambda x: (x.shape, x.dtype), arguments)))
         if key not in times and not op.is_view:
-            zeros = map_tensors(
-                lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), (args, kwargs)
-            )
+            zeros = map_tensors(lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), arguments)
             run = functools.partial(op, *zeros[0], **zeros[1])
             try:
                 times[key] = min(target_of(device).device_time(run, device) for _ in range(3))
@@ -123,11 +120,11 @@ def _measured_costs(survey: Survey, device: torch.device) -> list[float]:
         return times.get(key, 0.0)
 
     with torch.no_grad(), forked_rng([device]):
-        return [sum(itertools.starmap(seconds, survey.calls[s])) for s in range(len(survey.order) + 1)]
+        return [sum(itertools.starmap(seconds, profile.calls[s])) for s in range(len(profile.order) + 1)]
 
 
 def balanced_cuts(costs: Sequence[float], places: Sequence[int], stages: int) -> list[int]:
-    """Those of the places that make the dearest stage cheapest."""
+    """Chooses among the places so that the most expensive stage is as cheap as it can be."""
     before = [0, *itertools.accumulate(costs)]
 
     @functools.cache
@@ -135,8 +132,8 @@ def balanced_cuts(costs: Sequence[float], places: Sequence[int], stages: int) ->
         if count == 1:
             return before[-1] - before[start], []
         rests = ((cut, *best(cut, count - 1)) for cut in places if cut > start)
-        ways = ((max(before[cut] - before[start], cost), [cut, *cuts]) for cut, cost, cuts in rests)
-        return min(ways, default=(float("inf"), []))
+        choices = ((max(before[cut] - before[start], cost), [cut, *cuts]) for cut, cost, cuts in rests)
+        return min(choices, default=(float("inf"), []))
 
     return best(0, stages)[1]
 
@@ -146,13 +143,13 @@ class _Ends(Exception):
 
 
 class Stage:
-    """It replaces the model's forward. The last gives the model's output, and the others what to send."""
+    """Replaces the model's forward. The last stage gives the model's output, and the others what to send."""
 
     def __init__(self, model: nn.Module, layout: Layout, number: int, device: torch.device) -> None:
         self.layout, self.number, self._device = layout, number, device
         self.is_last = number == len(layout.cuts)
         self.received: Sequence[Tensor] = ()
-        self.route = Route({}, [], [], [], {})
+        self.io = StageIO({}, [], [], [], {})
         self.model, self._forward = model, model.forward
         self._sent: list[Tensor] = []
 
@@ -160,15 +157,12 @@ class Stage:
         for prefix, module in self.model.get_submodule(part).named_modules(prefix=part):
             for key, tensor in own_tensors(module).items():
                 name = joined(prefix, key)
-                if self.number not in self.layout.holders[name] and not any(
-                    is_within(name, b) for b in without
-                ):
+                is_held = self.number in self.layout.holders[name]
+                if not (is_held or any(is_within(name, block) for block in without)):
                     delattr(module, key)
-                    zero = torch.zeros((), dtype=tensor.dtype, device=self._device)
+                    zero, shape = torch.zeros((), dtype=tensor.dtype, device=self._device), tensor.shape
                     # Batch norm writes to its statistics, so those need their memory.
-                    vars(module)[key] = (
-                        zero.expand(tensor.shape) if tensor.dim() > 1 else zero.repeat(tensor.shape)
-                    )
+                    vars(module)[key] = zero.expand(shape) if len(shape) > 1 else zero.repeat(shape)
 
     def take_over(self) -> None:
         for segment, name in enumerate(self.layout.order, 1):
@@ -179,22 +173,22 @@ class Stage:
                 block.register_forward_pre_hook(self._receive, with_kwargs=True, prepend=True)
         self.model.forward = functools.update_wrapper(functools.partial(self._run), self._forward)
 
-    def route_from(self, survey: Survey) -> Route:
-        """Raises if this batch takes a way through the model that the layout does not allow."""
+    def io_from(self, profile: Profile) -> StageIO:
+        """Finds what this stage receives and sends. Raises if the batch's path does not suit the layout."""
         layout, advice = self.layout, "give distribute an example=, or one like this batch"
-        require_complete(survey, stages := len(layout.cuts) + 1)
+        require_complete(profile, stages := len(layout.cuts) + 1)
         plan = f"pipeline={stages}"
-        if survey.order != layout.order:
-            pairs = itertools.zip_longest(survey.order, layout.order, fillvalue="none")
+        if profile.order != layout.order:
+            pairs = itertools.zip_longest(profile.order, layout.order, fillvalue="none")
             found, expected = next(pair for pair in pairs if pair[0] != pair[1])
             raise ValueError(f"{plan} expected the block {expected}, and {found} ran: {advice}")
         for name, holders in layout.holders.items():
-            if strangers := set(map(layout.stage_of, survey.segments_reading(name))) - holders:
+            if strangers := set(map(layout.stage_of, profile.segments_reading(name))) - holders:
                 raise ValueError(
                     f"{plan}: stage {min(strangers)} reads {name}, which stage {min(holders)} has: {advice}"
                 )
         writers = {}
-        for name, events in survey.writes.items():
+        for name, events in profile.writes.items():
             if len(layout.holders.get(name, ())) > 1:
                 writers[name], *others = sorted({layout.stage_of(event.segment) for event in events})
                 if others:
@@ -204,21 +198,21 @@ class Stage:
         crossings: list[list[tuple[int, Tensor]]] = [[]]
         for cut in layout.cuts:
             block = layout.order[cut - 1]
-            if not (positions := survey.crossing(cut)):
+            if not (positions := profile.crossing(cut)):
                 raise ValueError(
                     f"{plan} cannot be cut before {block}, as the result of "
-                    f"{survey.obstacle(cut) or 'an earlier op'} gets past it: make that an argument of the "
+                    f"{profile.obstacle(cut) or 'an earlier op'} gets past it: make that an argument of the "
                     f"block, or {advice}"
                 )
-            crossings.append([(position, survey.arguments[block][position]) for position in positions])
+            crossings.append([(position, profile.arguments[block][position]) for position in positions])
         zeros = functools.cache(self._zeros_like)  # `_skip` tells them apart by identity
-        skipped = {name: map_tensors(zeros, output) for name, output in survey.outputs.items()}
+        skipped = {name: map_tensors(zeros, output) for name, output in profile.outputs.items()}
         incoming, outgoing = (
             [(position, zeros(x)) for position, x in crossing]
             for crossing in [*crossings, []][self.number : self.number + 2]
         )
         from_blocks = set(tensors_in(skipped))
-        return Route(skipped, incoming, outgoing, [x not in from_blocks for _, x in incoming], writers)
+        return StageIO(skipped, incoming, outgoing, [x not in from_blocks for _, x in incoming], writers)
 
     def _zeros_like(self, x: Tensor) -> Tensor:
         return torch.zeros((), dtype=x.dtype, device=self._device).expand(x.shape)
@@ -231,30 +225,30 @@ class Stage:
             return tuple(sent)
 
     def _skip(self, name: str, /, *_args: Any, **_kwargs: Any) -> Any:
-        def stand_in(like: Tensor) -> Tensor:
-            for (_, expected), x in zip(self.route.incoming, self.received, strict=True):
+        def placeholder(like: Tensor) -> Tensor:
+            for (_, expected), x in zip(self.io.incoming, self.received, strict=True):
                 if like is expected:
                     return _with_its_history(x).clone()
             return torch.zeros_like(like)
 
-        return map_tensors(stand_in, self.route.skipped[name])
+        return map_tensors(placeholder, self.io.skipped[name])
 
     def _receive(self, _block: nn.Module, args: Any, kwargs: Any) -> None:
-        """What no block made is written in place, for whatever else holds these tensors."""
+        """Writes the received tensors that no block made in place, since other objects may hold them too."""
         arguments, received, self.received = tensors_in((args, kwargs)), self.received, ()
         for number, x in enumerate(received):  # none, when a checkpoint runs the block again
-            if self.route.is_overwritten[number]:
-                arguments[self.route.incoming[number][0]].copy_(_with_its_history(x))
+            if self.io.is_overwritten[number]:
+                arguments[self.io.incoming[number][0]].copy_(_with_its_history(x))
 
     def _send(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = tensors_in((args, kwargs))
-        self._sent = [arguments[position] for position, _ in self.route.outgoing]
+        self._sent = [arguments[position] for position, _ in self.io.outgoing]
         raise _Ends
 
 
 @dataclass(frozen=True)
-class Route:
-    """What a stage needs to know about one kind of microbatch. Its tensors are only shapes and types."""
+class StageIO:
+    """Says what a stage receives, sends and skips for one specialization. Its tensors are only metadata."""
 
     skipped: dict[str, Any]  # each block's output
     incoming: list[tuple[int, Tensor]]  # by position among a block's tensor arguments

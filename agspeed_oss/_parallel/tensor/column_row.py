@@ -1,4 +1,4 @@
-"""Finds split layers that can hand their parts straight to the next: the two halves of an MLP or attention.
+"""Finds the column-parallel and row-parallel layers that form a pair, as in an MLP or in attention.
 
 All that lies between them then works on this rank's features alone, and one all-reduce ends the pair.
 """
@@ -15,32 +15,32 @@ from torch.distributed.tensor import Shard
 
 from agspeed_oss._parallel.analysis.graph import Graph, Value
 from agspeed_oss._parallel.analysis.members import Path
-from agspeed_oss._parallel.analysis.proof import WHOLE, Cut, Proof, Redistribute, Unproven, require_complete
+from agspeed_oss._parallel.analysis.proof import WHOLE, Cut, Proof, Redistribute, Unproven, require_traced
 from agspeed_oss._parallel.analysis.units import Assignment, Gathering, Unit
-from agspeed_oss._parallel.rng import Fork, OnStream
+from agspeed_oss._parallel.rng import OnRngStream, RngFork
 
 from .heads import head_attributes
 from .linear import COLUMNS, ROWS, Split, features, made_whole
 
 
 @dataclass(frozen=True)
-class Pair:
-    """Modules go by their names in the unit."""
+class ColumnRowPair:
+    """Names the modules of one pair, relative to their unit."""
 
     columns: tuple[str, ...]  # in the order of their calls
     row: str
-    between: tuple[str, ...]  # those with parameters
+    between: tuple[str, ...]  # the modules between them that have parameters
     parts: int = 1
     counts: tuple[tuple[str, str, int], ...] = ()  # attributes that count heads or features, and new values
 
 
 @dataclass(frozen=True)
 class Pairing:
-    pairs: tuple[Pair, ...] = ()
+    pairs: tuple[ColumnRowPair, ...] = ()
     gathered: tuple[tuple[Path, int], ...] = ()  # parts that the unit leaves behind, such as cached keys
-    streams: tuple[tuple[str, bool], ...] = ()  # modules that draw from the rank's own stream, or again not
+    streams: tuple[tuple[str, bool], ...] = ()  # modules that enter (True) or leave the rank's RNG stream
 
-    def assignments(self, unit: nn.Module, mesh: DeviceMesh, fork: Fork) -> Iterator[Assignment]:
+    def assignments(self, unit: nn.Module, mesh: DeviceMesh, fork: RngFork) -> Iterator[Assignment]:
         at = unit.get_submodule
         for pair in self.pairs:
             yield from ((at(name), "_split", Split(COLUMNS, True, pair.parts)) for name in pair.columns)
@@ -48,7 +48,7 @@ class Pairing:
             yield from ((at(name), "_meets_parts", True) for name in pair.between)
             yield from ((at(name), attribute, count) for name, attribute, count in pair.counts)
         for name, is_own in self.streams:
-            yield at(name), "forward", OnStream(at(name).forward, fork, is_own).forward
+            yield at(name), "forward", OnRngStream(at(name).forward, fork, is_own).forward
         if self.gathered:
             gathering = Gathering(unit, self.gathered, lambda x, dim: made_whole(x, Shard(dim), mesh))
             yield unit, "forward", gathering.forward
@@ -56,8 +56,8 @@ class Pairing:
 
 def pairing_of(unit: Unit, layers: Collection[str], ranks: int) -> tuple[Pairing, list[str]]:
     """Returns the pairs that are proven all together, and why the others are not."""
-    graph = unit.record(partial(_stand_in, layers, (), ranks, False))
-    require_complete(graph)
+    graph = unit.trace(partial(_declare_layers, layers, (), ranks, False))
+    require_traced(graph)
     pairing, reasons = Pairing(), []
     for found in _candidates(graph, unit):
         failure = None
@@ -72,10 +72,15 @@ def pairing_of(unit: Unit, layers: Collection[str], ranks: int) -> tuple[Pairing
     return pairing, reasons
 
 
-def _stand_in(
-    layers: Collection[str], pairs: Sequence[Pair], ranks: int, is_a_part: bool, unit: nn.Module, graph: Graph
+def _declare_layers(
+    layers: Collection[str],
+    pairs: Sequence[ColumnRowPair],
+    ranks: int,
+    is_a_part: bool,
+    unit: nn.Module,
+    graph: Graph,
 ) -> None:
-    """Each split layer becomes one node, which says what it takes and what it gives."""
+    """Replaces each sharded layer by one node, which says what it takes and what it gives."""
     parts, rows = {name: pair.parts for pair in pairs for name in pair.columns}, {pair.row for pair in pairs}
 
     def forward(name: str, width: int, input: Tensor) -> Tensor:
@@ -83,9 +88,8 @@ def _stand_in(
         source = Cut(last) if name in rows else WHOLE
         target = Cut(last, parts[name]) if name in parts else WHOLE
         width //= ranks if is_a_part and name in parts else 1
-        return graph.declare(
-            Redistribute(source, target, name), input, (*input.shape[:-1], width), is_a_layer=True
-        )
+        shape = (*input.shape[:-1], width)
+        return graph.declare(Redistribute(source, target, name), input, shape, is_a_layer=True)
 
     for name in layers:
         layer = unit.get_submodule(name)
@@ -101,11 +105,9 @@ def _weights(graph: Graph) -> dict[Value, str]:
     return {leaf: ".".join(path[2:-2:2]) for path, leaf in paths if isinstance(leaf, Value)}
 
 
-def _candidates(graph: Graph, unit: Unit) -> Iterator[Pair]:
+def _candidates(graph: Graph, unit: Unit) -> Iterator[ColumnRowPair]:
     """A layer ends a pair if all that has a gradient in its input comes from layers that end none."""
-    sources: dict[int, set[tuple[str, str]]] = {
-        x.storage: {("input", "")} for x in unit.learned_inputs(graph)
-    }
+    sources = {x.storage: {("input", "")} for x in unit.learned_inputs(graph)}
     sources |= {weight.storage: {("weight", owner)} for weight, owner in _weights(graph).items()}
     order, taken = list[str](), set[str]()
     for node in graph.nodes:
@@ -114,14 +116,14 @@ def _candidates(graph: Graph, unit: Unit) -> Iterator[Pair]:
             columns = {name for kind, name in found if kind == "layer"}
             if columns and ("input", "") not in found and not {node.name, *columns} & taken:
                 between = sorted(name for kind, name in found if kind == "weight")
-                yield Pair(tuple(sorted(columns, key=order.index)), node.name, tuple(between))
+                yield ColumnRowPair(tuple(sorted(columns, key=order.index)), node.name, tuple(between))
                 taken |= {node.name, *columns}
             order.append(node.name)
             found = {("layer", node.name)}
         sources |= {each.storage: found for each in (*node.results, *node.written)}
 
 
-def _variants(pair: Pair, unit: nn.Module, ranks: int) -> Iterator[Pair]:
+def _variants(pair: ColumnRowPair, unit: nn.Module, ranks: int) -> Iterator[ColumnRowPair]:
     """Code that reshapes to `self.heads` needs that number divided. So may code that names the width."""
     width = features(unit.get_submodule(pair.row))[0]
     outputs = [features(unit.get_submodule(name))[1] for name in pair.columns]
@@ -132,17 +134,16 @@ def _variants(pair: Pair, unit: nn.Module, ranks: int) -> Iterator[Pair]:
     for name in sorted({name.rpartition(".")[0] for name in (*pair.columns, pair.row)}):
         parent = unit.get_submodule(name)
         heads += [(name, key, n // ranks) for key, n in head_attributes(parent).items() if n % ranks == 0]
-        widths += [
-            (name, key, n // ranks) for key, n in vars(parent).items() if type(n) is int and n == width
-        ]
+        keys = (key for key, n in vars(parent).items() if type(n) is int and n == width)
+        widths += [(name, key, width // ranks) for key in keys]
     for counts in dict.fromkeys([(), tuple(heads), (*heads, *widths)]):
         for each in dict.fromkeys([parts, 1]):
             yield replace(pair, parts=each, counts=counts)
 
 
-def _proven(unit: Unit, layers: Collection[str], pairs: Sequence[Pair], ranks: int) -> Pairing:
-    part = unit.record(partial(_stand_in, layers, pairs, ranks, True))
-    proof = Proof(unit.record(partial(_stand_in, layers, pairs, ranks, False)), part, {}, ranks)
+def _proven(unit: Unit, layers: Collection[str], pairs: Sequence[ColumnRowPair], ranks: int) -> Pairing:
+    part = unit.trace(partial(_declare_layers, layers, pairs, ranks, True))
+    proof = Proof(unit.trace(partial(_declare_layers, layers, pairs, ranks, False)), part, {}, ranks)
     for node in proof.whole.nodes:
         if isinstance(node.op, Redistribute):
             proof.require(node.results[0], node.name, type(node.op.target))
@@ -153,7 +154,7 @@ def _proven(unit: Unit, layers: Collection[str], pairs: Sequence[Pair], ranks: i
     return Pairing(tuple(pairs), gathered, _streams(proof, unit))
 
 
-def _require_whole_gradients(proof: Proof, unit: Unit, pairs: Sequence[Pair]) -> None:
+def _require_whole_gradients(proof: Proof, unit: Unit, pairs: Sequence[ColumnRowPair]) -> None:
     """A whole tensor that meets a part gets a part of its gradient. Only those of `between` are added up."""
     between = {name for pair in pairs for name in pair.between}
     weights = _weights(proof.whole)
@@ -177,12 +178,12 @@ def _require_whole_gradients(proof: Proof, unit: Unit, pairs: Sequence[Pair]) ->
 def _streams(proof: Proof, unit: Unit) -> tuple[tuple[str, bool], ...]:
     """A module that draws a part of a mask needs the rank's own stream, and any other the common one."""
     is_own: dict[str, bool] = {}
-    for node, placement in proof.draws.items():
+    for node, placement in proof.random_ops.items():
         module, is_a_part = (node.scope or ("",))[-1], placement != WHOLE
         if is_own.setdefault(module, is_a_part) != is_a_part or (is_a_part and not (module or unit.name)):
             raise Unproven(f"{node} draws a part of a mask, and needs a module of its own for that")
     is_inside: dict[str, bool] = {}  # whether its callers are on the own stream
-    for node in proof.draws:
+    for node in proof.random_ops:
         *callers, module = "", *node.scope
         found = next((is_own[caller] for caller in reversed(callers) if caller in is_own), False)
         if is_inside.setdefault(module, found) != found:

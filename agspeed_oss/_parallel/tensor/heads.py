@@ -1,4 +1,4 @@
-"""The attributes in which a module keeps its number of attention heads."""
+"""Finds the attributes in which a module keeps its number of attention heads."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def head_attributes(holder: object) -> dict[str, int]:
 
 
 def declared_heads(block: nn.Module) -> list[int]:
-    """transformers keeps them in a configuration. A name as short as `h` may mean anything."""
+    """Also looks in `config`, for transformers. It skips short names such as `h`, which may mean anything."""
     holders = [each for module in block.modules() for each in (module, getattr(module, "config", None))]
     found = (head_attributes(holder) for holder in holders if hasattr(holder, "__dict__"))
     return [count for attributes in found for name, count in attributes.items() if "head" in name]

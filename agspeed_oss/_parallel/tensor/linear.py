@@ -1,4 +1,4 @@
-"""Linear layers whose weights are split across ranks, as DTensors.
+"""Shards the weights of linear layers across ranks, as DTensors.
 
 A split layer starts out *unpaired*: it takes and gives whole tensors, which is right whatever surrounds it.
 """
@@ -9,8 +9,7 @@ import contextlib
 import fnmatch
 import functools
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -22,7 +21,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from agspeed_oss import _torch
 from agspeed_oss._parallel.analysis.meta_copy import in_place_of
-from agspeed_oss._parallel.blocks import is_within, joined
+from agspeed_oss._parallel.blocks import is_within, joined, uses_of_weights
+from agspeed_oss._support.attributes import set_temporarily
 from agspeed_oss._torch.compat.distributed import own_parameters
 
 P = ParamSpec("P")
@@ -45,18 +45,13 @@ class _Running(threading.local):
 running = _Running()
 
 
-@contextlib.contextmanager
-def as_plain_tensors() -> Iterator[None]:
-    """Inside it, the model's own code is running, and reads its parameters as whole tensors."""
-    earlier, running.is_in_forward = running.is_in_forward, True
-    try:
-        yield
-    finally:
-        running.is_in_forward = earlier
+def as_plain_tensors() -> contextlib.AbstractContextManager[None]:
+    """Marks a block in which the model's own code runs, and so reads its parameters as whole tensors."""
+    return set_temporarily(running, "is_in_forward", True)
 
 
 def inlined_or_eager(function: Callable[P, T]) -> Callable[P, T]:
-    """Between two graphs it runs eagerly, and Dynamo would start graphs in DTensor's own code."""
+    """Keeps Dynamo out of a function that runs between two graphs, or it would capture DTensor's own code."""
     eager = torch.compiler.disable(function)
 
     def either(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -75,7 +70,7 @@ def _is_transposed(layer: nn.Module) -> bool:
 
 
 def features(layer: nn.Module) -> tuple[int, int]:
-    """In and out."""
+    """Returns the numbers of input and output features."""
     first, second = own_parameters(layer)["weight"].shape
     return (first, second) if _is_transposed(layer) else (second, first)
 
@@ -85,8 +80,8 @@ def _weight_dim(layer: nn.Module, side: str) -> int:
 
 
 def sides_of(model: nn.Module, blocks: list[str], ranks: int) -> dict[str, str]:
-    """Which layers are split, and how each is stored. A wrong side costs communication, and nothing else."""
-    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    """Says which layers are sharded, by columns or by rows. A wrong side costs only communication."""
+    uses = uses_of_weights(model)
     layers = {
         name: module
         for name, module in model.named_modules()
@@ -106,7 +101,7 @@ def sides_of(model: nn.Module, blocks: list[str], ranks: int) -> dict[str, str]:
 
 
 def _own_plan(model: nn.Module, layers: dict[str, nn.Module]) -> dict[str, str]:
-    """That of transformers, unless it names only the head."""
+    """Reads the tensor-parallel plan that transformers declares, unless it names only the head."""
     sides = {
         name: side
         for prefix, module in model.named_modules()
@@ -132,7 +127,7 @@ def _by_shape(layers: dict[str, nn.Module], blocks: list[str]) -> dict[str, str]
 
 
 def split_module(module: nn.Module, side: str | None, mesh: DeviceMesh, made: dict[Tensor, Tensor]) -> None:
-    """All its own parameters become DTensors, since optimizers and clipping refuse a mixture."""
+    """Makes all of a module's own parameters DTensors, since optimizers and clipping refuse a mixture."""
     for name, parameter in dict(module.named_parameters(recurse=False, remove_duplicate=False)).items():
         placement: Placement = Replicate()
         if side and name == "weight":
@@ -151,7 +146,7 @@ def split_module(module: nn.Module, side: str | None, mesh: DeviceMesh, made: di
 
 @functools.cache
 def _with_dtensors(plain: type, names: tuple[str, ...], is_split: bool) -> type:
-    """A subclass, as `torch.nn.utils.parametrize` makes."""
+    """Makes a subclass whose parameters are properties, as `torch.nn.utils.parametrize` does."""
     members: dict[str, Any] = {name: _as_a_plain_tensor(name) for name in names}
     members |= {"__module__": plain.__module__, "__qualname__": plain.__qualname__}
     return type(plain.__name__, (plain,), members | ({"forward": _split_forward} if is_split else {}))
@@ -182,7 +177,7 @@ def _with_summed_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
 
 @inlined_or_eager
 def made_whole(part: Tensor, placement: Placement, mesh: DeviceMesh, **how: Any) -> Tensor:
-    """A copy, since autograd lets nobody write to what a DTensor gives, as `relu_` would."""
+    """Gathers or sums parts into a copy, since autograd lets nobody write to what a DTensor gives."""
     whole = DTensor.from_local(part.contiguous(), mesh, [placement]).full_tensor(**how)
     return whole.clone(memory_format=torch.contiguous_format)
 
@@ -204,7 +199,7 @@ def _split_forward(layer: Any, input: Tensor) -> Tensor:
 
 
 def _own_part(whole: DTensor, dim: int, parts: int = 1) -> Tensor:
-    """It costs nothing where that is how the tensor is stored."""
+    """Returns this rank's part, which needs no communication if the tensor is stored that way."""
     if parts == 1:
         return whole.redistribute(placements=[Shard(dim)]).to_local()
     mesh = whole.device_mesh

@@ -1,4 +1,4 @@
-"""What the launcher and the user have said, in environment variables."""
+"""Reads the environment variables that the job's launcher and the user have set."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def local_rank() -> int | None:
 
 @functools.cache  # rank 0 may host it, and must not close it on ranks that are already starting again
 def store() -> tuple[dist.Store, int, int]:
-    """Where the ranks meet, this one's number, and their count. Without a launcher, this is the only one."""
+    """Returns the rendezvous store, this rank, and the world size, which is 1 without a launcher."""
     if (names := _launchers_names()) is None:
         if "HOROVOD_RANK" in os.environ:
             raise RuntimeError("horovodrun is not supported: start this with torchrun or mpirun")
