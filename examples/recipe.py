@@ -27,9 +27,8 @@ def flags(description: str | None, model: str | None = None) -> argparse.Namespa
 
 
 def autocast(device: str, precision: str) -> torch.autocast:
-    return torch.autocast(
-        device, torch.float16 if precision == "fp16" else torch.bfloat16, precision != "fp32"
-    )
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device, dtype, precision != "fp32")
 
 
 def paragraphs() -> list[str]:

@@ -101,7 +101,7 @@ class FakeStep:
 
 
 class _Graph:
-    """Stands for a compiled graph: its forward and backward hand over their programs and return empty results."""
+    """Mimics a compiled graph: forward and backward hand over their programs, and return empty results."""
 
     def __init__(self, collect: Callable[[Program], None]) -> None:
         self._collect = collect

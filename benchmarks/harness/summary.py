@@ -1,4 +1,4 @@
-"""Summarizes how agspeed_oss compares with eager and the best other arm, over the workloads of a precision."""
+"""Compares agspeed_oss with eager and the best other arm, over the workloads of one precision."""
 
 import math
 import statistics
