@@ -41,7 +41,5 @@ def train(device: torch.device, steps: int = job.STEPS, checkpoint: Path | None 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=job.STEPS)
-    parser.add_argument(
-        "--checkpoint", type=Path, help="saved after each step, and resumed from if it exists"
-    )
+    parser.add_argument("--checkpoint", type=Path, help="saved after each step, and resumed if it exists")
     job.run(partial(train, **vars(parser.parse_args())))

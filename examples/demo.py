@@ -47,9 +47,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=500, help="training steps (default: %(default)s)")
     steps = parser.parse_args().steps
     if steps <= TUNING_STEPS:
-        parser.error(
-            f"--steps must be more than {TUNING_STEPS}, since the first {TUNING_STEPS} tune the model"
-        )
+        parser.error(f"--steps must be more than {TUNING_STEPS}, since that many go to autotuning")
 
     device, batch_size = ("cuda", 512) if torch.cuda.is_available() else ("cpu", 16)
     model = seeded_model(device)

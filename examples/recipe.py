@@ -16,9 +16,7 @@ from torch import Tensor
 def flags(description: str | None, model: str | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, epilog="AGSPEED_DISABLE=1 gives eager's run.")
     if model:
-        parser.add_argument(
-            "--model", default=model, help="a name on the hub, or a folder (default: %(default)s)"
-        )
+        parser.add_argument("--model", default=model, help="a hub name or a folder (default: %(default)s)")
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16", "fp16"])
     parser.add_argument("--seed", type=int, default=0)
@@ -43,7 +41,7 @@ def token_blocks(tokenizer: Any, length: int) -> Tensor:
 
 
 class Digits(torch.utils.data.Dataset):
-    """Returns scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak), enlarged."""
+    """Serves scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak), enlarged."""
 
     def __init__(self, pixels: int) -> None:
         from sklearn.datasets import load_digits

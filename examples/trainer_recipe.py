@@ -10,7 +10,7 @@ from torch import nn
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments
 
 
-class GraphCapturer(TrainerCallback, Steps):
+class StepLogger(TrainerCallback, Steps):
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if "loss" in logs:
             self.add(logs["loss"])
@@ -29,8 +29,8 @@ def train_and_evaluate(model: nn.Module, flags: argparse.Namespace, batch_size: 
             logging_steps=1,
             save_strategy="no",
         )
-        trainer = Trainer(model, arguments, callbacks=[capturer := GraphCapturer()], **data)
+        trainer = Trainer(model, arguments, callbacks=[logger := StepLogger()], **data)
         trainer.remove_callback(ProgressCallback)
         trainer.train()
         print(f"held-out loss {trainer.evaluate()['eval_loss']:.3f}")
-    capturer.finish(flags.json)
+    logger.finish(flags.json)

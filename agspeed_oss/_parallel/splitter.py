@@ -22,6 +22,9 @@ from .plan import Meshes, Plan
 from .rng import RngFork
 from .tensor import column_row, heads
 
+Pairings = dict[str, column_row.Pairing]  # by unit
+Splits = dict[str, context.SequenceSplit]  # by block
+
 
 class Splitter:
     def __init__(
@@ -51,7 +54,7 @@ class Splitter:
         return [*{*self._blocks, *(n for n in names if any(is_within(n, unit) for unit in self.units))}]
 
     def use(self, assignments: Assignments | None) -> None:
-        """Applies a split. With None, layers gather their results and blocks are whole, which always works."""
+        """Applies a split. With None, layers gather their results and blocks are whole, as is always safe."""
         if self.current:
             self.current.undo()
         if assignments:
@@ -111,7 +114,7 @@ class Splitter:
 
     def _sequence_splits(
         self, unit: Callable[[str], Unit], profile: Profile, hooked: Collection[str]
-    ) -> tuple[dict[str, context.SequenceSplit], dict[str, str]]:
+    ) -> tuple[Splits, dict[str, str]]:
         blocks = [name for name in self._blocks if context.has_a_sequence(profile.arguments.get(name, []))]
         if not blocks:
             raise ValueError(
@@ -131,9 +134,7 @@ class Splitter:
                 splits.update(zip(pair, context.chained(splits[pair[0]], splits[pair[1]]), strict=True))
         return splits, why_whole
 
-    def _assigned(
-        self, pairings: dict[str, column_row.Pairing], splits: dict[str, context.SequenceSplit]
-    ) -> Assignments:
+    def _assigned(self, pairings: Pairings, splits: Splits) -> Assignments:
         assignments, at, meshes = Assignments(), self._model.get_submodule, self._meshes
         fork = RngFork(meshes.tensor.get_local_rank(), self._device)
         for name, pairing in pairings.items():
@@ -144,7 +145,7 @@ class Splitter:
         assignments.undo()
         return assignments
 
-    def _announce_pairs(self, pairings: dict[str, column_row.Pairing], reasons: list[str]) -> None:
+    def _announce_pairs(self, pairings: Pairings, reasons: list[str]) -> None:
         paired = sum(len(pair.columns) + 1 for pairing in pairings.values() for pair in pairing.pairs)
         layers = sum(len(self._layers_in(name)) for name in self.units)
         message = f"tensor={self._plan.tensor}: {paired} of the blocks' {layers} split layers are paired"
@@ -152,7 +153,7 @@ class Splitter:
             message += f". The others gather their results, as {reasons[0]}"
         logs.announce(message + _about_stored([each.gathered for each in pairings.values()]))
 
-    def _announce_splits(self, splits: dict[str, context.SequenceSplit], why_whole: dict[str, str]) -> None:
+    def _announce_splits(self, splits: Splits, why_whole: dict[str, str]) -> None:
         degree, exchanging = (
             f"context={self._plan.context}",
             sum(not split.whole_for for split in splits.values()),

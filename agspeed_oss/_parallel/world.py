@@ -22,9 +22,7 @@ def join(model: object) -> torch.device:
     accelerator, host = torch.accelerator.current_accelerator(check_available=True), torch.device("cpu")
     if not dist.is_initialized():
         if "RANK" not in os.environ:
-            raise RuntimeError(
-                "distribute needs a job: start it with torchrun, or call init_process_group() first"
-            )
+            raise RuntimeError("distribute needs a job: start it with torchrun, or call init_process_group()")
         if accelerator:
             torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
         # Offloaded gradients are clipped on the host, so it needs a back end too.

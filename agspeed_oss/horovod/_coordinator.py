@@ -71,11 +71,9 @@ class Coordinator:
         with self._changed:
             if self._failure:
                 raise HorovodInternalError(self._failure)
-            for request in requests:
-                if request.header.name is not None and request.header.title in self._waiting:
-                    raise ValueError(
-                        f"{request.header.title} is still waiting: use another name for this one"
-                    )
+            for header in (request.header for request in requests):
+                if header.name is not None and header.title in self._waiting:
+                    raise ValueError(f"{header.title} is still waiting: use another name for this one")
             for request in requests:
                 self._waiting.setdefault(request.header.title, deque()).append(request)
                 self._untold.append(request.header)

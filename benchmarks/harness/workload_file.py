@@ -16,7 +16,8 @@ STANDARD = Path(__file__).parents[1] / "workloads" / "standard.py"
 
 Loss = Callable[[Callable], Tensor]
 Batch = Callable[[], Loss]
-Workload = Callable[[int, str], tuple[nn.Module, Batch]]
+Built = tuple[nn.Module, Batch]
+Workload = Callable[[int, str], Built]
 
 
 def load(path: Path) -> dict[str, Workload]:

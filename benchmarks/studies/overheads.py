@@ -18,22 +18,20 @@ from torch import nn
 
 import agspeed_oss
 from benchmarks.harness.timing import adamw, step_seconds
-from benchmarks.harness.workload_file import Batch, Loss
+from benchmarks.harness.workload_file import Built, Loss
 from benchmarks.workloads import standard, tiny
 
-Workload = tuple[nn.Module, Batch]
 
-
-def mlp() -> Workload:
+def mlp() -> Built:
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
     return standard.classifier(model, (32, 64), 10, "cpu")
 
 
-def deep(layers: int) -> Workload:
+def deep(layers: int) -> Built:
     return tiny.llama(16, "cpu", layers=layers)
 
 
-def changing() -> Workload:
+def changing() -> Built:
     def batch() -> Loss:
         length = int(torch.randint(128, 256, ()))
         mask = (torch.arange(length) < torch.randint(length // 2, length, (8, 1))).long()
@@ -50,7 +48,7 @@ class Run(NamedTuple):
     kernels: int
 
 
-def compare(seed: int, steps: int, workload: Callable[..., Workload], *settings: int) -> Run:
+def compare(seed: int, steps: int, workload: Callable[..., Built], *settings: int) -> Run:
     torch.manual_seed(seed)
     model, batch = workload(*settings)
     models = copy.deepcopy(model), agspeed_oss.optimize(model, strict=True)

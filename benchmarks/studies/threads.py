@@ -191,10 +191,7 @@ def _one_task_at_a_time(watch: _Watch) -> Iterator[None]:
         return Choice(name, dict.fromkeys(candidates), next(threaded, [*candidates][-1]))
 
     real_threads = torch.get_num_threads()
-    texts = (
-        _TIMED_TASKS if header.name == "threads.h" else header.read_text() for header in binaries.HEADERS
-    )
-    prelude = "\n".join(texts)
+    prelude = "\n".join(_TIMED_TASKS if h.name == "threads.h" else h.read_text() for h in binaries.HEADERS)
     with (
         mock.patch.object(binaries, "_prelude", lambda: prelude),
         mock.patch.object(routines, "_builds", {}),

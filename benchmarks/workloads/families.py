@@ -4,9 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.harness.workload_file import Batch, Loss
-
-Workload = tuple[nn.Module, Batch]
+from benchmarks.harness.workload_file import Built, Loss
+from benchmarks.workloads.standard import language_model
 
 
 class GraphNetwork(nn.Module):
@@ -26,7 +25,7 @@ class GraphNetwork(nn.Module):
         return self.head(x)
 
 
-def graph_network(scale: int, device: str) -> Workload:
+def graph_network(scale: int, device: str) -> Built:
     nodes = 12_000 * scale
 
     def batch() -> Loss:
@@ -69,7 +68,7 @@ class Denoiser(nn.Module):
         return self.leave(self.blocks[3](self.up(torch.cat([enlarged, fine], 1)), time))
 
 
-def diffusion(scale: int, device: str) -> Workload:
+def diffusion(scale: int, device: str) -> Built:
     def batch() -> Loss:
         images, noise = torch.randn(2, 8 * scale, 3, 32, 32, device=device)
         times = torch.randint(1000, (8 * scale,), device=device)
@@ -89,7 +88,7 @@ class NextWord(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), text[1:].flatten())
 
 
-def recurrent(scale: int, device: str) -> Workload:
+def recurrent(scale: int, device: str) -> Built:
     def batch() -> Loss:
         text = torch.randint(8000, (41, 32 * scale), device=device)
         return lambda net: net(text)
@@ -97,7 +96,7 @@ def recurrent(scale: int, device: str) -> Workload:
     return NextWord(8000, 320), batch
 
 
-def detection(scale: int, device: str) -> Workload:
+def detection(scale: int, device: str) -> Built:
     from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
     def objects(count: int) -> dict[str, Tensor]:
@@ -134,7 +133,7 @@ class Volumes(nn.Module):
         return self.head(self.joined(torch.cat([self.enlarge(self.coarse(fine)), fine], 1)))
 
 
-def volumes(scale: int, device: str) -> Workload:
+def volumes(scale: int, device: str) -> Built:
     def batch() -> Loss:
         x = torch.randn(2 * scale, 1, 36, 36, 36, device=device)
         labels = torch.randint(4, (2 * scale, 36, 36, 36), device=device)
@@ -157,7 +156,7 @@ class Recommender(nn.Module):
         return self.deep(fields.flatten(1))[:, 0] + crossed
 
 
-def recommender(scale: int, device: str) -> Workload:
+def recommender(scale: int, device: str) -> Built:
     def batch() -> Loss:
         items = torch.randint(20_000, (16, 4096 * scale, 6), device=device)
         clicked = (torch.rand(4096 * scale, device=device) < 0.2).float()
@@ -166,21 +165,16 @@ def recommender(scale: int, device: str) -> Workload:
     return Recommender(16, 20_000, 32), batch
 
 
-def experts(scale: int, device: str) -> Workload:
+def experts(scale: int, device: str) -> Built:
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
     sizes = {"hidden_size": 256, "moe_intermediate_size": 384, "num_hidden_layers": 2, "vocab_size": 6000}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 32}
     config = Qwen3MoeConfig(**sizes, **heads, num_experts=16, num_experts_per_tok=4, use_cache=False)
-
-    def batch() -> Loss:
-        text = torch.randint(6000, (6 * scale, 192), device=device)
-        return lambda net: net(text, labels=text).loss
-
-    return Qwen3MoeForCausalLM(config), batch
+    return language_model(Qwen3MoeForCausalLM(config), (6 * scale, 192), device)
 
 
-def speech(scale: int, device: str) -> Workload:
+def speech(scale: int, device: str) -> Built:
     from transformers import Speech2TextConfig, Speech2TextForConditionalGeneration
 
     sizes = {"encoder_ffn_dim": 1024, "decoder_ffn_dim": 1024, "conv_channels": 512, "vocab_size": 5000}

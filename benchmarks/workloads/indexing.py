@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.harness.workload_file import Batch, Loss
+from benchmarks.harness.workload_file import Built, Loss
 
 
 class GraphAttention(nn.Module):
@@ -17,10 +17,8 @@ class GraphAttention(nn.Module):
         values = self.values(x).unflatten(1, (self.heads, -1))
         sending, receiving = self.scores(x).chunk(2, 1)
         scores = F.leaky_relu(sending[senders] + receiving[receivers], 0.2)
-        spread, zeros = (
-            receivers[:, None].expand_as(scores),
-            x.new_zeros(len(x), self.heads, dtype=scores.dtype),
-        )
+        spread = receivers[:, None].expand_as(scores)
+        zeros = x.new_zeros(len(x), self.heads, dtype=scores.dtype)
         largest = zeros.scatter_reduce(0, spread, scores.detach(), "amax", include_self=False)
         weights = (scores - largest[receivers]).exp()
         weights = weights / zeros.scatter_add(0, spread, weights)[receivers]
@@ -40,7 +38,7 @@ class GraphNetwork(nn.Module):
         return self.head(x)
 
 
-def graph_network(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def graph_network(scale: int, device: str) -> Built:
     nodes = 8192 * scale
 
     def batch() -> Loss:
@@ -62,7 +60,7 @@ class Recommender(nn.Module):
         return self.head(torch.cat(bags, 1)).squeeze(1)
 
 
-def recommender(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def recommender(scale: int, device: str) -> Built:
     size, tables, rows = 4096 * scale, 8, 20_000
 
     def batch() -> Loss:
@@ -89,7 +87,7 @@ class DepthEstimator(nn.Module):
         return F.interpolate(self.head(x), image.shape[2:], mode="bilinear").softmax(1).cumsum(1)
 
 
-def depth_estimator(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def depth_estimator(scale: int, device: str) -> Built:
     def batch() -> Loss:
         x, y = (torch.rand(4 * scale, channels, 192, 192, device=device) for channels in (3, 32))
         return lambda net: F.mse_loss(net(x), y)

@@ -1,10 +1,10 @@
-"""Models of other families than the six in standard.py: `make bench ARGS='--workloads <this file>'`."""
+"""Workloads of other families than those in standard.py. Run `make bench ARGS='--workloads <this file>'`."""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.harness.workload_file import Batch, Loss
+from benchmarks.harness.workload_file import Built, Loss
 from benchmarks.workloads.standard import timm_classifier
 
 
@@ -38,9 +38,7 @@ class UNet(nn.Module):
         return self.head(x)
 
 
-def segmenter(
-    widths: tuple[int, ...], size: int, pixels: tuple[int, ...], device: str
-) -> tuple[nn.Module, Batch]:
+def segmenter(widths: tuple[int, ...], size: int, pixels: tuple[int, ...], device: str) -> Built:
     def batch() -> Loss:
         x = torch.randn(size, 3, *pixels, device=device)
         y = torch.randint(4, (size, *pixels), device=device)
@@ -49,23 +47,23 @@ def segmenter(
     return UNet(len(pixels), widths, 4), batch
 
 
-def unet(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def unet(scale: int, device: str) -> Built:
     return segmenter((32, 64, 128), 4 * scale, (96, 96), device)
 
 
-def unet_3d(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def unet_3d(scale: int, device: str) -> Built:
     return segmenter((16, 32, 64), scale, (32, 32, 32), device)
 
 
-def resnet18(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def resnet18(scale: int, device: str) -> Built:
     return timm_classifier("resnet18", 16 * scale, 128, device)
 
 
-def convnext(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def convnext(scale: int, device: str) -> Built:
     return timm_classifier("convnext_atto", 16 * scale, 160, device)
 
 
-def t5(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def t5(scale: int, device: str) -> Built:
     from transformers import T5Config, T5ForConditionalGeneration
 
     config = T5Config(

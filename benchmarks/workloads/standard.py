@@ -12,12 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.harness.workload_file import Batch, Loss
+from benchmarks.harness.workload_file import Built, Loss
 
 
-def classifier(
-    model: nn.Module, shape: tuple[int, ...], classes: int, device: str
-) -> tuple[nn.Module, Batch]:
+def classifier(model: nn.Module, shape: tuple[int, ...], classes: int, device: str) -> Built:
     def batch() -> Loss:
         x = torch.randn(shape, device=device)
         y = torch.randint(classes, shape[:1], device=device)
@@ -26,14 +24,22 @@ def classifier(
     return model, batch
 
 
-def timm_classifier(name: str, size: int, pixels: int, device: str) -> tuple[nn.Module, Batch]:
+def timm_classifier(name: str, size: int, pixels: int, device: str) -> Built:
     import timm
 
     model = timm.create_model(name, num_classes=100)
     return classifier(model, (size, 3, pixels, pixels), 100, device)
 
 
-def mnist(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def language_model(model: nn.Module, shape: tuple[int, int], device: str) -> Built:
+    def batch() -> Loss:
+        ids = torch.randint(model.config.vocab_size, shape, device=device)
+        return lambda net: net(input_ids=ids, labels=ids).loss
+
+    return model, batch
+
+
+def mnist(scale: int, device: str) -> Built:
     model = nn.Sequential(
         nn.Conv2d(1, 32, 3),
         nn.ReLU(),
@@ -50,19 +56,19 @@ def mnist(scale: int, device: str) -> tuple[nn.Module, Batch]:
     return classifier(model, (256 * scale, 1, 28, 28), 10, device)
 
 
-def resnet50(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def resnet50(scale: int, device: str) -> Built:
     return timm_classifier("resnet50", 16 * scale, 128, device)
 
 
-def efficientnet_b0(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def efficientnet_b0(scale: int, device: str) -> Built:
     return timm_classifier("efficientnet_b0", 16 * scale, 160, device)
 
 
-def vit(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def vit(scale: int, device: str) -> Built:
     return timm_classifier("vit_tiny_patch16_224", 8 * scale, 224, device)
 
 
-def bert_qa(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def bert_qa(scale: int, device: str) -> Built:
     from transformers import BertConfig, BertForQuestionAnswering
 
     config = BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
@@ -80,7 +86,7 @@ def bert_qa(scale: int, device: str) -> tuple[nn.Module, Batch]:
     return BertForQuestionAnswering(config), batch
 
 
-def llama(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def llama(scale: int, device: str) -> Built:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -92,12 +98,7 @@ def llama(scale: int, device: str) -> tuple[nn.Module, Batch]:
         num_key_value_heads=4,
         use_cache=False,
     )
-
-    def batch() -> Loss:
-        ids = torch.randint(32000, (4 * scale, 256), device=device)
-        return lambda net: net(input_ids=ids, labels=ids).loss
-
-    return LlamaForCausalLM(config), batch
+    return language_model(LlamaForCausalLM(config), (4 * scale, 256), device)
 
 
 WORKLOADS = [mnist, resnet50, efficientnet_b0, vit, bert_qa, llama]

@@ -1,13 +1,12 @@
 """Miniatures of workloads, for a dry run of the GPU commands on a CPU. Their times mean nothing."""
 
-import torch
 from torch import nn
 
-from benchmarks.harness.workload_file import Batch, Loss
-from benchmarks.workloads.standard import classifier
+from benchmarks.harness.workload_file import Built
+from benchmarks.workloads.standard import classifier, language_model
 
 
-def llama(scale: int, device: str, layers: int = 1) -> tuple[nn.Module, Batch]:
+def llama(scale: int, device: str, layers: int = 1) -> Built:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -19,15 +18,10 @@ def llama(scale: int, device: str, layers: int = 1) -> tuple[nn.Module, Batch]:
         num_key_value_heads=1,
         use_cache=False,
     )
-
-    def batch() -> Loss:
-        ids = torch.randint(64, (2 * scale, 16), device=device)
-        return lambda net: net(input_ids=ids, labels=ids).loss
-
-    return LlamaForCausalLM(config), batch
+    return language_model(LlamaForCausalLM(config), (2 * scale, 16), device)
 
 
-def efficientnet_b0(scale: int, device: str) -> tuple[nn.Module, Batch]:
+def efficientnet_b0(scale: int, device: str) -> Built:
     from timm.models.efficientnet import EfficientNet, decode_arch_def
 
     one_block = decode_arch_def([["ir_r1_k3_s2_e2_c8_se0.25"]])

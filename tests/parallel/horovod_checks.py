@@ -275,9 +275,8 @@ def check_ranks_that_take_different_paths(rank):
 def check_sparse_gradients(rank):
     def loss_of(model, rank, number):
         skips_the_table = rank == number == 1
-        return model.scale * (
-            1 if skips_the_table else model.table(torch.tensor([rank, 3, 3 + number])).sum()
-        )
+        rows = torch.tensor([rank, 3, 3 + number])
+        return model.scale * (1 if skips_the_table else model.table(rows).sum())
 
     for as_dense in (False, True):
         model = Net(None, table=nn.Embedding(9, 2, sparse=True), scale=nn.Parameter(torch.tensor(2.0)))
@@ -382,12 +381,9 @@ def check_launches_follow_nccls_rules(rank):
         mock.patch.object(_transfers, "start", launch),
     ):
         for number in range(8):
-            sets = [(hvd.global_process_set, "all"), (pair, "pair")][: 2 if rank < 2 else 1][
-                :: -1 if rank else 1
-            ]
-            handles = [
-                hvd.allreduce_async(torch.ones(1), name=f"{n} {number}", process_set=s) for s, n in sets
-            ]
+            sets = [(hvd.global_process_set, "all"), (pair, "pair")][: 2 if rank < 2 else 1]
+            named = [(each, f"{name} {number}") for each, name in (reversed(sets) if rank else sets)]
+            handles = [hvd.allreduce_async(torch.ones(1), name=n, process_set=s) for s, n in named]
             assert all(hvd.synchronize(handle) == 1 for handle in handles)
     assert launches[::2] == launches[1::2]  # no two at once
     first, second, _ = hvd.allgather_object(launches)

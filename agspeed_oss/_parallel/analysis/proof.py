@@ -279,10 +279,8 @@ class Proof:
 def require_traced(graph: Graph) -> None:
     if graph.failure:
         raise Unproven(graph.failure, tuple(graph.scope))
-    if graph.data_dependent:
-        raise Unproven(
-            f"{graph.data_dependent[0]} depends on the values of a tensor", graph.data_dependent[0].scope
-        )
+    if node := next(iter(graph.data_dependent), None):
+        raise Unproven(f"{node} depends on the values of a tensor", node.scope)
 
 
 def _mixed(node: Node, what: str) -> Mixed:
