@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.types import py_sym_types
 
-from agspeed_oss._torch import graphs_in
+from agspeed_oss._torch.compat.graphs import example_of, graphs_in
 from agspeed_oss._torch.dynamo import dynamic_floats as dynamic
-from agspeed_oss._torch.dynamo.dynamic_floats import example_of
 
 
 def pass_floats_as_tensors(module: GraphModule) -> None:

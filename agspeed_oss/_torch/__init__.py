@@ -1,4 +1,4 @@
-"""Every use of torch's private modules, which differ between the versions that we support.
+"""Holds our uses of torch's private modules, which differ between the versions that we support.
 
 compat   shims that only read or call them; those that several modules need are exported here
 dynamo   runs a call under TorchDynamo, with our patches to it
@@ -8,7 +8,8 @@ patches  declares a patch, and skips it where torch has changed
 
 # ruff: noqa: F401
 
-from .compat.cuda_graphs import backward_is_running, copy_together
+from .compat.cuda_graphs import copy_together
+from .compat.engine import backward_is_running
 from .compat.functional import host_vector
 from .compat.graphs import (
     example_bytes,
@@ -16,17 +17,18 @@ from .compat.graphs import (
     graphs_in,
     has_opaque_ops,
     hooked_examples,
+    insert,
     is_in_backward,
     memory_owner,
     module_of,
     needed_for,
     nodes_in,
+    opens_transform,
     overwrites_an_input,
     replays_rng,
     schema_of,
     source_line,
 )
-from .compat.insertion import insert
 from .compat.state import (
     another_tracer_is_active,
     autocast_disabled,
@@ -42,4 +44,3 @@ from .compat.state import (
     saved_tensor_hooks_are_active,
 )
 from .compat.symbols import is_symbolic
-from .compat.transforms import opens_transform

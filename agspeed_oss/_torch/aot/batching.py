@@ -1,4 +1,4 @@
-"""Gradients under `vmap`, as in a vectorised Jacobian. They have a hidden dimension, and no pointer."""
+"""Runs a compiled backward under `vmap`, whose gradients have a hidden dimension and no data pointer."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def accept_batched_gradients(traced: TracedInputs) -> None:
 
 
 def _unbatched(node: Any, gradients: list[Any], own: Callable[[list[Any]], Any]) -> Sequence[Any]:
-    positions = [n for n in range(len(gradients)) if _is_batched(gradients[n])]
+    positions = [n for n, each in enumerate(gradients) if isinstance(each, Tensor) and is_batched(each)]
     if not positions:
         return own(gradients)
     found: list[Tensor | None] = []
@@ -45,10 +45,6 @@ def _unbatched(node: Any, gradients: list[Any], own: Callable[[list[Any]], Any])
     ):
         stacks: Sequence[Tensor] = op(*(gradients[n] for n in positions))
     return [None if result is None else stack for result, stack in zip(found, stacks, strict=False)]
-
-
-def _is_batched(value: Any) -> bool:
-    return isinstance(value, Tensor) and is_batched(value)
 
 
 @functools.cache

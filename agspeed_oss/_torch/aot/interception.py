@@ -58,13 +58,13 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 
 
 def saved_values_of(node: Any) -> list[Any]:
-    """What the node's backward graph takes ahead of the gradients."""
+    """Returns what the node's backward graph takes ahead of the gradients."""
     unchecked, opaque = (getattr(node, name, ()) for name in ("_tensors_no_vc_check", "opaque_objects"))
     return [*node.symints, *node.saved_tensors, *unchecked, *opaque]
 
 
 def take_saved_values(node: Any, outputs: Sequence[Any]) -> list[Any]:
-    """The same, while its forward runs. The node then saves nothing, and none of them will get a history."""
+    """Takes the saved values from a node while its forward runs, so that none of them gets a history."""
     unchecked, opaque = (getattr(node, name, ()) for name in ("_tensors_no_vc_check", "opaque_objects"))
     returned = set(map(id, outputs))
     saved = [tensor.detach() if id(tensor) in returned else tensor for tensor in node.to_save or ()]
@@ -73,13 +73,13 @@ def take_saved_values(node: Any, outputs: Sequence[Any]) -> list[Any]:
 
 
 def belongs_to_a_module(value: Any) -> bool:
-    """A parameter, or a buffer that Dynamo has seen."""
+    """Whether the value is a parameter, or a buffer that Dynamo has seen."""
     is_marked = getattr(value, "_dynamo_static_input_type", None) is not None
     return isinstance(value, torch.nn.Parameter) or (is_marked and not value.requires_grad)
 
 
 def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """How often each has been written to."""
+    """Returns how often each tensor has been written to."""
     try:
         return [tensor._version for tensor in tensors]
     except RuntimeError:
@@ -87,7 +87,7 @@ def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 
 def counts_a_write_to(module: GraphModule) -> list[bool]:
-    """For each input of a Dynamo graph, whether eager may. Dynamo has run the graph on its examples."""
+    """Says for each input of a Dynamo graph whether eager may bump its version, as its example shows."""
     examples = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
     return [not isinstance(x, torch.Tensor) or x.is_inference() or x._version > 0 for x in examples]
 

@@ -1,4 +1,4 @@
-"""How we set up AOTAutograd, and what becomes of a graph where a setting is gone."""
+"""Configures AOTAutograd, and says what becomes of a graph where a setting is gone."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule
 
+from agspeed_oss._torch.compat.graphs import example_of
 from agspeed_oss._torch.patches import Patch, Settings
 
 _CONFIG = "torch._functorch.config"
@@ -40,13 +42,10 @@ def _without_views(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     def describe(m: Any, synthetic_base_info: Any, *args: Any, **kwargs: Any) -> Any:
         metadata, rest = stock(m, synthetic_base_info, *args, **kwargs)
-        for position, output in enumerate(m.output_info):
-            if output.output_type.name == "alias_of_input" and not isinstance(
-                synthetic_base_info[output.base_idx], int
-            ):
-                metadata.output_info[position] = replace(
-                    metadata.output_info[position], view_meta_sequence=None
-                )
+        for n, output in enumerate(m.output_info):
+            is_an_alias = output.output_type.name == "alias_of_input"
+            if is_an_alias and not isinstance(synthetic_base_info[output.base_idx], int):
+                metadata.output_info[n] = replace(metadata.output_info[n], view_meta_sequence=None)
         return metadata, rest
 
     return describe
@@ -63,13 +62,11 @@ _SHARED_BASES = Patch(
 
 @contextmanager
 def applied_for(module: GraphModule) -> Iterator[None]:
-    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
-    overlaps = any(isinstance(t, torch.Tensor) and _may_overlap(t) for t in results)
+    results = map(example_of, module.graph.output_node().all_input_nodes)
+    overlaps = any(isinstance(t, Tensor) and _may_overlap(t) for t in results)
     has_checkpoint = any("checkpoint" in str(node.target) for node in module.graph.nodes)
-    given = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
-    storages = [
-        t.untyped_storage() for t in given if isinstance(t, torch.Tensor) and t.layout is torch.strided
-    ]
+    given = map(example_of, module.graph.find_nodes(op="placeholder"))
+    storages = [t.untyped_storage() for t in given if isinstance(t, Tensor) and t.layout is torch.strided]
     with (
         _SHARED_BASES.applied(required=len(set(storages)) < len(storages)),
         SETTINGS.set(
@@ -88,7 +85,7 @@ def applied_for(module: GraphModule) -> Iterator[None]:
         yield
 
 
-def _may_overlap(tensor: torch.Tensor) -> bool:
+def _may_overlap(tensor: Tensor) -> bool:
     is_static = tensor.layout is torch.strided and not tensor._has_symbolic_sizes_strides
     return is_static and torch._debug_has_internal_overlap(tensor) != 0
 

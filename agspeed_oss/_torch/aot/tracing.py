@@ -1,4 +1,4 @@
-"""AOTAutograd."""
+"""Derives a graph's backward with AOTAutograd, and reads what that found out about inputs and outputs."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ Boxed = Callable[[list[Any]], Sequence[Any]]
 
 @dataclass(frozen=True)
 class TracedInputs:
-    """What AOTAutograd found out about a graph's inputs."""
+    """Answers questions about AOTAutograd's metadata for one graph."""
 
     metadata: Any
 
     @cached_property
     def are_plain(self) -> bool:
-        """No tensor subclass goes in or out, and nothing reshapes an input in place."""
+        """Whether no tensor subclass goes in or out, and nothing reshapes an input in place."""
         meta = self.metadata
         described = [*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta]
         return all(type(m).__name__ == "PlainTensorMeta" for m in described) and not self.reshapes_an_input
@@ -43,7 +43,7 @@ class TracedInputs:
 
     @property
     def has_effects(self) -> bool:
-        """Then both graphs take and return tokens, which keep those in order."""
+        """Whether both graphs take and return tokens, which keep side effects in order."""
         return bool(self.metadata.tokens)
 
     @property
@@ -56,7 +56,7 @@ class TracedInputs:
 
     @property
     def differentiable_outputs(self) -> list[bool] | None:
-        """None if the wrappers have more to do than to call the two graphs."""
+        """This is None if the runtime wrappers have more to do than to call the two graphs."""
         meta = self.metadata
         is_simple = (
             self.are_plain
@@ -68,7 +68,7 @@ class TracedInputs:
         return [info.requires_grad for info in meta.output_info] if is_simple else None
 
     def autograd_function(self) -> Any:
-        """The class of the graph's nodes in autograd. None if it has no backward."""
+        """Returns the class of the graph's nodes in autograd, or None if it has no backward."""
         functions = torch.autograd.Function.__subclasses__()
         return next((each for each in functions if any(m is self.metadata for m in _metadata_of(each))), None)
 
@@ -78,7 +78,7 @@ class TracedInputs:
         return TracedInputs(function.metadata) if function else self
 
     def outputs_of_node(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-        """From an eager run of the graph, what its node returns: new values of inputs, outputs, and bases.
+        """Picks from an eager run what the graph's node returns: new values of inputs, outputs, and bases.
 
         An output that is an alias is made outside the node, from one of those. It is None here.
         """
@@ -91,7 +91,7 @@ class TracedInputs:
         return [*written, *own, *(bases[n] for n in range(meta.num_intermediate_bases))]
 
     def positions_of_outputs(self, inputs: int) -> list[list[int]]:
-        """For each output of the node, what is made from it. Positions count inputs, and then outputs."""
+        """Lists what is made from each output of the node. Positions count inputs, and then outputs."""
         meta = self.metadata
         own = [[position] for position in range(inputs, inputs + len(meta.output_info))]
         bases = [list[int]() for _ in range(meta.num_intermediate_bases)]
@@ -101,7 +101,7 @@ class TracedInputs:
         return [*([position] for position in meta.mutated_inp_runtime_indices), *own, *bases]
 
     def places_of_gradients(self, inputs: int) -> list[tuple[int, bool]]:
-        """For each gradient that backward takes, a position, and whether it is for the base of that view."""
+        """Gives each gradient that backward takes a position, and says if it is for that view's base."""
         meta = self.metadata
         written = (n for n in meta.mutated_inp_runtime_indices if meta.input_info[n].requires_grad)
         outputs = (
@@ -113,12 +113,12 @@ class TracedInputs:
         return [*((position, False) for position in (*written, *outputs)), *((view, True) for view in bases)]
 
     def views_of_hidden_bases(self, inputs: int) -> list[list[int]]:
-        """For each tensor that the node returns only so that outputs can be views of it, their positions."""
+        """Lists the positions of the views of each tensor that the node returns only as their base."""
         positions = self.positions_of_outputs(inputs)
         return positions[len(positions) - self.metadata.num_intermediate_bases :]
 
     def views_of_outputs(self, inputs: int) -> dict[int, int]:
-        """For each output that is made as a view, the position of its base. A hidden base has the view's."""
+        """Maps each output that is made as a view to its base's position. A hidden base has the view's."""
         return {
             position: inputs + info.base_idx if info.output_type.name.endswith("user_output") else position
             for position, info in enumerate(self.metadata.output_info, inputs)
@@ -145,8 +145,9 @@ def trace_with_autograd(
     forward: Callable[[GraphModule, int | None, TracedInputs], Boxed],
     backward: Callable[[GraphModule], Boxed],
 ) -> Callable[..., Any]:
-    """`forward` also gets how many of the outputs the caller sees (None for all); the rest are saved.
+    """Runs AOTAutograd on a Dynamo graph, and hands its two halves to `forward` and `backward`.
 
+    `forward` also gets how many of the outputs the caller sees (None for all); the rest are saved.
     `before_partition` gets the joint graph, that number, and the inputs that forward writes to. It returns
     the share of the activations to save. `after_partition` gets the joint graph and its two halves.
     """
@@ -163,7 +164,7 @@ def trace_with_autograd(
             halves = min_cut_rematerialization_partition(joint, joint_inputs, **options)
         after_partition(joint.graph, *(half.graph for half in halves))
         for half in halves:
-            _describe_replayed_draws(half.graph)
+            _describe_rng_wrappers(half.graph)
         return halves
 
     def compile_forward(graph: GraphModule, _inputs: Any) -> Boxed:
@@ -184,7 +185,7 @@ def trace_with_autograd(
         return trace(module, inputs)
 
 
-def _describe_replayed_draws(graph: Graph) -> None:
+def _describe_rng_wrappers(graph: Graph) -> None:
     """The partitioner wraps each random op inside a checkpoint, and gives the wrappers no example values."""
     from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
@@ -198,18 +199,15 @@ def _describe_replayed_draws(graph: Graph) -> None:
 
 
 def expose_miopens_writes() -> None:
-    """Its BatchNorm hides them. Only Inductor tells the tracer to use ATen's in its place."""
+    """MIOpen's BatchNorm hides its writes. Only Inductor tells the tracer to use ATen's in its place."""
     importlib.import_module("torch._inductor.decomposition")
 
 
 def _written_inputs(joint: Graph) -> list[Node]:
     written = [getattr(output, "mutated_input", None) for output in joint.output_node().meta["desc"]]
-    inside = [
-        node.args[0] for node in joint.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    ]
-    return [
-        node for node in joint.find_nodes(op="placeholder") if node in inside or node.meta["desc"] in written
-    ]
+    copies = joint.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    inside, inputs = [copy.args[0] for copy in copies], joint.find_nodes(op="placeholder")
+    return [node for node in inputs if node in inside or node.meta["desc"] in written]
 
 
 def _boxed(function: Boxed) -> Boxed:
@@ -248,24 +246,21 @@ def traces_repeatably(module: GraphModule) -> bool:
 
 
 def attention_backends() -> list[Any]:
-    """Those that `sdpa_kernel` allows at the moment."""
+    """Returns the attention back ends that `sdpa_kernel` allows at the moment."""
     from torch.nn.attention import _cur_sdpa_kernel_backends
 
     return _cur_sdpa_kernel_backends()
 
 
 def tracing_settings() -> list[Any]:
-    """The global state that tracing depends on."""
-    backends = torch.backends
+    """Returns the global state that tracing depends on."""
+    backends, kernels = torch.backends, ("flash", "mem_efficient", "math", "cudnn")
     return [
         (torch.__version__, torch.version.git_version, torch._functorch.config.save_config_portable()),
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
         (torch.are_deterministic_algorithms_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled),
         (backends.cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
-        [
-            getattr(backends.cuda, f"{kind}_sdp_enabled")()
-            for kind in ("flash", "mem_efficient", "math", "cudnn")
-        ],
+        [getattr(backends.cuda, f"{kind}_sdp_enabled")() for kind in kernels],
     ]
 
 
@@ -279,7 +274,7 @@ def inputs_seen_by(wrappers: Any) -> TracedInputs:
 
 
 def rewrap(wrappers: Any, forward: Boxed, backward: Boxed | None) -> Callable[..., Any]:
-    """What `trace_with_autograd` would have returned."""
+    """Rebuilds, from stored wrappers, what `trace_with_autograd` would have returned."""
     for compiled, function in (wrappers.compiled_fw, forward), (wrappers.compiled_bw, backward):
         if function is not None:
             loaded = _boxed(torch._dynamo.disable(function))

@@ -1,4 +1,4 @@
-"""Threads and routines in torch's C++ libraries."""
+"""Reaches the thread pool and oneDNN's routines in torch's C++ libraries."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 
 @functools.cache
 def parallel_for_address() -> int | None:
-    """`torch_parallel_for` in torch's stable C interface, which runs a function on torch's own threads."""
+    """Finds `torch_parallel_for` in torch's stable C interface. It runs a function on torch's threads."""
     suffix = "dylib" if sys.platform == "darwin" else "so"
     library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / f"libtorch_cpu.{suffix}"))
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value

@@ -1,4 +1,4 @@
-"""What it takes to record a device's work, to replay it, and to time it."""
+"""Wraps the private calls that it takes to capture, replay and time a CUDA graph."""
 
 from __future__ import annotations
 
@@ -10,17 +10,13 @@ from torch import Tensor
 
 
 def users_of(storage: torch.UntypedStorage) -> int:
-    """How many tensors lie in it."""
+    """Counts the tensors that lie in the storage."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def copy_together(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """In one launch, if all are dense and of one type."""
+    """Copies in one launch, if all tensors are dense and of one type."""
     torch._foreach_copy_(list(destinations), list(sources))
-
-
-def backward_is_running() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def ops_are_intercepted() -> bool:

@@ -1,4 +1,4 @@
-"""What parallel plans need of torch's private modules. Importing it is slow, so only they do."""
+"""Wraps the private parts of torch that parallel plans need. It is slow to import, so only they do."""
 
 from __future__ import annotations
 
@@ -27,17 +27,17 @@ def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
 
 
 def lenient_fake_mode() -> Any:
-    """It takes real tensors too, such as a module's plain attributes."""
+    """Returns a fake mode that takes real tensors too, such as a module's plain attributes."""
     return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def all_to_all(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Row `r` goes to rank `r`. It has a gradient, and Dynamo traces it."""
+    """Sends row `r` to rank `r`. The result has a gradient, and Dynamo traces the call."""
     return collectives.all_to_all_single_autograd(x.contiguous(), None, None, mesh)
 
 
 def inherit_timeout(group: Any, device: torch.device) -> None:
-    """A new group gets its back end's timeout, whatever the job's is."""
+    """Gives a new group the job's timeout, in place of its back end's default."""
     world: Any = torch.distributed.group.WORLD
     if options := getattr(world._get_backend(device), "options", None):
         c10d: Any = torch.distributed.distributed_c10d
@@ -49,12 +49,8 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
-    return [
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    ]
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [getattr(module, f"_{kind}_hooks") for kind in kinds]
 
 
 def intercept_calls(module: nn.Module, around: Callable[..., Any] | None) -> None:
@@ -77,7 +73,7 @@ backward_id = torch._C._current_graph_task_id
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Runs it when the backward pass has ended: the outermost one, under a reentrant checkpoint."""
+    """Runs the callback when the backward pass has ended: the outermost, under a reentrant checkpoint."""
 
     def run() -> None:
         if (enclosing := torch._C._current_autograd_node()) is None:
@@ -100,12 +96,12 @@ def split_as_under_ddp(bucket_bytes: int) -> Iterator[None]:
         ddp._active_ddp_module = earlier
 
 
-# Recording ops
+# Tracing ops with a dispatch mode
 
 
 @contextlib.contextmanager
 def below_autograd() -> Iterator[None]:
-    """A dispatch mode then gets composite ops whole, while grad mode stays as it is."""
+    """Within this block a dispatch mode gets composite ops whole, while grad mode stays as it is."""
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch.autograd.forward_ad._set_fwd_grad_enabled(True):
         yield
 

@@ -1,4 +1,4 @@
-"""Autograd's engine and its graph. `csrc/history.cpp` has the parts that Python cannot reach."""
+"""Reads and edits autograd's graph and engine. `csrc/history.cpp` has what Python cannot reach."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def keep_forkable() -> None:
 
 
 def edge_of(value: Any) -> Edge | None:
-    """Where a gradient of the value would go."""
+    """Returns the edge along which a gradient of the value would go."""
     if not (isinstance(value, Tensor) and value.requires_grad):
         return None
     if value.grad_fn is not None:
@@ -49,7 +49,7 @@ def edge_of(value: Any) -> Edge | None:
 
 
 def nodes_in_order(roots: Iterable[Edge], stops: Container[Edge]) -> list[Any]:
-    """The nodes that backward would reach without passing `stops`, each after those that it leads to."""
+    """Returns the nodes that backward would reach without passing `stops`, each after those it leads to."""
     pending, reached = [node for node, _ in roots], dict[Any, None]()
     while pending:
         if (node := pending.pop()) is not None and node not in reached and not hasattr(node, "variable"):
@@ -71,13 +71,13 @@ def adopt_history(tensor: Tensor, source: Tensor) -> None:
 
 
 def with_history_of(source: Tensor) -> Tensor:
-    """An alias that keeps the source's present history, whatever is written to the source later."""
+    """Returns an alias that keeps the source's present history, whatever is written to the source later."""
     adopt_history(alias := source.detach(), source)
     return alias
 
 
 def view_anew(view: Tensor, source: Tensor) -> Tensor:
-    """The same view of the source, or of its base, with the history that that has now."""
+    """Takes the same view of the source, or of its base, with the history which that tensor has now."""
     return view._view_func(source if source._base is None else source._base)  # type: ignore[attr-defined]
 
 
@@ -86,11 +86,15 @@ def next_sequence_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def backward_is_running() -> bool:
+    return running_pass() != -1
+
+
 # These are for the node that the engine is running.
 
 
 def with_history_of_edge(value: Tensor, edge: int) -> Tensor:
-    """An alias whose gradient goes along that edge. `autograd.grad` by it fires none of the user's hooks."""
+    """Returns an alias whose gradient goes along that edge. `autograd.grad` by it fires no user's hook."""
     torch.ops.agspeed.adopt_edge.default(alias := value.detach(), edge)
     with torch.enable_grad():
         return alias.view_as(alias)
@@ -102,7 +106,7 @@ def leads_to_a_watched_node(oldest: int) -> bool:
 
 
 def redirect_here(roots: Sequence[Tensor], source: Tensor, input: int, oldest: int) -> None:
-    """In the roots' history from that sequence number on, edges to the source become edges to us."""
+    """Makes edges to the source lead to this node, in the roots' history from that sequence number on."""
     torch.ops.agspeed.redirect_here.default(roots, source, input, oldest)
 
 

@@ -1,4 +1,4 @@
-"""Tracing below autograd, where a derivative is just more ops."""
+"""Traces a function to a functional graph below autograd, where a derivative is just more ops."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ def functional_graph(
     decompositions: dict[Any, Callable[..., Any]],
     conclude: Callable[[Sequence[Tensor], dict[int, Tensor], list[Any]], Sequence[Any]],
 ) -> GraphModule:
-    """The ATen ops that the function runs on tensors laid out like these, which share no memory.
+    """Returns the ATen ops that the function runs on tensors laid out like these, which share no memory.
 
-    None writes to its argument. `conclude` gets the inputs, the new values of those that the function wrote
+    No op writes to its argument. `conclude` gets the inputs, the new values of those that the function wrote
     to, and its results. It may write to the inputs, and gives the graph's results.
     """
     from torch._dispatch.python import enable_python_dispatcher
@@ -57,5 +57,5 @@ def functional_graph(
 
 
 def host_vector(numbers: Sequence[float]) -> Tensor:
-    """With one element to spare, as it cannot be empty. `torch.tensor` takes ten times as long."""
+    """Returns the numbers and a spare, as it cannot be empty. `torch.tensor` takes ten times as long."""
     return torch.frombuffer(array("d", (*numbers, 0)), dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""FX graphs and their symbolic sizes."""
+"""Reads and edits FX graphs: their source lines, example values, views and subgraphs."""
 
 from __future__ import annotations
 
@@ -10,13 +10,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
+
+from .state import autocast_disabled
+from .symbols import examples_in
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_INHERITED = ("partitioner_tag", "stack_trace")
+_TRANSFORMS = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
+
+
+def insert(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """Adds a call with its example value, in the same pass and at the same source line as `before`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, args, kwargs)
+    examples, named_examples = map_arg((args, kwargs), lambda source: source.meta["val"])
+    with before.meta["val"].fake_mode, autocast_disabled():
+        node.meta["val"] = op(*examples, **named_examples)
+    node.meta.update({key: before.meta[key] for key in _INHERITED if key in before.meta})
+    return node
 
 
 def source_line(node: Node) -> str | None:
-    """The innermost line outside torch that the node came from."""
+    """Returns the innermost line outside torch that the node came from."""
     if "source_line" in node.meta:  # restored from the cache
         return node.meta["source_line"]
     ours = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
@@ -26,27 +42,26 @@ def source_line(node: Node) -> str | None:
 
 
 def frames_of(node: Node) -> list[tuple[str, int]]:
-    """The files and lines that it came from, outermost first."""
+    """Returns the files and lines that the node came from, outermost first."""
     return [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
 
 
 def has_opaque_ops(module: GraphModule) -> bool:
-    """Custom ops, collectives and higher-order ops, which may do more than their schemas say."""
+    """Whether it has custom ops, collectives or higher-order ops, which may do more than a schema says."""
     ops = (node.target for node in nodes_in(module) if not replays_rng(node.target))
     return not {getattr(op, "namespace", "aten") for op in ops} <= {"aten", "prims", "agspeed_graph"}
 
 
 def replays_rng(op: Any) -> bool:
-    """In a checkpoint, these wrap a random op: one saves the generator's state, and one restores it."""
+    """Whether the op saves or restores the RNG state around a random op in a checkpoint."""
     from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
     return op is run_and_save_rng_state or op is run_with_rng_state
 
 
 def example_size(expression: Any, shape_env: Any) -> int | None:
-    """The value at tracing time, or None if it depends on data."""
-    known = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
-    value = expression.xreplace(known)
+    """Returns a symbolic size's value at tracing time, or None if it depends on data."""
+    value = expression.xreplace(examples_in(shape_env))
     return None if getattr(value, "free_symbols", None) else int(value)
 
 
@@ -62,7 +77,7 @@ def example_bytes(node: Node) -> int:
 
 
 def memory_owner(node: Node) -> Node:
-    """The node whose memory this one is a view of, or itself."""
+    """Returns the node whose memory this one is a view of, or else the node itself."""
     source = node.all_input_nodes[0] if node.all_input_nodes else node
     maker = source if node.target is operator.getitem else node
     is_view = getattr(maker.target, "is_view", False) or maker.target is torch.ops.aten._unsafe_view.default
@@ -70,7 +85,7 @@ def memory_owner(node: Node) -> Node:
 
 
 def is_in_backward(node: Node) -> bool:
-    """For a node of a joint graph, whether eager runs it in backward."""
+    """Whether eager runs this node of a joint graph in backward."""
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
@@ -83,7 +98,7 @@ def needed_for(outputs: Iterable[object], graph: torch.fx.Graph) -> set[Node]:
 
 
 def module_of(root: Any, graph: torch.fx.Graph) -> GraphModule:
-    """A graph module that generates its Python only if it is called."""
+    """Returns a graph module that generates its Python only if it is called."""
     from torch.fx._lazy_graph_module import _LazyGraphModule
 
     return _LazyGraphModule(root, graph)
@@ -103,7 +118,7 @@ def writes_to_an_argument(node: Node) -> bool:
 
 
 def graphs_in(module: GraphModule) -> list[GraphModule]:
-    """Itself, and the bodies of its checkpoints and other higher-order ops."""
+    """Returns the module, and the bodies of its checkpoints and other higher-order ops."""
     return [part for part in module.modules() if isinstance(part, GraphModule)]
 
 
@@ -111,14 +126,25 @@ def nodes_in(module: GraphModule) -> Iterator[Node]:
     return (node for part in graphs_in(module) for node in part.graph.nodes)
 
 
+def example_of(value: Any) -> Any:
+    """Returns the example value of a node in a Dynamo graph. Any other argument is its own example."""
+    return value.meta.get("example_value") if isinstance(value, Node) else value
+
+
+def opens_transform(graph: torch.fx.Graph) -> bool:
+    """Whether the graph enters torch.func or forward-mode AD, for which our own ops have no rules."""
+    calls = (node for node in graph.nodes if node.op == "call_function")
+    return any((getattr(call.target, "__module__", None) or "").startswith(_TRANSFORMS) for call in calls)
+
+
 def hooked_examples(module: GraphModule) -> list[Any]:
-    """The tensors on which a Dynamo graph registers a hook of its own."""
+    """Returns the tensors on which a Dynamo graph registers a hook of its own."""
     hooks = (node for node in nodes_in(module) if getattr(node.target, "__name__", None) == "register_hook")
-    return [node.meta.get("example_value") for node in hooks]
+    return list(map(example_of, hooks))
 
 
 def schema_of(op: Any) -> Any:
-    """None for what is no overload of an op."""
+    """Returns None for anything but an overload of an op."""
     return getattr(op, "_schema", None)
 
 

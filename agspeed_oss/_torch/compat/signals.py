@@ -1,4 +1,4 @@
-"""Brings the exception of a signal handler, such as Ctrl-C or a time limit, out of a stretch of compiling.
+"""Brings the exception of a signal handler, such as Ctrl-C or a time limit, out of a compilation.
 
 Two things are in its way. Compilers catch every `Exception`, to fall back to eager. And torch cannot be
 stopped just anywhere: an interrupted import fails ever after, and a flag that says "tracing" may stay set.
@@ -25,7 +25,7 @@ Handler = Callable[[int, FrameType | None], Any]
 # A handler runs when one of these is called, since their callers are ready for an exception.
 _SAFE_CALLS = {"torch._dynamo.symbolic_convert": "step", "torch.fx.interpreter": "run_node"}
 _BLOCKING = {"acquire", "wait", "communicate"}
-# It waits for these. In `__torch_dispatch__`, its own ops would go to the meta device.
+# A handler waits for these. In `__torch_dispatch__`, its own ops would go to the meta device.
 _IMPORTING = {"_find_and_load"}
 _UNINTERRUPTIBLE = {*_IMPORTING, "__enter__", "enter_context", "__exit__", "__del__", "__torch_dispatch__"}
 
@@ -111,7 +111,7 @@ class _Stretch:
                 raise _Interruption from None
 
     def _running(self, frame: FrameType | None) -> set[str]:
-        """The names of the functions that were called in this stretch and have not returned."""
+        """Returns the names of the functions that were called in this stretch and are still running."""
         names = set()
         while frame and frame not in self._enclosing:
             names.add(frame.f_code.co_name)

@@ -1,4 +1,4 @@
-"""What torch is in the middle of doing, and what it knows about a tensor."""
+"""Tells what torch is in the middle of doing, and what it knows about a tensor."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def another_tracer_is_active() -> bool:
 
 
 def _a_mode_wants_every_op() -> bool:
-    """As those of make_fx, fake tensors and the FLOP counter do."""
+    """The dispatch modes of make_fx, fake tensors and the FLOP counter do."""
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     return any(mode.is_infra_mode() or not mode.ignore_compile_internals() for mode in modes)
 
@@ -44,7 +44,7 @@ def autograd_is_watched() -> bool:
 
 
 def step_is_watched() -> bool:
-    """By something that wants to see backward, or each op."""
+    """Whether something wants to see a step's backward, or each of its ops."""
     return (
         torch.is_anomaly_enabled()
         or saved_tensor_hooks_are_active()
@@ -65,12 +65,12 @@ def is_plain_example(value: Any) -> bool:
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Autograd's zeros that have no memory behind them."""
+    """Whether it is one of autograd's zero tensors, which have no memory behind them."""
     return tensor._is_zerotensor()
 
 
 def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
-    """The format that ATen gives a result which follows this tensor."""
+    """Returns the memory format that ATen gives a result which follows this tensor."""
     return torch._prims_common.suggest_memory_format(tensor)
 
 

@@ -1,4 +1,4 @@
-"""Sizes that vary, as plain data: what a trace assumes about them, and their values in a stored graph."""
+"""Turns dynamic shapes into plain data: what a trace assumes about them, and their values in a graph."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ def is_symbolic(value: object) -> bool:
 
 
 def depends_on_data(number: Any) -> bool:
-    return not number.node.expr.free_symbols <= _examples_in(number.node.shape_env).keys()
+    return not number.node.expr.free_symbols <= examples_in(number.node.shape_env).keys()
 
 
 @dataclass(frozen=True)
 class Formula:
-    """A symbolic number, without its shape environment."""
+    """Holds a symbolic number without its shape environment."""
 
     expression: sympy.Basic
     kind: type
@@ -37,7 +37,7 @@ class Formula:
 
 @dataclass(frozen=True)
 class Symbols:
-    """Each symbol's example value, and the range that the guards hold it to."""
+    """Holds each symbol's example value, and the range that the guards keep it in."""
 
     examples: dict[sympy.Symbol, sympy.Number]
     ranges: dict[sympy.Symbol, tuple[sympy.Basic, sympy.Basic]]
@@ -53,7 +53,7 @@ class Symbols:
         from torch.utils._sympy.value_ranges import ValueRanges
 
         environment = ShapeEnv()
-        _examples_in(environment).update(self.examples)
+        examples_in(environment).update(self.examples)
         environment.var_to_range.update({name: ValueRanges(*ends) for name, ends in self.ranges.items()})
 
         def number(stored: Any) -> Any:
@@ -68,32 +68,32 @@ class Symbols:
 
 
 class Assumptions:
-    """What the frame that is being compiled takes for granted about its symbols. Dynamo guards all of it."""
+    """Tracks what the frame that is being compiled assumes about its symbols. Dynamo guards all of it."""
 
     def __init__(self) -> None:
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
         mode = getattr(torch._guards.TracingContext.try_get(), "fake_mode", None)
         self._environment = getattr(mode, "shape_env", None) or ShapeEnv()
-        self._at_first, self._first_symbols = self._now(), set(_examples_in(self._environment))
+        self._at_first, self._first_symbols = self._now(), set(examples_in(self._environment))
 
     def __str__(self) -> str:
-        """Those made before this object was."""
+        """Lists the assumptions that were made before this object was."""
         return str(sorted(map(str, self._at_first)))
 
     @property
     def symbols(self) -> Symbols:
-        examples, ranges = dict(_examples_in(self._environment)), self._environment.var_to_range
+        examples, ranges = dict(examples_in(self._environment)), self._environment.var_to_range
         return Symbols(examples, {name: (ranges[name].lower, ranges[name].upper) for name in examples})
 
     def added(self) -> list[sympy.Basic]:
-        """Those made since. The partitioner gives a generator's state a symbol that no call decides."""
+        """Returns the newer assumptions, but for those on the size of an RNG state, which no call decides."""
         new = (claim for claim in self._now() if claim not in self._at_first)
         return [claim for claim in new if not claim.free_symbols.isdisjoint(self._first_symbols)]
 
     def hold(self, claims: list[sympy.Basic]) -> bool:
-        """For the call that is being compiled."""
-        examples = _examples_in(self._environment)
+        """Whether the claims hold for the call that is being compiled."""
+        examples = examples_in(self._environment)
         return all(claim.xreplace(examples) is sympy.true for claim in claims)
 
     def make(self, claims: list[sympy.Basic]) -> None:
@@ -101,7 +101,7 @@ class Assumptions:
             self._environment.evaluate_expr(claim)
 
     def _now(self) -> dict[sympy.Basic, None]:
-        """An ordered set. A range can narrow without a guard."""
+        """Returns all assumptions as an ordered set. A range can narrow without a guard."""
         claims = [guard.expr for guard in self._environment.guards]
         for name, (lowest, highest) in self.symbols.ranges.items():
             claims += [sympy.Ge(name, lowest, evaluate=False)] if _is_finite(lowest) else []
@@ -113,6 +113,6 @@ def _is_finite(bound: sympy.Basic) -> bool:
     return bool(bound.is_Integer or bound.is_Float)
 
 
-def _examples_in(environment: Any) -> dict[sympy.Symbol, sympy.Number]:
+def examples_in(environment: Any) -> dict[sympy.Symbol, sympy.Number]:
     known = getattr(environment, "backed_var_to_val", None)
     return environment.var_to_val if known is None else known

@@ -1,4 +1,4 @@
-"""`torch.distributions` checks its arguments. Dynamo switches that off for the process; we trace it."""
+"""Traces the argument checks of `torch.distributions`, which Dynamo would switch off for the process."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ import torch
 from agspeed_oss._torch.patches import Patch
 
 _CACHE_ENTRIES = Patch(
-    "shortcuts",
+    "direct calls",
     loss="each call takes some 0.1 ms longer",
     needs=(
         "torch._dynamo.eval_frame:_debug_get_cache_entry_list(code)",
@@ -51,7 +51,7 @@ class DirectCalls:
                 self._runs.append((manager, manager.root.check, FunctionType(entry.code, scope)))
 
     def find(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What to call as `(function, *args, **kwargs)`, or None."""
+        """Returns what to call as `(function, *args, **kwargs)`, or None if no guards pass."""
         if self._runs and self._hook() is None and self._dynamo._stance.stance == "default":
             frame = {"function": function, "args": args, "kwargs": kwargs}
             for manager, check, run in self._runs:

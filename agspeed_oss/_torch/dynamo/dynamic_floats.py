@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from agspeed_oss._torch.compat.graphs import example_of
 from agspeed_oss._torch.patches import Patch
 
 # Ops go by their bare names, which are the same for a function, a method and an operator.
@@ -48,7 +49,7 @@ def _in_the_outermost_graph(stock: Callable[..., Any]) -> Callable[..., Any]:
     return wrap_symfloat
 
 
-CHANGING_FLOATS = Patch(
+DYNAMIC_FLOATS = Patch(
     "dynamic floats",
     loss="a model with a changing float may run eagerly, or reach the recompile limit",
     wraps={
@@ -74,7 +75,7 @@ def must_specialize(call: Node) -> bool:
 
 
 def may_leave_its_domain(call: Node) -> bool:
-    """Whether Python may raise at this arithmetic on a changing float, where a tensor would not."""
+    """Whether Python may raise at this arithmetic on a dynamic float, where a tensor would not."""
     if not is_dynamic(call):
         return False
     if bare_name(call) == "truediv":
@@ -109,10 +110,6 @@ def is_dynamic(node: Node) -> bool:
     return isinstance(example, torch.SymFloat) and any(
         symbol.name.startswith("zf") for symbol in example.node.expr.free_symbols
     )
-
-
-def example_of(value: Any) -> Any:
-    return value.meta.get("example_value") if isinstance(value, Node) else value
 
 
 def is_torchs_own(call: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Dynamo takes a size to be static until it has seen it change. That costs a compilation, unless we know."""
+"""Tells Dynamo which sizes are dynamic before it has seen them change, which saves a compilation."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ class ShapeHints(Protocol):
     """A `place` names an input of a frame, alike in every process. An integer counts as a shape of one."""
 
     def expect(self, place: str, shape: tuple[int, ...]) -> DynamicShape: ...
-    def note(self, place: str, pattern: DynamicShape) -> None: ...
+    def note(self, place: str, shape: DynamicShape) -> None: ...
 
 
-def _foreseen(stock: Callable[..., Any], foresight: ShapeHints) -> Callable[..., Any]:
+def _hinted(stock: Callable[..., Any], hints: ShapeHints) -> Callable[..., Any]:
     from torch._dynamo.pgo import auto_dynamic
 
     def process_automatic_dynamic(tx: Any, name: str, entry: Any, *more: Any, **named: Any) -> Any:
@@ -27,24 +27,22 @@ def _foreseen(stock: Callable[..., Any], foresight: ShapeHints) -> Callable[...,
         shape = (entry.scalar,) if is_scalar else entry.size
         if not isinstance(shape, tuple) or any(type(size) is not int for size in shape):
             return stock(tx, name, entry, *more, **named)
-        code = tx.f_code  # our own callers are numbered
-        place = (
-            f"{code.co_filename}:{code.co_firstlineno} {re.sub(r'^forward_[0-9]+$', '', code.co_name)} {name}"
-        )
-        sizes = tuple(auto_dynamic if size is None else size for size in foresight.expect(place, shape))
+        code, function = tx.f_code, re.sub(r"^forward_[0-9]+$", "", tx.f_code.co_name)  # ours are numbered
+        place = f"{code.co_filename}:{code.co_firstlineno} {function} {name}"
+        sizes = tuple(auto_dynamic if size is None else size for size in hints.expect(place, shape))
         entry = replace(entry, scalar=sizes[0]) if is_scalar else replace(entry, size=sizes)
         merged = stock(tx, name, entry, *more, **named)
         found = (merged.scalar,) if is_scalar else merged.size
         if isinstance(found, tuple) and auto_dynamic in found:
-            foresight.note(place, tuple(None if size is auto_dynamic else size for size in found))
+            hints.note(place, tuple(None if size is auto_dynamic else size for size in found))
         return merged
 
     return process_automatic_dynamic
 
 
 HINTED = Patch(
-    "sizes that vary",
+    "dynamic shapes",
     loss="each run compiles for its first sizes, and again when they change",
-    wraps={"torch._dynamo.variables.builder:process_automatic_dynamic(tx, name, entry)": _foreseen},
+    wraps={"torch._dynamo.variables.builder:process_automatic_dynamic(tx, name, entry)": _hinted},
     needs=("torch._dynamo.pgo:auto_dynamic", "torch._dynamo.pgo:FrameStateSizeEntry(scalar, size, stride)"),
 )

@@ -36,7 +36,7 @@ class EagerFrames:
         self.context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     def runner(self, code: CodeType, scope: dict[str, Any]) -> Callable[..., Any]:
-        """The result takes the values of the frame's parameters, and then the cells of its closure."""
+        """Returns a function of the frame's parameters, and then of the cells of its closure."""
         parameters = len(_parameters(code))
         # It is a copy, since Dynamo keeps a frame's graphs for as long as the original lives.
         code = code.replace(
@@ -56,15 +56,12 @@ class EagerFrames:
 
 def changes_something(effects: Any) -> bool:
     """Whether the frame changes a Python object that was there before it."""
-    return any(
-        variable.source and effects.is_modified(variable) for variable in effects.id_to_variable.values()
-    )
+    return any(each.source and effects.is_modified(each) for each in effects.id_to_variable.values())
 
 
 def _parameters(code: CodeType) -> tuple[str, ...]:
-    return code.co_varnames[
-        : code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _COLLECTS).bit_count()
-    ]
+    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _COLLECTS).bit_count()
+    return code.co_varnames[:count]
 
 
 def _rolling_back(stock: Callable[..., Any], frames: EagerFrames) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""A Dynamo graph that is run, not traced. As they stand, two of its higher-order ops then differ from eager.
+"""Runs a Dynamo graph eagerly, and corrects the two higher-order ops that would then differ from eager.
 
 A checkpoint recomputes with new random numbers, and a custom function's backward records no history.
 """
@@ -16,20 +16,13 @@ from torch.autograd.function import once_differentiable
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils.checkpoint import checkpoint
 
-from agspeed_oss._torch.compat.graphs import frames_of, graphs_in, module_of, nodes_in
+from agspeed_oss._torch.compat.graphs import example_of, frames_of, graphs_in, module_of, nodes_in
 
 Code = Sequence[CodeType]
 
 _ONCE = once_differentiable(lambda _: None).__code__
 _DECORATOR = torch.no_grad()(lambda: None).__code__
-_MINDS_GRAD_MODE = {
-    "no_grad",
-    "enable_grad",
-    "set_grad_enabled",
-    "is_grad_enabled",
-    "inference_mode",
-    "apply",
-}
+_GRAD_MODES = ("no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled", "inference_mode")
 
 
 def as_in_eager(module: GraphModule) -> Callable[..., Any]:
@@ -40,7 +33,7 @@ def as_in_eager(module: GraphModule) -> Callable[..., Any]:
 
 
 def node_by_node(module: GraphModule) -> Callable[..., list[Any]]:
-    """A `run(arguments, context, positions, visit)` that returns the graph's inputs and then its outputs.
+    """Returns a `run(arguments, context, positions, visit)` that gives the graph's inputs, then its outputs.
 
     It runs the graph on `arguments()` within `context()`, and a checkpointed block saves its activations like
     any other. `visit(position, tensor)` is called for those positions, each as soon as it has its last value.
@@ -57,9 +50,7 @@ def node_by_node(module: GraphModule) -> Callable[..., list[Any]]:
                 return [*inputs, *_Visiting(corrected(), versions, visit).run(*inputs)]
 
         versions = dict.fromkeys(positions, 0)
-        if any(
-            is_written[position] for position in positions
-        ):  # only a whole run shows which write is the last
+        if any(is_written[n] for n in positions):  # only a whole run shows which write is the last
             values = once({}, visit)
             versions = {position: values[position]._version for position in positions}
             del values
@@ -84,7 +75,7 @@ class _Visiting(Interpreter):
 
 
 def _was_written(node: Any) -> bool:
-    example = node.meta.get("example_value") if isinstance(node, Node) else None
+    example = example_of(node)
     return isinstance(example, torch.Tensor) and not example.is_inference() and example._version > 0
 
 
@@ -94,7 +85,7 @@ def _ends_of(graph: torch.fx.Graph) -> list[Any]:
 
 
 def users_backwards(module: GraphModule) -> Iterator[tuple[GraphModule, int]]:
-    """The body of each custom function's backward and of each hook, and how many gradients it takes."""
+    """Yields the body of each custom function's backward and of each hook, and its number of gradients."""
     for part in graphs_in(module):
         for node in part.graph.nodes:
             name, args = getattr(node.target, "__name__", None), cast(Any, node.args)
@@ -106,7 +97,7 @@ def users_backwards(module: GraphModule) -> Iterator[tuple[GraphModule, int]]:
 
 
 def _gradients_of(forward: GraphModule, backward: GraphModule) -> int:
-    """Backward takes those, and then what forward has saved."""
+    """Counts the gradients that backward takes, ahead of what forward has saved."""
     _, saved = cast(Any, forward.graph.output_node().args[0])
     return len(backward.graph.find_nodes(op="placeholder")) - len(saved)
 
@@ -140,17 +131,15 @@ def _inlined(block: GraphModule, *inputs: Any) -> Any:
 
 
 def _with_history(call: Node, forward: GraphModule, backward: GraphModule, code: Code) -> GraphModule:
-    """Dynamo traced it with grad mode off. Only its source shows whether it would do the same with it on."""
+    """Dynamo traced backward with grad mode off. Only its source shows whether that mode matters to it."""
     for switch in backward.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
         backward.graph.erase_node(switch)
     callers = len(frames_of(call))
     lines = {frame for node in nodes_in(backward) for frame in frames_of(node)[callers:]}
-    involved = [
-        each for each in code if any((each.co_filename, line) in lines for *_, line in each.co_lines())
-    ]
+    involved = [c for c in code if any((c.co_filename, line) in lines for *_, line in c.co_lines())]
     if _ONCE in involved:
         return _through(_once, forward, backward)
-    if any(_MINDS_GRAD_MODE.intersection(each.co_names) or each is _DECORATOR for each in involved):
+    if any({*_GRAD_MODES, "apply"} & {*each.co_names} or each is _DECORATOR for each in involved):
         return _through(_without_history, forward, backward)
     return backward
 

@@ -1,6 +1,6 @@
-"""Layers of torch.nn that are called outside every graph. Dynamo would pass over their frames without a word.
+"""Lets Dynamo trace a layer of torch.nn that is called outside every graph, which it would silently skip.
 
-It gives up a frame with a break in a loop, such as one over experts, and each frame that calls it in a loop.
+Dynamo gives up a frame with a break in a loop, such as one over experts, and each that calls it in a loop.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from torch import nn
 
 from agspeed_oss._torch.patches import Patch
 
+_LAYERS = "torch.nn.modules."
 MOST_GRAPHS = 32  # for one class, whose layers may all differ in their sizes
 
 
@@ -30,16 +31,14 @@ COMPILED_ALONE = Patch(
 
 
 def layer_run_by(frame: Any) -> nn.Module | None:
-    if frame.f_code.co_name != "forward" or not frame.f_globals.get("__name__", "").startswith(
-        "torch.nn.modules."
-    ):
+    if frame.f_code.co_name != "forward" or not frame.f_globals.get("__name__", "").startswith(_LAYERS):
         return None
     layer = frame.f_locals.get("self")
     return None if isinstance(layer, nn.Identity) else layer
 
 
 def broke_the_graph(layer: nn.Module, frame: Any, breaks: Iterable[FrameSummary]) -> bool:
-    """If not, the layer could have been compiled, and Dynamo has given up on the code around it."""
+    """Whether the graph breaks at this layer. If not, Dynamo has given up on the code around it."""
     lines = {(frame.f_code.co_filename, line) for *_, line in frame.f_code.co_lines()}
     has_hooks = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_hooks
     is_sharded = getattr(layer, "_is_fsdp_managed_module", False)  # then its neighbours have hooks

@@ -1,4 +1,4 @@
-"""Ops whose example values Dynamo would find slowly or not at all. We find them in its place."""
+"""Gives Dynamo fake implementations of the ops whose example values it would find slowly or not at all."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from agspeed_oss._torch.compat.graphs import example_of
 from agspeed_oss._torch.compat.state import is_plain_example
 from agspeed_oss._torch.patches import Patch
 
@@ -50,11 +51,7 @@ def _knowing_packed_batches(stock: Callable[..., Any]) -> Callable[..., Any]:
         is_in_a_layer = getattr(tx, "f_globals", None) is vars(torch.nn.modules.rnn)
         if is_in_a_layer and node.target is operator.getitem and node.args[1] == 0:
             sizes = tx.symbolic_locals.get("batch_sizes")
-            if (
-                sizes is not None
-                and sizes.source
-                and node.args[0].meta.get("example_value") is _example(sizes)
-            ):
+            if sizes is not None and sizes.source and example_of(node.args[0]) is _example(sizes):
                 node.graph.erase_node(node)
                 first = GetItemSource(CallFunctionNoArgsSource(AttrSource(sizes.source, "tolist")), 0)
                 count = eval(first.name, {"L": tx.output.local_scope, "G": tx.output.global_scope})

@@ -67,7 +67,7 @@ _WHILE_TRACING = (
     needless_breaks.UNOBSERVED_LEAVES,
     passed_along.UNGUARDED,
     bookkeeping.OPTIMIZERS_UNCHANGED,
-    dynamic_floats.CHANGING_FLOATS,
+    dynamic_floats.DYNAMIC_FLOATS,
     fake_impls.EXAMPLE_VALUES,
     memoization.ARITHMETIC,
 )

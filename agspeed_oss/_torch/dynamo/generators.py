@@ -1,4 +1,4 @@
-"""Keeps torch from rewinding the process's generators, from which other threads may be drawing."""
+"""Keeps torch's tracers from rewinding the process's RNGs, from which other threads may be drawing."""
 
 from __future__ import annotations
 
@@ -17,40 +17,31 @@ from agspeed_oss._torch.patches import Patch, torch_version
 class _ThreadsGenerator(threading.local):
     """Takes the place of the generator behind `torch.set_rng_state` and its kin, while any thread asks."""
 
-    _lock = threading.Lock()
-    _users = 0
     generator = torch.default_generator
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.generator, name)
 
-    @contextlib.contextmanager
-    def for_this_thread(self, generator: torch.Generator) -> Iterator[None]:
-        earlier, self.generator = self.generator, generator
-        self._count(+1)
-        try:
-            yield
-        finally:
-            self.generator = earlier
-            self._count(-1)
 
-    def _count(self, change: int) -> None:
-        with _ThreadsGenerator._lock:
-            _ThreadsGenerator._users += change
-            vars(torch.random)["default_generator"] = (
-                self if _ThreadsGenerator._users else torch.default_generator
-            )
+_default, _lock, _users = _ThreadsGenerator(), threading.Lock(), 0
 
 
-_default = _ThreadsGenerator()
+def _use(generator: torch.Generator, change: int) -> None:
+    global _users
+    with _lock:
+        _default.generator, _users = generator, _users + change
+        vars(torch.random)["default_generator"] = _default if _users else torch.default_generator
 
 
 @contextlib.contextmanager
 def state_kept_in_a_copy() -> Iterator[torch.Generator]:
     """On this thread, the functions that seed, save and restore the CPU's generator act on a copy of it."""
-    copy = _default.generator.clone_state()
-    with _default.for_this_thread(copy):
+    earlier = _default.generator
+    _use(copy := earlier.clone_state(), +1)
+    try:
         yield copy
+    finally:
+        _use(earlier, -1)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ _TRACER = "torch._dynamo.symbolic_convert"
 
 
 class _Scope:
-    """Its attributes are some globals, so Dynamo can read, guard and write them as it does a module's."""
+    """Shows globals as attributes, so that Dynamo can read, guard and write them as it does a module's."""
 
     def __init__(self, names: dict[str, Any]) -> None:
         self.__dict__ = names
@@ -75,9 +75,8 @@ def _guarding_globals_too(stock: Callable[..., None]) -> Callable[..., None]:
 
     def guard_function(builder: Any, guard: Any) -> None:
         stock(builder, guard)
-        if isinstance(function := builder.get(guard), FunctionType) and not _are_a_modules(
-            function.__globals__
-        ):
+        function = builder.get(guard)
+        if isinstance(function, FunctionType) and not _are_a_modules(function.__globals__):
             builder._guard_on_attribute(guard, "__globals__", type(builder).ID_MATCH)
 
     return guard_function

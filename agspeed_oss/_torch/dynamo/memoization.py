@@ -1,4 +1,4 @@
-"""Work that torch's tracers do again and again, or for nobody. Leaving it out changes no graph."""
+"""Memoizes arithmetic on symbolic sizes, which fake tensors repeat many times. It changes no graph."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from agspeed_oss._torch.patches import Patch
 _NODE = "torch.fx.experimental.sym_node:SymNode"
 
 
-def _remembered(stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _memoized(stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """Each fake tensor works out its extent and its contiguity anew, from the same few sizes."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -33,9 +33,9 @@ def _remembered(stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 ARITHMETIC = Patch(
     "arithmetic on sizes",
-    loss="tracing takes longer where sizes vary",
+    loss="tracing takes longer with dynamic shapes",
     wraps={
-        f"{_NODE}.{name}(self, other)": _remembered
+        f"{_NODE}.{name}(self, other)": _memoized
         for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
     },
     needs=("torch.fx.experimental.proxy_tensor:get_proxy_mode", f"{_NODE}.expr"),

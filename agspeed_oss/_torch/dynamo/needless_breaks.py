@@ -1,6 +1,6 @@
-"""Two things that Dynamo breaks the graph at, although they can be traced exactly.
+"""Traces through logger calls and `requires_grad_()` where that is exact. Dynamo would break the graph.
 
-Hugging Face models do both in every step. The patches hold only while one of our frames is being traced.
+Hugging Face models do both in every step.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from agspeed_oss._torch.compat.graphs import example_of
 from agspeed_oss._torch.patches import Patch
 
 from .translator import is_capturing_a_step
@@ -113,7 +114,7 @@ def _are_unobserved(calls: list[Node], graph: Graph, returned: list[Node]) -> bo
 
 
 def _downstream(sources: Iterable[Node], graph: Graph) -> set[Node]:
-    """The nodes that gradients flow back from."""
+    """Returns the nodes from which gradients flow back to the sources."""
     reached = set(sources)
     for node in graph.nodes:
         if _requires_grad(node, default=True) and any(source in reached for source in node.all_input_nodes):
@@ -122,5 +123,4 @@ def _downstream(sources: Iterable[Node], graph: Graph) -> set[Node]:
 
 
 def _requires_grad(node: Node, default: bool = False) -> bool:
-    example = node.meta.get("example_value")
-    return example.requires_grad if isinstance(example, torch.Tensor) else default
+    return example.requires_grad if isinstance(example := example_of(node), torch.Tensor) else default

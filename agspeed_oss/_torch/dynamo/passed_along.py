@@ -1,4 +1,4 @@
-"""Tensors that a graph only passes along to the call at which it breaks, such as the targets of a loss.
+"""Leaves unguarded the tensors that a graph only passes to the call at which it breaks, such as targets.
 
 Dynamo would guard on their sizes, and so trace the whole model again for each new number of boxes.
 """

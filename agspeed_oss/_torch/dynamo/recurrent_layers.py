@@ -1,6 +1,6 @@
 """Lets Dynamo capture nn.RNN, nn.GRU and nn.LSTM, each as one node.
 
-By itself it finds such a node's example values by unrolling it over time, which is slow and fixes the length.
+Dynamo alone finds such a node's example values by unrolling it over time, which is slow and fixes the length.
 """
 
 from __future__ import annotations

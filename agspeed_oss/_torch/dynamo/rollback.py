@@ -14,9 +14,8 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from agspeed_oss._support.errors import CompileError
-from agspeed_oss._torch.compat.graphs import example_size_of, graphs_in, nodes_in
+from agspeed_oss._torch.compat.graphs import example_of, example_size_of, graphs_in, nodes_in, opens_transform
 from agspeed_oss._torch.compat.state import is_plain_example
-from agspeed_oss._torch.compat.transforms import opens_transform
 
 from .dynamic_floats import may_leave_its_domain
 from .eager_graphs import as_in_eager
@@ -42,7 +41,7 @@ _REPEATABLE_BLOCKS = ("tag_activation_checkpoint", "autograd_function_apply", "c
 
 
 def rolled_back_on_error(module: GraphModule, has_side_effects: bool) -> Callable[[Run], Run] | None:
-    """A decorator for whatever runs this Dynamo graph, or None if it needs none.
+    """Returns a decorator for whatever runs this Dynamo graph, or None if it needs none.
 
     If the graph refuses its inputs, the decorated call undoes it and returns `NotImplemented`. Any other
     error is raised, once the `with` blocks that the graph had entered are left.
@@ -58,7 +57,7 @@ def rolled_back_on_error(module: GraphModule, has_side_effects: bool) -> Callabl
 
 
 def _generators_of(devices: Iterable[torch.device]) -> list[torch.Generator]:
-    """The host's default generator, and those of the devices that have their own."""
+    """Returns the host's default generator, and those of the devices that have their own."""
     own = [device for device in devices if _is_an_accelerator(device)]
     return [torch.default_generator, *(torch.get_device_module(d).default_generators[d.index] for d in own)]
 
@@ -67,15 +66,9 @@ def _is_an_accelerator(device: torch.device) -> bool:
     return device.index is not None and hasattr(torch.get_device_module(device), "default_generators")
 
 
-def _rewinder(generators: list[torch.Generator]) -> Callable[[], None]:
-    """A function that takes the generators back to where they are now."""
-    states = [generator.get_state() for generator in generators]
-
-    def rewind() -> None:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-
-    return rewind
+def _rewind(states: list[tuple[torch.Generator, Tensor]]) -> None:
+    for generator, state in states:
+        generator.set_state(state)
 
 
 def _undoing(
@@ -85,7 +78,7 @@ def _undoing(
         eager, graph = _leaving_blocks(eager), _leaving_blocks(graph)
 
     def run(*inputs: Any) -> Any:
-        rewind = _rewinder(generators)
+        states = [(generator, generator.get_state()) for generator in generators]
         before = [(n, inputs[n].data.clone(), inputs[n].grad_fn) for n in written]
         try:
             return graph(*inputs)
@@ -98,10 +91,10 @@ def _undoing(
             for n, copy, _ in before:
                 inputs[n].data.copy_(copy)
                 spares[n] = copy
-            rewind()
+            _rewind(states)
             if not _fails(eager, spares):  # the fault is ours, and eager must not hide it
                 raise
-            rewind()
+            _rewind(states)
         return NotImplemented
 
     return run
@@ -130,7 +123,7 @@ def _leaving_blocks(graph: Run) -> Run:
 
 
 def read_settings() -> list[Any]:
-    """Grad mode, autocast, and what else a graph can switch."""
+    """Returns grad mode, autocast's state, and what else a graph can switch."""
     return [read() for read, _ in _SETTINGS]
 
 
@@ -183,7 +176,7 @@ def _may_refuse(call: Node) -> bool:
 
 
 def _inputs_to_copy(module: GraphModule, nodes: list[Node], has_side_effects: bool) -> list[int] | None:
-    """The positions of those that the graph writes to. It is None if copies cannot undo the graph."""
+    """Returns the positions of the inputs that the graph writes to, or None if copies cannot undo it."""
     tensors = [tensor for node in nodes for tensor in _tensors(node)]
     inputs = [_tensors(node) for node in module.graph.find_nodes(op="placeholder")]
     if (
@@ -196,13 +189,12 @@ def _inputs_to_copy(module: GraphModule, nodes: list[Node], has_side_effects: bo
     tensors = [tensor for tensor in tensors if tensor.layout is torch.strided]
     # Dynamo has run the graph on these examples.
     changed = [tensor for tensor in tensors if not tensor.is_inference() and tensor._version]
-    changed += (tensor for node in nodes for tensor in _written_in_secret(node))
+    changed += (tensor for node in nodes for tensor in _hidden_writes(node))
     memory = {tensor.untyped_storage() for tensor in changed}
     written = {n: each[0] for n, each in enumerate(inputs) if each and each[0].untyped_storage() in memory}
     touched = sum(map(_bytes, {tensor.untyped_storage(): tensor for tensor in reversed(tensors)}.values()))
     is_small = sum(map(_bytes, written.values())) <= max(ALWAYS_COPIED_BYTES, COPIED_SHARE * touched)
-    is_worth_it = is_small or has_side_effects or _has_a_try()
-    return [*written] if is_worth_it else None
+    return [*written] if is_small or has_side_effects or _has_a_try() else None
 
 
 def _is_repeatable(node: Node) -> bool:
@@ -218,14 +210,14 @@ def _is_repeatable(node: Node) -> bool:
 
 
 def _is_custom(node: Node) -> bool:
-    """Such an op may do more than its schema says, so it is run again only for the sake of a handler."""
+    """A custom op may do more than its schema says, so it is run again only for the sake of a handler."""
     op: Any = getattr(node.target, "overloadpacket", node.target)
     is_an_op = isinstance(op, torch._ops.OpOverloadPacket)
     return is_an_op and op._qualified_op_name.partition("::")[0] not in _STOCK_NAMESPACES
 
 
 def _has_a_try() -> bool:
-    """Whether any function that Dynamo has traced for this graph has one, apart from torch's own."""
+    """Whether any function that Dynamo has traced for this graph has a `try`, apart from torch's own."""
     for code in set(torch._guards.TracingContext.get_traced_code() or ()):
         names = " ".join(instruction.opname for instruction in dis.get_instructions(code))
         if not code.co_filename.startswith(torch.__path__[0]) and _TRY.search(names):
@@ -233,7 +225,7 @@ def _has_a_try() -> bool:
     return False
 
 
-def _written_in_secret(node: Node) -> list[Tensor]:
+def _hidden_writes(node: Node) -> list[Tensor]:
     """No version counts a write to a running statistic, or to a tensor that was made in inference mode."""
     operands = [tensor for source in node.all_input_nodes for tensor in _tensors(source)]
     is_training = any(flag is True for flag in (*node.args, *node.kwargs.values()))
@@ -248,7 +240,7 @@ def _name(node: Node) -> str:
 
 
 def _tensors(node: Node) -> list[Tensor]:
-    example = node.meta.get("example_value")
+    example = example_of(node)
     values = tree_leaves(example) if isinstance(example, list | tuple) else [example]
     return [value for value in values if isinstance(value, Tensor)]
 

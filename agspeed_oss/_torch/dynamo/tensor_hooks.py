@@ -1,6 +1,6 @@
-"""An older Dynamo turns a hook on an activation into an identity op, which the hook follows in backward.
+"""Breaks the graph at a hook on an activation, so that Python registers it.
 
-`autograd.grad` by that activation then misses the hook. After a graph break, Python registers a real one.
+An older Dynamo puts the hook on an identity op, where `autograd.grad` by that activation misses it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Makes Dynamo's bytecode translator ask a listener first, while it traces an optimized function."""
+"""Hooks Dynamo's bytecode translator, so that we may answer a call or an attribute read in its place."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _listeners: list[Any] = []  # the last is that of the frame which is being trace
 
 
 def function_of(variable: Any) -> Any:
-    """The Python function that one of Dynamo's variables stands for, if any."""
+    """Returns the Python function that one of Dynamo's variables stands for, if any."""
     fields = vars(variable := variable.realize())
     return fields["fn"] if "fn" in fields else fields.get("value", getattr(type(variable), "_fn", None))
 
@@ -67,20 +67,14 @@ def _on_method(stock: Method, listener: Any) -> Method:
 
 
 def _on_gradient(stock: Method, listener: Any) -> Method:
-    def gradient(tensor: Any, tx: Any) -> Any:
-        listener.note_other_read(tx, tensor)
-        return stock(tensor, tx)
+    """Before torch 2.12, `grad` is read by the method for all attributes, which takes a name."""
 
-    return gradient
-
-
-def _on_any_attribute(stock: Method, listener: Any) -> Method:
-    def attribute(tensor: Any, tx: Any, name: str) -> Any:
-        if name == "grad":
+    def read(tensor: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        if all(name == "grad" for name in (*args, *kwargs.values())):
             listener.note_other_read(tx, tensor)
-        return stock(tensor, tx, name)
+        return stock(tensor, tx, *args, **kwargs)
 
-    return attribute
+    return read
 
 
 def _except_in_a_step(stock: Method, listener: Any) -> Method:
@@ -94,11 +88,7 @@ CALLS = Patch(
     wraps={f"{_TRANSLATOR}.call_function(self, fn, args, kwargs)": _on_call},
     needs=(BREAK_GRAPH,),
 )
-_GRADIENT_READS = (
-    {f"{_TENSOR}.method_attr_grad(self, tx)": _on_gradient}
-    if torch_version() >= (2, 12)
-    else {f"{_TENSOR}.var_getattr(self, tx, name)": _on_any_attribute}
-)
+_GRAD = "method_attr_grad(self, tx)" if torch_version() >= (2, 12) else "var_getattr(self, tx, name)"
 STEPS = Patch(
     "whole steps",
     loss="in an optimized function, backward and the optimizer break the graph",
@@ -106,7 +96,7 @@ STEPS = Patch(
         f"{_TRANSLATOR}._load_attr": _on_attribute,
         f"{_VARIABLES}.builder:is_int_specialization_case(value, source)": _except_in_a_step,
         f"{_TENSOR}.call_method(self, tx, name, args, kwargs)": _on_method,
-        **_GRADIENT_READS,
+        f"{_TENSOR}.{_GRAD}": _on_gradient,
     },
     needs=(
         "torch._dynamo.guards:install_guard",

@@ -1,4 +1,4 @@
-"""Small services of TorchDynamo."""
+"""Holds small helpers around Dynamo: its recompile limit, its exceptions and its garbage."""
 
 from __future__ import annotations
 
