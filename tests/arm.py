@@ -75,7 +75,7 @@ class Function:
         self.guest, self.path, self.name = guest, path, name
 
     def __call__(self, reference):
-        """As a routine is asked for the size of its scratch."""
+        """Calls it as a routine is asked for the size of its scratch."""
         with self.guest.turn():
             return self.guest.call(self, self.guest.place_structure(reference._obj), 0, 0)[0]
 
@@ -131,7 +131,7 @@ class Guest:
         return self.place(ctypes.addressof(array), ctypes.sizeof(array))
 
     def place_structure(self, structure):
-        """With the arrays that it points to."""
+        """Copies the structure, with the arrays that it points to."""
         placed, arrays = self.place_array(structure), arrays_in(structure._objects)
         for offset in pointer_offsets(type(structure)):
             pointer = ctypes.c_void_p.from_address(self._ours(placed) + offset)
@@ -153,22 +153,16 @@ class Guest:
                 placed[t.untyped_storage().data_ptr()] + t.storage_offset() * t.itemsize for t in tensors
             ]
             for function, settings, positions, scratch_bytes in passes:
-                pointers = (ctypes.c_uint64 * len(positions))(
-                    *(0 if n is None else addresses[n] for n in positions)
-                )
-                given = (
-                    self.place_array(pointers),
-                    self.place_structure(settings),
-                    self.place(None, scratch_bytes),
-                )
+                pointers = [0 if n is None else addresses[n] for n in positions]
+                array = self.place_array((ctypes.c_uint64 * len(pointers))(*pointers))
+                given = array, self.place_structure(settings), self.place(None, scratch_bytes)
                 check, culprit = self.call(function, *given)
                 if check:
                     error, text = complaints[check - 1]
                     raise error(text.replace("{}", str(culprit)))
             for start, size in sizes.items():
-                if size and ctypes.string_at(start, size) != (
-                    now := ctypes.string_at(self._ours(placed[start]), size)
-                ):
+                now = ctypes.string_at(self._ours(placed[start]), size)
+                if size and ctypes.string_at(start, size) != now:
                     ctypes.memmove(start, now, size)
 
 
@@ -183,7 +177,7 @@ def pointer_offsets(kind):
 
 
 def arrays_in(kept):
-    """By address, those that a structure keeps alive."""
+    """Returns the arrays that a structure keeps alive, by address."""
     if isinstance(kept, ctypes.Array):
         return {ctypes.addressof(kept): kept}
     parts = kept.values() if isinstance(kept, dict) else kept if isinstance(kept, tuple) else ()

@@ -20,6 +20,7 @@ from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.gpu import batching
 
 SLACK = 4  # our error may be this many times eager's
+PERTURBATIONS = 8  # several, since the terms' changes may cancel in any one
 
 
 class Net(nn.Module):
@@ -100,7 +101,29 @@ def sharing(tensors):
     }
 
 
-def assert_as_close_as_eager(ours, eager, exact, slack=SLACK):
+def rounding_of_terms(exact, inputs, expected):
+    """How far each fp64 result moves if every input is off by one rounding: eps times the size of its terms.
+
+    The function must be continuous, or a jump would count as rounding.
+    """
+    generator = torch.Generator().manual_seed(2)
+
+    def perturbed(x):
+        signs = torch.randint(2, x.shape, generator=generator).to(x.device).double() * 2 - 1
+        return x.double() * (1 + torch.finfo(x.dtype).eps * signs)
+
+    runs = [
+        run(exact, tree_map(lambda x: perturbed(x) if is_float(x) else x, inputs))
+        for _ in range(PERTURBATIONS)
+    ]
+    changes = {
+        name: torch.stack([each[name] - x for each in runs]) for name, x in expected.items() if is_float(x)
+    }
+    return {name: change.nan_to_num(0, 0, 0).norm() / PERTURBATIONS**0.5 for name, change in changes.items()}
+
+
+def assert_as_close_as_eager(ours, eager, exact, of_terms=None):
+    """Our error may be `SLACK` times eager's plus a rounding of the result, or `of_terms` if that is more."""
     assert ours.keys() == eager.keys()
     for name, want in eager.items():
         got = ours[name]
@@ -114,18 +137,19 @@ def assert_as_close_as_eager(ours, eager, exact, slack=SLACK):
             truth = exact[name][finite].double()
             our_error, eager_error = ((x[finite].double() - truth).norm() for x in (got, want))
             rounding = torch.finfo(want.dtype).eps * truth.norm() * (8 if want.dtype is torch.float64 else 1)
-            assert our_error <= slack * (eager_error + rounding), f"{name}: {our_error} against {eager_error}"
+            rounding = max(rounding, (of_terms or {}).get(name, 0))
+            assert our_error <= SLACK * (eager_error + rounding), f"{name}: {our_error} against {eager_error}"
 
 
 def check(function, *inputs, **how):
     """Assert that the optimized function is right, with no fallback but those named. Returns its report.
 
-    `fallbacks=None` leaves them for the caller to judge.
+    `fallbacks=None` leaves them for the caller to judge. If it `cancels`, a sum is judged by its terms' size.
     """
     return check_calls(function, [inputs], **how)
 
 
-def check_calls(function, calls, backend="cpp", context=contextlib.nullcontext, fallbacks=(), slack=SLACK):
+def check_calls(function, calls, backend="cpp", context=contextlib.nullcontext, fallbacks=(), cancels=False):
     """Like `check`, for one optimized model that is called with each tuple of inputs in turn."""
     device = device_for(backend)
     eager = as_module(function).to(device)
@@ -133,8 +157,9 @@ def check_calls(function, calls, backend="cpp", context=contextlib.nullcontext, 
     agspeed_oss.optimize(ours, backend=backend, strict=True)
     for inputs in tree_map(lambda x: x.to(device) if torch.is_tensor(x) else x, calls):
         found, expected = run(ours, inputs, context), run(eager, inputs, context)
-        wide = tree_map(lambda x: x.double() if is_float(x) else x, inputs)
-        assert_as_close_as_eager(found, expected, run(exact, wide), slack)
+        truth = run(exact, tree_map(lambda x: x.double() if is_float(x) else x, inputs))
+        of_terms = rounding_of_terms(exact, inputs, truth) if cancels else None
+        assert_as_close_as_eager(found, expected, truth, of_terms)
         assert_laid_out_as_in_eager(found, expected)
     found = agspeed_oss.report(ours).to_dict()
     if fallbacks is not None:
@@ -156,7 +181,7 @@ def assert_trains_like_eager(eager, batch, steps=3, backend="cpp"):
 
 @contextlib.contextmanager
 def running_every_configuration():
-    """Each launch runs all the configurations that the tuner could pick, and asserts that they agree."""
+    """Each launch runs all the configurations that the autotuner could pick, and asserts that they agree."""
 
     def comparing(target):
         build = target.build
@@ -178,14 +203,14 @@ def running_every_configuration():
 def _all_at_once(target, built, kernel, sizes):
     # Triton's tiles change the order of a sum. On a CPU, no configuration changes a bit.
     reorders_sums = target.backend == "triton" and kernel.reduced_sets
-    works = {name: routine(sizes) for name, routine in built.configurations.items()}
+    bound = {name: routine(sizes) for name, routine in built.configurations.items()}
 
     def launch(tensors):
         outputs, expected = tensors[-len(kernel.stores) :], None
-        for name, work in works.items():
+        for name, routine in bound.items():
             for output in outputs:  # so that an element that is skipped shows
                 output.fill_(torch.nan if is_float(output) else 99)
-            work.run(tensors)
+            routine.run(tensors)
             expected = expected or [output.clone() for output in outputs]
             for got, want in zip(outputs, expected, strict=True):
                 share = max(torch.finfo(want.dtype).eps, 1e-4) if reorders_sums and is_float(want) else 0

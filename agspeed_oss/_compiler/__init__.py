@@ -1,4 +1,4 @@
-"""The compiler proper, from an ATen graph to a program. It names no op family and no device.
+"""The compiler proper, which turns an ATen graph into a program. It asks a `Target` about the device.
 
 pipeline     the stages, in order
 ir           kernels, plans and programs, as data
@@ -9,5 +9,5 @@ schedule     a kernel's loop nest, or the reason why it has none
 memory_plan  where temporaries lie, and when each variable dies
 reference    what a kernel should compute, by ATen
 target       what a kind of device must provide
-routine      what a way of doing a step must provide
+routine      what an implementation of an instruction must provide, and the candidates for autotuning
 """

@@ -1,6 +1,6 @@
-"""Where a program's temporaries lie, and when each variable dies.
+"""Plans where a program's temporaries lie, and when each variable dies.
 
-Temporaries whose lives do not meet share a block, and each device's blocks lie in one arena. So a step
+Temporaries whose lives do not meet share a block, and each device's blocks lie in one arena. So a run
 allocates nothing, and often writes to memory that is still in a cache.
 
 An arena lives as long as its program runs, while the tensors around it come and go. With large temporaries in
@@ -32,12 +32,12 @@ class Block:
 
 @dataclass
 class MemoryPlan:
-    dying: dict[Instruction, list[Variable]]  # after that step
+    dying: dict[Instruction, list[Variable]]  # after that instruction
     blocks: list[Block] = field(default_factory=list)
     places: dict[Buffer, Block] = field(default_factory=dict)
 
     def lay_out(self, evaluate: Callable[[Size], int]) -> tuple[dict[Block, int], dict[Any, int]]:
-        """Each block's offset, and the size of each device's arena."""
+        """Returns each block's offset, and the size of each device's arena."""
         offsets, ends = {}, defaultdict[Any, int](int)
         for block in self.blocks:
             offsets[block] = ends[block.device]
@@ -48,28 +48,21 @@ class MemoryPlan:
 def plan_memory(
     program: Program, filling: Collection[Instruction], borrowing: Collection[Instruction]
 ) -> MemoryPlan:
-    """Besides kernels, `filling` steps write to buffers that they are given.
+    """Besides kernels, `filling` instructions write to buffers that they are given.
 
-    `borrowing` steps neither keep an operand nor return a view of one.
+    `borrowing` instructions neither keep an operand nor return a view of one.
     """
     outputs = {*variables_in(program.outputs), *program.overwrites, *program.written_inputs}
-    last_use = {
-        variable: instruction
-        for instruction in program.instructions
-        for variable in (*instruction.writes, *instruction.reads)
-    }
-    dying: dict[Instruction, list[Variable]] = {instruction: [] for instruction in program.instructions}
-    for variable, instruction in last_use.items():
+    insts = program.instructions
+    last_use = {variable: inst for inst in insts for variable in (*inst.writes, *inst.reads)}
+    dying: dict[Instruction, list[Variable]] = {inst: [] for inst in insts}
+    for variable, inst in last_use.items():
         if variable not in outputs:
-            dying[instruction].append(variable)
+            dying[inst].append(variable)
 
-    calls = [instruction for instruction in program.instructions if not isinstance(instruction, Launch)]
-    escaping = outputs.union(*(call.reads for call in calls if call not in borrowing))
-    made = (
-        instruction.writes
-        for instruction in program.instructions
-        if isinstance(instruction, Launch) or instruction in filling
-    )
+    keeping = (inst for inst in insts if not isinstance(inst, Launch) and inst not in borrowing)
+    escaping = outputs.union(*(call.reads for call in keeping))
+    made = (inst.writes for inst in insts if isinstance(inst, Launch) or inst in filling)
     temporaries = {b for writes in made for b in _buffers(writes) if b not in escaping and 0 not in b.sizes}
 
     ends = sum(hint(_bytes(buffer)) for buffer in _buffers([*program.inputs, *outputs]))
@@ -82,15 +75,14 @@ def plan_memory(
 
 
 def _placed(temporaries: set[Buffer], plan: MemoryPlan) -> MemoryPlan:
-    """Each takes the smallest free block that holds it at any sizes, and of those the one freed last."""
+    """Gives each temporary the smallest free block that holds it at any sizes, the last freed of equals."""
     free: list[Block] = []
     for instruction, dying in plan.dying.items():
         for buffer in _buffers(instruction.writes):
             if buffer in temporaries:
                 size = _bytes(buffer)
-                fitting = (
-                    b for b in reversed(free) if b.device == buffer.device and provably_at_most(size, b.size)
-                )
+                on_device = (block for block in reversed(free) if block.device == buffer.device)
+                fitting = (block for block in on_device if provably_at_most(size, block.size))
                 if block := min(fitting, key=lambda block: hint(block.size), default=None):
                     free.remove(block)
                 else:

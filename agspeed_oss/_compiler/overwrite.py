@@ -8,37 +8,25 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
-from .ir.program import Buffer, Call, Instruction, Launch, Program, origins_of
-from .ir.values import Checked
+from .ir.program import Buffer, Instruction, Launch, Program, origins_of
+from .lower.library_calls import copy_into
 from .schedule import Refusal, schedule
 
 
 def settle_overwrites(program: Program, all_or_nothing: bool = False) -> Program:
-    """With `all_or_nothing`, no input is written while a later step may yet refuse its values."""
+    """With `all_or_nothing`, no input is written while a later instruction may yet refuse its values."""
     program = _with_counters_last(program) if all_or_nothing else program
     barrier = last_refuser(program) if all_or_nothing else -1
-    last_reader = {
-        variable: number
-        for number, instruction in enumerate(program.instructions)
-        for variable in instruction.reads
-    }
+    last_reader = {v: number for number, inst in enumerate(program.instructions) for v in inst.reads}
     in_place, copies = {}, []
-    for number, instruction in enumerate(program.instructions):
-        for new in instruction.writes:
+    for number, inst in enumerate(program.instructions):
+        for new in inst.writes:
             if isinstance(new, Buffer) and (old := program.overwrites.get(new)):
-                if (
-                    isinstance(instruction, Launch)
-                    and max(last_reader.get(old, 0), barrier + 1) <= number
-                    and _is_safe(instruction, new, old)
-                ):
+                is_free = max(last_reader.get(old, 0), barrier + 1) <= number
+                if isinstance(inst, Launch) and is_free and _is_safe(inst, new, old):
                     in_place[new] = old
                 else:
-                    arguments, origin = (old.whole, new.whole), origins_of([instruction])[-1]
-                    copies.append(
-                        Call(torch.ops.aten.copy_.default, arguments, {}, None, origin, writes_to_inputs=True)
-                    )
+                    copies.append(copy_into(old.whole, new.whole, origins_of([inst])[-1]))
     return replace(program, instructions=program.instructions + copies, overwrites=in_place)
 
 
@@ -46,30 +34,23 @@ def _with_counters_last(program: Program) -> Program:
     """Fusion joins an optimizer's step counts with each other, often ahead of the updates that read them."""
     read = {variable for instruction in program.instructions for variable in instruction.reads}
 
-    def only_counts(instruction: Instruction) -> bool:
-        olds = [program.overwrites.get(new) for new in instruction.writes if isinstance(new, Buffer)]
-        return (
-            bool(olds) and all(old and not old.sizes for old in olds) and read.isdisjoint(instruction.writes)
-        )
+    def only_counts(inst: Instruction) -> bool:
+        olds = [program.overwrites.get(new) for new in inst.writes if isinstance(new, Buffer)]
+        return bool(olds) and all(old and not old.sizes for old in olds) and read.isdisjoint(inst.writes)
 
     return replace(program, instructions=sorted(program.instructions, key=only_counts))
 
 
 def last_refuser(program: Program) -> int:
-    return max(
-        (number for number, instruction in enumerate(program.instructions) if _may_refuse(instruction)),
-        default=-1,
-    )
+    return max((n for n, inst in enumerate(program.instructions) if _may_refuse(inst)), default=-1)
 
 
-def _may_refuse(instruction: Instruction) -> bool:
-    """As for a label that is out of range, or a matrix that is singular."""
-    if isinstance(instruction, Launch):
-        return any(isinstance(value, Checked) for value in instruction.kernel.values)
-    takes_indices = any(not operand.dtype.is_float for operand in instruction.operands)
-    return not instruction.writes_to_inputs and bool(
-        instruction.fallback_reason or takes_indices or not instruction.writes
-    )
+def _may_refuse(inst: Instruction) -> bool:
+    """Whether it may raise for its values, as for a label that is out of range or a singular matrix."""
+    if isinstance(inst, Launch):
+        return bool(inst.kernel.checks)
+    takes_indices = any(not operand.dtype.is_float for operand in inst.operands)
+    return not inst.writes_to_inputs and bool(inst.fallback_reason or takes_indices or not inst.writes)
 
 
 def _is_safe(launch: Launch, new: Buffer, old: Buffer) -> bool:

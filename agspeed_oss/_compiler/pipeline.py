@@ -1,4 +1,4 @@
-"""The stages from an ATen graph to a program that is ready to be built."""
+"""Runs the compiler's stages, from an ATen graph to a program that is ready to be built."""
 
 from __future__ import annotations
 
@@ -49,34 +49,23 @@ def compile_graph(
     for target in TARGETS.values():
         program = target.batch_launches(program)
     plans = _schedule_kernels(program)
-    register_candidates = _gather_offers(program, cache)
-    memory = plan_memory(
-        program,
-        filling=register_candidates,
-        borrowing=set(filter(is_left_to_the_library, program.instructions)),
-    )
-    return Compiled(program, plans, register_candidates, memory, layouts)
+    # Our routines start to compile here, and go on beside the kernels.
+    calls = [inst for inst in program.instructions if isinstance(inst, Call)]
+    candidates = dict[Instruction, Candidates]()
+    for call in calls:
+        if found := candidates_for(call, cache):
+            candidates[call] = found
+    memory = plan_memory(program, filling=candidates, borrowing=set(filter(is_left_to_the_library, calls)))
+    return Compiled(program, plans, candidates, memory, layouts)
 
 
 def _schedule_kernels(program: Program) -> dict[Kernel, Plan]:
-    plans = {}
-    for kernel in dict.fromkeys(
-        instruction.kernel for instruction in program.instructions if isinstance(instruction, Launch)
-    ):
+    plans, launches = {}, [inst for inst in program.instructions if isinstance(inst, Launch)]
+    for kernel in dict.fromkeys(launch.kernel for launch in launches):
         if isinstance(plan := schedule(kernel), Refusal):
             raise CompileError(f"a kernel cannot be scheduled: {plan.reason}")
         plans[kernel] = plan
-    for instruction in program.instructions:
-        if isinstance(instruction, Launch) and any(
-            program.overwrites.get(new) in instruction.reads for new in instruction.writes
-        ):
-            plans[instruction.kernel] = replace(plans[instruction.kernel], overwrites=True)
+    for launch in launches:
+        if any(program.overwrites.get(new) in launch.reads for new in launch.writes):
+            plans[launch.kernel] = replace(plans[launch.kernel], overwrites=True)
     return plans
-
-
-def _gather_offers(program: Program, cache: Cache) -> dict[Instruction, Candidates]:
-    """Our routines start to compile here, and go on beside the kernels."""
-    calls = (instruction for instruction in program.instructions if isinstance(instruction, Call))
-    return {
-        call: register_candidates for call in calls if (register_candidates := candidates_for(call, cache))
-    }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,29 +22,20 @@ _RENAMED: dict[str, Callable[..., Tensor]] = {
     **{"and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor, "not": torch.bitwise_not},
     "rint": torch.round,
 }
-_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
-    "add": torch.sum,
-    "maximum": torch.amax,
-    "minimum": torch.amin,
-}
-_SCANS: dict[str, Callable[..., Tensor]] = {
-    "add": torch.cumsum,
-    "mul": torch.cumprod,
-    "logaddexp": torch.logcumsumexp,
-}
+_REDUCTIONS: dict[str, Any] = {"add": torch.sum, "maximum": torch.amax, "minimum": torch.amin}
+_SCANS: dict[str, Any] = {"add": torch.cumsum, "mul": torch.cumprod, "logaddexp": torch.logcumsumexp}
 
 
 def slices(kernel: Kernel, tensors: Sequence[Tensor], sizes: Sizes) -> list[Slice]:
-    """One launch, cut along an axis that nothing is reduced over."""
-    whole = Slice(kernel, tensors, sizes)
+    """Cuts one launch along an axis that nothing is reduced over."""
     free = [axis for axis in kernel.axes if not any(axis in axes for axes in kernel.reduced_sets)]
-    return whole.cut(free)
+    return Slice(kernel, tensors, sizes).cut(free)
 
 
 def comparisons(
     kernel: Kernel, tensors: Sequence[Tensor], sizes: Sizes, noise: torch.Generator, most: int | None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Parts of what a launch stored, each with what it should be, exactly and with `noise`.
+    """Yields parts of what a launch stored, each with what it should be, exactly and with `noise`.
 
     With `most`, only that many slices are looked at, spread from the first to the last.
     """
@@ -55,7 +47,7 @@ def comparisons(
 
 
 class Slice:
-    """Part of a launch."""
+    """A slice is the part of a launch that lies in some ranges of its axes."""
 
     def __init__(
         self, kernel: Kernel, tensors: Sequence[Tensor], sizes: Sizes, part: dict[Axis, range] | None = None
@@ -70,7 +62,7 @@ class Slice:
         return [len(along) if axis in axes else 1 for axis, along in self.ranges.items()]
 
     def cut(self, axes: Iterable[Axis]) -> list[Slice]:
-        """Along the longest of these."""
+        """Cuts the slice along the longest of these axes."""
         axis = max(axes, key=lambda axis: len(self.ranges[axis]), default=None)
         if axis is None:
             return [self]
@@ -201,7 +193,7 @@ class Slice:
     def _scatter(
         self, store: Store, scatter: Scatter, positions: Tensor, terms: Tensor, noise: torch.Generator | None
     ) -> Tensor:
-        """With one more dimension in front, for the positions."""
+        """Returns the scatter's result, with one more dimension in front for the positions."""
         extent, kept, whole = (
             self._number(scatter.extent),
             self.shape(store.index.axes),
@@ -214,9 +206,8 @@ class Slice:
         def combined(terms: Tensor) -> Tensor:
             start = self._compute(identity(scatter.combine, store.value.dtype), [], None).flatten()
             how = _REDUCTIONS[scatter.combine].__name__
-            result = start.repeat((extent + 1) * width).scatter_reduce_(
-                0, places, terms.expand(whole).flatten(), how
-            )
+            result = start.repeat((extent + 1) * width)
+            result.scatter_reduce_(0, places, terms.expand(whole).flatten(), how)
             return result.view(extent + 1, *kept)[:extent]
 
         result = combined(terms)
@@ -229,15 +220,13 @@ class Slice:
         tensor = self._tensors[load.parameter]
         if load.index is load.index.flat:
             return self._view(tensor, load.index)
-        span = 1 + sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
+        span = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
         inside = self._inside(load.index)
         positions = torch.where(inside, self._position(load.index, looked_up), 0)
         return tensor.as_strided([span], [1])[positions].masked_fill(~inside, 0)
 
     def _destination(self, store: Store) -> Tensor:
-        """With one more dimension in front, for the chunks or the positions."""
+        """Views what a store writes, with one more dimension in front for the chunks or the positions."""
         count = store.partial.chunks if store.partial else store.scatter.extent if store.scatter else 1
         count, stride = self._number((count, store.accumulation.stride if store.accumulation else 0))
         view = self._view(self._tensors[store.parameter], store.index)
@@ -245,9 +234,7 @@ class Slice:
 
     def _view(self, tensor: Tensor, index: Index) -> Tensor:
         strides = [self._number(index.stride(axis)) for axis in self.ranges]
-        skipped = sum(
-            stride * along.start for stride, along in zip(strides, self.ranges.values(), strict=True)
-        )
+        skipped = sum(n * along.start for n, along in zip(strides, self.ranges.values(), strict=True))
         offset = tensor.storage_offset() + self._number(index.flat.offset) + skipped
         return tensor.as_strided(self.shape(index.axes), strides, offset)
 
@@ -269,7 +256,7 @@ class Slice:
 
 
 def _blurred(tensor: Tensor, share: float, noise: torch.Generator | None) -> Tensor:
-    """Each element off by between half of that share and all of it, so that none is right by luck."""
+    """Moves each element by between half of that share and all of it, so that none is right by luck."""
     if noise is None or not tensor.is_floating_point():
         return tensor
     error = tensor.new_empty(tensor.shape).uniform_(-share / 2, share / 2, generator=noise)

@@ -1,4 +1,7 @@
-"""Ways of doing a step. A kernel has one for each configuration, and a library call whichever are offered."""
+"""A routine is one implementation of an instruction, and the autotuner chooses among several.
+
+A kernel has a routine for each configuration. A library call has the candidates that op families register.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ class Sizes:
     values: Mapping[Symbol, int]
 
     def __call__(self, nested: Any) -> Any:
-        """The same, with a number for each size, and a view for each buffer."""
+        """Puts a number in the place of each size, and a view in that of each buffer."""
         return mapped(self._known, nested)
 
     def _known(self, value: Any) -> Any:
@@ -43,19 +46,19 @@ class Sizes:
 class BoundRoutine:
     """A routine at known sizes.
 
-    If it `fills`, `run` gets the step's operands and then its results. If not, it gets the operands, and
-    returns the results. `thunk` does the same inside the executor.
+    If it `fills`, `run` gets the instruction's operands and then its results. If not, it gets the operands,
+    and returns the results. `thunk` does the same inside the executor.
     """
 
     run: Callable[[Sequence[Tensor]], Any]
     fills: bool = True
     thunk: Any = None
-    calls_torch: bool = False  # the way is an op, which takes the step's own arguments
+    calls_torch: bool = False  # the thunk is an op, which takes the call's own arguments
 
 
 class Routine(Protocol):
     def __call__(self, sizes: Sizes, /) -> BoundRoutine:
-        """Does now whatever depends only on the sizes."""
+        """Binds the routine to sizes, and does now whatever depends only on those."""
 
 
 def in_python(call: Call, function: Callable[..., Any]) -> Routine:
@@ -86,12 +89,12 @@ def filling(call: Call, function: Callable[..., Any]) -> Routine:
 
 
 def by_torch(call: Call, op: Any = None) -> Routine:
-    """The call's own op, or else `op`, which is its overload with `out`."""
+    """Makes a routine of the call's own op, or else of `op`, which is its overload with `out`."""
     routine, name = (filling(call, op), op) if op else (in_python(call, call.target), call.target)
 
     def prepare(sizes: Sizes) -> BoundRoutine:
-        work = routine(sizes)
-        return BoundRoutine(work.run, work.fills, thunk_calling(name, work.fills), calls_torch=True)
+        bound = routine(sizes)
+        return BoundRoutine(bound.run, bound.fills, thunk_calling(name, bound.fills), calls_torch=True)
 
     return prepare
 
@@ -116,7 +119,7 @@ def arguments_of(
 
 
 def results_of(call: Call, returned: Any) -> list[tuple[Variable, Any]]:
-    """Each of the call's writes, with its value."""
+    """Pairs each of the call's writes with its value."""
 
     def pairs(declared: Any, found: Any) -> list[Any]:
         if isinstance(declared, list | tuple):
@@ -139,16 +142,16 @@ CANDIDATES: dict[tuple[Any, str], list[Callable[[Call, Cache], Candidates]]] = d
 
 
 def register_candidates(*ops: Any, on: str | Sequence[str]) -> Callable[[Function], Function]:
-    """Register `offer(call, cache)`, which names the routines that accept a call on those kinds of device.
+    """Registers `find(call, cache)`, which names a call's candidates for autotuning on those devices.
 
     They must accept it at any sizes. The first is the default. With none, the call stays as it is.
     """
 
-    def register(offer: Function) -> Function:
+    def register(find: Function) -> Function:
         for op in ops:
             for kind in [on] if isinstance(on, str) else on:
-                CANDIDATES[op, kind].append(offer)
-        return offer
+                CANDIDATES[op, kind].append(find)
+        return find
 
     return register
 
@@ -161,4 +164,4 @@ def candidates_for(call: Call, cache: Cache) -> Candidates:
     if any(0 in buffer.sizes for buffer in buffers):
         return {}
     registered = CANDIDATES.get((call.target, buffers[0].device.type), ())
-    return {name: routine for offer in registered for name, routine in offer(call, cache).items()}
+    return {name: routine for find in registered for name, routine in find(call, cache).items()}

@@ -66,14 +66,12 @@ def schedule(kernel: Kernel) -> Plan | Refusal:
 
 
 def _scattering(kernel: Kernel, store: Store, scatter: Scatter) -> Plan:
-    """The batch axes are those that lie outside the computed position in the result."""
+    """Plans a scatter, whose batch axes are those that lie outside the computed position in the result."""
     batch = tuple(axis for axis in kernel.axes if exact_quotient(store.index.stride(axis), scatter.stride))
     lane = _most_contiguous(kernel, frozenset(kernel.axes).difference(batch))
     # What is read most is read once: the axes along which it repeats go innermost.
     streamed = max(kernel.loads, key=footprint).axes if kernel.loads else frozenset()
-    rows = sorted(
-        (a for a in kernel.axes if a not in batch and a is not lane), key=lambda a: a not in streamed
-    )
+    rows = sorted((a for a in kernel.axes if a not in (*batch, lane)), key=lambda a: a not in streamed)
     return Plan(kernel, batch, tuple(rows), reduced=(), lane=lane, chunks=None, sweeps=(), closing=(store,))
 
 

@@ -1,4 +1,4 @@
-"""What a kind of device must provide. Each folder of `_targets` registers one."""
+"""A `Target` is what the compiler knows of a kind of device. Each folder of `_targets` registers one."""
 
 from __future__ import annotations
 
@@ -32,25 +32,25 @@ class BuiltKernel:
 
 class DeviceGraph(Protocol):
     def replay(self) -> None:
-        """Does the recorded work again, on the same memory, with new random numbers."""
+        """Does the captured work again, on the same memory, with new random numbers."""
 
 
 class GraphCapturer(ABC):
-    """Records the work that one device is given, so that a single launch can repeat it."""
+    """Captures the work that one device is given, as in a CUDA graph, so that one launch can repeat it."""
 
     @abstractmethod
     def circumstances(self) -> Hashable | None:
-        """A tape holds only where these are the same. None while nothing may be recorded or replayed."""
+        """Returns what must be the same for a replay, or None while nothing may be captured or replayed."""
 
     @abstractmethod
     def may_capture(self) -> bool:
-        """Whether one more tape would do no harm, as by the memory that it keeps."""
+        """Whether one more graph would do no harm, as by the memory that it keeps."""
 
     @abstractmethod
     def record(self, function: Callable[[], Any], beside: Any = None) -> tuple[DeviceGraph, Any]:
-        """Also gives the function's results, which hold nothing until a replay.
+        """Captures the function, and also returns its results, which hold nothing until a replay.
 
-        It may use the memory that the tape `beside` has no more use for. A failure leaves nothing behind.
+        It may use the memory that the graph `beside` has no more use for. A failure leaves nothing behind.
         """
 
 
@@ -72,7 +72,7 @@ class Target(ABC):
     @property
     @abstractmethod
     def busy_chunks(self) -> int:
-        """How many chunks of a column reduction do. Any multiple of it shares out evenly."""
+        """How many chunks of a column reduction keep it busy. Any multiple of that shares out evenly."""
 
     # Building
 
@@ -80,15 +80,15 @@ class Target(ABC):
     def build(
         self, plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]
     ) -> list[BuiltKernel]:
-        """One kernel for each name. All are passed at once, so that they can compile side by side."""
+        """Builds a kernel for each name. All are passed at once, so that they can compile side by side."""
 
     def batch_launches(self, program: Program) -> Program:
-        """Where a launch is costly, it may do many small steps on its own devices as one."""
+        """A target whose launches are costly may join many small instructions on its devices into one."""
         return program
 
     @abstractmethod
     def remedy(self) -> str:
-        """What to do if `build` fails."""
+        """Tells the user what to do if `build` fails."""
 
     # The machine
 
@@ -97,15 +97,15 @@ class Target(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """For `doctor`. It raises if something is missing."""
+        """Describes the device for `doctor`, or raises if something is missing."""
 
     @abstractmethod
     def hardware(self, device: torch.device) -> str:
-        """Timings hold only where this is the same."""
+        """Names the hardware. Timings hold only where that is the same."""
 
     @abstractmethod
     def current_device(self) -> torch.device | None:
-        """None if the process has not used one."""
+        """Returns None if the process has not used a device of this kind."""
 
     def made_current(self, device: torch.device) -> Context:
         return contextlib.nullcontext()
@@ -117,32 +117,30 @@ class Target(ABC):
         return False
 
     def lend_pool(self, lends: bool) -> None:
-        """From now on, this thread's eager ops take their buffers from our pool too, or no longer."""
+        """Sets whether this thread's eager ops take their buffers from our pool too."""
         return
 
     def page_fault_seconds(self, results: Sequence[Tensor | None]) -> float:
-        """What these would cost in a real step, and do not in a timing loop."""
+        """Estimates the page faults that these would take in a real step, and do not in a timing loop."""
         return 0.0
 
     @abstractmethod
     def release_spare_memory(self) -> None: ...
 
     def zeros_for_reading(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """In as little memory as it can."""
+        """Makes zeros that will never be written, in as little memory as it can."""
         return torch.zeros(count, dtype=dtype, device=device)
 
     # Timing
 
-    long_step_seconds = math.inf  # a step that takes longer holds enough memory for a race to raise the peak
-    benchmarks_in_turns = (
-        False  # its times are steady, so the two sides need not alternate and hold memory at once
-    )
+    long_step_seconds = math.inf  # a longer step holds enough memory for a benchmark to raise the peak
+    benchmarks_in_turns = False  # with steady times, the two sides need not alternate and both hold memory
 
     @abstractmethod
     def synchronize(self, device: torch.device) -> None: ...
 
     def wall_time(self, function: Callable[[], Any], device: torch.device) -> float:
-        """Seconds until the work is done, Python included."""
+        """Returns the seconds until the work is done, Python included."""
         self.synchronize(device)
         start = time.perf_counter()
         function()
@@ -150,11 +148,11 @@ class Target(ABC):
         return time.perf_counter() - start
 
     def device_time(self, function: Callable[[], Any], device: torch.device) -> float:
-        """Seconds that the device is busy."""
+        """Returns the seconds for which the device is busy."""
         return self.wall_time(function, device)
 
     def lap(self, function: Callable[[], Any], device: torch.device) -> tuple[Any, Callable[[], float]]:
-        """The result, and a way to ask later how long it took. The device is not waited for until then."""
+        """Returns the result, and a function that tells later how long it took. Only that one waits."""
         began = time.perf_counter()
         result = function()
         seconds = time.perf_counter() - began
@@ -169,7 +167,7 @@ class Target(ABC):
 
     @abstractmethod
     def generator_state(self, device: torch.device) -> Tensor | None:
-        """None while the device's work is being recorded, since a replay then decides what is drawn."""
+        """Returns None during a capture, since the replay then decides which numbers are drawn."""
 
     @abstractmethod
     def set_generator_state(self, device: torch.device, state: Tensor) -> None: ...
@@ -196,7 +194,7 @@ def autocast_state() -> Hashable:
 
 @contextlib.contextmanager
 def forked_rng(devices: Collection[torch.device]) -> Iterator[None]:
-    """For runs that the user did not ask for."""
+    """Hides from the user's generators the runs that the user did not ask for."""
     with contextlib.ExitStack() as stack:
         for kind, target in TARGETS.items():
             stack.enter_context(target.forked_rng([device for device in devices if device.type == kind]))

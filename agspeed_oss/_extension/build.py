@@ -1,4 +1,4 @@
-"""How csrc/ becomes a shared library, whether setup.py asks at install time or `load` on first use."""
+"""Builds `csrc/` into a shared library, for setup.py at install time or for `load` on first use."""
 
 from __future__ import annotations
 

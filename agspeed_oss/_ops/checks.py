@@ -1,4 +1,4 @@
-"""ATen's checks of values, which a decomposition or a kernel would otherwise lose."""
+"""Keeps ATen's checks of values, which a decomposition or a kernel would otherwise lose."""
 
 import math
 from typing import Any

@@ -20,8 +20,7 @@ def _fake_mask(size: list[int], order: list[int], *_: Any, device: torch.device)
     return torch.empty_permuted(size, order, dtype=torch.bool, device=device)
 
 
-# True where `bernoulli_(probability)` puts a one in a tensor of that type, whose dimensions lie in that
-# order.
+# True where `bernoulli_(probability)` puts a one in a tensor of that type, with dimensions in that order.
 bernoulli_mask = define(
     "bernoulli_mask(SymInt[] size, int[] order, float probability, ScalarType dtype, *, Device device)"
     " -> Tensor",

@@ -1,4 +1,4 @@
-"""Ops whose traced result is laid out differently from the one that ATen really returns.
+"""Corrects the ops whose traced result is laid out differently from the one that ATen really returns.
 
 A caller may `view` a result, so its strides are part of its value. `test_opinfo.py` looks for more of
 these among all of torch's ops.
@@ -26,7 +26,7 @@ _in_progress = ContextVar[Rule | None]("in_progress", default=None)
 
 
 def with_eager_layouts(rules: dict[Any, Rule]) -> dict[Any, Rule]:
-    """The decompositions, and for each of these ops one that corrects its layout."""
+    """Adds to the decompositions one for each of these ops that corrects its layout."""
     return rules | {op: functools.partial(_corrected, rules.get(op, op), how) for op, how in _LAYOUTS.items()}
 
 

@@ -1,4 +1,4 @@
-"""Tensors that are made from numbers and positions."""
+"""Lowers the ops that make tensors from numbers and positions, such as `full` and `arange`."""
 
 from typing import Any
 

@@ -109,9 +109,9 @@ def _rms_norm(
     node: fx.Node,
     aliases: _Aliases,
     input: fx.Node,
-    normalized_shape: object,
-    weight: fx.Node | None = None,
-    eps: object = None,
+    normalized_shape: Any,
+    weight: Any = None,
+    eps: Any = None,
 ) -> _Swap | None:
     result = _example(node)
     if not result.is_contiguous():  # The rule's result always is; eager's can be channels-last.

@@ -1,4 +1,4 @@
-"""Tensors that are joined from pieces: concatenating, padding, and overwriting a slice."""
+"""Lowers the ops that join a tensor from pieces: concatenating, padding, and overwriting a slice."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -60,7 +60,7 @@ def cat(site: Site, pieces: list[View], dim: int) -> View:
 
 
 def _concatenate_in_aten(site: Site, pieces: list[View], dim: int) -> View:
-    """Laid out like the first piece."""
+    """Leaves the op to ATen, with a result that is laid out like the first piece."""
     traced, first = site.traced, pieces[0]
     order = memory_order(first.sizes, first.strides) if 1 not in first.sizes[1:] else None
     result = Buffer(traced.dtype, traced.device, traced.sizes, dense_strides(traced.sizes, order))

@@ -1,4 +1,4 @@
-"""Losses, and the checks on their labels and targets."""
+"""Decomposes losses so that they fuse, and keeps the checks on their labels and targets."""
 
 from typing import Any
 
@@ -102,7 +102,7 @@ def _lower_check(site: Site, labels: View, classes: Size, ignored: Size) -> View
 
 @decomposes(aten._log_softmax.default)
 def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
-    """In pieces, so that backward can recompute the result from the logits and two numbers per row."""
+    """Splits the op, so that backward can recompute the result from the logits and two numbers per row."""
     if x.numel() == 0:
         return NotImplemented
     wide = widened(x)
@@ -172,11 +172,8 @@ def pick_before_normalising(joint: Graph) -> None:
     """The label's logit is picked in the softmax's first pass, and its log-probability follows from that."""
     for total in joint.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         choice: Any = total.args[0]
-        if (
-            total.args[1:] != ([1], True)
-            or choice.target is not aten.where.self
-            or not _is_one_hot(choice.args[0])
-        ):
+        is_pick = total.args[1:] == ([1], True) and choice.target is aten.where.self
+        if not (is_pick and _is_one_hot(choice.args[0])):
             continue
         steps, node = [], choice.args[1]
         while node.target is aten._to_copy.default or (
@@ -195,11 +192,10 @@ def pick_before_normalising(joint: Graph) -> None:
 
 
 def _is_one_hot(mask: Any) -> bool:
-    """As `_label_weights` makes it."""
+    """Whether the mask is one that `_label_weights` made."""
     labels: Any = mask.args[1] if mask.target is aten.eq.Tensor else None
-    return (
-        getattr(labels, "target", None) is aten.unsqueeze.default and labels.args[0].target is checked_labels
-    )
+    is_column = getattr(labels, "target", None) is aten.unsqueeze.default
+    return is_column and labels.args[0].target is checked_labels
 
 
 def _feeds_only_counted_rows(picked: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Elementwise ops. Each is a formula over values that are already in the type it computes in."""
+"""Lowers elementwise ops. Each is a formula over values that are already in the type it computes in."""
 
 import math
 import operator
@@ -227,12 +227,8 @@ def masked_fill(site: Site, view: View, mask: View, fill: View | float) -> View:
 @lowers(aten.clone)
 def clone(site: Site, source: View, *_: Any) -> View:
     """An image stays in channels-last. If eager changes its layout for a view's sake, that view will too."""
-    is_dense = (
-        0 not in source.strides
-        and len(source.sizes) >= 4
-        and has_strides(source, channels_last(source.sizes))
-    )
-    nest = site.nest(source if is_dense else None)
+    is_image = 0 not in source.strides and len(source.sizes) >= 4
+    nest = site.nest(source if is_image and has_strides(source, channels_last(source.sizes)) else None)
     return site.store(nest, nest.load(source))
 
 

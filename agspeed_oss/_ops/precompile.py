@@ -1,4 +1,4 @@
-"""Routines take seconds to compile. A captured graph shows which it will need, well before it is traced."""
+"""Starts to compile the routines that a captured graph will need, which takes seconds, before tracing."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _STARTS: dict[tuple[Any, str], list[Start]] = defaultdict(list)
 def precompiles(*functions: Any, on: str) -> Callable[[Start], Start]:
     """Register `start(dtype, cache, *args)` for calls in a Dynamo graph. A tensor is given as its shape.
 
-    It begins to compile what the call's family is likely to offer. A wrong guess only wastes a core's time.
+    It begins to compile the call's likely candidates. A wrong guess only wastes a core's time.
     """
 
     def register(start: Start) -> Start:

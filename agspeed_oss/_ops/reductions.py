@@ -1,4 +1,4 @@
-"""Sums, extremes, variance and softmax."""
+"""Lowers sums, extremes, variance and softmax."""
 
 import math
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ lowers(aten.mean.default)(lambda site, view, _dtype: mean(site, view, None))
 
 
 def moments(nest: Nest, x: Value, dims: Sequence[int], correction: float = 0) -> tuple[Value, Value]:
-    """The mean and the variance."""
+    """Returns the mean and the variance."""
     centre, squares = nest.moments(x, dims)
     count = lift(nest.count(dims), x.dtype)
     return centre, nest.once(squares / (maximum(count - correction, 0) if correction else count))
@@ -73,9 +73,7 @@ def variance(site: Site, view: View, dims: Dims, correction: float | None, _keep
     nest, dims = site.nest(view), _dims(view, dims)
     centre, spread = moments(nest, nest.load(view), dims, 1 if correction is None else correction)
     values = [sqrt(spread) if "std" in site.origin.op else spread, centre]
-    results = [
-        site.store(nest, value, r, nest.others(dims)) for value, r in zip(values, site.results, strict=False)
-    ]
+    results = [site.store(nest, v, r, nest.others(dims)) for v, r in zip(values, site.results, strict=False)]
     return results if len(results) > 1 else results[0]
 
 

@@ -1,4 +1,4 @@
-"""What the op families register for tracing: ops of our own, replacements and decompositions."""
+"""Registers what op families need for tracing: ops of our own, replacements and decompositions."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ STOCK_DECOMPOSITIONS: list[str] = []
 
 
 def define(schema: str, eager: Callable[..., Any] | None, fake: Callable[..., Any], *tags: torch.Tag) -> Any:
-    """An op in `torch.ops.agspeed_graph`. `eager` is for a graph that runs without kernels and routines.
+    """Defines an op in `torch.ops.agspeed_graph`. `eager` is for a graph without kernels and routines.
 
     It is None for an op that `csrc/` implements.
     """
@@ -50,7 +50,7 @@ def decomposes(*ops: Any) -> Callable[[Function], Function]:
 
 
 def decompose_as_torch_does(names: str) -> None:
-    """For ops that are rare, and that torch already knows how to split."""
+    """Uses torch's own decompositions, for ops that are too rare to deserve a lowering rule."""
     STOCK_DECOMPOSITIONS.extend(names.split())
 
 
@@ -87,9 +87,8 @@ def replace_within(callers: Iterable[Any], target: Any) -> None:
         names = {**vars(F), target.__name__: replacement.function}
         copy = types.FunctionType(caller.__code__, names, argdefs=caller.__defaults__)
         copy.__module__, copy.__kwdefaults__ = replacement.function.__module__, caller.__kwdefaults__
-        names[caller.__name__] = replacement.function.__globals__[caller.__name__] = (
-            copy  # fx prints it by name
-        )
+        # fx prints the copy by name, and then looks for it there.
+        names[caller.__name__] = replacement.function.__globals__[caller.__name__] = copy
         REPLACEMENTS[caller] = replacement._replace(function=copy)
 
 

@@ -1,4 +1,4 @@
-"""Interpolation as one op, which is lowered to kernels or left to ATen.
+"""Keeps interpolation one op, which is lowered to kernels or left to ATen.
 
 Traced as it is, it becomes a gather and a scatter for each tap, leaves channels-last, and picks other pixels.
 """
@@ -42,12 +42,8 @@ def _run(suffix: str, tensor: Tensor, shapes: list[Sizes], mode: str, aligned: b
 
 
 def _like(tensor: Tensor, pixels: Sizes, *_: Any) -> Tensor:
-    return torch.empty(
-        (*tensor.shape[:2], *pixels),
-        dtype=tensor.dtype,
-        device=tensor.device,
-        memory_format=_torch.memory_format_of(tensor),
-    )
+    shape, layout = (*tensor.shape[:2], *pixels), _torch.memory_format_of(tensor)
+    return torch.empty(shape, dtype=tensor.dtype, device=tensor.device, memory_format=layout)
 
 
 _SETTINGS = "SymInt[] pixels, str mode, bool aligned, float[]? scales"
@@ -67,16 +63,8 @@ def _keep_settings(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.settings = inputs[0].shape[2:], *inputs[2:]
 
 
-differentiate(
-    resample,
-    lambda ctx, grad: (resample_backward(grad, *ctx.settings), *[None] * 4),
-    _keep_settings,
-)
-differentiate(
-    resample_backward,
-    lambda ctx, grad: (resample(grad, *ctx.settings), *[None] * 4),
-    _keep_settings,
-)
+differentiate(resample, lambda ctx, g: (resample_backward(g, *ctx.settings), *[None] * 4), _keep_settings)
+differentiate(resample_backward, lambda ctx, g: (resample(g, *ctx.settings), *[None] * 4), _keep_settings)
 leave_to_the_library(resample, resample_backward)
 
 
@@ -91,9 +79,7 @@ def interpolate(
     antialias: bool = False,
 ) -> Tensor:
     rank = input.dim() - 2
-    sizes, factors = (
-        list(each) if isinstance(each, Sequence) else [each] * rank for each in (size, scale_factor)
-    )
+    sizes, factors = (list(x) if isinstance(x, Sequence) else [x] * rank for x in (size, scale_factor))
     is_covered = (
         (mode, rank) in RESAMPLERS
         and input.numel()
@@ -148,9 +134,8 @@ def _lower(site: Site, image: View, pixels: Any, mode: str, aligned: bool, scale
         1 < (s.factor or 1) < 2 and not provably_at_most(s.before + 1, s.after) for s in stretches
     )
     stretches = [stretch for stretch in stretches if stretch.before != stretch.after]
-    is_wide = (
-        target_of(site.traced.device).is_host and image.strides[1] == 1 and hint(image.sizes[1]) >= WIDE_PIXEL
-    )
+    is_host = target_of(site.traced.device).is_host
+    is_wide = is_host and image.strides[1] == 1 and hint(image.sizes[1]) >= WIDE_PIXEL
     if "nearest" in mode or is_unclear or is_wide or not stretches or not image.dtype.is_float:
         return follow_channels_last(site, image, pixels, mode, aligned, scales)
     return (interpolation.interpolated if is_forward else interpolation.gradient)(site, image, stretches)

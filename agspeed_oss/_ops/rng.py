@@ -1,4 +1,4 @@
-"""Random ops. ATen draws their numbers, into tensors that are laid out as eager's are.
+"""Makes RNG ops give eager's numbers: ATen draws them, into tensors that are laid out as eager's are.
 
 Which element gets which number depends on the layout, and so does ATen's method. Tracing turns an op such as
 `x.normal_()` into a functional twin that draws into a copy of `x`, and these rules restore the layout.

@@ -1,4 +1,4 @@
-"""Running sums and products."""
+"""Lowers scans, such as `cumsum` and `cumprod`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Views cost nothing: they edit sizes, strides and offsets."""
+"""Lowers views, which cost nothing: they edit sizes, strides and offsets."""
 
 from dataclasses import replace
 from typing import Any
@@ -61,9 +61,8 @@ def unbind(site: Site, view: View, dim: int) -> list[View]:
 def _piece(site: Site, view: View, dim: int, piece: Traced, step: Size = 1) -> View:
     # The traced offset says where the piece starts, with negative and excessive bounds already resolved.
     _, whole = site.operands[0]
-    start = (
-        0 if piece.offset == whole.offset else exact_quotient(piece.offset - whole.offset, whole.strides[dim])
-    )
+    shift = piece.offset - whole.offset
+    start = 0 if shift == 0 else exact_quotient(shift, whole.strides[dim])
     if start is None:
         raise Declined("its start is not a polynomial in the sizes")
     strides = list(view.strides)

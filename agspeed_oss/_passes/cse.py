@@ -1,4 +1,4 @@
-"""Merges nodes of a joint graph that compute the same thing.
+"""Common subexpression elimination (CSE): merges the nodes of a graph that compute the same thing.
 
 The partitioner has such a pass, but running it imports all of Inductor, which takes a second.
 """
@@ -17,7 +17,7 @@ _RANDOM = torch.Tag.nondeterministic_seeded
 _CHECKPOINT_TAGS = ("recompute", "ac_graph_id")
 
 
-def merge_common_values(graph: Graph) -> None:
+def eliminate_common_subexpressions(graph: Graph) -> None:
     # Two results must not come to share their memory.
     returned = {storage for node in graph.output_node().all_input_nodes for storage in _storages(node)}
     first: dict[Hashable, Node] = {}
@@ -48,7 +48,7 @@ def _storages(node: Node) -> list[torch.UntypedStorage]:
 
 
 def _spelled(argument: Any) -> Hashable:
-    """By its text, since 1, 1.0 and True are equal, as are 0.0 and -0.0."""
+    """Returns a key for an argument. Numbers go by their text, since 1 == 1.0 == True and 0.0 == -0.0."""
     if isinstance(argument, list | tuple):
         return tuple(map(_spelled, argument))
     return argument if isinstance(argument, Node | torch.Tensor) else repr(argument)

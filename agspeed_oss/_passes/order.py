@@ -1,4 +1,8 @@
-"""Every FX pass, in the order in which a graph meets them. Each edits its graph in place."""
+"""The one ordered list of every FX pass. Read from the top: a graph meets the stages in this order.
+
+A model's graph goes through all stages but `on_a_whole_step`, which a step graph has in place of those after
+`decompositions`. Each pass edits its graph in place, and lies in this folder or with its op family in `_ops`.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -21,16 +25,16 @@ from agspeed_oss._ops.rng import make_bernoulli_contiguous
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._torch.aot.tracing import stock_decompositions
 
-from .cse import merge_common_values
+from .cse import eliminate_common_subexpressions
 from .recomputation import prepare_for_budget
 from .rng import order_rng_ops, pin_rng_ops
 from .saved_inputs import save_frozen_statistics
 
 
 def before_autograd(module: GraphModule, keeps_history: bool = False) -> list[str]:
-    """On Dynamo's graph, while a derivative can still be chosen. Returns the gradient rules that went in.
+    """Stage 1, on Dynamo's graph, while derivatives can still be chosen. Returns the gradient rules used.
 
-    Most of our rules and ops have one derivative and no rule for torch.func, so such graphs do without them.
+    Most of our rules and ops have no second derivative and no rule for torch.func, so such graphs go without.
     """
     expose_hidden_writes(module)
     make_bernoulli_contiguous(module)
@@ -49,36 +53,38 @@ def before_autograd(module: GraphModule, keeps_history: bool = False) -> list[st
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Applied while AOTAutograd traces."""
+    """Stage 2 is AOTAutograd's trace, which applies these and joins forward and backward in one graph."""
     return with_eager_layouts(stock_decompositions(registry.STOCK_DECOMPOSITIONS) | registry.DECOMPOSITIONS)
 
 
 def before_partition(joint: Graph) -> None:
+    """Stage 3, on the joint graph, steers what the partitioner saves for backward and what it recomputes."""
     pin_rng_ops(joint)
     save_frozen_statistics(joint)
-    merge_common_values(joint)
+    eliminate_common_subexpressions(joint)
     pick_before_normalising(joint)
     recompute_log_probabilities(joint)
     recompute_pooled_activations(joint)
     recompute_gathered_rows(joint)
 
 
-def on_a_whole_step(graph: Graph) -> None:
-    """It has no partition, since nothing is saved for later."""
-    graph.eliminate_dead_code()
-    merge_common_values(graph)
-    pick_before_normalising(graph)
-
-
 def share_to_save(joint: Graph, forward_outputs: int, written_inputs: list[Node], budget: float) -> float:
-    """The last word before the partitioner, which gets the result as its budget."""
+    """Stage 4 applies the user's memory budget. Returns the share that the partitioner may spend."""
     return prepare_for_budget(joint, forward_outputs, written_inputs, budget) if budget < 1 else 1.0
 
 
 def after_partition(joint: Graph, forward: Graph, backward: Graph) -> None:
+    """Stage 5, on the two graphs that the partitioner has cut from the joint one."""
     order_rng_ops(joint, forward, backward)
 
 
 def when_backward_runs(backward: GraphModule) -> GraphModule:
-    """On each copy that `partial_backward` has specialised to the gradients at hand."""
+    """Stage 6, on each copy of backward that `_trace/partial_backward.py` has cut to the gradients given."""
     return chunk_loss_heads(backward)
+
+
+def on_a_whole_step(graph: Graph) -> None:
+    """A step graph has this in place of stages 3 to 6. It saves nothing for later, and is not partitioned."""
+    graph.eliminate_dead_code()
+    eliminate_common_subexpressions(graph)
+    pick_before_normalising(graph)

@@ -51,7 +51,7 @@ def prepare_for_budget(
 
 
 def _narrow_places(forward: list[Node], activations: list[Node]) -> set[Node]:
-    """What is alive at those places in forward that make the lowest peak, if nothing else is saved."""
+    """Returns the activations that are live at the cuts of forward that give the lowest peak."""
     position = {node: number for number, node in enumerate(forward)}
     last_read: dict[Node, int] = {}
     for node in forward:
@@ -70,7 +70,7 @@ def _narrow_places(forward: list[Node], activations: list[Node]) -> set[Node]:
     progress = list(accumulate(made))
 
     def cuts(limit: float) -> list[int]:
-        """Each is the narrowest place in the second half of a stretch this long, or else the next place."""
+        """Picks the narrowest place in the second half of each stretch this long, or else the next place."""
         chosen, done = [], 0
         while total - done > limit:
             ahead = places[bisect_right(places, done + limit / 2, key=progress.__getitem__) :]
@@ -82,7 +82,7 @@ def _narrow_places(forward: list[Node], activations: list[Node]) -> set[Node]:
         return chosen
 
     def peak(chosen: list[int]) -> float:
-        """All that is saved, and the activations of the longest stretch."""
+        """Estimates the peak as all that is saved, plus the activations of the longest stretch."""
         ends = pairwise([0, *(progress[place] for place in chosen), total])
         return sum(alive[place] for place in chosen) + SAVED_SHARE * max(end - start for start, end in ends)
 

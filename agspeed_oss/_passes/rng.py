@@ -1,4 +1,4 @@
-"""Keeps each random op in the pass, and at the place, where eager has it, even if nothing uses its result."""
+"""Keeps each RNG op in the pass and the order in which eager runs it, even if its result is unused."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def pin_rng_ops(joint: Graph) -> None:
 
 
 def order_rng_ops(joint: Graph, forward: Graph, backward: Graph) -> None:
-    """A random op is never dead code, so the partitioner leaves a copy in backward wherever it can."""
+    """Drops the copies of RNG ops that the partitioner leaves in backward, and checks the others' order."""
     in_backward = [node.name for node in joint.nodes if is_rng_op(node) and _torch.is_in_backward(node)]
     in_forward = [node for node in joint.nodes if is_rng_op(node) and not _torch.is_in_backward(node)]
 

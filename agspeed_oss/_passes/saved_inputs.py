@@ -1,4 +1,4 @@
-"""Which of a graph's inputs eager's backward reads. The user is free to overwrite any other before backward.
+"""Finds the inputs that eager's backward reads. The user may overwrite any other before backward.
 
 The partitioner would save such an input and recompute from it. No version counter shows a write through
 NumPy or `.data`, so forward must save a copy.
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class SavedInputs:
-    """Tensors are known by the names of their nodes."""
+    """The tensors that eager saves for backward, by the names of their nodes."""
 
     # Eager saves that input or output, or a view of it, and it is no input that forward writes to.
     memory: frozenset[str] = frozenset()
@@ -42,7 +42,7 @@ class SavedInputs:
 
 
 def _reads_as_eager_does(node: Node) -> bool:
-    """A checkpoint runs its block again. Our attention saves operands that ATen's is done with."""
+    """A checkpoint reads its block's inputs again. Our attention saves operands that ATen's does not."""
     is_recomputed = node.meta.get("recompute") in (
         CheckpointPolicy.PREFER_RECOMPUTE,
         CheckpointPolicy.MUST_RECOMPUTE,
@@ -51,7 +51,7 @@ def _reads_as_eager_does(node: Node) -> bool:
 
 
 def save_frozen_statistics(joint: Graph) -> None:
-    """A BatchNorm in training mode may move them, unseen, before the backward of one in evaluation mode."""
+    """Saves what an eval-mode BatchNorm makes of its running statistics, which may move before backward."""
     for backward in joint.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default):
         for statistic in backward.args[3:5]:
             for reader in statistic.users if isinstance(statistic, Node) else ():

@@ -1,4 +1,4 @@
-"""What the renderers share: nested scopes, and each value written once, as far out as it can go."""
+"""The renderers' base class keeps nested scopes, and writes each value once, as far out as it can go."""
 
 from __future__ import annotations
 
@@ -78,6 +78,5 @@ class Emitter(ABC):
         for place, axis in enumerate(axes):
             step = points(axes[place + 1 :])
             digit = position if step == 1 else f"{position} {self.QUOTIENT} {self.spelled(step)}"
-            self.line(
-                self.assignment(str(axis), f"{digit} % {self.spelled(axis.extent)}" if place else digit)
-            )
+            digit = f"{digit} % {self.spelled(axis.extent)}" if place else digit
+            self.line(self.assignment(str(axis), digit))

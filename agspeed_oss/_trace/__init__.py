@@ -1,11 +1,9 @@
-"""From a Dynamo graph to a forward and a backward graph of ATen ops.
+"""Traces a Dynamo graph into a forward and a backward graph of ATen ops, and analyses those.
 
-tracing           runs AOTAutograd, or restores what it gave from `stored_graphs`
-passes            every pass, in order
-draws             keeps random ops where eager has them
-results           how the results depend on each other in autograd
-linearity         whether the user's own derivatives are linear
-branches          which results need which saved tensors
-saved_inputs      which inputs backward may read
-partial_backward  backward for some of the results
+tracing           runs AOTAutograd with the passes of `_passes/order.py`, or loads its result from the cache
+stored_graphs     turns traced graphs into plain data for that cache
+results           finds how the results depend on each other in autograd
+linearity         finds whether the user's own derivatives are linear
+branches          finds which results need which saved tensors
+partial_backward  specialises backward to some of the results
 """

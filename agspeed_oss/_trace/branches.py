@@ -23,7 +23,7 @@ Sources = frozenset[int]  # some of the gradients that backward is given, by the
 
 @dataclass(frozen=True)
 class Branch:
-    """The ops that exactly these gradients reach."""
+    """A branch is the ops of backward that exactly these gradients reach."""
 
     sources: Sources
     saved: tuple[int, ...]  # the positions of what those ops read, among backward's inputs
@@ -38,7 +38,7 @@ class Branches:
 
 
 def branches_of(backward: GraphModule) -> Branches | None:
-    """None if one node does as well, as for a loss and its logits, or if some op must run in every pass."""
+    """Returns None if one node does as well, as for a loss and its logits, or if an op must always run."""
     graph = backward.graph
     placeholders = graph.find_nodes(op="placeholder")
     gradients = list(filter(is_gradient, placeholders))

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 def without_gradients(
     backward: GraphModule, absent_inputs: Collection[int], is_linear: bool, unwanted: Collection[int] = ()
 ) -> GraphModule:
-    """`unwanted` outputs become None. Unless it `is_linear`, it takes zeros for the absent gradients."""
+    """Copies backward, and returns None for `unwanted`. Unless it `is_linear`, absent gradients are zeros."""
     graph = copy.deepcopy(backward.graph)
     end: Any = graph.output_node()
     end.args = (tuple(None if n in unwanted else output for n, output in enumerate(end.args[0])),)
@@ -40,7 +40,7 @@ def without_gradients(
 
 
 def segment_of(backward: GraphModule, result: Result) -> GraphModule:
-    """The part that leads from one result to its parents and its inputs, whose gradients it returns.
+    """Returns the part of backward that leads from one result's gradient to its parents' and its inputs'.
 
     It takes the saved values, and then that result's gradient.
     """
@@ -66,7 +66,7 @@ def segment_of(backward: GraphModule, result: Result) -> GraphModule:
 
 
 def marks_in(backward: Graph) -> dict[Any, Node]:
-    """By the result's number. A view that only the caller differentiates has none."""
+    """Returns the marks by their results' numbers. A view that only the caller differentiates has none."""
     return {mark.args[1]: mark for mark in backward.find_nodes(op="call_function", target=gradient_of_result)}
 
 

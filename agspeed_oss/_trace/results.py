@@ -1,4 +1,4 @@
-"""How a graph's differentiable results depend on each other and on its inputs, as autograd sees it.
+"""Finds how a graph's differentiable results depend on each other and on its inputs in autograd.
 
 One node of autograd's graph has no inside. Yet a caller may ask for the gradient of one result by another,
 or differentiate each in a pass of its own. This is read off the graph that autograd builds during tracing.
@@ -28,7 +28,7 @@ Bits = int  # a set of small integers
 
 @dataclass(frozen=True)
 class Result:
-    """An output that has a history, or an input that has a new one."""
+    """A result is an output that has a history in autograd, or an input that has a new one."""
 
     number: int
     position: int  # among the graph's inputs, followed by its outputs
@@ -42,14 +42,14 @@ class Result:
 
 @dataclass
 class Results:
-    """With fewer than two, there is nothing to know, and it lists none."""
+    """The differentiable results of a graph. A lone result depends on no other, and is not listed."""
 
     results: list[Result] = field(default_factory=list)  # parents come first
     # Two results lead to a custom function or a hook that may need the sum of their gradients.
     share_a_nonlinear_node: bool = False
 
     def bases_of(self, views: Iterable[Sequence[int]]) -> list[Result]:
-        """One for each group of positions. A write to a view gives all of them the history of their base."""
+        """Returns a base for each group of views. A write to one view gives all the history of their base."""
         firsts = ((group[0], [r for r in self.results if r.position in group]) for group in views)
         return [replace(found[0], position=position, is_base=True) for position, found in firsts if found]
 
@@ -63,7 +63,7 @@ class Results:
 
 
 def note_results(module: GraphModule) -> Results:
-    """The result is filled in when the module is traced. Its backward graph then marks their gradients."""
+    """Returns `Results` that tracing the module will fill in. Backward then marks their gradients."""
     found, graph = Results(), module.graph
     inputs, end = graph.find_nodes(op="placeholder"), graph.output_node()
     before: list[Edge | None] = []
@@ -78,7 +78,7 @@ def note_results(module: GraphModule) -> Results:
             if edge and edge not in before and values[position].grad_fn:
                 edges.setdefault(edge, position)
         if len(edges) > 1:
-            found.results, shared = _survey(edges, before)
+            found.results, shared = _dependencies(edges, before)
             is_users = (has_hooks or engine.is_a_python_function(node) for node in shared)
             found.share_a_nonlinear_node = may_bend and any(is_users)
             _mark_gradients([values[result.position] for result in found.results])
@@ -102,9 +102,9 @@ def _mark_gradients(results: Sequence[Tensor]) -> None:
             result.register_hook(partial(mark, number))
 
 
-def _survey(positions: dict[Edge, int], input_edges: Sequence[Edge | None]) -> tuple[list[Result], list[Any]]:
-    """Also gives the nodes that several results lead to without passing another."""
-    inputs = {edge: position for position, edge in enumerate(input_edges) if edge}
+def _dependencies(positions: dict[Edge, int], given: Sequence[Edge | None]) -> tuple[list[Result], list[Any]]:
+    """Returns the results, and the nodes that several of them lead to without passing another."""
+    inputs = {edge: position for position, edge in enumerate(given) if edge}
     nodes = engine.nodes_in_order(positions, stops=inputs)
     order = {node: number for number, node in enumerate(nodes)}
     numbers = {edge: number for number, edge in enumerate(sorted(positions, key=lambda edge: order[edge[0]]))}

@@ -1,4 +1,4 @@
-"""Traced ATen graphs as plain data: their nodes, and of each node's metadata only what lowering reads."""
+"""Turns traced ATen graphs into plain data for the cache, with only the metadata that lowering reads."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class _Reference:
 
 @dataclass(frozen=True)
 class _Op:
-    """Ops cannot be pickled."""
+    """An op is stored by name, since it cannot be pickled."""
 
     name: str  # under `torch.ops`
 
@@ -61,9 +61,8 @@ class StoredGraph:
 
     @staticmethod
     def of(module: GraphModule) -> StoredGraph:
-        constants = {
-            node.target: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")
-        }
+        attributes = module.graph.find_nodes(op="get_attr")
+        constants = {node.target: getattr(module, node.target) for node in attributes}
         if any(type(constant) is not torch.Tensor for constant in constants.values()):
             raise NotStorable("it holds a constant that is no plain tensor")
         equal: dict[Any, Any] = {}  # so that each is pickled once: sympy is slow to rebuild a formula
@@ -82,9 +81,8 @@ class StoredGraph:
             sizes, strides, offset = mapped(number, (stored.sizes, stored.strides, stored.offset))
             extents = zip(sizes, strides, strict=True)
             span = offset + 1 + sum(torch.sym_max(size - 1, 0) * stride for size, stride in extents)
-            return torch.empty(span, dtype=stored.dtype, device=stored.device).as_strided(
-                sizes, strides, offset
-            )
+            memory = torch.empty(span, dtype=stored.dtype, device=stored.device)
+            return memory.as_strided(sizes, strides, offset)
 
         def example(stored: Any) -> Any:
             return tensor(stored) if isinstance(stored, _Example) else number(stored)
@@ -106,14 +104,9 @@ def _stored(node: Node, example: Callable[[Any], Any]) -> _Node:
     target = _argument(node.target)
     if not (isinstance(target, str | _Op) or getattr(target, "__module__", None) in _ARITHMETIC_MODULES):
         raise NotStorable(f"it calls {target}")
-    return _Node(
-        node.op,
-        node.name,
-        target,
-        map_aggregate((node.args, node.kwargs), _argument),
-        mapped(example, node.meta.get("val")),
-        _torch.source_line(node),
-    )
+    arguments = map_aggregate((node.args, node.kwargs), _argument)
+    value = mapped(example, node.meta.get("val"))
+    return _Node(node.op, node.name, target, arguments, value, _torch.source_line(node))
 
 
 def _argument(value: Any) -> Any:

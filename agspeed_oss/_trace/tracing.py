@@ -1,4 +1,4 @@
-"""From a Dynamo graph to its forward and backward graphs, by tracing or from the cache."""
+"""Turns a Dynamo graph into its forward and backward graphs, by tracing or from the cache."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from .stored_graphs import StoredGraph
 log = logging.getLogger(__name__)
 
 WORTH_STORING_FROM = 32  # nodes
-TRACES_PER_KEY = 8  # for sizes that vary: tracing may branch on them, and they steer its choices
+TRACES_PER_KEY = 8  # for dynamic shapes: tracing may branch on them, and they steer its choices
 SIMILAR_WITHIN = 8  # times; choices that were made for much smaller or larger inputs may be poor
 
 # The key covers the code of these: torch's version, and ours.
@@ -60,16 +60,13 @@ class _Trace:
 
     def suits(self, inputs: Sequence[Any], assumptions: Assumptions) -> bool:
         pairs = zip(self.elements, _elements(inputs), strict=True)
-        return assumptions.hold(self.assumed) and all(
-            max(pair) <= SIMILAR_WITHIN * min(pair) for pair in pairs
-        )
+        is_similar = all(max(pair) <= SIMILAR_WITHIN * min(pair) for pair in pairs)
+        return assumptions.hold(self.assumed) and is_similar
 
     def restore(self, programs: Programs, assumptions: Assumptions) -> Callable[..., Any]:
         with self.symbols.revived() as number:
-            forward, backward = (
-                self.forward.restored(number),
-                self.backward and self.backward.restored(number),
-            )
+            forward = self.forward.restored(number)
+            backward = self.backward and self.backward.restored(number)
         assumptions.make(self.assumed)
         programs.results, programs.saved_inputs = self.results, self.saved_inputs
         run_forward = programs.set_forward(forward, self.visible_outputs, inputs_seen_by(self.wrappers))
@@ -78,7 +75,7 @@ class _Trace:
 
 
 class Programs(Protocol):
-    """Takes the two graphs, and gives a function that runs each."""
+    """The receiver of the two traced graphs, which gives a function that runs each."""
 
     forward_module: GraphModule
     backward_module: GraphModule | None
@@ -149,7 +146,7 @@ def trace(
 def _key(
     module: GraphModule, inputs: Sequence[Any], memory_budget: float, assumptions: Assumptions
 ) -> str | None:
-    """None if the trace may depend on more than we can see, as it does on the user's own ops."""
+    """Returns the cache key, or None if the trace may depend on what we cannot see, such as a user's op."""
     nodes, parts = list(_torch.nodes_in(module)), _torch.graphs_in(module)
     examples = [leaf for node in nodes for leaf in leaves(node.meta.get("example_value"))]
     tensors = [example for example in examples if isinstance(example, torch.Tensor)]
@@ -186,7 +183,7 @@ def _elements(inputs: Sequence[Any]) -> list[int]:
 
 
 def _memory_owners(inputs: Sequence[Any]) -> list[int]:
-    """For each input, the first one that shares its memory."""
+    """Returns, for each input, the first one that shares its memory."""
     first: dict[torch.UntypedStorage, int] = {}
     return [
         first.setdefault(value.untyped_storage(), number) if isinstance(value, torch.Tensor) else number
@@ -207,7 +204,7 @@ def _is_users_op(target: Any) -> bool:
 
 
 def copy_of(module: GraphModule) -> GraphModule:
-    """Graphs of its own, for passes to change, over the same tensors."""
+    """Copies the module's graphs for passes to change, and shares its tensors."""
     duplicate = _torch.module_of(module, copy.deepcopy(module.graph))
     duplicate.meta.update(module.meta)
     for name, child in duplicate.named_children():

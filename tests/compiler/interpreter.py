@@ -1,23 +1,12 @@
-"""What a kernel means, in whole-tensor ops. It ignores the plan, and checks every address."""
+"""Interprets a kernel in whole-tensor ops. It ignores the plan, and checks every address."""
 
 import operator
 
 import torch
 
+from agspeed_oss._compiler.ir import values as ir
 from agspeed_oss._compiler.ir.index import Lookup, Window
 from agspeed_oss._compiler.ir.sizes import hint
-from agspeed_oss._compiler.ir.values import (
-    Apply,
-    Cast,
-    Checked,
-    Constant,
-    Inside,
-    Load,
-    Position,
-    Reduce,
-    Scan,
-    identity,
-)
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 
 OPS = {
@@ -33,15 +22,10 @@ UNDEFINED = 77  # for a load outside its window, which nothing may depend on
 
 
 def interpret(kernel, *arguments):
-    """Takes its tensors. Symbols must have their example values."""
+    """Runs the kernel on its tensors. Symbols must have their example values."""
     shape = [hint(axis.extent) for axis in kernel.axes]
-    coordinates = dict(
-        zip(
-            kernel.axes,
-            torch.meshgrid(*map(torch.arange, shape), indexing="ij") if shape else (),
-            strict=True,
-        )
-    )
+    grids = torch.meshgrid(*map(torch.arange, shape), indexing="ij") if shape else ()
+    coordinates = dict(zip(kernel.axes, grids, strict=True))
 
     def position(index):
         return sum((hint(s) * coordinate(a) for a, s in index.terms), torch.full(shape, hint(index.offset)))
@@ -59,9 +43,7 @@ def interpret(kernel, *arguments):
 
     def memory(parameter, addresses):
         tensor = arguments[parameter.number]
-        length = 1 + sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
+        length = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
         assert ((addresses >= 0) & (addresses < length)).all(), f"{parameter} is overrun in\n{kernel}"
         return tensor.as_strided([length], [1])
 
@@ -71,30 +53,27 @@ def interpret(kernel, *arguments):
 
     def evaluate(value, *operands):
         match value:
-            case Constant():
-                return torch.tensor(
-                    value.number, dtype=torch.float64 if value.dtype.is_float else None
-                ).expand(shape)
-            case Position():
+            case ir.Constant():
+                dtype = torch.float64 if value.dtype.is_float else None
+                return torch.tensor(value.number, dtype=dtype).expand(shape)
+            case ir.Position():
                 return position(value.index)
-            case Inside():
+            case ir.Inside():
                 return inside(value.index)
-            case Load():
-                addresses = position(value.index) * inside(value.index)
-                return memory(value.parameter, addresses)[addresses].masked_fill(
-                    ~inside(value.index), UNDEFINED
-                )
-            case Checked():
+            case ir.Load():
+                addresses = position(value.index) * (is_inside := inside(value.index))
+                return memory(value.parameter, addresses)[addresses].masked_fill(~is_inside, UNDEFINED)
+            case ir.Checked():
                 assert operands[1].all(), f"a good index is refused in\n{kernel}"
                 return operands[0]
-            case Scan():
+            case ir.Scan():
                 dim = kernel.axes.index(*value.index.axes)
                 return SCANS[value.combine](operands[0].expand(shape), dim)
-            case Cast():
+            case ir.Cast():
                 return operands[0]
-            case Reduce():
+            case ir.Reduce():
                 return reduce(value.combine, operands[0], value.over)
-            case Apply():
+            case ir.Apply():
                 return (OPS.get(value.op) or getattr(torch, value.op))(*operands)
         raise NotImplementedError(type(value).__name__)
 
@@ -104,15 +83,14 @@ def interpret(kernel, *arguments):
     for store in kernel.stores:
         addresses, result = position(store.index), known[store.value]
         if partial := store.partial:  # the first chunk may as well take all rows
-            arguments[store.parameter.number].fill_(identity(partial.combine, store.value.dtype).number)
+            arguments[store.parameter.number].fill_(ir.identity(partial.combine, store.value.dtype).number)
             result = reduce(partial.combine, result, partial.across).to(result.dtype)
         if scatter := store.scatter:
             at = known[scatter.position].long()
             counts = (at >= 0) & (at < hint(scatter.extent))
             addresses = (addresses + at * hint(scatter.stride))[counts]
-            total = memory(store.parameter, addresses).fill_(
-                identity(scatter.combine, store.value.dtype).number
-            )
+            start = ir.identity(scatter.combine, store.value.dtype).number
+            total = memory(store.parameter, addresses).fill_(start)
             total.scatter_reduce_(0, addresses, result[counts], REDUCTIONS[scatter.combine].__name__)
         else:
             memory(store.parameter, addresses)[addresses] = result

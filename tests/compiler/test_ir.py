@@ -19,9 +19,8 @@ seeded = settings(derandomize=True, database=None, deadline=None)
 
 A, B = Symbol("a", 5, 2).size, Symbol("b", 7, 0).size
 monomials = st.lists(st.sampled_from([A, B]), max_size=2).map(product)
-sizes = st.lists(st.tuples(st.integers(-4, 4), monomials), max_size=3).map(
-    lambda ts: sum(n * m for n, m in ts)
-)
+terms = st.lists(st.tuples(st.integers(-4, 4), monomials), max_size=3)
+sizes = terms.map(lambda pairs: sum(n * m for n, m in pairs))
 values = st.fixed_dictionaries({"a": st.integers(2, 9), "b": st.integers(0, 9)})
 
 
@@ -102,10 +101,8 @@ def test_invert_splits_a_flattened_axis_and_refuses_a_carry():
     rows, columns, flat, part = Axis(0, A), Axis(1, 6), Axis(2, 6 * A), Axis(3, 4)
     stored = row_major([rows, columns])
     assert invert(stored, flat.index) == Split(flat, A, 6)
-    assert invert(stored, affine([(part.index, 1)], 8)) == {
-        rows: affine([], 1),
-        columns: affine([(part.index, 1)], 2),
-    }
+    solution = {rows: affine([], 1), columns: affine([(part.index, 1)], 2)}
+    assert invert(stored, affine([(part.index, 1)], 8)) == solution
     assert invert(stored, affine([(part.index, 1)], 9)) is None
 
 
@@ -114,10 +111,8 @@ def test_invert_does_not_trust_a_size_whose_example_is_one(numbers):
     """Both strides then have the same example, and the rows could pass for the less significant digit."""
     width = Symbol("width", 1, 1).size
     rows, columns, row, column = Axis(numbers[0], 3), Axis(numbers[1], width), Axis(2, 3), Axis(3, width)
-    assert invert(row_major([rows, columns]), row_major([row, column])) == {
-        rows: row.index,
-        columns: column.index,
-    }
+    solution = {rows: row.index, columns: column.index}
+    assert invert(row_major([rows, columns]), row_major([row, column])) == solution
     assert invert(row_major([rows, columns]), Axis(4, A).index) is None
     unrelated = Symbol("pitch", 1, 1).size
     assert invert(affine([(rows.index, unrelated), (columns.index, 1)]), Axis(4, A).index) is None
@@ -198,11 +193,8 @@ def test_each_reduction_is_in_the_first_sweep_that_can_do_it():
     first, beside = total(X, COLUMN), total(X * X, COLUMN)
     second = total(X - first, COLUMN)
     plan = schedule(kernel((X.index, X * second), (ROW.index, beside)))
-    assert [(set(s.reductions), len(s.stores)) for s in plan.sweeps] == [
-        ({first, beside}, 0),
-        ({second}, 0),
-        (set(), 1),
-    ]
+    found = [(set(sweep.reductions), len(sweep.stores)) for sweep in plan.sweeps]
+    assert found == [({first, beside}, 0), ({second}, 0), (set(), 1)]
     assert (plan.family, schedule(both_ways(COLUMN)).family) == ("row", "row+column")
 
 

@@ -365,10 +365,5 @@ def test_fusion_keeps_the_meaning(symbolic, count, exhaustive):
 @pytest.mark.usefixtures("every_configuration")
 @pytest.mark.parametrize(("symbolic", "count"), [(False, 2), (True, 1)], ids=["static", "symbolic"])
 def test_optimized_programs_match_eager(backend, symbolic, count, exhaustive):
-    for_random_programs(
-        partial(check_optimized, backend=backend),
-        count,
-        exhaustive,
-        symbolic,
-        (*PURE, WRITES, LAYERS, LAYERS),
-    )
+    check, kinds = partial(check_optimized, backend=backend), (*PURE, WRITES, LAYERS, LAYERS)
+    for_random_programs(check, count, exhaustive, symbolic, kinds)

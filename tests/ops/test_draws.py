@@ -110,12 +110,12 @@ def noise(x):
 
 @pytest.mark.parametrize("function", [dropouts, noise])
 @pytest.mark.parametrize("where", ["alone", "in a checkpoint"])
-def test_every_kind_of_draw(function, where):
+def test_every_kind_of_rng_op(function, where):
     block = function if where == "alone" else partial(checkpoint, function, use_reentrant=False)
     assert_draws_as_eager(block, *torch.randn(2, 4, 6, 9))
 
 
-def test_sizes_that_vary_and_a_memory_budget():
+def test_dynamic_shapes_and_a_memory_budget():
     layers = nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(9, 9), nn.Tanh(), nn.Dropout())))
     assert_draws_as_eager(layers, *(torch.randn(rows, 9) for rows in (4, 5, 70)), memory_budget=0.2)
 
@@ -124,9 +124,8 @@ def test_a_layout_that_we_choose_does_not_move_the_mask(backend):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Dropout(0.5), nn.Conv2d(4, 4, 1))
     x = torch.randn(2, 3, 8, 8)
     calls = x, x.contiguous(memory_format=torch.channels_last)
-    assert_draws_as_eager(
-        model, *calls, backend=backend, tolerance=1e-4 if device_for(backend) == "cpu" else 1e-2
-    )
+    tolerance = 1e-4 if device_for(backend) == "cpu" else 1e-2
+    assert_draws_as_eager(model, *calls, backend=backend, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("need_weights", [False, True])

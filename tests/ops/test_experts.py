@@ -1,4 +1,4 @@
-"""Grouped products, and the layers that route tokens through them."""
+"""Grouped GEMMs, and the layers that route tokens through them."""
 
 from itertools import pairwise
 
@@ -30,7 +30,7 @@ def grouped(a, b, ends):
 
 
 def assert_ran_ours(facts):
-    assert library_calls(facts) == {"agspeed_graph.grouped_product", "agspeed_graph.grouped_outer_product"}
+    assert library_calls(facts) == {"agspeed_graph.grouped_gemm", "agspeed_graph.grouped_outer_gemm"}
     choices = [choice for choice in facts["tuning"]["choices"] if "grouped" in choice["name"]]
     assert all(choice["winner"] == "ours" and None not in choice["times"] for choice in choices)
 
@@ -52,15 +52,14 @@ def test_groups_along_other_dimensions(shapes):
     assert_ran_ours(check(grouped, *map(torch.randn, shapes), ends_of(8, 0, 16)))
 
 
-def test_the_number_of_rows_may_vary():
+def test_the_number_of_rows_may_be_dynamic():
     calls = [(torch.randn(n, 8), torch.randn(2, 8, 12), ends_of(3, n - 3)) for n in (5, 9, 700, 3)]
     assert len(check_calls(grouped, calls)["graphs"]) == 2
 
 
 def test_autocast_leaves_it_in_fp32_as_in_eager():
-    check(
-        grouped, torch.randn(9, 8), torch.randn(2, 8, 8), ends_of(4, 5), context=lambda: torch.autocast("cpu")
-    )
+    inputs = torch.randn(9, 8), torch.randn(2, 8, 8), ends_of(4, 5)
+    check(grouped, *inputs, context=lambda: torch.autocast("cpu"))
 
 
 def test_odd_offsets():
@@ -76,15 +75,14 @@ def test_odd_offsets():
 
 
 def test_the_experts_of_transformers():
-    """To a tracer it shows an op of its own in fp32."""
+    """In fp32, transformers shows a tracer an op of its own."""
     mixtral = pytest.importorskip("transformers.models.mixtral.modeling_mixtral")
 
     def block(implementation):
         torch.manual_seed(0)
         sizes = {"hidden_size": 16, "intermediate_size": 24, "num_local_experts": 16}
-        made = mixtral.MixtralSparseMoeBlock(
-            mixtral.MixtralConfig(**sizes, experts_implementation=implementation)
-        )
+        config = mixtral.MixtralConfig(**sizes, experts_implementation=implementation)
+        made = mixtral.MixtralSparseMoeBlock(config)
         for parameter in made.parameters():
             torch.nn.init.normal_(parameter, std=0.3)
         return made
@@ -93,5 +91,5 @@ def test_the_experts_of_transformers():
     found = run(ours, [x])
     assert_as_close_as_eager(found, run(block("grouped_mm"), [x]), run(block("eager").double(), [x.double()]))
     facts = report(ours).to_dict()
-    assert len(facts["graphs"]) == 1 and "agspeed_graph.grouped_outer_product" in library_calls(facts)
+    assert len(facts["graphs"]) == 1 and "agspeed_graph.grouped_outer_gemm" in library_calls(facts)
     assert found["gradient of experts.down_proj"].is_contiguous()

@@ -1,5 +1,6 @@
 """The rules of csrc/gradient_rules.cpp, and the pass that swaps them into a Dynamo graph."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -57,6 +58,10 @@ def result_and_gradients(function, inputs):
     return [result, *torch.autograd.grad(result, wanted, upstream.to(result.dtype))]
 
 
+def assert_rule_is_eagers(rule, inputs):
+    torch.testing.assert_close(*(result_and_gradients(partial(rule, f), inputs) for f in (ops, EAGER)))
+
+
 class Traced:
     """Compiles a function with the rules swapped in, and keeps what AOTAutograd made of it."""
 
@@ -92,11 +97,7 @@ def test_first_and_second_derivatives(rule, shapes):
 @each_rule
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 def test_values_and_gradients_are_eagers(rule, shapes, dtype):
-    inputs = random_inputs(shapes, dtype)
-    torch.testing.assert_close(
-        result_and_gradients(lambda *xs: rule(ops, *xs), inputs),
-        result_and_gradients(lambda *xs: rule(EAGER, *xs), inputs),
-    )
+    assert_rule_is_eagers(rule, random_inputs(shapes, dtype))
 
 
 @pytest.mark.parametrize("frozen", [0, 1])
@@ -110,10 +111,7 @@ def test_values_and_gradients_are_eagers(rule, shapes, dtype):
 def test_one_input_may_be_frozen(rule, shapes, frozen):
     inputs = random_inputs(shapes)
     inputs[frozen].requires_grad_(False)
-    torch.testing.assert_close(
-        result_and_gradients(lambda *xs: rule(ops, *xs), inputs),
-        result_and_gradients(lambda *xs: rule(EAGER, *xs), inputs),
-    )
+    assert_rule_is_eagers(rule, inputs)
 
 
 def test_an_fp16_overflow_inside_swiglu_still_reaches_the_gradient():
@@ -160,9 +158,7 @@ def test_one_trace_serves_every_shape():
     traced = Traced(block, dynamic=True)
     for rows, width in [(3, 5), (7, 12)]:
         inputs = random_inputs([(rows, width), (width,)])
-        torch.testing.assert_close(
-            result_and_gradients(traced.function, inputs), result_and_gradients(block, inputs)
-        )
+        torch.testing.assert_close(*(result_and_gradients(f, inputs) for f in (traced.function, block)))
     assert len(traced.rules) == 5
     assert len(traced.graphs) == 2
 

@@ -76,7 +76,7 @@ def test_padding_in_a_bag_takes_no_part_in_any_gradient():
 
 
 @pytest.mark.parametrize("has_last", [False, True])
-def test_the_number_of_bags_may_vary(has_last):
+def test_the_number_of_bags_may_be_dynamic(has_last):
     calls = [(torch.randint(12, (3 * bags,)), 3 * torch.arange(bags + has_last)) for bags in (5, 6, 9, 4)]
     report = check_calls(nn.EmbeddingBag(12, 19, include_last_offset=has_last), calls)
     assert len(report["graphs"]) == 2 and not library_calls(report)
@@ -98,13 +98,8 @@ def test_a_bag_refuses_bad_indices_and_offsets():
     eager = nn.EmbeddingBag(12, 19)
     ours = agspeed_oss.optimize(copy.deepcopy(eager), backend="cpp", strict=True)
     unordered = OFFSETS[[0, 1, 4, 3, 2, 5, 6, 7]]
-    for bad in (
-        (IDS + 1, OFFSETS),
-        (IDS - 1, OFFSETS),
-        (IDS, OFFSETS.clamp(min=1)),
-        (IDS, OFFSETS * 2),
-        (IDS, unordered),
-    ):
+    bad_offsets = OFFSETS.clamp(min=1), OFFSETS * 2, unordered
+    for bad in (IDS + 1, OFFSETS), (IDS - 1, OFFSETS), *((IDS, offsets) for offsets in bad_offsets):
         with pytest.raises(RuntimeError) as expected:
             eager(*bad)
         with pytest.raises(RuntimeError, match=re.escape(str(expected.value).splitlines()[0])):
@@ -145,19 +140,16 @@ def test_a_sum_has_the_same_bits_on_any_number_of_threads():
     def function(x, indices, source):
         return torch.zeros_like(x).index_add(0, indices, source)
 
-    inputs, threads = (
-        (torch.randn(50, 67), torch.randint(50, (9000,)), torch.randn(9000, 67)),
-        torch.get_num_threads(),
-    )
+    inputs = torch.randn(50, 67), torch.randint(50, (9000,)), torch.randn(9000, 67)
+    threads = torch.get_num_threads()
     expected = torch.zeros(50, 67)
     for index, row in zip(*inputs[1:], strict=True):
         expected[index] += row
     try:
         for count in (1, 3):
             torch.set_num_threads(count)
-            assert torch.equal(
-                agspeed_oss.optimize(as_module(function), backend="cpp", strict=True)(*inputs), expected
-            )
+            ours = agspeed_oss.optimize(as_module(function), backend="cpp", strict=True)
+            assert torch.equal(ours(*inputs), expected)
     finally:
         torch.set_num_threads(threads)
 

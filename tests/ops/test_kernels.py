@@ -1,4 +1,4 @@
-"""Generated kernels against fp64, on both renderers and in every configuration that the tuner may pick."""
+"""Generated kernels against fp64, on both renderers and in every configuration that autotuning may pick."""
 
 import copy
 import math
@@ -152,7 +152,7 @@ def test_table(row, backend, dtype):
     assert any(kernel["name"].startswith(f"{row.family}_") for kernel in report["kernels"])
 
 
-def test_symbolic_sizes(backend):
+def test_dynamic_shapes(backend):
     def block(net, x, target):
         hidden = net.norm(x + net.bias)
         shifted = torch.cat([hidden[:, 1:], hidden[:, :1]], 1)
@@ -166,13 +166,12 @@ def test_symbolic_sizes(backend):
         assert len(check_calls(net, calls, backend=backend)["graphs"]) == 1
 
 
-def test_symbolic_rows_and_channels(backend):
+def test_dynamic_rows_and_channels(backend):
     def norms(x, scale):
         return F.batch_norm(x, None, None, scale, training=True), x.softmax(-1) * x.amax(1, keepdim=True)
 
-    calls = [
-        (torch.randn(n, c, length), torch.randn(c)) for n, c, length in [(3, 5, 37), (2, 19, 4), (4, 3, 80)]
-    ]
+    shapes = [(3, 5, 37), (2, 19, 4), (4, 3, 80)]
+    calls = [(torch.randn(shape), torch.randn(shape[1])) for shape in shapes]
     with torch._dynamo.config.patch(assume_static_by_default=False):
         assert len(check_calls(norms, calls, backend=backend)["graphs"]) == 1
 
@@ -181,19 +180,12 @@ def test_nan_and_infinity_go_where_they_do_in_eager(backend):
     def function(x, y):
         extremes = x.amax(1), x.amin(0), x.maximum(y), x.minimum(y), x.relu(), x.clamp(-1, 1)
         results = *extremes, x.softmax(1), x.log_softmax(1), x.sum(1), x.exp(), x.tanh(), x.sigmoid(), x / y
-        return [
-            result.detach() for result in (*results, x.log(), x.sqrt(), x == y, x <= y, x.isnan(), x.bool())
-        ]
+        results += x.log(), x.sqrt(), x == y, x <= y, x.isnan(), x.bool()
+        return [result.detach() for result in results]
 
     x = torch.randn(7, 19)
-    x[0, 3], x[1, 18], x[2, 0], x[3, 17], x[4], x[5, :2] = (
-        math.nan,
-        math.nan,
-        math.inf,
-        -math.inf,
-        -math.inf,
-        0,
-    )
+    x[0, 3] = x[1, 18] = math.nan
+    x[2, 0], x[3, 17], x[4], x[5, :2] = math.inf, -math.inf, -math.inf, 0
     check(function, x, x.flip(0), backend=backend)
 
 
@@ -221,15 +213,8 @@ def test_integers_wrap_and_promote_as_in_eager(backend):
         wrapped = small + 200, small * small, -small, ~small, signed.abs(), signed - small, large * large
         with_scalar = small.maximum(scalar), small.clamp(min=scalar), small < scalar, small == -1
         counted = truth.sum(), truth + truth, truth.any(), (small * 3).amax(), small.sum(dtype=torch.int8)
-        return (
-            *wrapped,
-            *with_scalar,
-            *counted,
-            large.int(),
-            large.sign(),
-            small / 3,
-            truth.where(small > 9, signed),
-        )
+        converted = large.int(), large.sign(), small / 3, truth.where(small > 9, signed)
+        return *wrapped, *with_scalar, *counted, *converted
 
     small = torch.arange(256).to(torch.uint8)
     large = torch.randint(-(2**62), 2**62, (256,))

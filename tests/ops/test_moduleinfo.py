@@ -31,14 +31,13 @@ def module_infos():
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize(
-        "name", list(module_infos()) if metafunc.config.getoption("--exhaustive") else QUICK_NAMES
-    )
+    exhaustive = metafunc.config.getoption("--exhaustive")
+    metafunc.parametrize("name", list(module_infos()) if exhaustive else QUICK_NAMES)
 
 
 def built(info, sample):
     module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
-    for part in module.modules():  # our masks differ from eager's
+    for part in module.modules():  # the harness does not reseed, so each run would get other masks
         if isinstance(part, nn.Dropout):
             part.p = 0.0
         elif isinstance(part, nn.MultiheadAttention | nn.RNNBase):
@@ -58,13 +57,11 @@ def test_samples(name, exhaustive):
     samples = random.Random(0).sample(samples, min(len(samples), MOST_SAMPLES.get(name, len(samples))))
     for start in range(0, len(samples) if exhaustive else 1, SAMPLES_PER_GRAPH):
         chosen = samples[start : start + SAMPLES_PER_GRAPH]
-        calls, tensors = with_tensors_taken_out(
-            [(s.forward_input.args, s.forward_input.kwargs) for s in chosen]
-        )
+        inputs = [sample.forward_input for sample in chosen]
+        calls, tensors = with_tensors_taken_out([(each.args, each.kwargs) for each in inputs])
 
         def forward(net, *tensors, calls=calls):
-            return [
-                part(*args, **kwargs) for part, (args, kwargs) in zip(net.parts, calls(tensors), strict=True)
-            ]
+            pairs = zip(net.parts, calls(tensors), strict=True)
+            return [part(*args, **kwargs) for part, (args, kwargs) in pairs]
 
         check(Net(forward, parts=nn.ModuleList(built(info, s) for s in chosen)), *tensors, fallbacks=None)

@@ -12,7 +12,16 @@ from functools import cache, partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import SLACK, check, is_float, ours_at_any_size, strides
+from harness import (
+    as_module,
+    assert_as_close_as_eager,
+    check,
+    is_float,
+    ours_at_any_size,
+    rounding_of_terms,
+    run,
+    strides,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
@@ -50,8 +59,7 @@ QUICK_NAMES = ["constant_pad_nd", "pow", "slice_scatter", "var_mean", "nn.functi
 SAMPLES_PER_GRAPH = 8
 MOST_SAMPLES = {"nn.functional.max_pool2d": 64, "nn.functional.max_pool3d": 64}  # of over a thousand
 # Their samples have both signs, so a lone loss, or the gradient of a lone weight, is small beside its terms.
-SLACKS = {f"nn.functional.{name}": 16 for name in ("conv3d", "batch_norm", "prelu")}
-SLACKS["nn.functional.nll_loss"] = 32
+CANCELLING = {f"nn.functional.{name}" for name in ("conv3d", "batch_norm", "prelu", "nll_loss")}
 UNSUITED_SETTINGS = {
     "as_strided": {"transposed"},  # it reads its input's memory
     "view": {"transposed"},  # eager raises
@@ -125,7 +133,7 @@ EDGES = {
     "rrelu": (F.rrelu, shaped((5, 6), lower=0.25, upper=0.25, training=True)),
     "copysign": (torch.copysign, shaped((5, 6), (5, 6))),
     "swiglu": (swiglu, shaped((3, 1, 5), (3, 1, 5))),
-    "products": (torch.matmul, shaped((1, 9), (9, 1)), shaped((2, 7, 1), (2, 1, 5))),
+    "matmul": (torch.matmul, shaped((1, 9), (9, 1)), shaped((2, 7, 1), (2, 1, 5))),
     "convolution": (
         F.conv2d,
         shaped((1, 3, 1, 5), (1, 3, 1, 2)),
@@ -219,7 +227,7 @@ def in_one_graph(op, calls):
 def check_calls_of(op, calls, name, backend):
     function, tensors = in_one_graph(op, calls)
     with ours_at_any_size():
-        report = check(function, *tensors, backend=backend, fallbacks=None, slack=SLACKS.get(name, SLACK))
+        report = check(function, *tensors, backend=backend, fallbacks=None, cancels=name in CANCELLING)
     unexcused = {found["op"] for found in report["fallbacks"] if found["reason"] not in DECLINED}
     assert unexcused <= LEFT_TO_ATEN.get(name, set()), report["fallbacks"]
 
@@ -235,7 +243,7 @@ def test_samples(name, backend, exhaustive):
     if name == "narrow":  # a start that is a tensor leaves the graph to eager
         samples = [sample for sample in samples if not any(map(torch.is_tensor, sample.args))]
     op = F.scaled_dot_product_attention if name.endswith("attention") else info.op  # torch's reseeds
-    # Our masks differ from eager's, and the last two change the weight, or the kind of its gradient.
+    # Each run would draw other masks, and the last two change the weight, or the kind of its gradient.
     unlike_eager = ("dropout_p", "max_norm", "sparse")
     samples = [sample for sample in samples if not any(map(sample.kwargs.get, unlike_eager))]
     random.Random(0).shuffle(samples)
@@ -253,6 +261,20 @@ def test_edges(edge, backend):
     check_calls_of(op, [(setting, *make()) for make in samples for setting in SETTINGS], edge, backend)
 
 
+@pytest.mark.parametrize("planted", [0.0, 1e-4, -1e-4])
+def test_the_bound_on_a_cancelling_sum_admits_rounding_and_nothing_more(planted):
+    """A thousand terms of size 1 add up to nearly 0, and eager is taken to be lucky."""
+    terms = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    terms, model = terms - terms.mean(), as_module(torch.sum)
+    exact = run(model, [terms.double()])
+    eager = {name: x.float() for name, x in exact.items()}
+    ours = eager | {"output 0": terms.sum() + planted}
+    with pytest.raises(AssertionError, match="output 0"):
+        assert_as_close_as_eager(ours, eager, exact)
+    with pytest.raises(AssertionError, match="output 0") if planted else contextlib.nullcontext():
+        assert_as_close_as_eager(ours, eager, exact, rounding_of_terms(model, [terms], exact))
+
+
 def test_an_unreduced_loss_is_dense_however_its_labels_lie():
     labels = reversed_in_memory(torch.randint(3, (2, 4, 5)))
     check(partial(F.cross_entropy, reduction="none"), torch.randn(2, 3, 4, 5), labels)
@@ -261,7 +283,7 @@ def test_an_unreduced_loss_is_dense_however_its_labels_lie():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_every_op_is_traced_with_eagers_layout():
-    """Those that are not belong in `eager_layouts`. `EDGES` has those that are replaced before tracing."""
+    """An op that is not belongs in `eager_layouts`. `EDGES` has the ops that are replaced before tracing."""
 
     def is_a_matrix(x):
         return torch.is_tensor(x) and x.layout is torch.strided and x.numel() and len(strides(x)) > 1
@@ -272,18 +294,8 @@ def test_every_op_is_traced_with_eagers_layout():
     def layouts(results):
         return [strides(x) for x in tree_leaves(results) if is_a_matrix(x)]
 
-    skipped = (
-        "fft",
-        "linalg",
-        "sparse",
-        "masked",
-        "_",
-        "native_",
-        "interpolate",
-        "upsample",
-        "batch_norm",
-        "rrelu",
-    )
+    skipped = ("fft", "linalg", "sparse", "masked", "_", "native_")
+    skipped += ("interpolate", "upsample", "batch_norm", "rrelu")
     wrong, compared = set(), 0
     for name, info in op_infos().items():
         if name.removeprefix("nn.functional.").startswith(skipped):

@@ -102,7 +102,7 @@ def test_unbatched_without_biases_and_with_only_the_last_state_used():
     assert_captured(check(model, torch.randn(6, 7)))
 
 
-def test_lengths_and_batches_that_vary_share_a_graph():
+def test_dynamic_lengths_and_batches_share_a_graph():
     calls = [[torch.randn(steps, batch, 7)] for steps, batch in [(4, 3), (6, 5), (31, 14), (2, 2)]]
     assert_captured(check_calls(nn.GRU(7, 19), calls), graphs=2)
 
@@ -166,9 +166,7 @@ def test_batch_sizes_that_do_not_fit_are_refused():
 
 @pytest.mark.parametrize("routine", ["ours", "aten"])
 def test_packed_steps_may_be_empty(routine, monkeypatch):
-    monkeypatch.setattr(
-        "agspeed_oss._runtime.autotune.autotuner.winner", lambda times: max(times, key=routine.__eq__)
-    )
+    monkeypatch.setattr(autotuner, "winner", lambda times: max(times, key=routine.__eq__))
     eager, data = nn.GRU(7, 19, bidirectional=True), torch.randn(7, 7)
     results = []
     for model in optimize(copy.deepcopy(eager), backend="cpp", strict=True), eager:

@@ -21,7 +21,7 @@ from agspeed_oss._compiler.lower.layout import DTYPES, channels_last
 from agspeed_oss._compiler.routine import Sizes
 from agspeed_oss._ops.attention import cpu as attention
 from agspeed_oss._ops.convolution import cpu as convolution
-from agspeed_oss._ops.gemm import cpu as product
+from agspeed_oss._ops.gemm import cpu as gemm
 from agspeed_oss._ops.recurrent import cpu as recurrent
 from agspeed_oss._ops.recurrent.loops import CELLS
 from agspeed_oss._ops.recurrent.op import recurrence, recurrence_backward
@@ -79,9 +79,8 @@ def by_routine(prepare, binary, op, results, *args, **kwargs):
 
     views = tree_map_only(torch.Tensor, lambda x: buffer(x).whole, (args, kwargs))
     call = Call(op, *views, tree_map_only(torch.Tensor, buffer, results), origin=None)
-    prepare(binary, call, Sizes({})).run(
-        [x for x in tree_leaves([args, kwargs, results]) if torch.is_tensor(x)]
-    )
+    tensors = [x for x in tree_leaves([args, kwargs, results]) if torch.is_tensor(x)]
+    prepare(binary, call, Sizes({})).run(tensors)
     return results
 
 
@@ -100,7 +99,7 @@ def assert_rounded(found, exact, roundings=1):
     torch.testing.assert_close(found.double(), exact, rtol=share, atol=share * typical + 1e-6)
 
 
-def check_product(build, batch, rows, columns, depth, transposed, biased):
+def check_gemm(build, batch, rows, columns, depth, transposed, biased):
     dtype, binary = build
     a, b = (
         among_nans(*batch, *shape[::-1], dtype=dtype).mT if flip else among_nans(*batch, *shape, dtype=dtype)
@@ -108,7 +107,7 @@ def check_product(build, batch, rows, columns, depth, transposed, biased):
     )
     bias = among_nans(columns, dtype=dtype) if biased and not batch else None
     exact = a.double() @ b.double() + (0 if bias is None else bias.double())
-    assert_rounded(product.multiply(binary(product.SOURCE), a, b, bias), exact)
+    assert_rounded(gemm.multiply(binary(gemm.SOURCE), a, b, bias), exact)
 
 
 @EXAMPLES
@@ -118,39 +117,34 @@ def check_product(build, batch, rows, columns, depth, transposed, biased):
     st.tuples(st.booleans(), st.booleans()),
     st.booleans(),
 )
-def test_products(build, batch, rows, columns, depth, transposed, biased):
-    check_product(build, batch, rows, columns, depth, transposed, biased)
+def test_gemms(build, batch, rows, columns, depth, transposed, biased):
+    check_gemm(build, batch, rows, columns, depth, transposed, biased)
 
 
 @pytest.mark.parametrize("sizes", [(1601, 70, 1700), (20, 1100, 1201), (13, 21, 40_001)], ids=str)
-def test_products_that_are_cut_into_blocks(build, sizes):
+def test_gemms_that_are_cut_into_blocks(build, sizes):
     for transposed in itertools.product([False, True], repeat=2):
-        check_product(build, (), *sizes, transposed, biased=True)
+        check_gemm(build, (), *sizes, transposed, biased=True)
 
 
 def check_convolution(
-    build, batch, sizes, taps, stride, padding, dilation, groups, channels, transposed, source=product.SOURCE
+    build, batch, sizes, taps, stride, padding, dilation, groups, channels, transposed, source=gemm.SOURCE
 ):
     dtype, binary = build
     inputs, outputs = channels
     shape = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
-    image, weight, bias = (
-        torch.randn(each).to(dtype)
-        for each in [(batch, groups * inputs, *sizes), (*shape, *taps), groups * outputs]
-    )
+    shapes = (batch, groups * inputs, *sizes), (*shape, *taps), groups * outputs
+    image, weight, bias = (torch.randn(each).to(dtype) for each in shapes)
     extra = [step - 1 if transposed else 0 for step in stride]
     geometry = stride, padding, dilation, transposed, extra, groups
-    routine = (
-        convolution.prepare,
-        binary(convolution.DEPTHWISE if convolution.is_depthwise(weight.shape, groups) else source),
-    )
+    source = convolution.DEPTHWISE if convolution.is_depthwise(weight.shape, groups) else source
+    routine = convolution.prepare, binary(source)
     image, weight = (in_channels_last(x, dtype) for x in (image, weight))
 
     exact = aten.convolution(image.double(), weight.double(), bias.double(), *geometry)
     grad = in_channels_last(torch.randn(exact.shape), dtype)
-    found = by_routine(
-        *routine, aten.convolution.default, unwritten(grad, dtype), image, weight, bias, *geometry
-    )
+    found = unwritten(grad, dtype)
+    by_routine(*routine, aten.convolution.default, found, image, weight, bias, *geometry)
     assert_rounded(found, exact)
 
     tensors, rest = (grad, image, weight), (None, *geometry, [True, True, False])
@@ -186,21 +180,17 @@ def test_convolutions_that_are_cut_into_blocks(build, groups, channels):
 def test_winograd(build, data, slices, transposed):
     taps, ones = [*slices, 3, 3], [1] * (len(slices) + 2)
     sizes, padding = ([data.draw(st.integers(0, most)) for _ in taps] for most in (8, 3))
-    sizes = [
-        size + max(1, 2 * pad + 1 if transposed else 3 - 2 * pad)
-        for size, pad in zip(sizes, padding, strict=True)
-    ]
+    smallest = (max(1, 2 * pad + 1 if transposed else 3 - 2 * pad) for pad in padding)
+    sizes = [size + least for size, least in zip(sizes, smallest, strict=True)]
     channels = data.draw(st.tuples(*[st.sampled_from([8, 19, 64, 101])] * 2))
-    check_convolution(
-        build, 2, sizes, taps, ones, padding, ones, 1, channels, transposed, convolution.WINOGRAD
-    )
+    geometry = taps, ones, padding, ones
+    check_convolution(build, 2, sizes, *geometry, 1, channels, transposed, convolution.WINOGRAD)
 
 
 @pytest.mark.parametrize(("sizes", "channels"), [([61, 47], (9, 20)), ([9, 14], (270, 330))], ids=str)
 def test_winograd_that_is_cut_into_blocks(build, sizes, channels):
-    check_convolution(
-        build, 3, sizes, [3, 3], [1, 1], [1, 1], [1, 1], 1, channels, False, convolution.WINOGRAD
-    )
+    geometry = [3, 3], [1, 1], [1, 1], [1, 1]
+    check_convolution(build, 3, sizes, *geometry, 1, channels, False, convolution.WINOGRAD)
 
 
 def test_winograd_spreads_a_nan_no_further_than_the_filter_reaches(build):
@@ -208,15 +198,8 @@ def test_winograd_spreads_a_nan_no_further_than_the_filter_reaches(build):
     image, weight = (in_channels_last(torch.randn(shape), dtype) for shape in [(1, 8, 12, 12), (8, 8, 3, 3)])
     image[0, 2, 3, 4] = image[0, 5, 8, 9] = math.nan
     rest = None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1
-    found = by_routine(
-        convolution.prepare,
-        binary(convolution.WINOGRAD),
-        aten.convolution.default,
-        torch.zeros_like(image),
-        image,
-        weight,
-        *rest,
-    )
+    routine = convolution.prepare, binary(convolution.WINOGRAD)
+    found = by_routine(*routine, aten.convolution.default, torch.zeros_like(image), image, weight, *rest)
     assert torch.equal(found.isnan(), aten.convolution(image.double(), weight.double(), *rest).isnan())
 
 
@@ -244,11 +227,7 @@ def exact_attention(query, key, value, mask, kept, probability, causal, scale):
 )
 def test_attention(build, heads, lengths, widths, masked, probability, causal, scale, threads):
     dtype, binary = build
-    shapes = [
-        (heads[0], lengths[0], widths[0]),
-        (heads[1], lengths[1], widths[0]),
-        (heads[1], lengths[1], widths[1]),
-    ]
+    shapes = [(heads[0], lengths[0], widths[0]), *((heads[1], lengths[1], width) for width in widths)]
     inputs = [among_nans(2, *shape, dtype=dtype) for shape in shapes]
     mask_shapes = {"keys": (2, 1, 1, lengths[1]), "scores": lengths, "padding": (2, heads[0], *lengths)}
     mask = masked and among_nans(*mask_shapes.get(masked, lengths), dtype=dtype)
@@ -268,18 +247,15 @@ def test_attention(build, heads, lengths, widths, masked, probability, causal, s
     exact = exact_attention(*leaves[:3], masked and leaves[3], *rest[1:])
     grad = among_nans(*exact.shape, dtype=dtype)
     exact = [exact.detach(), *torch.autograd.grad(exact, leaves, grad.double())]
-    routine, results = (
-        (attention.prepare, binary(attention.SOURCE)),
-        [unwritten(x.contiguous(), dtype) for x in exact],
-    )
+    routine = attention.prepare, binary(attention.SOURCE)
+    results = [unwritten(x.contiguous(), dtype) for x in exact]
     for_backward = grad, *inputs, *rest, bool(masked)
     with mock.patch("torch.get_num_threads", lambda: threads):
         by_routine(*routine, attention.attention, results[0], *inputs, *rest)
         by_routine(*routine, attention.attention_backward, [*results[1:], None][:4], *for_backward)
     in_aten = attention.attention(*inputs, *rest), *attention.attention_backward(*for_backward)
-    ways = [results, in_aten[: len(exact)]]
-    for results in ways:
-        for found, wanted in zip(results, exact, strict=True):
+    for candidate in results, in_aten[: len(exact)]:
+        for found, wanted in zip(candidate, exact, strict=True):
             assert_rounded(found, wanted, roundings=8)
 
 
@@ -306,14 +282,14 @@ def test_a_routine_that_does_not_compile_costs_only_its_speed(monkeypatch, caplo
     load = binaries.load
 
     def load_kernels_only(code, *rest):
-        if "product_scratch" in code:
+        if "gemm_scratch" in code:
             raise CompileError("the compiler was killed")
         return load(code, *rest)
 
     monkeypatch.setattr(routines, "_builds", {})
     monkeypatch.setattr(binaries, "load", load_kernels_only)
     found = check(torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Tanh()), torch.randn(129, 128))
-    assert found["kernels"] and "our product routine is left out" in caplog.text
+    assert found["kernels"] and "our gemm routine is left out" in caplog.text
     assert not any("ours" in choice["candidates"] for choice in found["tuning"]["choices"])
 
 

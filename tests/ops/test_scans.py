@@ -1,3 +1,5 @@
+"""Scans fuse with their neighbours, and keep eager's order."""
+
 import math
 
 import pytest

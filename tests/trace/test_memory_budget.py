@@ -19,9 +19,8 @@ def residual(net, x):
 
 def saved_bytes(model, x):
     storages = {}
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: storages.setdefault(t.data_ptr(), t), lambda t: t
-    ):
+    hooks = lambda t: storages.setdefault(t.data_ptr(), t), lambda t: t
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
         model(x)
     return sum(tensor.nbytes for tensor in storages.values())
 
@@ -48,10 +47,8 @@ def test_state_that_forward_updates_is_recomputed_as_it_was():
         return net.more(scaled)
 
     stages = [nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.SiLU()) for _ in range(2)]
-    eager, x = (
-        Net(forward, layers=stages[0], more=stages[1], scale=nn.Buffer(torch.ones(12))),
-        torch.randn(4, 8, 12, 12),
-    )
+    eager = Net(forward, layers=stages[0], more=stages[1], scale=nn.Buffer(torch.ones(12)))
+    x = torch.randn(4, 8, 12, 12)
     ours, exact = optimize(copy.deepcopy(eager), strict=True, memory_budget=0), copy.deepcopy(eager).double()
     assert_as_close_as_eager(run(ours, [x]), run(eager, [x]), run(exact, [x.double()]))
     assert kernel_names(ours)

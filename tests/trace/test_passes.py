@@ -37,14 +37,10 @@ POOLS = {
 @pytest.mark.parametrize("name", POOLS)
 def test_max_pooling_breaks_ties_as_eager_does(name, channels_last):
     shape, *geometry = POOLS[name]
-    x = torch.tensor([0, 1, 2, -torch.inf, torch.nan])[
-        torch.multinomial(torch.tensor([4.0, 4, 4, 9, 1]), 5000, True)
-    ]
-    x = x[: torch.Size(shape).numel()].view(shape)
+    picks = torch.multinomial(torch.tensor([4.0, 4, 4, 9, 1]), 5000, True)
+    x = torch.tensor([0, 1, 2, -torch.inf, torch.nan])[picks][: torch.Size(shape).numel()].view(shape)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x
-    if (
-        channels_last and len(shape) == 5
-    ):  # there, eager gives a window of -inf the index of a pixel outside it
+    if channels_last and len(shape) == 5:  # there, eager gives a window of -inf the index of a pixel outside
         x = x.clamp(min=-1)
     pool = (nn.MaxPool2d if len(shape) == 4 else nn.MaxPool3d)(*geometry)
     assert library_calls(check(pool, x)) == set()
@@ -89,10 +85,8 @@ def test_a_u_net_stays_in_kernels(context):
 
     layers = {"down": nn.Conv3d(2, 8, 3, padding=1, bias=False), "up": nn.Conv3d(16, 3, 1)}
     model = Net(forward, norm=nn.InstanceNorm3d(8, affine=True), **layers)
-    assert library_calls(check(model, torch.randn(2, 2, 8, 6, 10), context=context)) == {
-        "convolution",
-        "convolution_backward",
-    }
+    found = check(model, torch.randn(2, 2, 8, 6, 10), context=context)
+    assert library_calls(found) == {"convolution", "convolution_backward"}
 
 
 RESAMPLINGS = [
@@ -114,12 +108,8 @@ def test_only_nearest_interpolation_is_a_call_in_either_layout(context):
 
     calls = [(torch.randn(2, 3, rows, 9),) for rows in (6, 8, 11)]
     found = check_calls(Net(forward, conv=nn.Conv2d(3, 10, 1)), calls, context=context)
-    assert library_calls(found) == {
-        "convolution",
-        "convolution_backward",
-        "agspeed_graph.resample",
-        "agspeed_graph.resample_backward",
-    }
+    ours = {"agspeed_graph.resample", "agspeed_graph.resample_backward"}
+    assert library_calls(found) == {"convolution", "convolution_backward", *ours}
 
 
 @PRECISIONS
@@ -153,9 +143,7 @@ def test_a_view_that_aten_takes_gets_the_strides_that_were_traced():
     def forward(net, x):
         return net.conv(x[: x.shape[0] // 2]).flatten(1).sin()
 
-    with mock.patch.object(
-        autotuner, "winner", lambda times: [*times][-1]
-    ):  # our routine, which is channels-last
+    with mock.patch.object(autotuner, "winner", lambda times: [*times][-1]):  # ours, which is channels-last
         calls = [(torch.randn(size, 1, 10_000),) for size in (6, 2)]
         check_calls(Net(forward, conv=nn.Conv1d(1, 64, 10, 5)), calls, fallbacks=None)
 
@@ -165,18 +153,16 @@ def test_max_pooling_has_eagers_layout():
 
 
 def test_a_convolution_whose_weight_changes_size_stays_with_aten():
-    calls = [
-        (torch.randn(2, groups, 1500), torch.randn(groups, 1, taps))
-        for groups, taps in [(16, 100), (15, 120), (14, 1200)]
-    ]
+    sizes = [(16, 100), (15, 120), (14, 1200)]
+    calls = [(torch.randn(2, groups, 1500), torch.randn(groups, 1, taps)) for groups, taps in sizes]
     check_calls(lambda x, weight: F.conv1d(x, weight, groups=x.shape[1]), calls)
 
 
-@pytest.mark.parametrize(("stride", "offered"), [(1, 2), (2, 0)])
-def test_winograd_competes_for_plain_3x3_convolutions(stride, offered):
+@pytest.mark.parametrize(("stride", "sites"), [(1, 2), (2, 0)])
+def test_winograd_is_a_candidate_for_plain_3x3_convolutions(stride, sites):
     found = check(nn.Conv2d(16, 24, 3, stride, padding=1), torch.randn(4, 16, 24, 23))
     times = [dict(zip(c["candidates"], c["times"], strict=True)) for c in found["tuning"]["choices"]]
-    assert sum(each.get("winograd") is not None for each in times) == offered
+    assert sum(each.get("winograd") is not None for each in times) == sites
 
 
 def test_many_pieces_are_joined():
@@ -197,11 +183,8 @@ def test_attention_with_dropout_is_one_op_whose_backward_uses_its_mask():
     scores = (q @ k.repeat_interleave(2, 1).mT / 32**0.5).masked_fill(~visible, -torch.inf)
     expected = (scores.softmax(-1) * (out != 0) / 0.75) @ v.repeat_interleave(2, 1)
     torch.testing.assert_close(*((x, torch.autograd.grad(x, (q, k, v), grad)) for x in (out, expected)))
-    assert library_calls(report(model).to_dict()) == {
-        "agspeed_graph.attention",
-        "agspeed_graph.attention_backward",
-        "agspeed_graph.bernoulli_mask",
-    }
+    ours = {f"agspeed_graph.{op}" for op in ("attention", "attention_backward", "bernoulli_mask")}
+    assert library_calls(report(model).to_dict()) == ours
 
 
 @PRECISIONS
@@ -245,9 +228,8 @@ def small_heads_are_joined(monkeypatch):
 
 def next_token_loss(net, x, labels, **how):
     logits = net.head(x.tanh())[:, :-1].float()
-    return F.cross_entropy(
-        logits.reshape(-1, logits.size(-1)), labels[:, 1:].flatten(), ignore_index=7, **how
-    )
+    labels = labels[:, 1:].flatten()
+    return F.cross_entropy(logits.reshape(-1, logits.size(-1)), labels, ignore_index=7, **how)
 
 
 @pytest.mark.usefixtures("small_heads_are_joined")
@@ -307,16 +289,14 @@ def test_a_loss_saves_no_tensor_as_large_as_the_logits_but_those():
     assert [saved.data_ptr() for saved in large] == [logits.data_ptr()]
 
 
-def test_equal_values_are_computed_once_but_results_stay_apart():
+def test_cse_computes_equal_values_once_but_keeps_results_apart():
     found = check(
         lambda x, w: ((x @ w).sin() + (x @ w).cos(), x * 1, x * 1.0), torch.randn(5, 5), torch.randn(5, 5)
     )
-    assert [(call["op"], call["calls"]) for call in found["library_calls"]] == [
-        ("aten.mm", 1 + 4)
-    ]  # the two uses have gradients of their own
-    first, second = optimize(Net(lambda _, x: (x.sin(), x.sin())), backend="cpp")(
-        torch.randn(5, requires_grad=True)
-    )
+    # The two uses have gradients of their own.
+    assert [(call["op"], call["calls"]) for call in found["library_calls"]] == [("aten.mm", 1 + 4)]
+    twice = optimize(Net(lambda _, x: (x.sin(), x.sin())), backend="cpp")
+    first, second = twice(torch.randn(5, requires_grad=True))
     assert first.data_ptr() != second.data_ptr()
 
 

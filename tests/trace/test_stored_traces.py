@@ -80,7 +80,7 @@ def test_a_later_run_has_one_graph_for_all_lengths_and_redoes_nothing(function, 
     assert (graphs(first), graphs(later)) == (2, 1)
 
 
-def test_the_verdict_of_the_race_serves_other_lengths(make):
+def test_the_verdict_of_the_benchmark_serves_other_lengths(make):
     first, later = (compiled(make(halves), "auto") for _ in range(2))
     for length in 12, 20:
         run(first, [torch.randn(4, length, 8)])
@@ -121,9 +121,8 @@ def test_what_tracing_assumed_is_checked_and_guarded(lengths, is_so, make, monke
         return x * 2 if is_so(x.shape[0]) else x * 3
 
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))  # no key covers the replacement
-    monkeypatch.setitem(
-        registry.REPLACEMENTS, torch.sin, registry._Replacement(branching, torch.is_tensor, False)
-    )
+    replacement = registry._Replacement(branching, torch.is_tensor, False)
+    monkeypatch.setitem(registry.REPLACEMENTS, torch.sin, replacement)
     first, later = (compiled(make(lambda _, x: torch.sin(x))) for _ in range(2))
     for length in 5, 6:
         run(first, [torch.randn(length, 8)])
@@ -154,13 +153,13 @@ def doubled(_, x):
     return x * 2
 
 
-def test_sizes_are_foreseen_only_where_the_others_are_the_same(make):
+def test_shapes_start_dynamic_only_where_the_others_are_the_same(make):
     assert graphs_for(make(doubled), (4, 5), (4, 6)) == 2
     assert graphs_for(make(doubled), (4, 7), (4, 8)) == 1
     assert graphs_for(make(doubled), (3, 7), (3, 8)) == 2
 
 
-def test_sizes_that_no_longer_vary_are_forgotten(make, monkeypatch):
+def test_dynamic_shapes_that_no_longer_change_are_forgotten(make, monkeypatch):
     monkeypatch.setattr(graph, "STATIC_AFTER_CALLS", 3)
     graphs_for(make(doubled), (4, 5), (4, 6))
     assert graphs_for(make(doubled), (4, 5), (4, 6), (4, 6)) == 1

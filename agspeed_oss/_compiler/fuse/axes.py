@@ -1,4 +1,4 @@
-"""Relating the axes of two kernels through a buffer that both touch.
+"""Relates the axes of two kernels through a buffer that both touch.
 
 A dense index is a number in mixed radix, with an axis for each digit. Views only permute, slice and
 regroup those digits, so they can be seen through without division: where the two sides group them
@@ -43,7 +43,7 @@ def fresh_numbers() -> Iterator[int]:
 
 
 def invert(stored: Index, loaded: Index) -> Substitution | Split | None:
-    """Which point of the producer wrote the element that the consumer loads.
+    """Finds which point of the producer wrote the element that the consumer loads.
 
     The answer gives each producer axis as an index of the consumer's. It is a `Split` if the consumer
     must be refined first, and None if there is no affine answer.
@@ -72,7 +72,7 @@ def invert(stored: Index, loaded: Index) -> Substitution | Split | None:
 
 
 def _digits(index: Index) -> list[tuple[Axis, Size]] | None:
-    """Axes and strides, most significant first. Hints propose the order, but they tie where a size's is 1."""
+    """Returns axes and strides, most significant first, if the order that the hints propose is proven."""
     digits = sorted(
         ((axis, index.stride(axis)) for axis in in_order(index.axes)),
         key=lambda digit: (-hint(digit[1]), -hint(digit[0].extent)),

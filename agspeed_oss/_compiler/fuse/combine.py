@@ -15,17 +15,17 @@ Outcome = tuple[Kernel, tuple[int, ...]] | Refusal
 
 
 def inline(producer: Launch, consumer: Launch) -> Launch | Refusal:
-    """The consumer, computing the producer's one elementwise result wherever it loaded it."""
+    """Makes the consumer compute the producer's one elementwise result wherever it loaded it."""
     return _on_launches(_inline, producer, consumer)
 
 
 def merge(first: Launch, second: Launch) -> Launch | Refusal:
-    """One kernel with the stores of both. The second may read what the first writes."""
+    """Returns one kernel with the stores of both. The second may read what the first writes."""
     return _on_launches(_merge, first, second)
 
 
 def keep_only(launch: Launch, needed: Collection[Variable]) -> Launch | None:
-    """The launch without the stores that nothing reads."""
+    """Removes the stores that nothing reads."""
     wanted = tuple(buffer in needed for buffer in launch.writes)
     if all(wanted) or not any(wanted):
         return launch if any(wanted) else None
@@ -56,7 +56,7 @@ def _rewritten(kernel: Kernel, rewrite: Rewrite) -> Kernel:
 
 
 def _rebound(kernel: Kernel, positions: tuple[int, ...], axes: dict[Axis, Index]) -> Kernel:
-    """The kernel with its parameters numbered as in the joint list."""
+    """Renumbers the kernel's parameters as in the joint list."""
     joint = {old: Parameter(positions[old.number], old.dtype) for old in kernel.parameters}
     rewrite = Rewrite(axes, lambda load: Load(load.dtype, load.index, joint[load.parameter]))
     return Kernel(tuple(store.rewritten(rewrite, joint[store.parameter]) for store in kernel.stores))

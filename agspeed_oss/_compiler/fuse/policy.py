@@ -1,4 +1,4 @@
-"""Where fusing pays, and how steps are reordered to allow it."""
+"""Decides where fusion pays, and reorders instructions to allow it."""
 
 import logging
 from collections import defaultdict
@@ -14,22 +14,20 @@ from .combine import inline, keep_only, merge
 
 log = logging.getLogger(__name__)
 
-RECOMPUTE_BUDGET = 10  # extra instructions per element that are cheaper than a trip through memory
+RECOMPUTE_BUDGET = 10  # extra operations per element that are cheaper than a trip through memory
 LAUNCH_BOUND_BYTES = 4 << 20  # below this, one launch fewer is gain enough
 LEAST_SAVING = 0.02
 SHORT_LANE = 32  # a loop of fewer elements leaves much of its vectors idle
-GATHER_COST = 8  # instructions that a load at a computed position is worth
+GATHER_COST = 8  # operations that a load at a computed position is worth
 BROADCAST_FROM = 16  # times as many points in the consumer
-MERGE_REACH = 48  # how many steps back to look for a partner; farther ones would stretch lifetimes
+MERGE_REACH = 48  # how many instructions back to look for a partner; farther ones would stretch lifetimes
 
 
 def fuse(program: Program, limit: int | None = None) -> Program:
     """`limit` stops after that many fusions, so that a wrong result can be bisected to one of them."""
     fuser = _Fuser([*variables_in(program.outputs), *program.overwrites], limit)
-    instructions = fuser.pruned(program.instructions)
-    instructions = fuser.pruned(fuser.inlined(instructions))
-    instructions = fuser.pruned(fuser.merged(instructions))
-    return replace(program, instructions=instructions)
+    inlined = fuser.pruned(fuser.inlined(fuser.pruned(program.instructions)))
+    return replace(program, instructions=fuser.pruned(fuser.merged(inlined)))
 
 
 class _Fuser:
@@ -57,9 +55,7 @@ class _Fuser:
             if isinstance(producer, Call) or producer.kernel.reduced_sets or self.fusions_left <= 0:
                 continue
             (result,) = producer.writes
-            consumers = {
-                p: instruction for p in readers[result] if isinstance(instruction := instructions[p], Launch)
-            }
+            consumers = {p: inst for p in readers[result] if isinstance(inst := instructions[p], Launch)}
             stored_anyway = result in self.outputs or len(consumers) < len(readers[result])
             if (stored_anyway and producer.reads) or not _worth_recomputing(producer, [*consumers.values()]):
                 continue
@@ -81,44 +77,31 @@ class _Fuser:
     def _merge_backward(
         self, placed: list[Instruction], launch: Launch
     ) -> tuple[Launch, list[Instruction]] | None:
-        """Merge the launch with the nearest suitable step, which is taken out of `placed`.
+        """Merge the launch with the nearest suitable launch, which is taken out of `placed`.
 
-        Of the steps between the two, those that the launch depends on stay in `placed`. The others are
+        Those between the two that the launch depends on stay in `placed`. The others are
         returned, to come after the merged kernel.
         """
         recent = placed[-MERGE_REACH:]
-        family = {
-            b
-            for instruction in recent
-            if _feeds(instruction, launch) and isinstance(instruction, Launch)
-            for b in instruction.writes
-        }
-        related = {*launch.reads, *family}
+        feeders = (inst for inst in recent if isinstance(inst, Launch) and _feeds(inst, launch))
+        related = set(launch.reads).union(*(feeder.writes for feeder in feeders))
         ancestors: list[Instruction] = []
         passed: list[Instruction] = []
         read_by_ancestors: set[Variable] = set()
-        for distance, instruction in enumerate(reversed(recent), start=1):
-            blocked = not read_by_ancestors.isdisjoint(instruction.writes)
-            if (
-                isinstance(instruction, Launch)
-                and not blocked
-                and not related.isdisjoint(instruction.buffers)
-            ):
-                fused = (
-                    self._accepted(_gainful_merge(instruction, launch), launch)
-                    if self.fusions_left > 0
-                    else None
-                )
+        for distance, inst in enumerate(reversed(recent), start=1):
+            blocked = not read_by_ancestors.isdisjoint(inst.writes)
+            if isinstance(inst, Launch) and not blocked and not related.isdisjoint(inst.buffers):
+                fused = self.fusions_left > 0 and self._accepted(_gainful_merge(inst, launch), launch)
                 if fused:
                     placed[-distance:] = reversed(ancestors)
                     return fused, passed[::-1]
-            if blocked or _feeds(instruction, launch):
-                ancestors.append(instruction)
-                read_by_ancestors.update(instruction.reads)
-            elif _has_effects(instruction) and any(map(_has_effects, ancestors)):
+            if blocked or _feeds(inst, launch):
+                ancestors.append(inst)
+                read_by_ancestors.update(inst.reads)
+            elif _has_effects(inst) and any(map(_has_effects, ancestors)):
                 return None  # a later effect would move ahead of this one
             else:
-                passed.append(instruction)
+                passed.append(inst)
         return None
 
     def _accepted(self, outcome: Launch | Refusal, consumer: Launch) -> Launch | None:
@@ -150,9 +133,8 @@ def _gainful_merge(first: Launch, second: Launch) -> Launch | Refusal:
     merged, apart = merge(first, second), first.kernel.traffic + second.kernel.traffic
     if isinstance(merged, Refusal) or _feeds(first, second) or apart < LAUNCH_BOUND_BYTES:
         return merged
-    return (
-        merged if merged.kernel.traffic < (1 - LEAST_SAVING) * apart else Refusal("it would save no traffic")
-    )
+    saves_traffic = merged.kernel.traffic < (1 - LEAST_SAVING) * apart
+    return merged if saves_traffic else Refusal("it would save no traffic")
 
 
 def _feeds(instruction: Instruction, launch: Launch) -> bool:
@@ -164,7 +146,7 @@ def _has_effects(instruction: Instruction) -> bool:
 
 
 def _extra_work(producer: Launch, consumers: list[Launch]) -> float:
-    """Instructions per element that inlining adds, by computing an element more than once."""
+    """Counts the operations per element that inlining adds, by computing an element more than once."""
     evaluations, is_gathered = 0, False
     for consumer in consumers:
         axes = consumer.kernel.axes
@@ -192,9 +174,7 @@ def _worth_recomputing(producer: Launch, consumers: list[Launch]) -> bool:
     if _extra_work(producer, consumers) > RECOMPUTE_BUDGET:
         return False
     inputs = [(producer.buffers[load.parameter.number], footprint(load)) for load in producer.kernel.loads]
-    if_inlined = sum(
-        size for consumer in consumers for buffer, size in inputs if buffer not in consumer.reads
-    )
+    if_inlined = sum(size for each in consumers for buffer, size in inputs if buffer not in each.reads)
     # If it is stored, it can still be merged with its first consumer, which then reads nothing.
     if_stored = sum(size for _, size in inputs) + len(consumers) * footprint(producer.kernel.stores[0])
     return if_inlined < if_stored

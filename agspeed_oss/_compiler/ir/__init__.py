@@ -1,6 +1,6 @@
 """The intermediate representation. It knows nothing of torch.
 
-sizes     integers that may be symbolic
+sizes     integers that may be symbolic, for dynamic shapes
 index     affine functions of loop axes and of computed positions
 values    the interned expression DAG
 kernel    a list of stores: what one launch computes

@@ -1,4 +1,4 @@
-"""Element types."""
+"""The element types of the IR."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Indices: `offset + stride * atom + ...`, with strides that are never negative."""
+"""An index is `offset + stride * atom + ...`, with strides that are never negative."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ Atom = Axis | Window | Lookup
 
 @dataclass(frozen=True, eq=False)
 class Index(metaclass=Interned):
-    """Build one with `affine`, which puts the terms in canonical order."""
+    """An affine function of atoms. Build one with `affine`, which puts the terms in canonical order."""
 
     offset: Size
     terms: tuple[tuple[Atom, Size], ...]
@@ -112,7 +112,7 @@ class Index(metaclass=Interned):
 
     @cached_property
     def irregular_axes(self) -> frozenset[Axis]:
-        """Those along which a lookup varies."""
+        """The axes along which a lookup varies."""
         return frozenset().union(*(position.axes for position in self.lookups))
 
     @cached_property
@@ -129,7 +129,7 @@ class Index(metaclass=Interned):
     def substitute(
         self, mapping: Mapping[Axis, Index], rewrite: Callable[[Value], Value] | None = None
     ) -> Index:
-        """An index with lookups needs `rewrite`, which does the same to their positions."""
+        """Replaces axes. An index with lookups needs `rewrite`, which does the same to their positions."""
 
         def image(atom: Atom) -> Index:
             if isinstance(atom, Lookup):

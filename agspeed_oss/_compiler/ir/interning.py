@@ -1,7 +1,7 @@
 """Hash-consing: equal constructor arguments give the same object.
 
 Equality and hashing are then by identity and cost nothing, common subexpressions merge as they are
-built, and any pure function of the IR can be memoised.
+built (CSE), and any pure function of the IR can be memoised.
 """
 
 from collections.abc import Hashable

@@ -120,7 +120,7 @@ class Kernel(metaclass=Interned):
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
-        """Inputs, then outputs."""
+        """The kernel's inputs, and then its outputs."""
         accesses: list[Store | Load] = [*self.loads, *self.stores]
         return tuple(dict.fromkeys(access.parameter for access in accesses))
 
@@ -142,7 +142,7 @@ class Kernel(metaclass=Interned):
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
-        """Outermost first, once the kernel is canonical."""
+        """The kernel's axes, which are outermost first once it is canonical."""
         return in_order(frozenset().union(*self.reduced_sets, *(index.axes for index in self.indices)))
 
     @cached_property
@@ -182,11 +182,8 @@ def footprint(access: Store | Load) -> int:
 
 def is_contiguous(access: Store | Load, axis: Axis | None) -> bool:
     """Whether neighbours along the axis are one element, or neighbours in memory."""
-    if (
-        isinstance(access, Store)
-        and access.scatter
-        and axis in access.scatter.across | access.scatter.position.axes
-    ):
+    scatter = access.scatter if isinstance(access, Store) else None
+    if scatter and axis in scatter.across | scatter.position.axes:
         return False
     return access.index.stride(axis) in (0, 1) and axis not in access.index.irregular_axes
 

@@ -1,4 +1,4 @@
-"""A program as text, for the debug log and the docs."""
+"""Prints a program as text, for the debug log and the docs."""
 
 from __future__ import annotations
 
@@ -32,28 +32,25 @@ def listing(
     def declared(variable: Variable) -> str:
         if not isinstance(variable, Buffer):
             return spelled(variable)
-        place = (
-            spelled(program.overwrites[variable]) if variable in program.overwrites else place_of(variable)
-        )
+        old = program.overwrites.get(variable)
+        place = spelled(old) if old else place_of(variable)
         return f"{spelled(variable)}: {variable.dtype}{layout(variable)}" + (f" in {place}" if place else "")
 
     lines = [f"input {declared(variable)}" for variable in program.inputs]
     lines += [f"constant {declared(variable)}" for variable in program.constants]
     lines += [f"{symbol.name} = {definition}" for symbol, definition in program.symbols.items()]
-    for instruction in program.instructions:
-        if isinstance(instruction, Launch):
-            title, arguments = titles[instruction], [*map(spelled, instruction.reads)]
+    for inst in program.instructions:
+        if isinstance(inst, Launch):
+            title, arguments = titles[inst], [*map(spelled, inst.reads)]
         else:
-            named = (f"{name}={spelled(value)}" for name, value in instruction.kwargs.items())
-            title, arguments = instruction.origin.op, [*map(spelled, instruction.args), *named]
-        lines.append(
-            f"{', '.join(map(declared, instruction.writes)) or '_'} = {title}({', '.join(arguments)})"
-        )
-        if kernels and isinstance(instruction, Launch):
-            lines += [f"    {line}" for line in str(instruction.kernel).splitlines()]
+            named = (f"{name}={spelled(value)}" for name, value in inst.kwargs.items())
+            title, arguments = inst.origin.op, [*map(spelled, inst.args), *named]
+        lines.append(f"{', '.join(map(declared, inst.writes)) or '_'} = {title}({', '.join(arguments)})")
+        if kernels and isinstance(inst, Launch):
+            lines += [f"    {line}" for line in str(inst.kernel).splitlines()]
     return "\n".join([*lines, f"return {', '.join(map(spelled, program.outputs))}"])
 
 
 def layout(tensor: Buffer | View) -> str:
-    """Its sizes, and then its strides."""
+    """Spells a tensor's sizes, and then its strides."""
     return f"[{' '.join(map(str, tensor.sizes))}; {' '.join(map(str, tensor.strides))}]"

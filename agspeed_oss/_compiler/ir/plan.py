@@ -1,4 +1,4 @@
-"""The loop nest of a kernel. Both back ends render this one structure:
+"""A plan is the loop nest of a kernel. Every target renders this one structure:
 
 for batch, chunk:                     in parallel
     for rows of the chunk:            in parallel too, unless a store is partial

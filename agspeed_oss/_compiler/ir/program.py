@@ -1,4 +1,4 @@
-"""A whole graph: kernel launches and library calls in order, over variables that are written once."""
+"""A program is a list of instructions, kernel launches and library calls, over variables written once."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class View:
 
 @dataclass(frozen=True)
 class Origin:
-    """The graph node that a step came from."""
+    """The graph node that an instruction came from."""
 
     position: int
     op: str
@@ -119,9 +119,8 @@ class Given:
     dim: int = 0
 
     def __str__(self) -> str:
-        return (
-            f"input {self.input}" if self.what == "value" else f"{self.what} {self.dim} of input {self.input}"
-        )
+        part = "" if self.what == "value" else f"{self.what} {self.dim} of "
+        return f"{part}input {self.input}"
 
 
 class Derived(Protocol):
@@ -137,35 +136,23 @@ class Program:
     constants: dict[Variable, Any] = field(default_factory=dict)
     instructions: list[Instruction] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
-    overwrites: dict[Buffer, Buffer] = field(
-        default_factory=dict
-    )  # a kernel's result, and the input that it replaces
+    overwrites: dict[Buffer, Buffer] = field(default_factory=dict)  # from a result to the input it replaces
     returns_gradients: bool = False
 
     @property
     def written_inputs(self) -> list[Buffer]:
-        """By a kernel, or by one of the calls at the end, whose first argument they are."""
-        by_calls = [
-            instruction.args[0]
-            for instruction in self.instructions
-            if isinstance(instruction, Call) and instruction.writes_to_inputs
-        ]
+        """The inputs that a kernel overwrites, or that are the first argument of a copy at the end."""
+        by_calls = [i.args[0] for i in self.instructions if isinstance(i, Call) and i.writes_to_inputs]
         return [v for v in (*self.overwrites.values(), *variables_in(by_calls)) if isinstance(v, Buffer)]
 
 
 def origins_of(instructions: Iterable[Instruction]) -> list[Origin]:
-    found = {
-        origin
-        for instruction in instructions
-        for origin in (instruction.origins if isinstance(instruction, Launch) else [instruction.origin])
-    }
+    found = {origin for i in instructions for origin in (i.origins if isinstance(i, Launch) else [i.origin])}
     return sorted(found, key=lambda origin: origin.position)
 
 
 def source_lines(instructions: Iterable[Instruction]) -> list[str]:
-    return list(
-        dict.fromkeys(origin.source_line for origin in origins_of(instructions) if origin.source_line)
-    )
+    return list(dict.fromkeys(each.source_line for each in origins_of(instructions) if each.source_line))
 
 
 def leaves(nested: Any) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Sizes, strides and offsets: plain integers, or integer polynomials in symbols.
+"""Sizes, strides and offsets are plain integers, or under dynamic shapes polynomials in symbols.
 
 Fusion asks only three questions of a size (is it equal, does it divide, is it smaller), thousands of
 times per graph. Polynomials in a canonical form answer them in microseconds, where sympy takes
@@ -29,7 +29,7 @@ Monomial = tuple[Symbol, ...]
 
 @dataclass(frozen=True)
 class Polynomial:
-    """Never a constant: those are plain `int`s. The leading term comes first."""
+    """A polynomial has its leading term first. It is never a constant, since those are plain `int`s."""
 
     terms: tuple[tuple[Monomial, int], ...]
 
@@ -52,7 +52,7 @@ class Polynomial:
         return -self + other
 
     def spelled(self, number: Callable[[int], str] = str) -> str:
-        """Valid Python and C++, and safe as an operand."""
+        """Returns text that is valid Python and C++, and safe as an operand."""
         products = (
             "*".join([number(factor)] * (factor != 1 or not monomial) + [s.name for s in monomial])
             for monomial, factor in self.terms

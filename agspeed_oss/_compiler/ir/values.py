@@ -276,9 +276,8 @@ def identity(combine: Combine | Running, dtype: DType) -> Value:
     """What a reduction or a scan starts from."""
     largest = math.inf if dtype.is_float else 2 ** (dtype.bits - 1) - 1
     smallest = -math.inf if dtype.is_float else -largest - 1
-    return lift(
-        {"add": 0, "mul": 1, "logaddexp": smallest, "maximum": smallest, "minimum": largest}[combine], dtype
-    )
+    starts = {"add": 0, "mul": 1, "logaddexp": smallest, "maximum": smallest, "minimum": largest}
+    return lift(starts[combine], dtype)
 
 
 def topological(roots: Iterable[Value]) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Library calls that depend on no input run once, at compile time. Attention masks often hold a few."""
+"""Constant folding: library calls that depend on no input, as in attention masks, run at compile time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cutting the axes of a reduction into pieces, so that each can be reduced by itself."""
+"""Cuts the axes of a reduction into pieces, so that each can be reduced by itself."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Cut:
 
     @staticmethod
     def of(axes: list[Axis], wanted: int, may_overhang: bool = False) -> Cut:
-        """Into about that many pieces. Only an axis of static length can be split."""
+        """Cuts the axes into about that many pieces. Only an axis of static length can be split."""
         whole = next((n for n in range(len(axes)) if hint(points(axes[: n + 1])) > wanted), len(axes))
         before, rest = axes[:whole], axes[whole:]
         most = wanted // hint(points(before))

@@ -1,4 +1,4 @@
-"""The end of a program: it writes to inputs, and keeps apart what must not share memory."""
+"""Lowers the end of a program, which writes to inputs and keeps apart what must not share memory."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from agspeed_oss._support.errors import CompileError
 
-from ..ir.program import Buffer, Call, Instruction, Program, Variable, View, variables_in
+from ..ir.program import Buffer, Instruction, Program, Variable, View, variables_in
 from ..ir.sizes import hint
 from . import library_calls
 from .layout import may_overlap, overlaps_itself
@@ -19,24 +17,21 @@ from .site import Site
 
 class Ending:
     def __init__(self, program: Program, sites: Sequence[Any], use_kernels: bool) -> None:
-        """`sites` has one for each output that is a node. They add to the program's steps."""
+        """`sites` has one for each output that is a node. They append to the program's instructions."""
         self._program, self._sites, self._use_kernels = program, sites, use_kernels
 
     def save_copies_of(self, inputs: Sequence[Any], visible_outputs: int) -> None:
-        """Backward must get the values that these have now."""
+        """Copies the saved tensors among these inputs, since backward must get the values they have now."""
         outputs, changing = self._program.outputs, set(variables_in(inputs))
         for number in range(visible_outputs, len(outputs)):
             outputs[number] = self._apart_from(changing, self._sites[number], outputs[number])
 
     def write_to_inputs(self, writes: Sequence[tuple[Site, Any, Any]]) -> None:
-        """Each is an input and its new value. Until now each has its old one."""
+        """Each write has an input and its new value. Until now, every input has kept its old one."""
         program, written = self._program, set(variables_in([old for _, old, _ in writes]))
         by_aten, after = list[Instruction](), defaultdict[int, list[Instruction]](list)
-        touched = {
-            v: number
-            for number, instruction in enumerate(program.instructions)
-            for v in (*instruction.reads, *instruction.writes)
-        }
+        insts = program.instructions
+        touched = {v: number for number, inst in enumerate(insts) for v in (*inst.reads, *inst.writes)}
         for site, old, new in writes:
             if self._use_kernels and _kernel_can_overwrite(old, new):
                 # As early as it may be, so that it is near the kernel that it can merge with.
@@ -45,20 +40,14 @@ class Ending:
                 result = nest.store(nest.load(new), old.dtype, strides=old.strides)
                 program.overwrites[result.buffer] = old.buffer
             else:
-                site.instructions = after[len(program.instructions)]
-                arguments = old, self._apart_from(written, site, new)
+                site.instructions = after[len(insts)]
                 by_aten.append(
-                    Call(
-                        torch.ops.aten.copy_.default, arguments, {}, None, site.origin, writes_to_inputs=True
-                    )
+                    library_calls.copy_into(old, self._apart_from(written, site, new), site.origin)
                 )
-        places = range(len(program.instructions) + 1)
-        program.instructions[:] = [
-            instruction for n in places for instruction in (*program.instructions[n : n + 1], *after[n])
-        ] + by_aten
+        insts[:] = [inst for n in range(len(insts) + 1) for inst in (*insts[n : n + 1], *after[n])] + by_aten
 
     def keep_gradients_apart(self) -> None:
-        """Each may become a `.grad` that is written to, so two are one tensor or share no element."""
+        """A gradient may become a `.grad` that is written to, so two must be one tensor or not overlap."""
         program, kept = self._program, dict[Buffer, dict[View, View]]()
         program.returns_gradients = True
         for number, (site, view) in enumerate(zip(self._sites, program.outputs, strict=True)):

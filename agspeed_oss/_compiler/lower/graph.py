@@ -1,4 +1,4 @@
-"""The walk over an FX graph that builds a program."""
+"""Walks over an FX graph, and builds a program by applying each node's lowering rule."""
 
 from __future__ import annotations
 
@@ -15,17 +15,7 @@ from agspeed_oss import _torch
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._torch.compat.graphs import writes_to_an_argument
 
-from ..ir.program import (
-    Buffer,
-    Call,
-    Given,
-    Origin,
-    Program,
-    Variable,
-    View,
-    leaves,
-    mapped,
-)
+from ..ir.program import Buffer, Call, Given, Origin, Program, Variable, View, leaves, mapped
 from ..ir.sizes import Polynomial, Size, hint
 from ..target import TARGETS
 from . import library_calls
@@ -66,11 +56,8 @@ def lower(
             lowering.visit(node, position)
     program = lowering.program
     program.outputs = list(map_arg(outputs, lowering.values.__getitem__))
-    ending = Ending(
-        program,
-        [lowering.site_at_the_end(node) if isinstance(node, Node) else None for node in outputs],
-        use_kernels,
-    )
+    sites = [lowering.site_at_the_end(node) if isinstance(node, Node) else None for node in outputs]
+    ending = Ending(program, sites, use_kernels)
     changing = [lowering.values[n] for n in module.graph.find_nodes(op="placeholder") if n.name in volatile]
     changing = [*(view for view in changing if isinstance(view, View)), *(w[1] for w in lowering.writes)]
     ending.save_copies_of(changing, len(outputs) if visible_outputs is None else visible_outputs)
@@ -169,9 +156,8 @@ class _Lowering:
             if isinstance(traced, Polynomial):
                 self.given_sizes[traced] = Given(position, "value")
             return traced if isinstance(traced, int | Polynomial) else variable
-        buffer = Buffer(
-            traced.dtype, traced.device, traced.sizes, self.saved.get(site.node.name, traced.strides)
-        )
+        strides = self.saved.get(site.node.name, traced.strides)
+        buffer = Buffer(traced.dtype, traced.device, traced.sizes, strides)
         self.program.inputs.append(buffer)
         for dim, size in enumerate(buffer.sizes):
             self.given_sizes.setdefault(size, Given(position, "size", dim))
@@ -194,7 +180,8 @@ class _Lowering:
     def _operation(self, site: Site) -> Any:
         target: Any = site.node.target
         schema = _torch.schema_of(target)
-        args, kwargs = map_arg((site.node.args, site.node.kwargs), self.values.__getitem__)
+        given = site.node.args, site.node.kwargs
+        args, kwargs = map_arg(given, self.values.__getitem__)
         rule = RULES.get(target) or RULES.get(getattr(target, "overloadpacket", None))
         try:
             if not self.use_kernels:
@@ -205,16 +192,12 @@ class _Lowering:
             if rule is None or schema is None:
                 raise Declined(NO_KERNEL)
             rest = schema.arguments[len(args) :]
-            return rule(
-                site, *args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)
-            )
+            return rule(site, *args, *(kwargs.get(each.name, each.default_value) for each in rest))
         except Declined as reason:
             site.instructions.clear()
             if site.node not in self.pinned and (constant := self.constants.value(site.node)) is not None:
                 return self._constant(site, constant)
-            args, kwargs = map_arg(
-                (site.node.args, site.node.kwargs), lambda node: self._for_library(site, node)
-            )
+            args, kwargs = map_arg(given, lambda node: self._for_library(site, node))
             return library_calls.call(site, args, kwargs, declined=str(reason))
 
     def _with_scalars_moved(self, site: Site, arguments: Any) -> Any:
@@ -230,9 +213,7 @@ class _Lowering:
                 self.copies[view, device] = copy.whole
             return self.copies[view, device]
 
-        site.operands = [
-            (moved(view), replace(t, device=moved(view).buffer.device)) for view, t in site.operands
-        ]
+        site.operands = [(moved(v), replace(t, device=moved(v).buffer.device)) for v, t in site.operands]
         return mapped(moved, arguments)
 
     def _for_library(self, site: Site, node: Node) -> Any:

@@ -1,4 +1,4 @@
-"""Arithmetic on sizes and strides."""
+"""Computes with the sizes and strides of tensors."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Traced:
 
 
 def memory_order(sizes: Sizes, strides: Sizes) -> list[int]:
-    """Dimensions from outermost to innermost. Those that take no space go first."""
+    """Returns the dimensions from outermost to innermost. Those that take no space go first."""
     return sorted(range(len(sizes)), key=lambda d: (sizes[d] != 1 and strides[d] != 0, -hint(strides[d])))
 
 
@@ -62,7 +62,7 @@ def has_strides(view: View, strides: Sizes) -> bool:
 
 
 def may_overlap(first: View, second: View) -> bool:
-    """For two views of one buffer."""
+    """Whether two views of one buffer may share an element."""
 
     def ends_before(view: View, other: View) -> bool:
         return provably_at_most(view.offset + view.span, other.offset)
@@ -81,7 +81,7 @@ def overlaps_itself(sizes: Sizes, strides: Sizes) -> bool:
 
 
 def reshaped(view: View, sizes: Sizes) -> View | None:
-    """The same elements in another shape, if strides can express that."""
+    """Returns the same elements in another shape, or None if strides cannot express that."""
     runs: list[tuple[Size, Size]] = []  # the length and stride of each stretch that is evenly spaced
     for size, stride in zip(view.sizes, view.strides, strict=True):
         if size != 1:

@@ -1,4 +1,4 @@
-"""Library calls: the ops that we leave to ATen, or to a routine."""
+"""Lowers the ops that are left to ATen or to a routine, such as GEMMs, to library calls."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from agspeed_oss import _torch
 
-from ..ir.program import Buffer, Call, Instruction, Variable, View, leaves, mapped
+from ..ir.program import Buffer, Call, Instruction, Origin, Variable, View, leaves, mapped
 from ..target import target_of
 from .layout import Traced, channels_last, dense_strides, has_strides
 from .site import NO_KERNEL, Declined, Site
@@ -21,15 +21,12 @@ _BY_DESIGN: set[str] = set()
 
 
 def leave_to_the_library(*ops: Any) -> None:
-    """These belong in a library, and make new tensors. A call to any other op is reported as a fallback."""
+    """Declares ops that belong in a library and make new tensors. A call to any other is a fallback."""
     _BY_DESIGN.update(str(getattr(op, "overloadpacket", op)) for op in ops)
 
 
-def is_left_to_the_library(instruction: Instruction) -> bool:
-    return (
-        isinstance(instruction, Call)
-        and str(getattr(instruction.target, "overloadpacket", None)) in _BY_DESIGN
-    )
+def is_left_to_the_library(inst: Instruction) -> bool:
+    return isinstance(inst, Call) and str(getattr(inst.target, "overloadpacket", None)) in _BY_DESIGN
 
 
 def call(site: Site, args: Any, kwargs: Any, *, declined: str | None = None, layout: Any = None) -> Any:
@@ -42,9 +39,7 @@ def call(site: Site, args: Any, kwargs: Any, *, declined: str | None = None, lay
     results = mapped(variable_for, site.traced if layout is None else layout)
     if _torch.replays_rng(target) and site.results:
         target = _with_generator_of(site.results[-1].device, target)
-    site.instructions.append(
-        Call(target, tuple(args), dict(kwargs), results, site.origin, reason, has_effects)
-    )
+    site.instructions.append(Call(target, (*args,), dict(kwargs), results, site.origin, reason, has_effects))
     return mapped(value_of, results)
 
 
@@ -53,8 +48,13 @@ def call_another(site: Site, op: Any, result: Buffer, *args: Any) -> View:
     return result.whole
 
 
+def copy_into(old: Any, new: Any, origin: Origin) -> Call:
+    """Returns a call that overwrites an input of the program."""
+    return Call(aten.copy_.default, (old, new), {}, None, origin, writes_to_inputs=True)
+
+
 def restride(site: Site, view: View) -> View:
-    """Eager's layout, without a kernel: the executor conforms each result to the strides declared for it."""
+    """Gives eager's layout without a kernel, as the executor conforms a result to its declared strides."""
     return call_another(site, aten.alias.default, variable_for(site.traced), view)
 
 

@@ -57,18 +57,17 @@ class Nest:
         return [self._axes[dim].index if dim in self._axes else ZERO for dim in range(len(self.sizes))]
 
     def split(self, dim: int, outer: Size, inner: Size) -> Nest:
-        """The same loops, with one dimension as two."""
+        """Returns the same loops, with one dimension split in two."""
         order = [d + (d > dim) for d in self.order]
         order.insert(order.index(dim) + 1, dim + 1)
-        return Nest(
-            (*self.sizes[:dim], outer, inner, *self.sizes[dim + 1 :]), order, self._device, self._emit
-        )
+        sizes = (*self.sizes[:dim], outer, inner, *self.sizes[dim + 1 :])
+        return Nest(sizes, order, self._device, self._emit)
 
     def others(self, dims: Collection[int]) -> list[int]:
         return [dim for dim in range(len(self.sizes)) if dim not in dims]
 
     def load(self, view: View, dims: Iterable[int] | None = None) -> Value:
-        """The view's element, widened. It lies along `dims`, or is broadcast from the right."""
+        """Loads the view's element, widened. The view lies along `dims`, or is broadcast from the right."""
         coordinates = self.coordinates
         if dims is not None:
             return self.load_at(view, [coordinates[dim] for dim in dims])
@@ -76,7 +75,7 @@ class Nest:
         return self.load_at(view, padded[len(coordinates) :])
 
     def load_at(self, view: View, coordinates: Sequence[Index], outside: Operand | None = 0) -> Value:
-        """The view's element, or `outside` where a coordinate leaves its window. None lets it be anything."""
+        """Loads the view's element, or `outside` where a coordinate leaves its window (None: anything)."""
         dims = zip(coordinates, view.sizes, view.strides, strict=True)
         index = affine(((at, stride) for at, size, stride in dims if size != 1 or at.lookups), view.offset)
         value = Load(view.dtype, index, self._parameter(view.buffer)).to(view.dtype.widened)
@@ -98,7 +97,7 @@ class Nest:
     def scatter(
         self, combine: Combine, value: Value, position: Value, dims: Collection[int], into: int
     ) -> View:
-        """For each place along `into`, the values along `dims` whose `position` it is, combined.
+        """Combines, for each place along `into`, the values along `dims` whose `position` it is.
 
         Neither varies along `into`. The result has size 1 in `dims`.
         """
@@ -118,10 +117,9 @@ class Nest:
         return self._target.scatters_in_order or self._scatters_by_comparing(dims, into)
 
     def _scatters_by_comparing(self, dims: Collection[int], into: int) -> bool:
-        """Then it is a map or a reduction, which fuses with its neighbours."""
-        return provably_at_most(self.count(dims), FEW_SOURCES) or provably_at_most(
-            self.sizes[into], FEW_PLACES
-        )
+        """A scatter with few sources or places is a map or a reduction, which fuses with its neighbours."""
+        has_few_sources = provably_at_most(self.count(dims), FEW_SOURCES)
+        return has_few_sources or provably_at_most(self.sizes[into], FEW_PLACES)
 
     def once(self, value: Value) -> Value:
         """The same value, computed only along the axes that it varies along."""
@@ -145,10 +143,8 @@ class Nest:
         if self._are_few_long_rows(over, kept):
             cut = Cut.of(over, self._pieces_for_rows(over, kept), may_overhang=True)
             if cut.pieces and cut.within:
-                value = self._reduce_rows(
-                    combine, cut(value, identity(combine, value.dtype)), cut.within, [*kept, *cut.pieces]
-                )
-                over = cut.pieces
+                terms = cut(value, identity(combine, value.dtype))
+                value, over = self._reduce_rows(combine, terms, cut.within, [*kept, *cut.pieces]), cut.pieces
         return self._reduce_rows(combine, value, over, kept)
 
     def scan(self, combine: Running, value: Value, dim: int) -> Value:
@@ -167,10 +163,8 @@ class Nest:
                 if cut.pieces and 1 < hint(points(cut.within)) <= LONGEST_SHIFTED_SUM:
                     return self._moments_in_one_pass(x, cut, kept, [*cut.pieces, *kept])
             elif self._are_few_long_rows(over, kept):
-                cut = Cut.of(
-                    over,
-                    max(self._pieces_for_rows(over, kept), hint(points(over)) // LONGEST_SHIFTED_SUM * 2),
-                )
+                short_enough = hint(points(over)) // LONGEST_SHIFTED_SUM * 2
+                cut = Cut.of(over, max(self._pieces_for_rows(over, kept), short_enough))
                 if cut.pieces and 1 < hint(points(cut.within)) <= LONGEST_SHIFTED_SUM:
                     return self._moments_in_one_pass(x, cut, kept, [*kept, *cut.pieces])
         centre = self.mean(x, dims)
@@ -187,9 +181,8 @@ class Nest:
         means = self._spill(typical + total / length, layout)
         spreads = self._spill(apply("maximum", squares - total * total / length, 0), layout)
         centre = self.once(self._reduce_rows("add", means, cut.pieces, kept) / points(cut.pieces))
-        return centre, self._reduce_rows(
-            "add", spreads + (means - centre) * (means - centre) * length, cut.pieces, kept
-        )
+        around_centre = spreads + (means - centre) * (means - centre) * length
+        return centre, self._reduce_rows("add", around_centre, cut.pieces, kept)
 
     def _over_and_kept(self, dims: Collection[int]) -> tuple[list[Axis], list[Axis]]:
         over = [axis for dim, axis in self._axes.items() if dim in dims]
@@ -202,7 +195,7 @@ class Nest:
         return self._keeps_the_innermost(kept) and hint(points(over)) > SHORT_COLUMN
 
     def _are_few_long_rows(self, over: list[Axis], kept: list[Axis]) -> bool:
-        """Too few to share out, so pieces of each are reduced first."""
+        """Whether the rows are too few to share out, so that pieces of each must be reduced first."""
         are_few = hint(points(kept)) < self._target.busy_rows
         return not self._keeps_the_innermost(kept) and are_few and hint(points(over)) >= LONG_ROW
 
@@ -222,12 +215,10 @@ class Nest:
     def _reduce_columns(self, combine: Combine, value: Value, over: list[Axis], kept: list[Axis]) -> Value:
         chunk = Axis(-1, count := self._chunks(over, kept))
         partials = self._temporary(value.dtype, [chunk, *kept])
-        self._launch(
-            Store(partials, row_major(kept), value, Partial(combine, frozenset(over), count, points(kept)))
-        )
-        return self._reduce_rows(
-            combine, Load(value.dtype, row_major([chunk, *kept]), partials), [chunk], kept
-        )
+        how = Partial(combine, frozenset(over), count, points(kept))
+        self._launch(Store(partials, row_major(kept), value, how))
+        each_chunk = Load(value.dtype, row_major([chunk, *kept]), partials)
+        return self._reduce_rows(combine, each_chunk, [chunk], kept)
 
     def _outside(self, axis: Axis, others: list[Axis]) -> bool:
         loops = [*self._axes.values()]
@@ -258,7 +249,7 @@ class Nest:
 
 
 def _median_of_three(x: Value, axes: list[Axis]) -> Value:
-    """Of the first element, the last, and one between."""
+    """Returns the median of the first element, the last, and one between."""
     last = [axis.extent - 1 for axis in axes]
     places = [0] * len(axes), [end // 2 if isinstance(end, int) else 1 for end in last], last
     a, b, c = (Rewrite({axis: affine((), n) for axis, n in zip(axes, at, strict=True)})(x) for at in places)

@@ -86,7 +86,7 @@ class Site:
         return replace(dense, sizes=sizes, strides=dense_strides(sizes))
 
     def restride(self, view: View, strides: Sizes) -> View:
-        """The same values with these strides, copied if need be."""
+        """Returns the same values with these strides, copied if need be."""
         if has_strides(view, strides):
             return replace(view, strides=strides)
         # Where the wanted stride is 0, eager has an expanded tensor, so one element stands for all.
@@ -101,9 +101,7 @@ class Site:
         return copy
 
     def as_in_eager(self, operand: View) -> View:
-        return self.restride(
-            operand, next(traced.strides for view, traced in self.operands if view is operand)
-        )
+        return self.restride(operand, next(t.strides for view, t in self.operands if view is operand))
 
     def _nest(self, sizes: Sizes, strides: Sizes, device: torch.device) -> Nest:
         return Nest(sizes, memory_order(sizes, strides), device, self._emit)

@@ -1,4 +1,4 @@
-"""From torch's symbolic integers to the IR's polynomials."""
+"""Translates torch's symbolic integers, which describe dynamic shapes, into the IR's polynomials."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..ir.sizes import Size, Symbol, product
 
 
 class SymbolTable:
-    """Shared by a forward graph and its backward graphs. What is no polynomial becomes a new symbol."""
+    """A forward graph and its backward graphs share one table. What is no polynomial becomes a symbol."""
 
     def __init__(self) -> None:
         self._symbols: dict[sympy.Expr, Symbol] = {}
@@ -47,7 +47,7 @@ class SymbolTable:
         return self._symbols[expression].size
 
     def definitions(self, given: dict[Size, Given]) -> dict[Symbol, Given | Derived]:
-        """For every symbol that follows from the given sizes, in an order that evaluates."""
+        """Defines every symbol that follows from the given sizes, in an order that evaluates."""
         known: dict[Symbol, Given | Derived] = {}
         bases: dict[sympy.Expr, Symbol] = {}
         for expression, symbol in self._symbols.items():
@@ -66,9 +66,8 @@ class _Formula:
     bases: dict[sympy.Expr, Symbol]
 
     def __call__(self, earlier: Mapping[Symbol, int]) -> int:
-        return int(
-            self.expression.xreplace({base: sympy.Integer(earlier[s]) for base, s in self.bases.items()})
-        )
+        values = {base: sympy.Integer(earlier[symbol]) for base, symbol in self.bases.items()}
+        return int(self.expression.xreplace(values))
 
     def __str__(self) -> str:
         names = {base: sympy.Symbol(s.name, **base.assumptions0) for base, s in self.bases.items()}

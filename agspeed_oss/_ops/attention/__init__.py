@@ -1,4 +1,4 @@
-"""Attention. It is one of ATen's fused ops, or on a CPU an `op` of ours where ATen has none."""
+"""Attention runs as one of ATen's fused ops, or on a CPU as an `op` of ours where ATen has none."""
 
 import torch
 

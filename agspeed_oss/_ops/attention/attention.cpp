@@ -83,7 +83,7 @@ struct Dropout {
   }
 };
 
-// Turns a row of products into scores, with -inf after the span, and returns the largest.
+// Turns a row of dot products into scores, with -inf after the span, and returns the largest.
 static f32x score(const Attention& p, f32* row, const Stored* mask, Span span) {
   f32x largest = splat(-INFINITE);
   const f32x scale = splat<f32>(p.scale);
@@ -98,7 +98,7 @@ static f32x score(const Attention& p, f32* row, const Stored* mask, Span span) {
   return largest == -INFINITE ? f32x{} : largest;  // a row that may see nothing gives zeros
 }
 
-// `exp` of a score's distance from the largest. Below e^-64 it is 0, which keeps subnormals out of the products.
+// `exp` of a score's distance from the largest. Below e^-64 it is 0, which keeps subnormals out of the GEMMs.
 AG_INLINE f32x weight_of(f32x distance) {
   const Mask vanishes = distance < -64.0f;
   return vanishes ? f32x{} : detail::exp_in_range(vanishes ? f32x{} : distance);
@@ -191,7 +191,7 @@ struct Pass {
     return next_strip(reader, matrix, matrix.lines(), strip, spare);
   }
 
-  // Fills the span of each row with the products of a query, or its gradient, and the keys, or the values.
+  // Fills the span of each row with the dot products of a query, or its gradient, and the keys, or the values.
   void compare(Strip left, const Panels& right, Span span, f32* rows) const {
     for (i64 column = span.begin; column < span.end; column += PANEL)
       multiply_panel(left, right, right.depth, column, span.end, rows, pitch, false);
@@ -361,17 +361,17 @@ struct Backward : Pass {
       const Span seen = span.of(p, queries.first + r);
       const f32 *row = scores + r * pitch, *gradients = weight_gradients + r * pitch;
       const f32 share = shares[r], mean = means[r];
-      Stored *kept = weights + place, *for_product = score_gradients + place;
+      Stored *kept = weights + place, *for_gemm = score_gradients + place;
       Stored* for_bias = for_mask ? queries.in(p.extra[3], for_mask, r) : nullptr;
       for (i64 at = seen.begin; at < seen.end; at += W) {
         const f32x weight = load_floats(row + at) * share;
         const f32x for_score = abs(weight) * (load_floats(gradients + at) - mean);
         store<Element>(kept + at, 1, W, weight < 0 ? f32x{} : weight * kept_scale);
-        store<Element>(for_product + at, 1, W, for_score * scale);
+        store<Element>(for_gemm + at, 1, W, for_score * scale);
         if (for_bias) store<Element>(for_bias + at, 1, least(W, seen.end - at), for_score);
       }
       clear(kept, whole, seen);
-      clear(for_product, whole, seen);
+      clear(for_gemm, whole, seen);
       if (for_bias) fill<Element>(for_bias, 0, seen.begin, f32x{}), fill<Element>(for_bias, seen.end, p.keys, f32x{});
     }
   }
@@ -399,13 +399,6 @@ struct Backward : Pass {
     }
   }
 };
-
-template <class Kind>
-static i64 bytes_for(const Attention& p) {
-  Scratch counter{nullptr};
-  Kind(p, counter);
-  return counter.used;
-}
 
 extern "C" i64 attention_scratch(const Attention& p) { return p.workers * bytes_for<Forward>(p); }
 

@@ -1,6 +1,6 @@
 """The routines for attention on a CPU. Tensors are [batch, head, position, feature].
 
-`attention.cpp` stands in both for our op and for ATen's flash attention, which has no dropout.
+`attention.cpp` is a candidate both for our op and for ATen's flash attention, which has no dropout.
 """
 
 from __future__ import annotations
@@ -39,8 +39,6 @@ TASK_COST = 20  # in queries: each task packs the keys and values anew, and has 
 
 
 class Attention(ctypes.Structure):
-    """See attention.cpp."""
-
     _fields_ = (
         *((name, _Heads) for name in ("query", "key", "value", "mask", "out")),
         ("extra", _Heads * 4),
@@ -54,7 +52,7 @@ SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("attention.cpp")), 
 
 
 class _Arguments(NamedTuple):
-    """Of any of the four ops."""
+    """The arguments of any of the four ops."""
 
     grad: View | None
     query: Any
@@ -87,9 +85,8 @@ def _with_features_together(site: Site, *args: Any) -> Any:
         if position == at_mask and view.sizes[-1:] in ((), (1,)):
             view = replace(view, sizes=(*view.sizes[:-1], keys), strides=(*view.strides[:-1], 0))
         needs_rows = len(view.sizes) == 4 or position == at_mask
-        return (
-            site.restride(view, dense_strides(view.sizes)) if needs_rows and not _is_in_rows(view) else view
-        )
+        is_fit = not needs_rows or _is_in_rows(view)
+        return view if is_fit else site.restride(view, dense_strides(view.sizes))
 
     given = [in_rows(position, arg) if isinstance(arg, View) else arg for position, arg in enumerate(args)]
     if op in (flash, flash_backward):
@@ -107,7 +104,7 @@ def _start_attention(dtype: DType, cache: Cache, *_: object) -> None:
 
 
 @register_candidates(attention, attention_backward, flash, flash_backward, on="cpu")
-def _attention_routines(call: Call, cache: Cache) -> Candidates:
+def _attention_candidates(call: Call, cache: Cache) -> Candidates:
     if not routines.is_worth_tuning(call):
         return {}
     found = routines.torchs_own(call)
@@ -130,15 +127,10 @@ def prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
     grad, query, key, value, mask, kept, probability, causal, scale = _Arguments.of(call)
     # ATen's backward needs forward's logarithms, and may be the one chosen. Our op has none.
     others = [grad, *call.writes, None][:5] if grad else [*call.writes, None][:2]
-    strides = [
-        tensor.strides[:3] if tensor else (0, 0, 0) for tensor in sizes([query, key, value, None, *others])
-    ]
+    strides = [t.strides[:3] if t else (0, 0, 0) for t in sizes([query, key, value, None, *others])]
     if mask:  # it is broadcast from the right
-        along = (
-            0 if size == 1 else stride
-            for size, stride in zip(*sizes([mask.sizes, mask.strides]), strict=True)
-        )
-        strides[3] = (0, 0, 0, *along)[-4:-1]
+        dims = zip(*sizes([mask.sizes, mask.strides]), strict=True)
+        strides[3] = (0, 0, 0, *(0 if size == 1 else stride for size, stride in dims))[-4:-1]
     (batches, heads, queries, width), (_, key_heads, keys, value_width) = sizes([query.sizes, value.sizes])
     workers = torch.get_num_threads()
     cut = _cut(batches * key_heads, heads // key_heads, queries, workers, causal or strides[3][2] != 0)
@@ -154,7 +146,7 @@ def prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
 
 
 def _cut(key_heads: int, group: int, queries: int, workers: int, rows_differ: bool) -> tuple[int, int]:
-    """Into how many tasks the queries of one head of keys are dealt, and in blocks of what size."""
+    """Returns into how many tasks the queries of one head of keys are dealt, and the size of their blocks."""
 
     def candidate(parts: int) -> tuple[float, tuple[int, int]]:
         dealt_at_once = 2 * parts if rows_differ and parts > 1 else parts  # there and back evens them out

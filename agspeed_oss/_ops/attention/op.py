@@ -1,4 +1,4 @@
-"""Attention on a CPU, where ATen's builds and saves every score: with dropout, a learned bias, or two widths.
+"""Our attention op for CPUs serves where ATen saves every score: dropout, a learned bias, or two widths.
 
 Our backward computes the weights again, so it saves nothing but its inputs, dropout's mask among them.
 """

@@ -1,4 +1,4 @@
-"""Convolutions. They run in channels-last where the device prefers that, and their neighbours follow."""
+"""Lowers convolutions, in channels-last where the device prefers that. Their neighbours follow."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +35,7 @@ def _runs_in_channels_last(image: View, weight: View, output: Sequence[Size], *g
 
 
 def _every_window_sees_a_pixel(size: Size, taps: Size, padding: Size, dilation: Size) -> bool:
-    """Whether that is certain, along one dimension. A window may lie beside the image, or straddle it."""
+    """Whether that is certain along one dimension, where a window may lie beside the image or straddle it."""
     span = (taps - 1) * dilation
     if not provably_at_most(padding, span):
         return False
@@ -74,7 +74,5 @@ def convolution_backward(site: Site, grad: View, image: View, weight: View, *res
     if not (for_image or for_weight):
         return None, None, grad_bias
     wanted = [for_image, for_weight, False]
-    layout = [
-        in_channels_last(traced) if want else None for traced, want in zip(site.traced, wanted, strict=True)
-    ]
+    layout = [in_channels_last(t) if want else None for t, want in zip(site.traced, wanted, strict=True)]
     return (*call(site, [grad, image, weight, *geometry, wanted], {}, layout=layout)[:2], grad_bias)

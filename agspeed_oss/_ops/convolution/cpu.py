@@ -1,4 +1,4 @@
-"""A CPU's routines for a convolution: ATen's, and ours as a product, by Winograd's method, or depthwise."""
+"""A convolution's autotuning candidates on a CPU: ATen, and our implicit GEMM, Winograd and depthwise."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from agspeed_oss._compiler.ir.program import Buffer, Call, View, leaves
 from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.lower.layout import channels_last, has_strides
 from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, register_candidates
-from agspeed_oss._ops.gemm.cpu import SOURCE as PRODUCT
+from agspeed_oss._ops.gemm.cpu import SOURCE as GEMM
 from agspeed_oss._ops.gemm.matrix import MATRIX_H, MOST_TAPS, TILES_H
 from agspeed_oss._ops.precompile import precompiles
 from agspeed_oss._support.cache import Cache
@@ -66,18 +66,17 @@ class _Convolution(NamedTuple):
 def _start_convolution(dtype: DType, cache: Cache, *args: Any) -> None:
     if len(args) == 7 and isinstance(args[-1], int):  # as nn's layers call it
         image, weight, _, stride, _, dilation, groups = args
-        routines.start_early(DEPTHWISE if is_depthwise(weight, groups) else PRODUCT, dtype, cache)
+        routines.start_early(DEPTHWISE if is_depthwise(weight, groups) else GEMM, dtype, cache)
         if winograd.suits(image, weight, [*leaves((stride, dilation, groups))]):
             routines.start_early(WINOGRAD, dtype, cache)
 
 
 @register_candidates(aten.convolution.default, aten.convolution_backward.default, on="cpu")
-def _convolution_routines(call: Call, cache: Cache) -> Candidates:
+def _convolution_candidates(call: Call, cache: Cache) -> Candidates:
     given = _Convolution.of(call)
     weight, tensors = given.weight, [*call.operands, *(b.whole for b in call.writes if isinstance(b, Buffer))]
-    multiply_adds = hint(
-        product((given.image if given.transposed else given.output).sizes) * product(weight.sizes[1:])
-    )
+    narrow = given.image if given.transposed else given.output
+    multiply_adds = hint(product(narrow.sizes) * product(weight.sizes[1:]))
     is_worth_ours = routines.is_worth_ours(weight.dtype, multiply_adds)
     if not (is_worth_ours or routines.is_worth_tuning(call)):
         return {}
@@ -90,7 +89,7 @@ def _convolution_routines(call: Call, cache: Cache) -> Candidates:
         and (call.target is aten.convolution.default or call.results[2] is None)
         and is_worth_ours
     ):
-        source = DEPTHWISE if is_depthwise(weight.sizes, given.groups) else PRODUCT
+        source = DEPTHWISE if is_depthwise(weight.sizes, given.groups) else GEMM
         found["ours"] = routines.compiled(source, call, cache, prepare)
         if routines.is_worth_compiling(multiply_adds) and winograd.suits(
             [*map(hint, given.image.sizes)], weight.sizes, [*given.stride, *given.dilation, given.groups]
@@ -101,21 +100,16 @@ def _convolution_routines(call: Call, cache: Cache) -> Candidates:
 
 def prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
     given = _Convolution.of(call)
-    passes = {PRODUCT.name: _as_products, WINOGRAD.name: _by_winograd, DEPTHWISE.name: _depthwise}[
-        binary.name
-    ]
+    passes = {GEMM.name: _as_gemms, WINOGRAD.name: _by_winograd, DEPTHWISE.name: _depthwise}[binary.name]
     if call.target is aten.convolution.default:
         task = _Task(given.transposed, given.image, given.weight, given.bias, given.output, None, None)
     else:
         for_image, for_weight, _ = call.results
-        task = _Task(
-            not given.transposed, given.output, given.weight, None, for_image, given.image, for_weight
-        )
+        widens = not given.transposed
+        task = _Task(widens, given.output, given.weight, None, for_image, given.image, for_weight)
+    found = passes(task, _Convolution(*sizes(given)).geometry())
     return in_passes(
-        [
-            binary.pass_of(function, problem, *routines.positions(call, *tensors))
-            for function, problem, tensors in passes(task, _Convolution(*sizes(given)).geometry())
-        ]
+        [binary.pass_of(name, problem, *routines.positions(call, *ts)) for name, problem, ts in found]
     )
 
 
@@ -138,18 +132,14 @@ class _Task(NamedTuple):
 _Passes = Iterator[tuple[str, ctypes.Structure, Sequence[Any]]]
 
 
-def _as_products(task: _Task, geometry: Geometry) -> _Passes:
+def _as_gemms(task: _Task, geometry: Geometry) -> _Passes:
     if task.for_weight:
         wide, narrow = task.wide_and_narrow
-        problem = geometry.product(geometry.narrowing(), widens=False, for_weight=True)
-        yield "product", problem, (narrow, wide, None, task.for_weight)
+        problem = geometry.gemm(geometry.narrowing(), widens=False, for_weight=True)
+        yield "gemm", problem, (narrow, wide, None, task.for_weight)
     if task.out:
         for walks in geometry.widening() if task.widens else [geometry.narrowing()]:
-            yield (
-                "product",
-                geometry.product(walks, task.widens),
-                (task.seen, task.weight, task.bias, task.out),
-            )
+            yield "gemm", geometry.gemm(walks, task.widens), (task.seen, task.weight, task.bias, task.out)
 
 
 def _by_winograd(task: _Task, geometry: Geometry) -> _Passes:

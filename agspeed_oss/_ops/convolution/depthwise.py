@@ -1,4 +1,4 @@
-"""How a depthwise convolution is cut into boxes and slabs for depthwise.cpp."""
+"""Cuts a depthwise convolution into boxes and slabs for depthwise.cpp, which defines the structures."""
 
 from __future__ import annotations
 
@@ -23,8 +23,6 @@ _Numbers = ctypes.POINTER(ctypes.c_int64)
 
 
 class Slabs(ctypes.Structure):
-    """See depthwise.cpp."""
-
     _fields_ = (
         *((name, ctypes.c_int64 * 3) for name in ("sizes", "steps")),
         *integers("rows", "columns", "length", "count"),
@@ -48,10 +46,8 @@ class _Axis(NamedTuple):
         shifts = sorted({shift for walk in walks for shift in walk.shifts}) or [0]
         corners = sorted({shift % step: shift for shift in reversed(shifts)}.values())
         if len(corners) * (owned + (shifts[-1] - shifts[0]) // step) >= len(shifts) * owned or owned == 1:
-            corners, places = (
-                shifts,
-                {shift: (slab, 0) for slab, shift in enumerate(shifts)},
-            )  # they share too little
+            corners = shifts  # the taps share too little, so each gets a slab
+            places = {shift: (slab, 0) for slab, shift in enumerate(shifts)}
         else:
             phases = [corner % step for corner in corners]
             slabs = {shift: phases.index(shift % step) for shift in shifts}
@@ -67,8 +63,6 @@ class _Axis(NamedTuple):
 
 
 class Depthwise(ctypes.Structure):
-    """See depthwise.cpp."""
-
     _fields_ = (
         *((name, Slabs) for name in ("seen", "owned")),
         *((name, _Numbers) for name in ("taps", "first_taps")),
@@ -81,12 +75,9 @@ class Depthwise(ctypes.Structure):
     def of(geometry: Geometry, widens: bool) -> Depthwise:
         read, written = (geometry.narrow, geometry.wide) if widens else (geometry.wide, geometry.narrow)
         missing = 5 - len(read)
-        seen_sizes, owned_sizes, filter_sizes = (
-            (1,) * missing + s[2:] for s in (read, written, geometry.weight)
-        )
-        phases = [[FLAT]] * missing + (
-            geometry.phases() if widens else [[walk] for walk in geometry.narrowing()]
-        )
+        seen_sizes, owned_sizes = (1,) * missing + read[2:], (1,) * missing + written[2:]
+        filter_sizes = (1,) * missing + geometry.weight[2:]
+        phases = [[FLAT]] * missing + (geometry.phases() if widens else [[w] for w in geometry.narrowing()])
         places = max(BOX_PIXELS // math.prod(geometry.stride), 2 * RUN)
         x = _Axis.of(phases[2], BOX_COLUMNS if owned_sizes[1] > 1 else places)
         y, z = _Axis.of(phases[1], max(places // x.owned, 2)), _Axis.of(phases[0], 1)
@@ -107,9 +98,8 @@ class Depthwise(ctypes.Structure):
 
         seen = [*itertools.product(z.corners, y.corners, x.corners)]
         owned = [*itertools.product(*([walk.pixels.start for walk in walks] for walks in phases))]
-        seen_steps, owned_steps = zip(
-            *((walks[0].step, walks[0].pixels.step) for walks in phases), strict=True
-        )
+        seen_steps = tuple(walks[0].step for walks in phases)
+        owned_steps = tuple(walks[0].pixels.step for walks in phases)
         boxes = z.boxes, y.boxes, x.boxes
         return Depthwise(
             Slabs(seen_sizes, seen_steps, y.seen, x.seen, seen_length, len(seen), _numbers(seen)),
@@ -121,7 +111,7 @@ class Depthwise(ctypes.Structure):
 
 
 def _cut(boxes: int, channels: int, workers: int) -> tuple[int, int]:
-    """A task's boxes and channels: the cut that should finish first."""
+    """Returns a task's boxes and channels, for the cut that should finish first."""
 
     def candidate(box_parts: int, channel_parts: int) -> tuple[float, tuple[int, int]]:
         count = share_of(boxes, box_parts * parts_of(boxes, box_parts * MOST_TASK_BOXES), 1)
@@ -130,9 +120,7 @@ def _cut(boxes: int, channels: int, workers: int) -> tuple[int, int]:
         # A task's first box is not fetched ahead, and finding a box's pixels is worth a vector.
         return (count + 0.5) * (width + UNIT) * (waves + STRAGGLING), (count, width)
 
-    return min(
-        itertools.starmap(candidate, itertools.product((workers, 2 * workers, 4 * workers), (1, 2, 3, 4)))
-    )[1]
+    return min(candidate(n * workers, parts) for n in (1, 2, 4) for parts in (1, 2, 3, 4))[1]
 
 
 def _flat(coordinates: Sequence[int], sizes: Sequence[int]) -> int:

@@ -1,11 +1,11 @@
-"""Convolutions in one to three dimensions, on channels-last tensors.
+"""Describes the passes of a convolution in one to three dimensions, on channels-last tensors.
 
 One idea serves all three passes: each pixel of one image sums a patch of another. Forward, the patches come
 from the input. For the input's gradient they come from the result's gradient, once for each phase of the
 stride, so that no zeros are multiplied. The weight's gradient uses forward's patch matrix, transposed.
 A transposed convolution is the same passes with the two images swapped.
 
-The passes are then computed as products, by Winograd's method, or depthwise.
+The passes are then computed as implicit GEMMs, by Winograd's method, or depthwise.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from agspeed_oss._compiler.lower.layout import channels_last
 from agspeed_oss._ops.gemm.matrix import Matrix
-from agspeed_oss._ops.gemm.tasks import Product
+from agspeed_oss._ops.gemm.tasks import Gemm
 
 Sizes = tuple[int, ...]
 
@@ -38,7 +38,7 @@ FLAT = Walk(range(1), 1, [0], range(1))
 
 @dataclass(frozen=True)
 class Geometry:
-    """Of a convolution that is not transposed, from the `wide` image to the `narrow` one."""
+    """The shape of a convolution that is not transposed, from the `wide` image to the `narrow` one."""
 
     wide: Sizes
     narrow: Sizes
@@ -62,24 +62,23 @@ class Geometry:
         ]
 
     def widening(self) -> Iterator[tuple[Walk, ...]]:
-        """A pass for each phase of the stride."""
+        """Yields a pass for each phase of the stride."""
         return itertools.product(*self.phases())
 
     def phases(self) -> list[list[Walk]]:
-        """Along each dimension, with the taps that reach their pixels."""
+        """Returns the stride's phases along each dimension, with the taps that reach their pixels."""
 
         def phases(wide: int, _: int, taps: int, stride: int, padding: int, dilation: int) -> Iterator[Walk]:
             for phase in range(min(stride, wide)):
-                last = max(
-                    (t for t in range(taps) if (phase + padding - t * dilation) % stride == 0), default=-1
-                )
+                reaching = (t for t in range(taps) if (phase + padding - t * dilation) % stride == 0)
+                last = max(reaching, default=-1)
                 used = range(last, -1, -(stride // math.gcd(stride, dilation)))
                 shifts = [(phase + padding - tap * dilation) // stride for tap in used]
                 yield Walk(range(phase, wide, stride), 1, shifts, used)
 
         return [[*phases(*dimension)] for dimension in self._dimensions()]
 
-    def product(self, walks: Sequence[Walk], widens: bool, for_weight: bool = False) -> Product:
+    def gemm(self, walks: Sequence[Walk], widens: bool, for_weight: bool = False) -> Gemm:
         read, written = (self.narrow, self.wide) if widens else (self.wide, self.narrow)
         share = self.groups
         patches, pixels = (
@@ -100,7 +99,7 @@ class Geometry:
             how = (pixels, patches, weight), (True, True), (share, filters_each, depth, count)
         else:
             how = (patches, weight, pixels), (False, widens), (share, count, pixels.run, depth)
-        return Product.of(*how, self.element_bytes, self.workers)
+        return Gemm.of(*how, self.element_bytes, self.workers)
 
 
 def is_depthwise(weight: Sequence[object], groups: int) -> bool:
@@ -131,9 +130,8 @@ def _strides(image: Sizes) -> Sizes:
 
 def _pixels(image: Sizes, walks: Sequence[Walk], run: int) -> Matrix:
     batch_stride, _, *strides = _strides(image)
-    extents, strides, start = _ranges(
-        [range(image[0]), *(walk.pixels for walk in walks)], [batch_stride, *strides]
-    )
+    ranges = [range(image[0]), *(walk.pixels for walk in walks)]
+    extents, strides, start = _ranges(ranges, [batch_stride, *strides])
     return Matrix.of(extents, strides, run, start, run)
 
 

@@ -1,4 +1,4 @@
-"""MIOpen and grouped convolutions often lose by channels-last, so there each call races the other layout."""
+"""Autotunes a GPU convolution's layout for MIOpen and grouped convolutions, where channels-last may lose."""
 
 from __future__ import annotations
 
@@ -22,11 +22,8 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 def _both_layouts(call: Call, _cache: Cache) -> Candidates:
     image, groups = call.operands[0], call.args[-1 if call.target is aten.convolution.default else -2]
     is_channels_last = len(image.sizes) in _FORMATS and has_strides(image, channels_last(image.sizes))
-    if (
-        not is_channels_last
-        or has_strides(image, dense_strides(image.sizes))
-        or (groups == 1 and not torch.version.hip)
-    ):
+    may_lose = groups != 1 or torch.version.hip
+    if not (is_channels_last and may_lose) or has_strides(image, dense_strides(image.sizes)):
         return {}
     return {
         "channels last": by_torch(call),

@@ -1,5 +1,5 @@
-// Products of small fp32 matrices that a routine has laid out itself. The narrower the result, the more rows
-// its register tile has, so that 16 filters keep the multipliers as busy as 64 do.
+// GEMMs on small fp32 matrices that a routine has packed itself. The narrower the result, the more rows its
+// micro-kernel has, so that 16 filters keep the multipliers as busy as 64 do.
 
 namespace ag {
 
@@ -65,11 +65,7 @@ struct Memory {
   const Problem& p;
   Scratch scratch;
   const Shared shared{p, scratch};
-  const i64 own_bytes = [this] {
-    Scratch counter{nullptr};
-    Own(p, counter);
-    return counter.used;
-  }();
+  const i64 own_bytes = bytes_for<Own>(p);
 
   i64 bytes() const { return scratch.used + p.workers * own_bytes; }
   Own own(i64 worker) const {

@@ -1,8 +1,8 @@
 // 3x3 and 3x3x3 convolutions by minimal filtering, F(2, 3) in each dimension: Lavin and Gray, arXiv:1509.09308.
 //
 // A tile of 2x2 results sees a square of 4x4 pixels. Sums and differences take the square and the filter to
-// 16 points each, where the convolution is one product for each point, in place of 36. A tile of 2x2x2 takes
-// four such layers, each on a sum or difference of two planes: 64 products in place of 216.
+// 16 points each, where the convolution is one GEMM for each point, in place of 36. A tile of 2x2x2 takes
+// four such layers, each on a sum or difference of two planes: 64 multiplications in place of 216.
 
 namespace ag {
 
@@ -292,7 +292,7 @@ extern "C" void winograd(const Winograd& p, char* scratch, const Stored* image, 
   });
 }
 
-// The weight's gradient. For each point it is a product of the result's gradient and the squares, over the
+// The weight's gradient. For each point it is a GEMM of the result's gradient and the squares, over the
 // tiles.
 
 // The part of the weight that one task computes, alone or with others that share out the tiles.

@@ -1,4 +1,4 @@
-"""How a 3x3 or 3x3x3 convolution is cut into tasks for winograd.cpp."""
+"""Cuts a 3x3 or 3x3x3 convolution into tasks for winograd.cpp, which defines the structure."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from agspeed_oss._ops.gemm.tasks import STRAGGLING, parts_of, share_of
+from agspeed_oss._ops.gemm.tasks import STRAGGLING, Cut, parts_of, share_of
 from agspeed_oss._targets.cpu.binaries import integers
 
 from .geometry import Geometry
@@ -23,14 +23,11 @@ TRANSFORM_COST, FETCH_COST = 24, 8
 
 
 class Winograd(ctypes.Structure):
-    """See winograd.cpp."""
-
     _fields_ = (
         *integers("images"),
         *((name, ctypes.c_int64 * 3) for name in ("result_sizes", "image_sizes", "corner")),
-        *integers(
-            "channels", "filters", "layers", "first_tap", "tap_stride", "channel_stride", "filter_stride"
-        ),
+        *integers("channels", "filters", "layers"),
+        *integers("first_tap", "tap_stride", "channel_stride", "filter_stride"),
         *integers("task_tiles", "block_tiles", "task_filters", "task_channels", "workers"),
     )
 
@@ -55,10 +52,10 @@ def _block_tiles(filters: int, channels: int) -> int:
     return min(share_of(filters * channels, 64, UNIT), 3 * UNIT)
 
 
-def _cut(tiles: int, filters: int, channels: int, workers: int) -> tuple[int, int, int, int]:
-    """A task's tiles, those of its blocks, and its filters and channels: the cut that should finish first."""
+def _cut(tiles: int, filters: int, channels: int, workers: int) -> Cut:
+    """Returns a task's tiles, its blocks' tiles, its filters and its channels, for the fastest cut."""
 
-    def candidate(tile_parts: int, filter_parts: int) -> tuple[float, tuple[int, int, int, int]]:
+    def candidate(tile_parts: int, filter_parts: int) -> tuple[float, Cut]:
         height, width = share_of(tiles, tile_parts, UNIT // 2), share_of(filters, filter_parts, UNIT)
         blocks = max(round(height / _block_tiles(width, channels)), 1)
         each = channels * (height * (width + TRANSFORM_COST) + blocks * width * FETCH_COST)
@@ -68,10 +65,8 @@ def _cut(tiles: int, filters: int, channels: int, workers: int) -> tuple[int, in
     return min(itertools.starmap(candidate, itertools.product(_counts(workers), (1, 2, 4, 8, 16, 32))))[1]
 
 
-def _cut_for_weight(tiles: int, filters: int, channels: int, workers: int) -> tuple[int, int, int, int]:
-    def candidate(
-        tile_parts: int, most_filters: int, most_channels: int
-    ) -> tuple[float, tuple[int, int, int, int]]:
+def _cut_for_weight(tiles: int, filters: int, channels: int, workers: int) -> Cut:
+    def candidate(tile_parts: int, most_filters: int, most_channels: int) -> tuple[float, Cut]:
         height = share_of(filters, parts_of(filters, most_filters), UNIT)
         width = share_of(channels, parts_of(channels, most_channels), UNIT)
         block = 4 * UNIT
@@ -87,7 +82,7 @@ def _cut_for_weight(tiles: int, filters: int, channels: int, workers: int) -> tu
 
 
 def _counts(workers: int) -> set[int]:
-    """Of parts, that may share out evenly."""
+    """Returns numbers of parts that may share out evenly among the workers."""
     return {max(workers * 8 >> halvings, 1) for halvings in range(workers.bit_length() + 3)}
 
 

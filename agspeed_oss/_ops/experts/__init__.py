@@ -1,1 +1,1 @@
-"""Mixtures of experts: the grouped product."""
+"""The grouped GEMM of a mixture of experts: its `op`, and its routines on a `cpu`."""

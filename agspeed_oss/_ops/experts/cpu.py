@@ -1,4 +1,4 @@
-"""The routines for grouped products on a CPU: `grouped.cpp`, and a loop over the groups in ATen."""
+"""A grouped GEMM's autotuning candidates on a CPU: `grouped.cpp`, and a loop over the groups in ATen."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from agspeed_oss._compiler.lower.layout import dense_strides
 from agspeed_oss._compiler.lower.library_calls import call as call_library
 from agspeed_oss._compiler.lower.site import Site, lowers
 from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, in_python, register_candidates
-from agspeed_oss._ops.gemm import cpu as product
+from agspeed_oss._ops.gemm import cpu as gemm
 from agspeed_oss._ops.gemm.matrix import Matrix
 from agspeed_oss._ops.gemm.tasks import (
     COLUMN_UNIT,
     MOST_COLUMNS,
     MOST_ROWS,
     ROW_UNIT,
-    Product,
+    Gemm,
     parts_of,
     share_of,
 )
@@ -29,24 +29,22 @@ from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes, integers
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
-from .op import DISORDERED, grouped_outer_product, grouped_product
+from .op import DISORDERED, grouped_gemm, grouped_outer_gemm
 
 TASKS_PER_WORKER = 2
 FEWEST_ROWS = 16 * ROW_UNIT  # in a part of a group, each of which packs its other operand anew
 
 
 class Grouped(ctypes.Structure):
-    """See grouped.cpp."""
-
-    _fields_ = (("task", Product), *integers("groups", "grouped_rows", "rows", "columns", "workers"))
+    _fields_ = (("task", Gemm), *integers("groups", "grouped_rows", "rows", "columns", "workers"))
 
 
 SOURCE = Source(
-    (*product.SOURCE.files, Path(__file__).with_name("grouped.cpp")), (*product.SOURCE.structures, Grouped)
+    (*gemm.SOURCE.files, Path(__file__).with_name("grouped.cpp")), (*gemm.SOURCE.structures, Grouped)
 )
 
 
-@lowers(grouped_product, grouped_outer_product)
+@lowers(grouped_gemm, grouped_outer_gemm)
 def _with_operands_in_lines(site: Site, *operands: View) -> View:
     """Grouped rows are contiguous. The groups' matrices may lie either way."""
 
@@ -57,15 +55,15 @@ def _with_operands_in_lines(site: Site, *operands: View) -> View:
     return call_library(site, [*map(in_lines, operands)], {})
 
 
-@register_candidates(grouped_product, grouped_outer_product, on="cpu")
-def _grouped_routines(call: Call, cache: Cache) -> Candidates:
+@register_candidates(grouped_gemm, grouped_outer_gemm, on="cpu")
+def _grouped_candidates(call: Call, cache: Cache) -> Candidates:
     """Ours is the default at any size, since the other pays for Python in every group."""
     left, right, ends = call.operands
     if left.strides[-1] != 1 or 1 not in right.strides[-2 if len(right.sizes) == 3 else -1 :]:
         return {}
-    found: Candidates = (
-        {"ours": routines.compiled(SOURCE, call, cache, _prepare)} if ends.strides == (1,) else {}
-    )
+    found: Candidates = {}
+    if ends.strides == (1,):
+        found["ours"] = routines.compiled(SOURCE, call, cache, _prepare)
     if routines.must_widen(left.dtype):
         return found | {"aten in fp32": routines.widened(call, call.target)}
     return found | {"aten": in_python(call, call.target)}
@@ -74,13 +72,13 @@ def _grouped_routines(call: Call, cache: Cache) -> Candidates:
 def _prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
     left, right, ends = sizes(call.operands)
     rows, columns = sizes(call.results.sizes[-2:])
-    if call.target is grouped_product:
-        name, depth, across = "grouped_product", left.sizes[1], (False, right.strides[2] == 1)
+    if call.target is grouped_gemm:
+        name, depth, across = "grouped_gemm", left.sizes[1], (False, right.strides[2] == 1)
     else:
-        name, depth, across = "grouped_outer_product", left.sizes[0], (True, True)
+        name, depth, across = "grouped_outer_gemm", left.sizes[0], (True, True)
     out = Matrix.of([rows], [columns], columns)
     operands = _lines_of(left, along=-1), _lines_of(right, along=-1 if across[1] else -2), out
-    task = Product.of(operands, across, (1, *_largest_task(rows, columns), depth), left.dtype.bits // 8, 1)
+    task = Gemm.of(operands, across, (1, *_largest_task(rows, columns), depth), left.dtype.bits // 8, 1)
     problem = Grouped(task, ends.sizes[0], left.sizes[0], rows, columns, torch.get_num_threads())
     passes = [
         binary.pass_of("check_ends", problem, *routines.positions(call, call.operands[2])),

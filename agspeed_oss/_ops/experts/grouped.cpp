@@ -1,15 +1,15 @@
-// Grouped products. Follows gemm.cpp: each task is a whole product of that file's, on one thread.
+// Grouped GEMMs. Follows gemm.cpp: each task is a whole GEMM of that file's, on one thread.
 
 namespace ag {
 
 struct Grouped {
-  Product task;                    // the largest
+  Gemm task;                    // the largest
   i64 groups, grouped_rows;        // the rows that the groups share out
   i64 rows, columns, workers;      // of the result, or of each of its matrices
 
   i64 column_parts() const { return pieces(columns, task.columns); }
   i64 row_parts(i64 count) const { return pieces(count, task.rows); }
-  i64 bytes_per_worker() const { return round_up(product_scratch(task), 64); }
+  i64 bytes_per_worker() const { return round_up(gemm_scratch(task), 64); }
 };
 
 struct Range {
@@ -31,7 +31,7 @@ static Range rows_of(const Grouped& g, const i32* ends, i64 group) {
 static void multiply_part(const Grouped& g, char* memory, Range rows, i64 column_part, i64 depth,
                           const Stored* left, const Stored* right, Stored* out) {
   const i64 column = column_part * g.task.columns;
-  Product p = g.task;
+  Gemm p = g.task;
   p.rows = rows.size(), p.columns = least(p.columns, g.columns - column), p.depth = depth;
   out += rows.begin * g.columns + column;
   if (!depth) {
@@ -40,13 +40,13 @@ static void multiply_part(const Grouped& g, char* memory, Range rows, i64 column
     p.block_depth = least(p.block_depth, round_up(pieces(depth, pieces(depth, p.block_depth)), 32));
     left += rows.begin * (p.left_across ? 1 : p.left.strides[3]);
     right += column * (p.right_across ? 1 : p.right.strides[3]);
-    product(p, memory, left, right, nullptr, out);
+    gemm(p, memory, left, right, nullptr, out);
   }
 }
 
-extern "C" i64 grouped_product_scratch(const Grouped& g) { return g.workers * g.bytes_per_worker(); }
+extern "C" i64 grouped_gemm_scratch(const Grouped& g) { return g.workers * g.bytes_per_worker(); }
 
-extern "C" void grouped_product(const Grouped& g, char* memory, const Stored* rows, const Stored* matrices,
+extern "C" void grouped_gemm(const Grouped& g, char* memory, const Stored* rows, const Stored* matrices,
                                 const i32* ends, Stored* out) {
   const auto row_parts = [&](i64 group) { return g.row_parts(rows_of(g, ends, group).size()); };
   i64 parts = 0;
@@ -60,11 +60,11 @@ extern "C" void grouped_product(const Grouped& g, char* memory, const Stored* ro
   });
 }
 
-AG_EXPORT(grouped_product)
+AG_EXPORT(grouped_gemm)
 
-extern "C" i64 grouped_outer_product_scratch(const Grouped& g) { return g.workers * g.bytes_per_worker(); }
+extern "C" i64 grouped_outer_gemm_scratch(const Grouped& g) { return g.workers * g.bytes_per_worker(); }
 
-extern "C" void grouped_outer_product(const Grouped& g, char* memory, const Stored* left, const Stored* right,
+extern "C" void grouped_outer_gemm(const Grouped& g, char* memory, const Stored* left, const Stored* right,
                                       const i32* ends, Stored* out) {
   const i64 row_parts = g.row_parts(g.rows), tiles = row_parts * g.column_parts();
   share_out(g.groups * tiles, g.workers, [&](i64 task, i64 worker) {
@@ -77,7 +77,7 @@ extern "C" void grouped_outer_product(const Grouped& g, char* memory, const Stor
   });
 }
 
-AG_EXPORT(grouped_outer_product)
+AG_EXPORT(grouped_outer_gemm)
 
 // It runs before either pass, which then trust the ends with their addresses.
 extern "C" i64 check_ends_scratch(const Grouped&) { return 0; }

@@ -1,4 +1,4 @@
-"""The grouped product, in which each group of rows meets a matrix of its own, and the gradient of those.
+"""Defines the grouped GEMM, in which each group of rows meets a matrix of its own, and its gradients.
 
 `ends` says where each group ends. Rows behind the last group belong to none.
 """
@@ -17,7 +17,7 @@ from agspeed_oss._torch.dynamo.fake_impls import register_fake_impl
 
 from ..registry import define, differentiate, is_narrow_on_a_cpu, replaces
 
-DISORDERED = "the offsets of a grouped product must not be negative or decrease, but offset {} does"
+DISORDERED = "the offsets of a grouped GEMM must not be negative or decrease, but offset {} does"
 
 
 def _groups(ends: Tensor) -> Iterator[slice]:
@@ -27,37 +27,33 @@ def _groups(ends: Tensor) -> Iterator[slice]:
         yield slice(begin, end)
 
 
-def _product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    result = _product_fake(rows, matrices, ends).zero_()
+def _gemm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    result = _gemm_fake(rows, matrices, ends).zero_()
     for group, matrix in zip(_groups(ends), matrices, strict=True):
         torch.mm(rows[group], matrix, out=result[group])
     return result
 
 
-def _product_fake(rows: Tensor, matrices: Tensor, _ends: Tensor) -> Tensor:
+def _gemm_fake(rows: Tensor, matrices: Tensor, _ends: Tensor) -> Tensor:
     return rows.new_empty(rows.shape[0], matrices.shape[2])
 
 
-def _outer_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    result = _outer_product_fake(left, right, ends)
+def _outer_gemm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    result = _outer_gemm_fake(left, right, ends)
     for group, matrix in zip(_groups(ends), result, strict=True):
         torch.mm(left[group].T, right[group], out=matrix)
     return result
 
 
-def _outer_product_fake(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+def _outer_gemm_fake(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return left.new_empty(ends.shape[0], left.shape[1], right.shape[1])
 
 
 # `rows[group] @ matrices[number]` for each group, and zeros behind the last.
-grouped_product = define(
-    "grouped_product(Tensor rows, Tensor matrices, Tensor ends) -> Tensor", _product, _product_fake
-)
+grouped_gemm = define("grouped_gemm(Tensor rows, Tensor matrices, Tensor ends) -> Tensor", _gemm, _gemm_fake)
 # `left[group].T @ right[group]` for each group.
-grouped_outer_product = define(
-    "grouped_outer_product(Tensor left, Tensor right, Tensor ends) -> Tensor",
-    _outer_product,
-    _outer_product_fake,
+grouped_outer_gemm = define(
+    "grouped_outer_gemm(Tensor left, Tensor right, Tensor ends) -> Tensor", _outer_gemm, _outer_gemm_fake
 )
 
 
@@ -65,30 +61,30 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _product_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The matrices' is laid out as they are, so that autograd need not copy it."""
+def _gemm_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The matrices' gradient is laid out as they are, so that autograd need not copy it."""
     rows, matrices, ends = ctx.saved_tensors
     if matrices.stride(2) == 1:
-        for_matrices = grouped_outer_product(rows, grad, ends)
+        for_matrices = grouped_outer_gemm(rows, grad, ends)
     else:
-        for_matrices = grouped_outer_product(grad, rows, ends).mT
-    return grouped_product(grad, matrices.mT, ends), for_matrices, None
+        for_matrices = grouped_outer_gemm(grad, rows, ends).mT
+    return grouped_gemm(grad, matrices.mT, ends), for_matrices, None
 
 
-def _outer_product_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _outer_gemm_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     left, right, ends = ctx.saved_tensors
-    return grouped_product(right, grad.mT, ends), grouped_product(left, grad, ends), None
+    return grouped_gemm(right, grad.mT, ends), grouped_gemm(left, grad, ends), None
 
 
-differentiate(grouped_product, _product_gradients, _save)
-differentiate(grouped_outer_product, _outer_product_gradients, _save)
-leave_to_the_library(grouped_product, grouped_outer_product, torch.ops.aten._grouped_mm)
+differentiate(grouped_gemm, _gemm_gradients, _save)
+differentiate(grouped_outer_gemm, _outer_gemm_gradients, _save)
+leave_to_the_library(grouped_gemm, grouped_outer_gemm, torch.ops.aten._grouped_mm)
 
 
 def _if_covered(
     a: Tensor, mat2: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
 ) -> Tensor | None:
-    """Torch's op, in those of its forms that have groups. It is left to say what is wrong with a bad call."""
+    """Computes the forms of torch's op that have groups. For a bad call it returns None, and torch raises."""
     if offs is None or bias is not None or out_dtype not in (None, a.dtype):
         return None
     is_well_formed = (
@@ -103,10 +99,10 @@ def _if_covered(
     if not is_well_formed:
         return None
     if mat2.dim() == 3:
-        return grouped_product(a, mat2, offs)
+        return grouped_gemm(a, mat2, offs)
     if a.dim() == 2:
-        return grouped_outer_product(a.T, mat2, offs)
-    return grouped_product(mat2.T, a.mT, offs).T.contiguous()
+        return grouped_outer_gemm(a.T, mat2, offs)
+    return grouped_gemm(mat2.T, a.mT, offs).T.contiguous()
 
 
 @replaces(torch._grouped_mm, is_narrow_on_a_cpu)

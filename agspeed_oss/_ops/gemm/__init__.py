@@ -1,4 +1,14 @@
-"""Matrix products. Ours for CPUs is `gemm.cpp`, on the `tiles.h` and `matrix.h` that others share."""
+"""Matrix multiplications (GEMMs). Each stays a library call, whose implementation is autotuned.
+
+Where a GEMM is autotuned: `_gemm_candidates` in `cpu.py` lists its candidates (BLAS, oneDNN and ours). On
+the first run, `AutotuneSite` in `_runtime/autotune/` times them on live inputs, and caches the winner. On
+a GPU there is one candidate, ATen's, and nothing to autotune.
+
+tasks.py   chooses our GEMM's block sizes and threads' tasks, by a cost model
+gemm.cpp   has the loops around the micro-kernel, and the epilogue, which adds the bias and rounds
+tiles.h    has the packing and the micro-kernel, which convolutions, attention and RNNs share
+matrix.h   reads the operands, a convolution's implicit patch matrix included
+"""
 
 from typing import Any
 
@@ -14,7 +24,7 @@ leave_to_the_library(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.
 
 
 @lowers(aten.mm.default, aten.bmm.default)
-def matrix_product(site: Site, *operands: View) -> Any:
+def matmul(site: Site, *operands: View) -> Any:
     return call(site, [_as_matrix(site, operand) for operand in operands], {})
 
 

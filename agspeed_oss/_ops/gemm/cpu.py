@@ -1,4 +1,4 @@
-"""The routines for `mm`, `addmm` and `bmm` on a CPU: BLAS, oneDNN and our own."""
+"""Lists the autotuning candidates for a GEMM (`mm`, `addmm`, `bmm`) on a CPU: BLAS, oneDNN and our own."""
 
 from __future__ import annotations
 
@@ -31,20 +31,20 @@ from agspeed_oss._targets.cpu.routines import Binary, Source
 from agspeed_oss._torch.compat.cpu_library import onednn_linear
 
 from .matrix import MATRIX_H, TILES_H, Matrix
-from .tasks import Product, lies_in_lines, plain_product
+from .tasks import Gemm, lies_in_lines, plain_product
 
 aten = torch.ops.aten
 
-SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("gemm.cpp")), (Matrix, Product))
+SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("gemm.cpp")), (Matrix, Gemm))
 
 
 @precompiles(F.linear, torch.addmm, torch.matmul, operator.matmul, on="cpu")
-def _start_product(dtype: DType, cache: Cache, *_: object) -> None:
+def _start_gemm(dtype: DType, cache: Cache, *_: object) -> None:
     routines.start_early(SOURCE, dtype, cache)
 
 
 @register_candidates(aten.mm.default, aten.bmm.default, aten.addmm.default, on="cpu")
-def _product_routines(call: Call, cache: Cache) -> Candidates:
+def _gemm_candidates(call: Call, cache: Cache) -> Candidates:
     a, b, bias = _factors(call)
     is_worth_ours = routines.is_worth_ours(a.dtype, routines.elements(a) * hint(b.sizes[-1]))
     if not (is_worth_ours or routines.is_worth_tuning(call)):
@@ -88,12 +88,10 @@ def _bias_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
     a, b, _ = sizes(_factors(call))
-    problem = plain_product(
-        (a.sizes, a.strides), (b.sizes, b.strides), a.dtype.bits // 8, torch.get_num_threads()
-    )
-    return in_passes(
-        [binary.pass_of("product", problem, *routines.positions(call, *_factors(call), call.results))]
-    )
+    workers = torch.get_num_threads()
+    problem = plain_product((a.sizes, a.strides), (b.sizes, b.strides), a.dtype.bits // 8, workers)
+    tensors = routines.positions(call, *_factors(call), call.results)
+    return in_passes([binary.pass_of("gemm", problem, *tensors)])
 
 
 # `a @ b + bias` on tensors, for routines that are written in Python
@@ -112,6 +110,6 @@ def multiply(binary: Binary, a: Tensor, b: Tensor, bias: Tensor | None = None) -
     a, b = (x if lies_in_lines(x.stride()) else x.contiguous() for x in (a, b))
     problem = plain_product((a.shape, a.stride()), (b.shape, b.stride()), a.itemsize, torch.get_num_threads())
     out = empty((*a.shape[:-1], b.shape[-1]), a.dtype)
-    one_pass = binary.pass_of("product", problem, 0, 1, None if bias is None else 3, 2)
+    one_pass = binary.pass_of("gemm", problem, 0, 1, None if bias is None else 3, 2)
     in_passes([one_pass]).run([a, b, out] if bias is None else [a, b, out, bias.contiguous()])
     return out

@@ -1,9 +1,9 @@
-// Matrix products, in batches, with an optional bias. A dense convolution is one of these, on a matrix with
-// taps.
+// Batched GEMM with an optional bias: the loops around the micro-kernel of tiles.h, and the epilogue.
+// A dense convolution is an implicit GEMM, on a matrix with taps.
 
 namespace ag {
 
-struct Product {
+struct Gemm {
   Matrix left, right, out;
   i64 left_across, right_across;  // whether the operand's lines are steps in depth
   i64 batches, rows, columns, depth;
@@ -33,19 +33,13 @@ struct Workspace {
   f32* sums;
   Stored* spare;
 
-  Workspace(const Product& p, Scratch& scratch)
+  Workspace(const Gemm& p, Scratch& scratch)
       : packed(scratch.take<Packed>(1)),
         left(scratch.take<u32>(p.left_across ? Strips::size(words(p.block_depth), PACKED_ROWS)
                                              : strip_size(p.block_depth))),
         right(scratch.take<u32>(Panels::size(words(p.block_depth), p.task_columns))),
         sums(scratch.take<f32>(p.depth > p.block_depth ? p.sums_size() : ROWS * p.sums_pitch())),
         spare(scratch.take<Stored>(2 * (most(most(p.block_depth, p.task_columns), PACKED_ROWS) + 2 * W))) {}
-
-  static i64 bytes(const Product& p) {
-    Scratch counter{nullptr};
-    Workspace(p, counter);
-    return counter.used;
-  }
 };
 
 // The part of the result that one task computes, alone or with others that share out the depth.
@@ -55,7 +49,7 @@ struct Workspace {
 struct Region {
   i64 batch, row, rows, column, columns;
 
-  Region(const Product& p, i64 tile) {
+  Region(const Gemm& p, i64 tile) {
     const i64 down = p.row_parts(), across = p.column_parts(), band = pieces(down, p.workers);
     batch = tile / (down * across), tile %= down * across;
     const i64 first = tile / (band * across) * band, height = least(band, down - first);
@@ -69,21 +63,22 @@ struct Operands {
   const Stored *left, *right, *bias;
   Stored* out;
 
-  Operands of(const Product& p, const Region& region) const {
+  Operands of(const Gemm& p, const Region& region) const {
     return {left + region.batch * p.left.batch_stride, right + region.batch * p.right.batch_stride,
             bias ? bias + region.batch * p.bias_batch_stride + region.column : nullptr,
             out + region.batch * p.out.batch_stride + region.column};
   }
 };
 
-AG_INLINE void finish_row(const f32* sums, const Stored* bias, i64 columns, Stored* to) {
+// Adds the bias to a row of finished sums, and rounds them into the result.
+AG_INLINE void epilogue(const f32* sums, const Stored* bias, i64 columns, Stored* to) {
   for_vectors(columns, [&](i64 at, int count) AG_ALWAYS {
     const f32x sum = load_floats(sums + at);
     store<Element>(to + at, 1, count, bias ? sum + load<Element>(bias + at, 1, count) : sum);
   });
 }
 
-static Panels right_block(const Product& p, const Region& region, const Stored* data, i64 start, i64 depth,
+static Panels right_block(const Gemm& p, const Region& region, const Stored* data, i64 start, i64 depth,
                           Workspace space) {
   Packed& packed = *space.packed;
   if (packed.batch != region.batch || packed.column != region.column || packed.start != start) {
@@ -106,7 +101,7 @@ static Lookahead part_of(const Matrix& matrix, bool across, const Stored* data, 
 }
 
 // Sums over [begin, end) of the depth. With `partial`, they stay there, and else they go to the result.
-static void compute(const Product& p, const Region& region, Operands data, i64 begin, i64 end,
+static void compute(const Gemm& p, const Region& region, Operands data, i64 begin, i64 end,
                     Workspace space, f32* partial) {
   const i64 pitch = p.sums_pitch(), rows_at_once = p.left_across ? PACKED_ROWS : ROWS;
   const bool in_one_block = !partial && p.depth <= p.block_depth;
@@ -150,21 +145,20 @@ static void compute(const Product& p, const Region& region, Operands data, i64 b
         Lookahead* soonest = !results.is_done() ? &results : !next_left.is_done() ? &next_left : &next_right;
         multiply_panel(left, right, right.depth, column, region.columns, sums, pitch, start > begin, soonest);
       }
-      for (int r = 0; finishes && r < rows; ++r)
-        finish_row(sums + r * pitch, data.bias, region.columns, to[r]);
+      for (int r = 0; finishes && r < rows; ++r) epilogue(sums + r * pitch, data.bias, region.columns, to[r]);
     }
   }
 }
 
-extern "C" i64 product_scratch(const Product& p) {
-  return p.workers * Workspace::bytes(p) +
+extern "C" i64 gemm_scratch(const Gemm& p) {
+  return p.workers * bytes_for<Workspace>(p) +
          (p.depth_parts() > 1 ? p.tiles() * p.depth_parts() * p.sums_size() * sizeof(f32) : 0);
 }
 
-extern "C" void product(const Product& p, char* memory, const Stored* left, const Stored* right,
-                        const Stored* bias, Stored* out) {
+extern "C" void gemm(const Gemm& p, char* memory, const Stored* left, const Stored* right, const Stored* bias,
+                     Stored* out) {
   const Operands data{left, right, bias, out};
-  const i64 parts = p.depth_parts(), bytes = Workspace::bytes(p);
+  const i64 parts = p.depth_parts(), bytes = bytes_for<Workspace>(p);
   f32* partials = reinterpret_cast<f32*>(memory + p.workers * bytes);
   const auto workspace = [&](i64 worker) {
     Scratch scratch{memory + worker * bytes};
@@ -189,11 +183,11 @@ extern "C" void product(const Product& p, char* memory, const Stored* left, cons
       for (i64 part = 1; part < parts; ++part)
         for (i64 at = 0; at < region.columns; at += W)
           store_floats(sums + at, load_floats(sums + at) + load_floats(sums + part * p.sums_size() + at));
-      finish_row(sums, here.bias, region.columns, here.out + Cursor(p.out, region.row + row).offset);
+      epilogue(sums, here.bias, region.columns, here.out + Cursor(p.out, region.row + row).offset);
     }
   });
 }
 
-AG_EXPORT(product)
+AG_EXPORT(gemm)
 
 }  // namespace ag

@@ -1,4 +1,4 @@
-// How routines see their operands. The build defines `Element`, one of vector.h's element types.
+// Reads the operands of a GEMM. The build defines `Element`, one of vector.h's element types.
 
 namespace ag {
 
@@ -170,5 +170,13 @@ struct Scratch {
     return part;
   }
 };
+
+// How much scratch memory the constructor of `Kind` takes.
+template <class Kind, class Problem>
+static i64 bytes_for(const Problem& p) {
+  Scratch counter{nullptr};
+  Kind(p, counter);
+  return counter.used;
+}
 
 }  // namespace ag

@@ -1,4 +1,4 @@
-"""How routines see their operands."""
+"""Describes a GEMM's operand to the C++ routines, as the `Matrix` of matrix.h."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ MOST_TAPS = 512  # as in matrix.h
 
 
 class Matrix(ctypes.Structure):
-    """See matrix.h."""
-
     _fields_ = (
         *((name, ctypes.c_int64 * 4) for name in ("extents", "strides")),
         *integers("start", "batch_stride", "run", "taps"),
@@ -26,7 +24,7 @@ class Matrix(ctypes.Structure):
     def of(
         extents: Sequence[int], strides: Sequence[int], run: int, start: int = 0, batch_stride: int = 0
     ) -> Matrix:
-        """With neighbouring coordinates joined where they can be, since a plain matrix is read in place."""
+        """Joins neighbouring coordinates where it can, since a plain matrix is read in place."""
         joined: list[tuple[int, int]] = []
         for extent, stride in zip(extents, strides, strict=True):
             if extent > 1:

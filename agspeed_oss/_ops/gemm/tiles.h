@@ -1,4 +1,4 @@
-// The core of every matrix product: operands packed into 32-bit words, and a tile of sums held in registers.
+// The core of every GEMM: packing of operands into 32-bit words, and the micro-kernel that multiplies them.
 //
 // A word is one fp32 number, or two bf16 numbers where the processor multiplies those in pairs. Either way,
 // sums are fp32.
@@ -206,8 +206,8 @@ __attribute__((noinline)) static Strip next_strip(Reader& reader, const Matrix& 
   return {to, pitch, 1};
 }
 
-// Lines of a matrix that will be needed soon. A tile fetches them little by little, behind its arithmetic.
-// All at once, they would take every slot for a cache miss, and the tile would wait for its own operands.
+// Lines of a matrix that will be needed soon. The micro-kernel fetches them little by little, behind its arithmetic.
+// All at once, they would take every slot for a cache miss, and it would wait for its own operands.
 struct Lookahead {
   const char *next, *line_end, *end;
   i64 stride, bytes;
@@ -234,9 +234,10 @@ struct NoLookahead {
 #define AG_EACH_SUM \
   _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; ++r) _Pragma("GCC unroll 4") for (int v = 0; v < V; ++v)
 
+// Multiplies a strip by a panel, with a tile of ROWS by V vectors of sums held in registers.
 template <int V, class Ahead>
-__attribute__((noinline)) static void tile(const Strip left, const u32* right, i64 right_pitch, i64 depth,
-                                           f32* out, i64 out_pitch, bool accumulate, Ahead* lookahead) {
+__attribute__((noinline)) static void micro_kernel(const Strip left, const u32* right, i64 right_pitch, i64 depth,
+                                                   f32* out, i64 out_pitch, bool accumulate, Ahead* lookahead) {
   f32x sums[ROWS][V];
   AG_EACH_SUM sums[r][v] = f32x{};
   const u32* row = left.words;
@@ -260,17 +261,17 @@ __attribute__((noinline)) static void tile(const Strip left, const u32* right, i
   AG_EACH_SUM store_floats(out + r * out_pitch + v * W, sums[r][v]);
 }
 
-// One panel's share of a product. `out` has room for ROWS rows of whole vectors.
+// One panel's share of a GEMM. `out` has room for ROWS rows of whole vectors.
 template <class Ahead = NoLookahead>
 AG_INLINE void multiply_panel(Strip left, const Panels& right, i64 depth, i64 column, i64 columns, f32* out,
                               i64 pitch, bool accumulate, Ahead* lookahead = nullptr) {
-  static constexpr decltype(&tile<1, Ahead>) TILES[] = {tile<1, Ahead>, tile<2, Ahead>,
-                                                        tile<least(3, VECTORS), Ahead>, tile<VECTORS, Ahead>};
-  TILES[pieces(least(PANEL, columns - column), W) - 1](left, right.at(column), right.pitch(column), depth,
-                                                       out + column, pitch, accumulate, lookahead);
+  static constexpr decltype(&micro_kernel<1, Ahead>) KERNELS[] = {
+      micro_kernel<1, Ahead>, micro_kernel<2, Ahead>, micro_kernel<least(3, VECTORS), Ahead>, micro_kernel<VECTORS, Ahead>};
+  KERNELS[pieces(least(PANEL, columns - column), W) - 1](left, right.at(column), right.pitch(column), depth,
+                                                         out + column, pitch, accumulate, lookahead);
 }
 
-// The product with the first `columns` columns, over the first `depth` words.
+// The GEMM with the first `columns` columns, over the first `depth` words.
 static void multiply(Strip left, const Panels& right, i64 depth, i64 columns, f32* out, i64 pitch,
                      bool accumulate) {
   for (i64 column = 0; column < columns; column += PANEL)

@@ -1,4 +1,4 @@
-"""`EmbeddingBag`, as a gather that feeds a scatter. Autograd derives its gradients, dense or sparse.
+"""Splits `EmbeddingBag` into a gather that feeds a scatter. Autograd derives its gradients.
 
 A GPU keeps ATen's, which adds in a fixed order where a scatter would not.
 """
@@ -94,7 +94,7 @@ def embedding_bag(
 
 
 def _bag_of_each(length: int, offsets: Tensor, include_last_offset: bool) -> Tensor:
-    """For each place in the input, how many bags after the first have begun."""
+    """Counts, for each place in the input, how many bags after the first have begun."""
     place = torch.arange(offsets.shape[0], device=offsets.device)
     is_valid = (offsets >= F.pad(offsets, (1, -1))) & (offsets <= length) & ((place > 0) | (offsets == 0))
     if include_last_offset:  # ATen reads memory that it never wrote if some of the input is left over

@@ -1,4 +1,4 @@
-"""Reading at indices: `embedding`, `index_select`, `gather` and subscripts."""
+"""Lowers the ops that read at indices: `embedding`, `index_select`, `gather` and subscripts."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Linear and cubic interpolation, one dimension at a time: a few gathers, or in backward a scatter."""
+"""Lowers linear and cubic interpolation to gathers, or in backward scatters, one dimension at a time."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SHARPNESS = -0.75  # of ATen's cubic
 
 @dataclass(frozen=True)
 class Stretch:
-    """What happens to one dimension."""
+    """A stretch is the resampling of one dimension."""
 
     dim: int
     before: Size
@@ -34,7 +34,7 @@ class Stretch:
         return 4 if self.is_cubic else 2
 
     def tables(self, site: Site) -> tuple[View, View]:
-        """For each new position and each tap, an old position and its weight."""
+        """Computes, for each new position and each tap, an old position and its weight."""
         nest, dtype = site.nest_over((self.after, self.taps), [0, 1]), site.traced.dtype.widened
         at, tap = (Position(DType.I32, each).to(dtype) for each in nest.coordinates)
         centre = self._centre(at)
@@ -48,9 +48,8 @@ class Stretch:
     def _centre(self, at: Value) -> Value:
         """Where a new position lies among the old ones, rounded as ATen rounds it."""
         if self.aligns_corners:
-            return at * (
-                lift(self.before - 1, at.dtype) / apply("maximum", lift(self.after - 1, at.dtype), 1)
-            )
+            gaps = apply("maximum", lift(self.after - 1, at.dtype), 1)
+            return at * (lift(self.before - 1, at.dtype) / gaps)
         step = 1 / self.factor if self.factor else lift(self.before, at.dtype) / self.after
         centre = (at + 0.5) * step - 0.5
         return centre if self.is_cubic else apply("maximum", centre, 0)
@@ -84,9 +83,8 @@ def gradient(site: Site, grad: View, stretches: Sequence[Stretch]) -> View:
 
 def _scattered(site: Site, grad: View, stretch: Stretch) -> View:
     (positions, weights), dim = stretch.tables(site), stretch.dim
-    chosen = selection.slices(
-        (*grad.sizes[:dim], stretch.before, *grad.sizes[dim + 1 :]), dim, positions, None
-    )
+    sizes = (*grad.sizes[:dim], stretch.before, *grad.sizes[dim + 1 :])
+    chosen = selection.slices(sizes, dim, positions, None)
     terms = replace(grad, sizes=chosen.sizes, strides=(*grad.strides[: dim + 1], 0, *grad.strides[dim + 1 :]))
     in_both = [dim + 1, dim + 2]  # the scatter's own dimension comes first
     return Scatter(site, chosen).values("add", lambda nest: nest.load(terms) * nest.load(weights, in_both))

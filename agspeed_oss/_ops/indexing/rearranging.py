@@ -1,4 +1,4 @@
-"""Flipping, rolling, and padding with an image's own pixels. Each is a gather at computed positions."""
+"""Lowers `flip`, `roll` and padding with an image's own pixels, as gathers at computed positions."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

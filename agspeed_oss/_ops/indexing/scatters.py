@@ -1,4 +1,4 @@
-"""Writing at indices. What is written is scattered by itself, and then joined with the base."""
+"""Lowers the ops that write at indices. What is written is scattered, and then joined with the base."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class Scatter:
         return self._nest(tuple(size if need else 1 for size, need in zip(chosen.sizes, needed, strict=True)))
 
     def _scattered(self, nest: Nest, combine: Combine, value: Value) -> View:
-        """It has the table's dimensions."""
+        """Returns the scatter's result, with the table's dimensions."""
         position, *others = (subscript.position(nest) for subscript in self._chosen.subscripts)
         for other, extent in zip(others, self._extents[1:], strict=True):
             dtype = position_type(nest.sizes[0])
@@ -107,7 +107,7 @@ class Scatter:
 
 
 def _spanning(site: Site, source: View | float, chosen: Selection) -> View | float:
-    """A tensor with exactly the selected sizes, or the number."""
+    """Broadcasts a tensor to exactly the selected sizes. A number stays as it is."""
     if not isinstance(source, View):
         return source
     rank = len(chosen.sizes)
@@ -121,7 +121,7 @@ def _spanning(site: Site, source: View | float, chosen: Selection) -> View | flo
 
 
 def _number(nest: Nest, source: View | float, dtype: DType) -> Value:
-    """In a type that can be accumulated."""
+    """Loads the source in a type that can be accumulated."""
     value = nest.load(source) if isinstance(source, View) else lift(source, dtype)
     return value.to(DType.I32 if dtype is DType.BOOL else dtype.widened)
 
@@ -221,10 +221,8 @@ def index_copy(site: Site, base: View, dim: int, indices: View, source: View) ->
 def index_fill(site: Site, base: View, dim: int, indices: View, number: float) -> View:
     decline_overflow(number, base.dtype)
     dim = selection.dimension(base.sizes, dim)
-    indices, complaint = (
-        site.reshape(indices, (product(indices.sizes),)),
-        out_of_bounds(IndexError, dim, base.sizes[dim]),
-    )
+    indices = site.reshape(indices, (product(indices.sizes),))
+    complaint = out_of_bounds(IndexError, dim, base.sizes[dim])
     return _overwrite(site, base, selection.slices(base.sizes, dim, indices, complaint, wraps=True), number)
 
 

@@ -1,4 +1,4 @@
-"""Which elements of a table an op means. A gather and its scatter share one `Selection`."""
+"""Describes which elements of a table an op means. A gather and its scatter share one `Selection`."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Selection:
 
     @property
     def indexed_dims(self) -> list[int]:
-        """Of what is selected. They are adjacent."""
+        """The dimensions of the selection that come from indices. They are adjacent."""
         return [dim for dim in range(len(self.sizes)) if dim not in self.along]
 
 
@@ -77,12 +77,12 @@ def dimension(table: Sizes, dim: int) -> int:
 def slices(
     table: Sizes, dim: int, indices: View, complaint: Complaint | None, wraps: bool = False
 ) -> Selection:
-    """As in `index_select` and `embedding`: the indices' dimensions take the place of one."""
+    """Selects as `index_select` and `embedding` do, where the indices' dimensions take the place of one."""
     return _blocks(table, {dim: Subscript(indices, table[dim], complaint, wraps)})
 
 
 def elements(table: Sizes, dim: int, indices: View) -> Selection:
-    """As in `gather`: an index for each element."""
+    """Selects as `gather` does, with an index for each element."""
     dim = dimension(table, dim)
     if len(indices.sizes) != len(table):
         raise Declined("a tensor has no dimensions")
@@ -91,15 +91,13 @@ def elements(table: Sizes, dim: int, indices: View) -> Selection:
 
 
 def subscripted(table: Sizes, indices: Sequence[View | None]) -> Selection:
-    """As in `table[:, i, j]`."""
+    """Selects as `table[:, i, j]` does."""
     given = [(dim, each) for dim, each in enumerate(indices) if each]
-    return _blocks(
-        table,
-        {
-            dim: Subscript(each, table[dim], out_of_bounds(IndexError, number, table[dim]), wraps=True)
-            for number, (dim, each) in enumerate(given)
-        },
-    )
+    subscripts = {
+        dim: Subscript(each, table[dim], out_of_bounds(IndexError, number, table[dim]), wraps=True)
+        for number, (dim, each) in enumerate(given)
+    }
+    return _blocks(table, subscripts)
 
 
 def _blocks(table: Sizes, subscripts: dict[int, Subscript]) -> Selection:
@@ -111,9 +109,8 @@ def _blocks(table: Sizes, subscripts: dict[int, Subscript]) -> Selection:
     along: dict[int, int | Subscript] = {dim: n + len(common) * (n >= place) for n, dim in enumerate(whole)}
     for dim, subscript in subscripts.items():
         view, ones = subscript.indices, (1,) * len(after)
-        along[dim] = replace(
-            subscript, indices=replace(view, sizes=view.sizes + ones, strides=view.strides + ones)
-        )
+        padded = replace(view, sizes=view.sizes + ones, strides=view.strides + ones)
+        along[dim] = replace(subscript, indices=padded)
     sizes = (*(table[dim] for dim in before), *common, *(table[dim] for dim in after))
     return Selection(sizes, tuple(along[dim] for dim in range(len(table))))
 

@@ -1,13 +1,14 @@
 """Makes the logits the only tensor of their size in a linear layer with a softmax loss.
 
 Backward recomputes the log-probabilities. The gradient of the logits is, apart from one sum per row,
-elementwise in the classes, and only matrix products read it. So each chunk of it is made, used and
+elementwise in the classes, and only GEMMs read it. So each chunk of it is made, used and
 freed before the next.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ aten = torch.ops.aten
 
 CHUNK_BYTES = 16 << 20
 MOST_CHUNKS = 16
-CHAINED_ON_A_GPU = 4  # products that add to one result, which spares memory; more would round too often
+CHAINED_ON_A_GPU = 4  # GEMMs that add to one result, which spares memory; more would round too often
 CLASS_UNIT = 64
 
 _SOFTMAX = aten._log_softmax_backward_data.default
@@ -33,7 +34,7 @@ _COPIES = (aten._to_copy.default, aten.clone.default, aten.detach.default, aten.
 
 
 def recompute_log_probabilities(joint: Graph) -> None:
-    """To the partitioner they cost as much as the logits. But those are written anyway."""
+    """Recomputes log-probabilities in backward from the logits, which are written anyway."""
     for backward in joint.find_nodes(op="call_function", target=_SOFTMAX):
         node: Any = backward.args[1]
         while node.target in (aten.sub.Tensor, *_COPIES) and "recompute" not in node.meta:
@@ -44,18 +45,13 @@ def recompute_log_probabilities(joint: Graph) -> None:
 
 
 def chunk_loss_heads(backward: GraphModule) -> GraphModule:
-    for gradient in dict.fromkeys(
-        node.args[0] for node in backward.graph.find_nodes(op="call_function", target=aten.mm.default)
-    ):
+    gemms = backward.graph.find_nodes(op="call_function", target=aten.mm.default)
+    for gradient in dict.fromkeys(node.args[0] for node in gemms):
         assert isinstance(gradient, Node)
         example, uses = gradient.meta["val"], _uses(gradient)
         size = _torch.example_size_of(example.numel()) * example.element_size()
-        if (
-            isinstance(example.shape[1], int)
-            and size >= 3 * CHUNK_BYTES
-            and uses
-            and _follows_softmax(gradient)
-        ):
+        is_large = isinstance(example.shape[1], int) and size >= 3 * CHUNK_BYTES
+        if is_large and uses and _follows_softmax(gradient):
             _chunk(gradient, uses, min(size // CHUNK_BYTES, MOST_CHUNKS))
             backward.graph.eliminate_dead_code()
     return backward
@@ -95,18 +91,15 @@ def _follows_softmax(node: Node) -> bool:
 
 
 def _uses(gradient: Node) -> list[Node]:
-    """The products and sums that read the gradient. Empty if anything else does."""
+    """Returns the GEMMs and sums that read the gradient, or nothing if any other op does."""
     uses = []
     for user in gradient.users:
         left, readers = (user, [*user.users]) if user.target is aten.t.default else (gradient, [user])
         for reader in readers:
-            is_product = (
-                reader.target is aten.mm.default and reader.args[0] is left and reader.args[1] is not left
-            )
-            is_bias = (
-                left is gradient and reader.target is aten.sum.dim_IntList and reader.args[1:] == ([0], True)
-            )
-            if not (is_product or is_bias):
+            target, args = reader.target, reader.args
+            is_gemm = target is aten.mm.default and args[0] is left and args[1] is not left
+            is_bias = left is gradient and target is aten.sum.dim_IntList and args[1:] == ([0], True)
+            if not (is_gemm or is_bias):
                 return []
             uses.append(reader)
     return uses
@@ -156,20 +149,16 @@ def _move_after(anchor: Node, users: list[Node]) -> None:
         anchor.append(node)
 
 
+@dataclass
 class _Slicer:
     """Computes a range of a node's classes."""
 
-    def __init__(
-        self, call: Callable[..., Node], classes: int, start: int, end: int, row_sums: dict[Node, Node]
-    ) -> None:
-        self._call, self._classes, self._start, self._end, self._row_sums = (
-            call,
-            classes,
-            start,
-            end,
-            row_sums,
-        )
-        self._done: dict[Node, Node] = {}
+    _call: Callable[..., Node]
+    _classes: int
+    _start: int
+    _end: int
+    _row_sums: dict[Node, Node]
+    _done: dict[Node, Node] = field(default_factory=dict)
 
     def __call__(self, node: Node) -> Node:
         if not _spans(node, self._classes):

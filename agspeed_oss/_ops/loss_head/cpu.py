@@ -1,4 +1,4 @@
-"""The loss head, a few rows at a time. Rows whose label is ignored are never multiplied."""
+"""Computes the loss head on a CPU, a few rows at a time. Rows whose label is ignored are skipped."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from agspeed_oss._compiler.ir.program import Call
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, filling, register_candidates
-from agspeed_oss._ops.gemm import cpu as product
+from agspeed_oss._ops.gemm import cpu as gemm
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.memory import converted, empty
@@ -21,31 +21,29 @@ from agspeed_oss._targets.cpu.memory import converted, empty
 from ..losses import checked_labels
 from . import op
 
-FEWEST_ROWS = 256  # each chunk passes over the whole weight and its gradient, which the products must hide
+FEWEST_ROWS = 256  # each chunk passes over the whole weight and its gradient, which the GEMMs must hide
 BLOCK_ELEMENTS = 1 << 20  # of the weight's gradient, which are added up while they are in a cache
 
 Multiply = Callable[..., Tensor]
 
 
 @register_candidates(op.loss_head, on="cpu")
-def _loss_head_routines(call: Call, cache: Cache) -> Candidates:
+def _loss_head_candidates(call: Call, cache: Cache) -> Candidates:
     if not routines.is_worth_tuning(call):
         return {}
     hidden, weight = call.args[:2]
-    name, multiply = "blas", partial(product.blas)
+    name, multiply = "blas", partial(gemm.blas)
     if routines.must_widen(hidden.dtype):
-        name, multiply = (
-            "blas in fp32",
-            partial(routines.in_fp32, multiply, TORCH_DTYPES[hidden.dtype], [True]),
-        )
+        name += " in fp32"
+        multiply = partial(routines.in_fp32, multiply, TORCH_DTYPES[hidden.dtype], [True])
     found: Candidates = {name: filling(call, partial(loss_head, multiply))}
     if routines.is_worth_compiling(routines.elements(hidden) * hint(weight.sizes[0])):
-        found["ours"] = routines.compiled(product.SOURCE, call, cache, _with_our_product)
+        found["ours"] = routines.compiled(gemm.SOURCE, call, cache, _with_our_gemm)
     return found
 
 
-def _with_our_product(binary: routines.Binary, call: Call, sizes: Sizes) -> BoundRoutine:
-    return filling(call, partial(loss_head, partial(product.multiply, binary)))(sizes)
+def _with_our_gemm(binary: routines.Binary, call: Call, sizes: Sizes) -> BoundRoutine:
+    return filling(call, partial(loss_head, partial(gemm.multiply, binary)))(sizes)
 
 
 def loss_head(
@@ -91,10 +89,8 @@ def _zeros_to_sum_in(gradient: Tensor) -> Tensor:
 
 def _losses_and_errors(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's loss, and that loss's gradient, which overwrites the logits if they are in fp32."""
-    scores, chosen = (
-        converted(logits, torch.float32),
-        (torch.arange(len(labels), device=labels.device), labels),
-    )
+    scores = converted(logits, torch.float32)
+    chosen = torch.arange(len(labels), device=labels.device), labels
     losses = -torch.log_softmax(scores, 1, out=scores)[chosen]
     scores.exp_()[chosen] -= 1
     return losses, scores

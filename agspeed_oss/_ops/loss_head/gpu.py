@@ -44,9 +44,7 @@ class ChunkedLossHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         count, *gradients = ctx.saved_tensors
-        scaled = (
-            None if each is None else (each.float() * (grad / count)).to(ctx.dtype) for each in gradients
-        )
+        scaled = (None if g is None else (g.float() * (grad / count)).to(ctx.dtype) for g in gradients)
         return *scaled, None, None, None
 
 
@@ -70,9 +68,8 @@ def _losses_and_gradients(
         logarithm = (scores - largest).exp().sum(1, keepdim=True).log()
         picked = torch.where(chosen, scores, 0).sum(1, keepdim=True)
         losses.append(torch.where(label >= 0, logarithm - (picked - largest), 0).sum())
-        errors = torch.where(label >= 0, (scores - largest - logarithm).exp() - chosen.float(), 0).to(
-            hidden.dtype
-        )
+        errors = (scores - largest - logarithm).exp() - chosen.float()
+        errors = torch.where(label >= 0, errors, 0).to(hidden.dtype)
         if wanted[0]:
             for_hidden.append(errors @ weight)
         if wanted[1]:

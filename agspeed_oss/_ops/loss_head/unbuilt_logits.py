@@ -26,7 +26,6 @@ _PLAIN_LOSS = {"weight": None, "size_average": None, "reduce": None, "label_smoo
 
 
 def join_loss_heads(module: fx.GraphModule) -> None:
-    """Rewrites the graph in place."""
     if sum(map(_join, module.graph.find_nodes(op="call_function", target=F.cross_entropy))):
         module.recompile()
 
@@ -43,11 +42,8 @@ def _join(loss: fx.Node) -> bool:
         return False
     slices = [node.args[1] for node in path if node.target is operator.getitem]
     settings = given["ignore_index"], given["reduction"] == "mean", logits.dtype
-    loss.target, loss.args, loss.kwargs = (
-        linear_cross_entropy,
-        (given["target"], slices, *settings, *linear.args),
-        {},
-    )
+    loss.target = linear_cross_entropy
+    loss.args, loss.kwargs = (given["target"], slices, *settings, *linear.args), {}
     for node in reversed(path):
         loss.graph.erase_node(node)
     return True
@@ -63,12 +59,11 @@ def linear_cross_entropy(
     weight: Tensor,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """AOTAutograd traces through this."""
+    """Takes the place of the layer and its loss in the graph. AOTAutograd traces through it."""
     for index in slices:
         hidden = hidden[index]
-    operands = [
-        None if x is None else x.to(dtype) for x in (hidden.reshape(-1, weight.shape[1]), weight, bias)
-    ]
+    hidden = hidden.reshape(-1, weight.shape[1])
+    operands = [None if x is None else x.to(dtype) for x in (hidden, weight, bias)]
     if not target_of(hidden.device).is_host:
         return ChunkedLossHead.apply(*operands, labels, ignored, mean)
     wanted = [x is not None and x.requires_grad for x in operands]
@@ -92,7 +87,7 @@ def _is_plain(loss: fx.Node, given: dict[str, Any]) -> bool:
 
 
 def _path_to(scores: fx.Node) -> list[fx.Node]:
-    """A linear layer, slices of whole rows, and then reshapes and widenings. Otherwise empty."""
+    """Returns a linear layer, slices of whole rows, and then reshapes and widenings, or else nothing."""
     path = [scores]
     while path[0].target in _KEEP_ROWS and path[0].args:
         path.insert(0, path[0].args[0])  # type: ignore[arg-type]
@@ -116,17 +111,15 @@ def _path_to(scores: fx.Node) -> list[fx.Node]:
 
 def _keeps_classes(later: Tensor, logits: Tensor) -> bool:
     classes = later.shape[-1] if later.dim() else None
-    return (
-        type(classes) is int and classes == logits.shape[-1] and later.dtype in (logits.dtype, torch.float32)
-    )
+    is_same = type(classes) is int and classes == logits.shape[-1]
+    return is_same and later.dtype in (logits.dtype, torch.float32)
 
 
 def _takes_whole_rows(source: Any, index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     slices = [part for part in parts if part is not ...]
-    if not isinstance(_example(source), Tensor) or not all(
-        isinstance(part, slice) or part is ... for part in parts
-    ):
+    are_slices = all(isinstance(part, slice) for part in slices)
+    if not (isinstance(_example(source), Tensor) and are_slices):
         return False
     ends_at_classes = ... in parts[:-1] or len(slices) == _example(source).dim()
     return not (slices and ends_at_classes and slices[-1] != slice(None))

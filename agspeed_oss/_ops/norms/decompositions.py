@@ -1,4 +1,4 @@
-"""The norms that are split while they are traced."""
+"""Decomposes normalisation layers while they are traced."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -50,7 +50,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> Any:
-    """In pieces, so that backward can recompute the activation's input instead of saving it."""
+    """Splits the op, so that backward can recompute the activation's input instead of saving it."""
     if x.numel() == 0:
         return NotImplemented
     wide = widened(x)
@@ -127,9 +127,8 @@ def group_norm(
         return NotImplemented
     wide = widened(x)
     if _has_short_groups(x, groups):
-        variances, means = (
-            each.view(batch, groups, -1) for each in torch.var_mean(wide, _pixels(x), correction=0)
-        )
+        moments = torch.var_mean(wide, _pixels(x), correction=0)
+        variances, means = (each.view(batch, groups, -1) for each in moments)
         between, mean = torch.var_mean(means, 2, correction=0, keepdim=True)
         rstd = (variances.mean(2, keepdim=True) + between + eps).rsqrt()
         scale = _affine(_for_each_channel(rstd, x), weight, None)
@@ -139,10 +138,8 @@ def group_norm(
         variance, mean = torch.var_mean(grouped, [2, 3], correction=0, keepdim=True)
         rstd = (variance + eps).rsqrt()
         output = _affine(((grouped - mean) * rstd).reshape(x.shape), weight, bias).to(x.dtype)
-    output = output.contiguous(
-        memory_format=_torch.memory_format_of(x) if x.is_cpu else torch.contiguous_format
-    )
-    return output, mean.view(batch, groups), rstd.view(batch, groups)
+    layout = _torch.memory_format_of(x) if x.is_cpu else torch.contiguous_format
+    return output.contiguous(memory_format=layout), mean.view(batch, groups), rstd.view(batch, groups)
 
 
 @decomposes(aten.native_group_norm_backward.default)
@@ -176,7 +173,7 @@ def group_norm_backward(
 
 
 def _has_short_groups(x: Tensor, groups: int) -> bool:
-    """In channels-last, where an image may end up, they fill no vector. So channels are reduced first."""
+    """Short groups fill no vector in channels-last, where an image may end up, so channels reduce first."""
     return x.dim() > 3 and 1 < x.shape[1] // groups < SHORT_GROUP
 
 
@@ -209,7 +206,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """ATen's would take an image out of channels-last."""
+    """Computes it as a group norm, since ATen's would take an image out of channels-last."""
     if running_mean is not None or running_var is not None or not use_input_stats or not input.numel():
         return F.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
     return torch.group_norm(input, input.shape[1], weight, bias, eps).contiguous()

@@ -1,4 +1,4 @@
-"""Normalisation layers.
+"""Lowers normalisation layers and their gradients to kernels.
 
 The forward passes of BatchNorm and GroupNorm are decomposed earlier, where the partitioner can choose to
 recompute their outputs. Gradients that nobody wants are lowered too, and die before fusion.
@@ -31,7 +31,7 @@ def _trailing(view: View, shape: Sequence[Size]) -> list[int]:
 
 
 def _input_gradient(nest: Nest, grad: Value, centred: Value, rstd: Value, dims: Sequence[int]) -> Value:
-    """Through `centred * rstd`, where the mean and rstd were taken over `dims`."""
+    """Differentiates `centred * rstd`, where the mean and rstd were taken over `dims`."""
     slope = nest.once(nest.mean(grad * centred, dims) * rstd * rstd)
     return (grad - nest.mean(grad, dims) - centred * slope) * rstd
 
@@ -100,10 +100,8 @@ def batch_norm_backward(
     if training:
         mean, r = _load(nest, saved_mean, x, channel), _load(nest, saved_rstd, x, channel)
     else:
-        mean, r = (
-            _load(nest, running_mean, x, channel),
-            nest.once(rsqrt(_load(nest, running_var, x, channel) + eps)),
-        )
+        mean = _load(nest, running_mean, x, channel)
+        r = nest.once(rsqrt(_load(nest, running_var, x, channel) + eps))
 
     # The sums for the input are those for the weight and bias, so take them once.
     others, centred = nest.others(channel), x - mean
@@ -137,6 +135,5 @@ def group_norm_backward(
     x = nest.load(view)
     g, centred, r = _load(nest, grad, x), x - _load(nest, mean, x, [0, 1]), _load(nest, rstd, x, [0, 1])
     for_input, rest = _input_gradient(nest, g * _load(nest, weight, x, channel), centred, r, [2, 3]), [0, 3]
-    return _gradients(
-        site, nest, wanted, channel, for_input, nest.sum(g * centred * r, rest), nest.sum(g, rest)
-    )
+    for_weight, for_bias = nest.sum(g * centred * r, rest), nest.sum(g, rest)
+    return _gradients(site, nest, wanted, channel, for_input, for_weight, for_bias)

@@ -1,4 +1,4 @@
-"""Max pooling as elementwise kernels, which then fuse with the activation before it."""
+"""Lowers max pooling to elementwise kernels, which then fuse with the activation before it."""
 
 import itertools
 import math
@@ -30,18 +30,14 @@ def max_pool(site: Site, image: View, window: Sizes, stride: Sizes, padding: Siz
     largest, winner = lift(-math.inf, image.dtype.widened), lift(-1, DType.I32)
     for tap in itertools.product(*map(range, window)):
         dimensions = zip(pixel, stride, tap, padding, image.sizes[2:], strict=True)
-        seen = [
-            _guarded(affine([(at, step)], digit - pad), size) for at, step, digit, pad, size in dimensions
-        ]
+        seen = [_guarded(affine([(at, step)], n - pad), size) for at, step, n, pad, size in dimensions]
         value = nest.load_at(image, outer + seen, outside=None)
         wins = (value > largest) | apply("ne", value, value) | (winner < 0)
         if any(at.windows for at in seen):
             wins = wins & inside(seen)
         number = sum(digit * radix**place for place, digit in enumerate(tap))
         largest, winner = where(wins, value, largest), where(wins, number, winner)
-    return [
-        site.store(nest, value, result) for value, result in zip((largest, winner), site.traced, strict=True)
-    ]
+    return [site.store(nest, value, t) for value, t in zip((largest, winner), site.traced, strict=True)]
 
 
 @lowers(op.max_pool_backward)

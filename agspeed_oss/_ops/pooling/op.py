@@ -46,12 +46,10 @@ def _both_sides(padding: Sizes, sign: int = 1) -> list[int]:
 def _empty_results(image: Tensor, window: Sizes, stride: Sizes, padding: Sizes) -> tuple[Tensor, Tensor]:
     dimensions = zip(image.shape[2:], window, stride, padding, strict=True)
     sizes = [*image.shape[:2], *((size + 2 * pad - taps) // step + 1 for size, taps, step, pad in dimensions)]
-    channels_last = _torch.memory_format_of(image) != torch.contiguous_format
-    largest = (
-        image.new_empty(sizes[0], *sizes[2:], sizes[1]).movedim(-1, 1)
-        if channels_last
-        else image.new_empty(sizes)
-    )
+    if _torch.memory_format_of(image) == torch.contiguous_format:
+        largest = image.new_empty(sizes)
+    else:
+        largest = image.new_empty(sizes[0], *sizes[2:], sizes[1]).movedim(-1, 1)
     return largest, torch.empty_like(largest, dtype=torch.int8)
 
 
@@ -70,9 +68,8 @@ def _max_pool(image: Tensor, window: Sizes, stride: Sizes, padding: Sizes) -> tu
 def _max_pool_backward(
     grad: Tensor, winners: Tensor, sizes: Sizes, window: Sizes, stride: Sizes, padding: Sizes
 ) -> Tensor:
-    padded = F.pad(
-        grad.new_zeros(sizes, dtype=torch.promote_types(grad.dtype, torch.float32)), _both_sides(padding)
-    )
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    padded = F.pad(grad.new_zeros(sizes, dtype=wide), _both_sides(padding))
     for number, pixels in _taps(padded, window, stride):
         pixels += grad.where(winners == number, 0)
     return grad.new_empty(sizes).copy_(F.pad(padded, _both_sides(padding, -1)))
@@ -109,13 +106,11 @@ def _pooled(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    def for_each_dimension(setting: Any) -> list[Any]:
+    def per_dim(setting: Any) -> list[Any]:
         listed = list(setting) if isinstance(setting, Sequence) else [setting]
         return listed * rank if len(listed) == 1 else listed
 
-    window, steps, pads, spreads = map(
-        for_each_dimension, (kernel_size, stride or kernel_size, padding, dilation)
-    )
+    window, steps, pads, spreads = map(per_dim, (kernel_size, stride or kernel_size, padding, dilation))
     is_covered = (
         (input.dim(), input.requires_grad, ceil_mode, return_indices) == (rank + 2, True, False, False)
         and all(type(number) is int for number in (*input.shape[2:], *window, *steps, *pads, *spreads))
@@ -150,10 +145,7 @@ def recompute_pooled_activations(joint: Graph) -> None:
         copies = [user for user in relu.users if user.target is aten.detach.default]
         is_only_pooled = relu.target is aten.relu.default and len(relu.users) == len(copies) + 1
         if is_only_pooled and relu.args[0].op != "placeholder":  # the caller may write to that
-            for node in (
-                relu,
-                *copies,
-                *(user for copy in copies for user in copy.users if user.target is aten.detach.default),
-            ):
+            further = (user for copy in copies for user in copy.users if user.target is aten.detach.default)
+            for node in (relu, *copies, *further):
                 node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
                 node.meta.setdefault("ac_graph_id", 0)

@@ -1,4 +1,4 @@
-"""The routines for a recurrence on a CPU: `recurrence.cpp`, with two ways of sharing it among threads."""
+"""A recurrence's autotuning candidates on a CPU: `recurrence.cpp`, threaded in two ways, and ATen's ops."""
 
 from __future__ import annotations
 
@@ -29,8 +29,6 @@ WORTH_A_HAND_OFF = 1 << 19  # multiply-adds for each thread
 
 
 class Recurrence(ctypes.Structure):
-    """See recurrence.cpp."""
-
     _fields_ = (
         *integers("cell", "reverse", "projects", "rows", "steps", "batch", "units", "width", "features"),
         *integers("task_sequences", "workers", "shares_steps"),
@@ -52,7 +50,7 @@ def _main_operands(call: Call) -> Any:
 
 
 @register_candidates(recurrence, recurrence_backward, on="cpu")
-def _recurrence_routines(call: Call, cache: Cache) -> Candidates:
+def _recurrence_candidates(call: Call, cache: Cache) -> Candidates:
     """Ours is the default at any size, since the other pays for Python in every step."""
     if not all(has_strides(operand, dense_strides(operand.sizes)) for operand in call.operands):
         return {}
@@ -60,9 +58,8 @@ def _recurrence_routines(call: Call, cache: Cache) -> Candidates:
     found: Candidates = {"ours": routines.compiled(SOURCE, call, cache, prepare)}
     has_large_steps = hint(state.sizes[0]) * routines.elements(weight) >= WORTH_A_HAND_OFF
     if has_large_steps and not of_whole and torch.get_num_threads() > 1:
-        found["ours, sharing each step"] = routines.compiled(
-            SOURCE, call, cache, partial(prepare, shares_steps=True)
-        )
+        sharing = partial(prepare, shares_steps=True)
+        found["ours, sharing each step"] = routines.compiled(SOURCE, call, cache, sharing)
     return found | {"aten": in_python(call, call.target)}
 
 

@@ -1,4 +1,4 @@
-"""torch's recurrent ops, which hold all layers, as products and a `recurrence` for each layer and direction.
+"""Splits torch's recurrent ops into GEMMs and a `recurrence` for each layer and direction.
 
 On a GPU they stay outside the graph, with cuDNN or MIOpen.
 """
@@ -30,7 +30,7 @@ _NOT_COVERED = "it has a recurrent layer that we cannot trace, such as one besid
 
 
 class _Weights(NamedTuple):
-    """Of one direction of one layer."""
+    """The weights of one direction of one layer."""
 
     input: Tensor
     hidden: Tensor
@@ -74,7 +74,7 @@ class _Stack(NamedTuple):
         return _Weights(input, hidden, rest[: 2 * self.has_biases], rest[-1] if self.projects else None)
 
     def is_well_formed(self) -> bool:
-        """If not, eager says what is wrong."""
+        """Whether the shapes fit. If they do not, eager says what is wrong."""
         is_packed, parts = self.batch_sizes is not None, self.layers * self.directions
         ranks = [tensor.dim() for tensor in (self.input, *self.states)]
         if ranks != [3 - is_packed, *[3] * (1 + (self.cell == "lstm"))] or not 0 <= self.dropout <= 1:
@@ -95,7 +95,7 @@ class _Stack(NamedTuple):
         )
 
     def result_types(self) -> Sequence[torch.dtype] | None:
-        """None if eager refuses these types."""
+        """Returns None if eager refuses these types."""
         types = tuple(tensor.dtype for tensor in (self.input, *self.states, *self.parameters))
         if not torch.is_autocast_enabled("cpu"):
             return types[: 1 + len(self.states)] if len(set(types)) == 1 else None
@@ -119,7 +119,7 @@ def _types_under_autocast(
     needs_gradients: bool,
     _may_use_onednn: bool,
 ) -> Sequence[torch.dtype] | None:
-    """They depend on the cell, on the processor and on torch's version, so we ask eager, on one step."""
+    """Asks eager for the result types, which depend on the cell, the processor and torch's version."""
 
     def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device="cpu")
@@ -147,7 +147,7 @@ def _bias_of_each_sum(weights: _Weights, cell: str) -> Tensor:
 
 
 def _is_better_whole(stack: _Stack, weights: _Weights, rows: Tensor) -> bool:
-    """Whether the loop should do the other products too, while their operands are in cache."""
+    """Whether the loop should do the other GEMMs too, while their operands are in cache."""
     batch, size = stack.states[0].shape[1], weights.input.numel() + weights.hidden.numel()
     if rows.dtype is not torch.float32 or torch.is_autocast_enabled("cpu") or stack.projects:
         return False
@@ -156,7 +156,7 @@ def _is_better_whole(stack: _Stack, weights: _Weights, rows: Tensor) -> bool:
 
 
 def _one_direction(stack: _Stack, rows: Tensor, number: int) -> list[Tensor]:
-    """Its outputs, and its last states."""
+    """Returns the direction's outputs, and its last states."""
     weights = stack.weights(number)
     is_whole = _is_better_whole(stack, weights, rows)
     inputs, input_weight = (rows, weights.input) if is_whole else (F.linear(rows, weights.input), None)
@@ -186,7 +186,7 @@ def _run(stack: _Stack, types: Sequence[torch.dtype]) -> tuple[Tensor, ...]:
 
 
 def refuse_other_recurrent_ops(module: fx.GraphModule) -> None:
-    """Those that were not replaced. torch would trace them unrolled, and without their dropout."""
+    """Refuses the ops that were not replaced, which torch would trace unrolled and without their dropout."""
     if any(node.target in _OPS.values() for part in _torch.graphs_in(module) for node in part.graph.nodes):
         raise CompileError(_NOT_COVERED)
 

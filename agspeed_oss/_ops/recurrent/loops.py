@@ -1,4 +1,4 @@
-"""One direction of one layer, a step at a time, in torch's ops. It defines what `recurrence.cpp` computes.
+"""Runs one direction of one layer in torch's ops, which defines what `recurrence.cpp` computes.
 
 Rows are ordered as in a packed sequence: by step, and within a step from the longest sequence on.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 class Cell(NamedTuple):
-    """Widths, in multiples of the hidden size."""
+    """A cell's widths, in multiples of the hidden size."""
 
     gates: int
     kept: int  # for backward
@@ -25,7 +25,7 @@ MALFORMED = "the batch sizes of a packed sequence do not fit its data and its st
 
 
 def _steps(rows: int, batch: int, batch_sizes: Tensor | None, reverse: bool) -> list[tuple[int, int]]:
-    """The first row of each, and how many sequences it has."""
+    """Returns the first row of each time step, and how many sequences it has."""
     counts = [batch] * (rows // batch) if batch_sizes is None else batch_sizes.tolist()
     ends = list(itertools.accumulate(counts))
     for step, (before, count) in enumerate(itertools.pairwise([batch, *counts])):
@@ -96,7 +96,7 @@ def _recurrent_part(for_sums: Tensor, cell: str) -> list[Tensor]:
 
 
 class Gradients(NamedTuple):
-    """Each may be None. A whole layer gives the last four, and any other the three before them."""
+    """Any gradient may be None. A whole layer gives the last four, and any other the three before them."""
 
     hidden: Any
     memory: Any
@@ -162,7 +162,7 @@ def backward(
     joined = Gradients(hidden, memory, *_joined(found, not reverse))
     if inputs is None:
         return Gradients(*(None if x is None else x.to(kept.dtype) for x in joined))
-    for_product = joined.sums[:, : weight.shape[0]]
-    for_inputs = None if input_weight is None else for_product @ input_weight
-    for_parameters = for_product.T @ inputs, *for_weight_and_bias(joined.sums, previous, cell)
+    for_gemm = joined.sums[:, : weight.shape[0]]
+    for_inputs = None if input_weight is None else for_gemm @ input_weight
+    for_parameters = for_gemm.T @ inputs, *for_weight_and_bias(joined.sums, previous, cell)
     return Gradients(hidden, memory, None, None, None, for_inputs, *for_parameters)

@@ -32,9 +32,8 @@ def _fake_backward(kept: Tensor, previous: Tensor, _grad: Tensor | None, *rest: 
     if inputs is None:
         shapes = shapes._replace(sums=(rows, sums))
     else:
-        shapes = shapes._replace(
-            input_weight=(weight.shape[0], inputs.shape[1]), weight=weight.shape, bias=(sums,)
-        )
+        input_shape = weight.shape[0], inputs.shape[1]
+        shapes = shapes._replace(input_weight=input_shape, weight=weight.shape, bias=(sums,))
     if input_weight is not None:
         shapes = shapes._replace(inputs=inputs.shape)
     if projection is not None:
@@ -76,9 +75,8 @@ def _gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...
         state.new_zeros(state.shape) if given is None and state is not None else given
         for state, given in ((hidden, grad_hidden), (memory, grad_memory))
     ]
-    whole = (
-        (None, None) if input_weight is None else (inputs, input_weight if ctx.needs_input_grad[0] else None)
-    )
+    wanted_weight = input_weight if ctx.needs_input_grad[0] else None
+    whole = (None, None) if input_weight is None else (inputs, wanted_weight)
     rest = *whole, projection, batch_sizes, *ctx.settings
     found = Gradients(*recurrence_backward(kept, previous, grad, *for_last, weight, *rest))
     if input_weight is None:
@@ -90,7 +88,7 @@ def _gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...
 
 
 def _differentiable_gradients(arguments: list[Any], grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    """For `create_graph=True`. What forward kept would be a constant to it, so the loop runs again."""
+    """Runs the loop again for `create_graph=True`, to which what forward kept would be a constant."""
     # Through views of its own, since one argument may also be, or be computed from, another.
     sources = {n: x.view_as(x) for n, x in enumerate(arguments) if getattr(x, "requires_grad", False)}
     results = loops.forward(*(sources.get(n, x) for n, x in enumerate(arguments)))

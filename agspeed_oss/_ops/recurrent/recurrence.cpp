@@ -46,7 +46,7 @@ struct Step {
   }
 };
 
-// A row of words for each sequence: numbers in fp32, or else the left operand of a product.
+// A row of words for each sequence: numbers in fp32, or else the left operand of a GEMM.
 struct Lines {
   i64 pitch, size;
   u32* words;
@@ -341,7 +341,7 @@ struct Backward : Pass {
 
   Share share_of(i64 task) const { return Share(p, {shares + task * share_bytes}); }
 
-  // A step's product waits for the next step, whose cell needs only one block of it. So threads meet once a
+  // A step's GEMM waits for the next step, whose cell needs only one block of it. So threads meet once a
   // step, and there is one more at the end.
   void sweep(const Crew& crew, Step step) const {
     do {
@@ -469,13 +469,6 @@ struct Backward : Pass {
     });
   }
 };
-
-template <class Kind>
-static i64 bytes_for(const Recurrence& p) {
-  Scratch counter{nullptr};
-  Kind(p, counter);
-  return counter.used;
-}
 
 extern "C" i64 recurrence_scratch(const Recurrence& p) { return bytes_for<Forward>(p); }
 

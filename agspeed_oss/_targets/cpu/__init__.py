@@ -1,4 +1,4 @@
-"""Threaded, vectorised C++ for CPUs.
+"""The CPU target, which generates threaded, vectorised C++.
 
 render    a plan as C++, on `vector.h`, `math.h`, `threads.h` and `kernel.h`
 sharing   one function for kernels that differ only in their numbers
@@ -7,7 +7,7 @@ routines  builds the C++ that op families write by hand
 binaries  the compiler's flags, and the one signature of all that we call
 caches    the sizes of a core's caches
 memory    the pool, and what fresh pages cost
-draws     a generator for one thread
+rng       a generator for one thread
 """
 
 from __future__ import annotations

@@ -25,7 +25,9 @@ class Pass(NamedTuple):
 
     function: Any
     settings: ctypes.Structure
-    tensors: Sequence[int | None]  # positions among the step's operands and results; None is a null pointer
+    tensors: Sequence[
+        int | None
+    ]  # positions among the instruction's operands and results; None is a null pointer
     scratch_bytes: int = 0
 
 
@@ -50,7 +52,7 @@ def in_passes(passes: Sequence[Pass], complaints: Iterable[tuple[type[Exception]
 
 
 def integers(*names: str) -> list[tuple[str, Any]]:
-    """Fields of a structure."""
+    """Declares 64-bit integer fields of a structure."""
     return [(name, ctypes.c_int64) for name in names]
 
 
@@ -90,7 +92,6 @@ def _layout_assertions(structure: type[ctypes.Structure]) -> str:
     for field, kind, *_ in structure._fields_:
         claims.append(f"__builtin_offsetof({name}, {field}) == {getattr(structure, field).offset}")
         if kind in (ctypes.c_int64, ctypes.c_double):
-            claims.append(
-                f"__is_same(decltype({name}::{field}), ag::{'i64' if kind is ctypes.c_int64 else 'f64'})"
-            )
+            type_name = "i64" if kind is ctypes.c_int64 else "f64"
+            claims.append(f"__is_same(decltype({name}::{field}), ag::{type_name})")
     return "\n".join(f'static_assert({claim}, "Python has another {name}");' for claim in claims)

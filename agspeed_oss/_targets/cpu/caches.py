@@ -1,4 +1,4 @@
-"""How much of each data cache one core has."""
+"""Finds how much of each data cache one core has."""
 
 from __future__ import annotations
 
@@ -8,15 +8,12 @@ from pathlib import Path
 # Always the same core, wherever we run: the size of a block decides the order of a sum.
 FIRST_CORE = Path("/sys/devices/system/cpu/cpu0")
 USUAL_BYTES = {1: 32 << 10, 2: 1 << 20}
-PLAUSIBLE_BYTES = {
-    1: range(16 << 10, 257 << 10),
-    2: range(128 << 10, 9 << 20),
-}  # a hypervisor may invent some
+PLAUSIBLE_BYTES = {1: range(16 << 10, 257 << 10), 2: range(128 << 10, 9 << 20)}  # hypervisors invent some
 
 
 @cache
 def cache_bytes(level: int) -> int:
-    """Of L1 or L2. Where Linux does not tell, a usual size."""
+    """Returns the size of L1 or L2, or a usual one where Linux does not tell."""
     try:
         size = _read_size(level)
     except (OSError, ValueError, KeyError, ZeroDivisionError):

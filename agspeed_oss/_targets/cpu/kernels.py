@@ -15,7 +15,7 @@ from agspeed_oss._compiler.ir.kernel import is_contiguous
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.ir.values import cost
-from agspeed_oss._compiler.routine import BoundRoutine, Sizes
+from agspeed_oss._compiler.routine import BoundRoutine, Routine, Sizes
 from agspeed_oss._compiler.target import BuiltKernel
 from agspeed_oss._support import ranks, workers
 from agspeed_oss._support.cache import Cache
@@ -35,7 +35,7 @@ SERIAL_BELOW, THREADED_ABOVE = 2**13, 2**21  # work; between them, only a measur
 
 @dataclass(frozen=True)
 class Config:
-    """These become arguments of the built function, so tuning them compiles nothing. None changes a bit."""
+    """A configuration is an argument of the kernel, so autotuning compiles nothing. None changes a bit."""
 
     threaded: bool
     tiled: bool = False
@@ -68,9 +68,8 @@ def build(plans: Mapping[str, Plan], cache: Cache) -> list[BuiltKernel]:
             for name, numbers in family.numbers.items():
                 prepare = partial(_prepare, binary[family.name], plans[name], numbers)
                 source = f"// numbers = {list(numbers)}\n" * bool(numbers) + family.source
-                built[name] = BuiltKernel(
-                    name, source, {str(c): partial(prepare, c) for c in configs(plans[name])}
-                )
+                routines: dict[str, Routine] = {str(c): partial(prepare, c) for c in configs(plans[name])}
+                built[name] = BuiltKernel(name, source, routines)
     return [built[name] for name in plans]
 
 
@@ -78,7 +77,7 @@ def configs(plan: Plan) -> list[Config]:
     kernel, lane = plan.kernel, plan.free_lane
     serial, threaded = Config(threaded=False), Config(threaded=True)
     work = kernel.traffic + hint(points(kernel.axes)) * cost(kernel.values)
-    if kernel.symbols or work > THREADED_ABOVE:  # symbolic sizes may grow
+    if kernel.symbols or work > THREADED_ABOVE:  # dynamic shapes may grow
         # In a transpose, tiles let neighbouring rows share their cache lines.
         transposes = plan.rows and any(a.index.stride(lane) not in (0, 1) for a in kernel.accesses)
         has_tiles = transposes and lane and not plan.scatter and hint(lane.extent) > TILE_SPAN
@@ -93,7 +92,7 @@ def round_up(count: int, unit: int) -> int:
 
 
 def _cut(plan: Plan, config: Config, sizes: Sizes) -> tuple[int, int]:
-    """Into how many chunks the rows go, and how many lanes a task spans."""
+    """Returns into how many chunks the rows go, and how many lanes a task spans."""
     if not config.threaded:
         return 1, WHOLE
     threads, batches = torch.get_num_threads(), max(sizes(points(plan.batch)), 1)
@@ -109,7 +108,7 @@ def _cut(plan: Plan, config: Config, sizes: Sizes) -> tuple[int, int]:
 
 @lru_cache(maxsize=4096)
 def _span(chunks: int, lanes: int, threads: int) -> int:
-    """The longest that gives each thread about the same work."""
+    """Returns the longest span that gives each thread about the same work."""
 
     def filled(span: int) -> float:
         most_tasks = -(-chunks * -(-lanes // span) // threads)

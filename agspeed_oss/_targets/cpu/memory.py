@@ -1,4 +1,4 @@
-"""The pool of buffers, and what fresh pages cost."""
+"""Allocates CPU tensors from our pool, and estimates what fresh pages cost."""
 
 import ctypes
 import math
@@ -16,7 +16,7 @@ FRESH_SHARE = 0.5  # of the memory that ResNet-50's convolutions took from mallo
 
 
 def empty(sizes: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
-    """By default contiguous."""
+    """Allocates a tensor, by default a contiguous one."""
     strides = strides or [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
     if math.prod(sizes) * dtype.itemsize >= POOLED_FROM_BYTES:
         return torch.ops.agspeed.pooled_empty.default(sizes, strides, dtype)

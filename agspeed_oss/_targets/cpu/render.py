@@ -52,21 +52,19 @@ ROWS_AHEAD = 8  # by so many does a scatter prefetch
 
 
 def render(plan: Plan) -> str:
-    """A template for `sharing.families`."""
+    """Returns the kernel's source, as a template for `sharing.families`."""
     kernel = plan.kernel
     written = {store.parameter for store in kernel.stores}
     types = {p: f"{'const ' * (p not in written)}{_ELEMENT[p.dtype]}::Stored*" for p in kernel.parameters}
-    signature = ", ".join(
-        f"{kind}{'' if plan.overwrites else ' __restrict'} {parameter}" for parameter, kind in types.items()
-    )
+    restrict = "" if plan.overwrites else " __restrict"
+    signature = ", ".join(f"{kind}{restrict} {parameter}" for parameter, kind in types.items())
     pointers = ", ".join(f"static_cast<{kind}>(pointers[{n}])" for n, kind in enumerate(types.values()))
     symbols = "".join(
         f"\n  const i64 {s.name} = settings.symbols[{n}];" for n, s in enumerate(kernel.symbols)
     )
     shared_out = plan.scatter.extent if plan.scatter else points(plan.rows)
-    batches, rows, lanes = map(
-        _spelled, (points(plan.batch), shared_out, points(filter(None, [plan.free_lane])))
-    )
+    batches, rows = _spelled(points(plan.batch)), _spelled(shared_out)
+    lanes = _spelled(plan.free_lane.extent if plan.free_lane else 1)
     chunks = _spelled(plan.chunks) if plan.chunks else "settings.chunks"
     body = "\n".join(f"  {line}" for line in _Renderer(plan).tasks())
     return f"""\
@@ -183,7 +181,7 @@ class _Renderer(Emitter):
                     self.line(f"accumulate_each<{how}>(tile, {base}, {steps}, count, {value});")
 
     def _prefetch(self, store: Store, scatter: Scatter) -> None:
-        """The processor cannot see that far itself, since it cannot predict whose a row is."""
+        """Prefetches a later row, since the processor cannot predict which task owns it."""
         lane, position = self.plan.lane, self.name(scatter.position)
         assert lane
         with self.nested(f"if (tile.owns({position}[0])) {{", "}"):
@@ -223,10 +221,8 @@ class _Renderer(Emitter):
 
     @contextmanager
     def _lanes(self, axis: Axis, begin: object, end: object) -> Iterator[None]:
-        opening = (
-            f"for_lanes({begin}, {end}, {_spelled(axis.extent)}, [&](i64 {axis}, int count) AG_ALWAYS {{"
-        )
-        with self.nested(opening, "});", [axis]):
+        body = f"[&](i64 {axis}, int count) AG_ALWAYS {{"
+        with self.nested(f"for_lanes({begin}, {end}, {_spelled(axis.extent)}, {body}", "});", [axis]):
             yield
 
     @contextmanager
@@ -239,12 +235,11 @@ class _Renderer(Emitter):
     def _loops(self, axes: tuple[Axis, ...]) -> Iterator[None]:
         with ExitStack() as loops:
             for axis in axes:
-                opening = f"for (i64 {axis} = 0; {axis} < {_spelled(axis.extent)}; ++{axis}) {{"
+                extent = _spelled(axis.extent)
+                opening = f"for (i64 {axis} = 0; {axis} < {extent}; ++{axis}) {{"
                 is_lane = axis is self.plan.lane
                 loops.enter_context(
-                    self._lanes(axis, 0, _spelled(axis.extent))
-                    if is_lane
-                    else self.nested(opening, "}", [axis])
+                    self._lanes(axis, 0, extent) if is_lane else self.nested(opening, "}", [axis])
                 )
             yield
 
@@ -256,9 +251,8 @@ class _Renderer(Emitter):
         computed, reused = self._work(sweep, self.filled)
         for scan in (scan for scan in sweep.scans if scan in computed):
             start, self.running[scan] = self.name(identity(scan.combine, scan.dtype)), self.fresh("total")
-            self.line(
-                f"Scan<{_vector(scan.dtype)}, Running::{scan.combine}> {self.running[scan]}{{{start}}};"
-            )
+            kind = f"Scan<{_vector(scan.dtype)}, Running::{scan.combine}>"
+            self.line(f"{kind} {self.running[scan]}{{{start}}};")
         kept = [value for value in computed if value in self.carried]
         self.filled.update(kept)
         slot = self.fresh("slot")
@@ -293,9 +287,7 @@ class _Renderer(Emitter):
             if value not in seen and not value.axes.isdisjoint(self.plan.reduced):
                 seen[value] = None
                 pending += () if value in available else value.operands
-        return [value for value in seen if value not in available], [
-            value for value in seen if value in available
-        ]
+        return [v for v in seen if v not in available], [v for v in seen if v in available]
 
     def _worth_carrying(self) -> list[Value]:
         """The costly values that one sweep computes and a later one needs."""
@@ -327,7 +319,7 @@ class _Renderer(Emitter):
         return f"{store.parameter}{chunk} + ({_spelled(store.index)}), {self._lanes_of(store.index)}"
 
     def _place(self, index: Index, lane: str = "0") -> str:
-        """The index in one lane, but for its windows."""
+        """Spells the index in one lane, without its windows."""
         terms = [_spelled(index.flat)]
         if lane != "0" and (step := index.stride(self.plan.lane)) != 0:
             terms.append(f"{_spelled(step)} * i64({lane})")
@@ -360,8 +352,8 @@ class _Renderer(Emitter):
             case Load():
                 return self._load(value)
             case Scan():
-                way = "in_each_lane" if self.plan.free_lane else "across_lanes"
-                return f"{self.running[value]}.{way}({operands[0]})"
+                method = "in_each_lane" if self.plan.free_lane else "across_lanes"
+                return f"{self.running[value]}.{method}({operands[0]})"
             case Cast(source=source):
                 return _cast(operands[0], source.dtype, value.dtype)
             case Checked():
@@ -407,7 +399,7 @@ class _Renderer(Emitter):
 
 
 def _in_one_lane(value: Value, operands: list[str]) -> str | None:
-    """Arithmetic on an index that all lanes share. The compiler then never makes its vectors."""
+    """Spells as a scalar the arithmetic on an index that all lanes share, so that no vector is made of it."""
     if any(each.dtype.is_float or each.dtype is not each.dtype.widened for each in (value, *value.operands)):
         return None
     firsts = [f"{operand}[0]" for operand in operands]

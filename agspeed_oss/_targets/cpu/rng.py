@@ -1,4 +1,4 @@
-"""Random numbers for runs that the user did not ask for."""
+"""Gives a thread an RNG of its own, for runs that the user did not ask for."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""What the op families' routines for CPUs share: their C++, when they are worth trying, and 16-bit types.
+"""Builds the op families' hand-written C++, says when it is worth autotuning, and widens 16-bit types.
 
-All sum in fp32 and round once, as ATen's do.
+Every routine sums in fp32 and rounds once, as ATen's do.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from .memory import converted
 log = logging.getLogger(__name__)
 
 WORTH_TUNING_FROM = 4096  # elements in the largest operand
-WORTH_OURS_FROM = 4096  # multiply-adds; small products gain most, since ours spare ATen's many layers
+WORTH_OURS_FROM = 4096  # multiply-adds; small GEMMs gain most, since ours spare ATen's many layers
 WORTH_COMPILING_FROM = 1 << 20  # multiply-adds; below this, the gain would never repay the compiler
 
 _ELEMENTS = {DType.F32: "Number<f32>", DType.BF16: "BFloat16", DType.F16: "Float16"}
@@ -42,7 +42,7 @@ _ELEMENTS = {DType.F32: "Number<f32>", DType.BF16: "BFloat16", DType.F16: "Float
 
 @dataclass(frozen=True)
 class Source:
-    """Hand-written C++, which is compiled for one element type when it is first offered."""
+    """Hand-written C++, which is compiled for one element type when it is first a candidate."""
 
     files: tuple[Path, ...]  # its headers, then itself
     structures: tuple[type[ctypes.Structure], ...]
@@ -55,9 +55,8 @@ class Source:
     def compile(self, dtype: DType, cache: Cache) -> Binary:
         texts = (path.read_text() for path in (Path(__file__).with_name("routine.h"), *self.files))
         code = "\n".join([f"namespace ag {{ using Element = {_ELEMENTS[dtype]}; }}", *texts])
-        return Binary(
-            self.name, binaries.load(code, self.structures, cache, ["-fno-strict-aliasing", *self.flags])
-        )
+        flags = ["-fno-strict-aliasing", *self.flags]
+        return Binary(self.name, binaries.load(code, self.structures, cache, flags))
 
 
 @dataclass(frozen=True)
@@ -93,16 +92,14 @@ def start_early(source: Source, dtype: DType, cache: Cache) -> None:
 def compiled(
     source: Source, call: Call, cache: Cache, prepare: Callable[[Binary, Call, Sizes], BoundRoutine]
 ) -> Pending:
-    """It compiles in the background. If that fails, only this routine is lost."""
+    """Compiles the source in the background. If that fails, only this routine is lost."""
     key = source, call.operands[0].dtype
     build, builds = _build(*key, cache), _builds[cache]
 
     def wait() -> Callable[[Sizes], BoundRoutine] | None:
         if not (error := build.exception()):
             return partial(prepare, build.result(), call)
-        is_news = (
-            builds.pop(key, None) is not None
-        )  # Ctrl-C reaches the compiler too, so later we start afresh
+        is_news = builds.pop(key, None) is not None  # Ctrl-C reaches the compiler too, so try again later
         if not isinstance(error, Exception):
             raise error
         if is_news:
@@ -125,7 +122,7 @@ def can_compile_for(dtype: DType) -> bool:
 
 
 def is_worth_ours(dtype: DType, multiply_adds: int) -> bool:
-    """For a routine that nearly every model compiles anyway."""
+    """The threshold is low, since it is for a routine that nearly every model compiles anyway."""
     return can_compile_for(dtype) and multiply_adds >= WORTH_OURS_FROM
 
 
@@ -134,7 +131,7 @@ def is_worth_compiling(multiply_adds: int) -> bool:
 
 
 def positions(call: Call, *tensors: View | Buffer | None) -> Sequence[int | None]:
-    """Where a pass finds these among the call's operands and results."""
+    """Returns where a pass finds these among the call's operands and results."""
     known = {id(tensor): position for position, tensor in enumerate([*call.operands, *call.writes])}
     return [None if tensor is None else known[id(tensor)] for tensor in tensors]
 

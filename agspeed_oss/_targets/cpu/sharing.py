@@ -50,6 +50,5 @@ def _family(pieces: list[str], members: dict[str, list[str]]) -> Family:
     reads = "".join(f"\n  const {_type_of(c[0])} n{n} = settings.numbers[{n}];" for c, n in varying.items())
     name = next(iter(members))
     source = Template("".join(pieces)).substitute(name=name, numbers=reads)
-    return Family(
-        name, source, {member: tuple(float(c[m]) for c in varying) for m, member in enumerate(members)}
-    )
+    numbers = {member: tuple(float(c[m]) for c in varying) for m, member in enumerate(members)}
+    return Family(name, source, numbers)
