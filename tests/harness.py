@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import agspeed_oss
 from agspeed_oss._compiler.routine import CANDIDATES, BoundRoutine
@@ -112,14 +112,12 @@ def rounding_of_terms(exact, inputs, expected):
         signs = torch.randint(2, x.shape, generator=generator).to(x.device).double() * 2 - 1
         return x.double() * (1 + torch.finfo(x.dtype).eps * signs)
 
-    runs = [
-        run(exact, tree_map(lambda x: perturbed(x) if is_float(x) else x, inputs))
-        for _ in range(PERTURBATIONS)
-    ]
-    changes = {
-        name: torch.stack([each[name] - x for each in runs]) for name, x in expected.items() if is_float(x)
-    }
-    return {name: change.nan_to_num(0, 0, 0).norm() / PERTURBATIONS**0.5 for name, change in changes.items()}
+    def typical_change(name):
+        changes = torch.stack([each[name] - expected[name] for each in runs])
+        return changes.nan_to_num(0, 0, 0).norm() / PERTURBATIONS**0.5
+
+    runs = [run(exact, tree_map_only(is_float, perturbed, inputs)) for _ in range(PERTURBATIONS)]
+    return {name: typical_change(name) for name in expected if is_float(expected[name])}
 
 
 def assert_as_close_as_eager(ours, eager, exact, of_terms=None):
@@ -239,7 +237,7 @@ def lowered_as_for_a_gpu():
 def ours_at_any_size():
     """Our routines and rewrites run, although ATen would be quicker on samples this small."""
     with (
-        mock.patch.multiple(routines, WORTH_TUNING_FROM=1, WORTH_OURS_FROM=1, WORTH_COMPILING_FROM=1),
+        mock.patch.multiple(routines, WORTH_AUTOTUNING_FROM=1, WORTH_OURS_FROM=1, WORTH_COMPILING_FROM=1),
         mock.patch.object(unbuilt_logits, "WORTH_JOINING_FROM", 0),
         mock.patch.object(autotuner, "winner", lambda times: [*times][-1]),
     ):

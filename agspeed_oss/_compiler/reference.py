@@ -194,11 +194,8 @@ class Slice:
         self, store: Store, scatter: Scatter, positions: Tensor, terms: Tensor, noise: torch.Generator | None
     ) -> Tensor:
         """Returns the scatter's result, with one more dimension in front for the positions."""
-        extent, kept, whole = (
-            self._number(scatter.extent),
-            self.shape(store.index.axes),
-            self.shape(store.axes),
-        )
+        extent = self._number(scatter.extent)
+        kept, whole = self.shape(store.index.axes), self.shape(store.axes)
         width = torch.Size(kept).numel()
         rows = torch.where((positions >= 0) & (positions < extent), positions.long(), extent)  # one to spare
         places = (rows * width + torch.arange(width, device=self._device).view(kept)).expand(whole).flatten()

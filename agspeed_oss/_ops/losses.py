@@ -132,10 +132,10 @@ def _label_weights(
     labels = checked_labels(labels, classes, ignored).unsqueeze(1)
     every_class = torch.arange(classes, dtype=torch.int32, device=scores.device)
     counted = labels >= 0
-    counts_for = (
+    worth = (
         counted.to(scores.dtype) if weight is None else torch.where(counted, weight[labels.clamp(min=0)], 0)
     )
-    return along_channels(every_class, scores.dim()) == labels, counts_for
+    return along_channels(every_class, scores.dim()) == labels, worth
 
 
 @decomposes(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)

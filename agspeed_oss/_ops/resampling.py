@@ -130,9 +130,8 @@ def _lower(site: Site, image: View, pixels: Any, mode: str, aligned: bool, scale
         for dim, factor in enumerate(scales or [None] * len(pixels), start=2)
     ]
     # If a factor leaves a size as it is, some of ATen's routines copy and some interpolate.
-    is_unclear = any(
-        1 < (s.factor or 1) < 2 and not provably_at_most(s.before + 1, s.after) for s in stretches
-    )
+    grown = (stretch for stretch in stretches if 1 < (stretch.factor or 1) < 2)
+    is_unclear = not all(provably_at_most(stretch.before + 1, stretch.after) for stretch in grown)
     stretches = [stretch for stretch in stretches if stretch.before != stretch.after]
     is_host = target_of(site.traced.device).is_host
     is_wide = is_host and image.strides[1] == 1 and hint(image.sizes[1]) >= WIDE_PIXEL

@@ -32,14 +32,9 @@ def eliminate_common_subexpressions(graph: Graph) -> None:
 
 def _is_pure(node: Node) -> bool:
     target: Any = node.target
-    return node.op == "call_function" and (
-        target is operator.getitem
-        or (
-            getattr(target, "namespace", None) in _PURE_NAMESPACES
-            and _RANDOM not in target.tags
-            and not node.is_impure()
-        )
-    )
+    is_known = getattr(target, "namespace", None) in _PURE_NAMESPACES
+    is_pure = is_known and _RANDOM not in target.tags and not node.is_impure()
+    return node.op == "call_function" and (is_pure or target is operator.getitem)
 
 
 def _storages(node: Node) -> list[torch.UntypedStorage]:

@@ -43,10 +43,8 @@ class SavedInputs:
 
 def _reads_as_eager_does(node: Node) -> bool:
     """A checkpoint reads its block's inputs again. Our attention saves operands that ATen's does not."""
-    is_recomputed = node.meta.get("recompute") in (
-        CheckpointPolicy.PREFER_RECOMPUTE,
-        CheckpointPolicy.MUST_RECOMPUTE,
-    )
+    policy = node.meta.get("recompute")
+    is_recomputed = policy in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
     return (_torch.is_in_backward(node) or is_recomputed) and node.target is not attention_backward
 
 

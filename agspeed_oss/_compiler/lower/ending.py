@@ -41,9 +41,8 @@ class Ending:
                 program.overwrites[result.buffer] = old.buffer
             else:
                 site.instructions = after[len(insts)]
-                by_aten.append(
-                    library_calls.copy_into(old, self._apart_from(written, site, new), site.origin)
-                )
+                source = self._apart_from(written, site, new)
+                by_aten.append(library_calls.copy_into(old, source, site.origin))
         insts[:] = [inst for n in range(len(insts) + 1) for inst in (*insts[n : n + 1], *after[n])] + by_aten
 
     def keep_gradients_apart(self) -> None:

@@ -105,7 +105,7 @@ def _start_attention(dtype: DType, cache: Cache, *_: object) -> None:
 
 @register_candidates(attention, attention_backward, flash, flash_backward, on="cpu")
 def _attention_candidates(call: Call, cache: Cache) -> Candidates:
-    if not routines.is_worth_tuning(call):
+    if not routines.is_worth_autotuning(call):
         return {}
     found = routines.torchs_own(call)
     if call.target in (flash, flash_backward) and len(call.kwargs) < 2:  # kernels are off, and so is its rule

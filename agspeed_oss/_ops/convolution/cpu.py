@@ -78,7 +78,7 @@ def _convolution_candidates(call: Call, cache: Cache) -> Candidates:
     narrow = given.image if given.transposed else given.output
     multiply_adds = hint(product(narrow.sizes) * product(weight.sizes[1:]))
     is_worth_ours = routines.is_worth_ours(weight.dtype, multiply_adds)
-    if not (is_worth_ours or routines.is_worth_tuning(call)):
+    if not (is_worth_ours or routines.is_worth_autotuning(call)):
         return {}
     found = routines.torchs_own(call)
     if (
@@ -91,9 +91,8 @@ def _convolution_candidates(call: Call, cache: Cache) -> Candidates:
     ):
         source = DEPTHWISE if is_depthwise(weight.sizes, given.groups) else GEMM
         found["ours"] = routines.compiled(source, call, cache, prepare)
-        if routines.is_worth_compiling(multiply_adds) and winograd.suits(
-            [*map(hint, given.image.sizes)], weight.sizes, [*given.stride, *given.dilation, given.groups]
-        ):
+        shape, steps = [*map(hint, given.image.sizes)], [*given.stride, *given.dilation, given.groups]
+        if routines.is_worth_compiling(multiply_adds) and winograd.suits(shape, weight.sizes, steps):
             found["winograd"] = routines.compiled(WINOGRAD, call, cache, prepare)
     return found
 
@@ -108,9 +107,7 @@ def prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
         widens = not given.transposed
         task = _Task(widens, given.output, given.weight, None, for_image, given.image, for_weight)
     found = passes(task, _Convolution(*sizes(given)).geometry())
-    return in_passes(
-        [binary.pass_of(name, problem, *routines.positions(call, *ts)) for name, problem, ts in found]
-    )
+    return in_passes([binary.pass_of(name, p, *routines.positions(call, *used)) for name, p, used in found])
 
 
 class _Task(NamedTuple):

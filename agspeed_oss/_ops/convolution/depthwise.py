@@ -89,9 +89,8 @@ class Depthwise(ctypes.Structure):
         for walks in itertools.product(*phases):
             for each in itertools.product(*(zip(walk.shifts, walk.taps, strict=True) for walk in walks)):
                 shifts, in_filter = zip(*each, strict=True)
-                slab, (_, row, column) = zip(
-                    *map(dict.get, (z.places, y.places, x.places), shifts), strict=True
-                )
+                along_each = map(dict.get, (z.places, y.places, x.places), shifts)
+                slab, (_, row, column) = zip(*along_each, strict=True)
                 first = _flat(slab, [len(axis.corners) for axis in (z, y, x)]) * seen_length
                 taps.append((first + row * pitch + column, _flat(in_filter, filter_sizes)))
             first_taps.append(len(taps))

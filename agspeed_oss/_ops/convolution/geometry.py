@@ -81,10 +81,8 @@ class Geometry:
     def gemm(self, walks: Sequence[Walk], widens: bool, for_weight: bool = False) -> Gemm:
         read, written = (self.narrow, self.wide) if widens else (self.wide, self.narrow)
         share = self.groups
-        patches, pixels = (
-            _patches(read, walks, read[1] // share),
-            _pixels(written, walks, written[1] // share),
-        )
+        patches = _patches(read, walks, read[1] // share)
+        pixels = _pixels(written, walks, written[1] // share)
         count, strides = written[0] * math.prod(len(walk.pixels) for walk in walks), self.weight_strides
         taps, tap_strides, first_tap = _ranges([walk.taps for walk in walks], strides[2:])
         filters_each, depth = self.weight[0] // share, math.prod(taps) * patches.run

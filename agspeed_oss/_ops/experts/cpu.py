@@ -14,16 +14,9 @@ from agspeed_oss._compiler.lower.library_calls import call as call_library
 from agspeed_oss._compiler.lower.site import Site, lowers
 from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, in_python, register_candidates
 from agspeed_oss._ops.gemm import cpu as gemm
+from agspeed_oss._ops.gemm import tasks
 from agspeed_oss._ops.gemm.matrix import Matrix
-from agspeed_oss._ops.gemm.tasks import (
-    COLUMN_UNIT,
-    MOST_COLUMNS,
-    MOST_ROWS,
-    ROW_UNIT,
-    Gemm,
-    parts_of,
-    share_of,
-)
+from agspeed_oss._ops.gemm.tasks import ROW_UNIT, Gemm, parts_of, share_of
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes, integers
@@ -39,9 +32,8 @@ class Grouped(ctypes.Structure):
     _fields_ = (("task", Gemm), *integers("groups", "grouped_rows", "rows", "columns", "workers"))
 
 
-SOURCE = Source(
-    (*gemm.SOURCE.files, Path(__file__).with_name("grouped.cpp")), (*gemm.SOURCE.structures, Grouped)
-)
+_FILES = *gemm.SOURCE.files, Path(__file__).with_name("grouped.cpp")
+SOURCE = Source(_FILES, (*gemm.SOURCE.structures, Grouped))
 
 
 @lowers(grouped_gemm, grouped_outer_gemm)
@@ -94,6 +86,6 @@ def _lines_of(view: Any, along: int) -> Matrix:
 
 def _largest_task(rows: int, columns: int) -> tuple[int, int]:
     """There are tasks for every worker, even if one group should get all the rows."""
-    width = share_of(columns, parts_of(columns, MOST_COLUMNS), COLUMN_UNIT)
+    width = share_of(columns, parts_of(columns, tasks.MOST_COLUMNS), tasks.COLUMN_UNIT)
     row_parts = parts_of(TASKS_PER_WORKER * torch.get_num_threads(), parts_of(columns, width))
-    return min(max(share_of(rows, row_parts, ROW_UNIT), FEWEST_ROWS), MOST_ROWS), width
+    return min(max(share_of(rows, row_parts, ROW_UNIT), FEWEST_ROWS), tasks.MOST_ROWS), width

@@ -10,18 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from agspeed_oss._compiler import routine
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Call, View
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import dense_strides, has_strides
-from agspeed_oss._compiler.routine import (
-    BoundRoutine,
-    Candidates,
-    Sizes,
-    by_torch,
-    in_python,
-    register_candidates,
-)
+from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, register_candidates
 from agspeed_oss._ops.precompile import precompiles
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
@@ -47,7 +41,7 @@ def _start_gemm(dtype: DType, cache: Cache, *_: object) -> None:
 def _gemm_candidates(call: Call, cache: Cache) -> Candidates:
     a, b, bias = _factors(call)
     is_worth_ours = routines.is_worth_ours(a.dtype, routines.elements(a) * hint(b.sizes[-1]))
-    if not (is_worth_ours or routines.is_worth_tuning(call)):
+    if not (is_worth_ours or routines.is_worth_autotuning(call)):
         return {}
     if call.kwargs:
         return routines.torchs_own(call)
@@ -60,22 +54,17 @@ def _gemm_candidates(call: Call, cache: Cache) -> Candidates:
     if routines.must_widen(a.dtype):
         found = {f"{name} in fp32": routines.widened(call, _bias_first(f)) for name, f in functions.items()}
     else:
-        found = {name: in_python(call, _bias_first(function)) for name, function in functions.items()}
-        found["blas"] = by_torch(call, call.target.overloadpacket.out)  # type: ignore[attr-defined]
-    if (
-        is_vector
-        and lies_in_lines(a.strides)
-        and lies_in_lines(b.strides)
-        and has_strides(call.results.whole, dense_strides(call.results.sizes))
-        and is_worth_ours
-    ):
+        found = {name: routine.in_python(call, _bias_first(function)) for name, function in functions.items()}
+        found["blas"] = routine.by_torch(call, call.target.overloadpacket.out)  # type: ignore[attr-defined]
+    is_dense = has_strides(call.results.whole, dense_strides(call.results.sizes))
+    if is_worth_ours and is_vector and is_dense and lies_in_lines(a.strides) and lies_in_lines(b.strides):
         found["ours"] = routines.compiled(SOURCE, call, cache, _prepare)
     return found
 
 
 @register_candidates(aten.baddbmm.default, on="cpu")
 def _only_torchs(call: Call, _cache: Cache) -> Candidates:
-    return routines.torchs_own(call) if routines.is_worth_tuning(call) else {}
+    return routines.torchs_own(call) if routines.is_worth_autotuning(call) else {}
 
 
 def _factors(call: Call) -> tuple[View, View, View | None]:

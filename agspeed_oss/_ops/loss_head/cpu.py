@@ -29,7 +29,7 @@ Multiply = Callable[..., Tensor]
 
 @register_candidates(op.loss_head, on="cpu")
 def _loss_head_candidates(call: Call, cache: Cache) -> Candidates:
-    if not routines.is_worth_tuning(call):
+    if not routines.is_worth_autotuning(call):
         return {}
     hidden, weight = call.args[:2]
     name, multiply = "blas", partial(gemm.blas)

@@ -10,20 +10,14 @@ from torch import Tensor, fx
 from agspeed_oss import _torch
 from agspeed_oss._torch.aot.tracing import expose_miopens_writes
 
-from ..registry import (
-    along_channels,
-    decompose_as_torch_does,
-    decomposes,
-    is_narrow_on_a_cpu,
-    replaces,
-    widened,
-)
+from .. import registry
+from ..registry import along_channels, decomposes, is_narrow_on_a_cpu, replaces, widened
 
 aten = torch.ops.aten
 
 SHORT_GROUP = 32  # channels
 
-decompose_as_torch_does("""
+registry.decompose_as_torch_does("""
     cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward _fused_rms_norm_backward
 """)
 

@@ -7,11 +7,5 @@ from agspeed_oss._compiler.lower.site import lowers
 
 aten = torch.ops.aten
 
-lowers(
-    aten.max_pool2d_with_indices,
-    aten.max_pool2d_with_indices_backward,
-    aten.avg_pool2d,
-    aten.avg_pool2d_backward,
-    aten._adaptive_avg_pool2d,
-    aten._adaptive_avg_pool2d_backward,
-)(follow_channels_last)
+for _name in ("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"):
+    lowers(getattr(aten, _name), getattr(aten, f"{_name}_backward"))(follow_channels_last)

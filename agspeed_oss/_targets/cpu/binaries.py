@@ -30,18 +30,15 @@ class Pass(NamedTuple):
     ]  # positions among the instruction's operands and results; None is a null pointer
     scratch_bytes: int = 0
 
+    def encoded(self) -> tuple[Any, ...]:
+        address = ctypes.cast(self.function, ctypes.c_void_p).value
+        positions = tuple(-1 if position is None else position for position in self.tensors)
+        return address, ctypes.addressof(self.settings), self.scratch_bytes, positions
+
 
 def in_passes(passes: Sequence[Pass], complaints: Iterable[tuple[type[Exception], str]] = ()) -> BoundRoutine:
     """`complaints` has what each check raises, with "{}" for the index that is out of range."""
-    encoded = tuple(
-        (
-            ctypes.cast(each.function, ctypes.c_void_p).value,
-            ctypes.addressof(each.settings),
-            each.scratch_bytes,
-            tuple(-1 if position is None else position for position in each.tensors),
-        )
-        for each in passes
-    )
+    encoded = tuple(each.encoded() for each in passes)
     raised = tuple((error is IndexError, text) for error, text in complaints)
     thunk = torch.classes.agspeed_executor.Thunk.in_passes(encoded, raised)
 

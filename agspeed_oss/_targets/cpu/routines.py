@@ -33,7 +33,7 @@ from .memory import converted
 
 log = logging.getLogger(__name__)
 
-WORTH_TUNING_FROM = 4096  # elements in the largest operand
+WORTH_AUTOTUNING_FROM = 4096  # elements in the largest operand
 WORTH_OURS_FROM = 4096  # multiply-adds; small GEMMs gain most, since ours spare ATen's many layers
 WORTH_COMPILING_FROM = 1 << 20  # multiply-adds; below this, the gain would never repay the compiler
 
@@ -113,8 +113,9 @@ def elements(view: View) -> int:
     return hint(product(view.sizes))
 
 
-def is_worth_tuning(call: Call) -> bool:
-    return max(map(elements, call.operands)) >= WORTH_TUNING_FROM and can_compile_for(call.operands[0].dtype)
+def is_worth_autotuning(call: Call) -> bool:
+    is_large = max(map(elements, call.operands)) >= WORTH_AUTOTUNING_FROM
+    return is_large and can_compile_for(call.operands[0].dtype)
 
 
 def can_compile_for(dtype: DType) -> bool:
