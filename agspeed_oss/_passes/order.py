@@ -2,6 +2,8 @@
 
 A model's graph goes through all stages but `on_a_whole_step`, which a step graph has in place of those after
 `decompositions`. Each pass edits its graph in place, and lies in this folder or with its op family in `_ops`.
+
+Stage 0 is `dynamic_floats.pass_floats_as_tensors`, which the backend calls as soon as it gets a graph.
 """
 
 from collections.abc import Callable

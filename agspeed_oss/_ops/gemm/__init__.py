@@ -1,8 +1,8 @@
 """Matrix multiplications (GEMMs). Each stays a library call, whose implementation is autotuned.
 
 Where a GEMM is autotuned: `_gemm_candidates` in `cpu.py` lists its candidates (BLAS, oneDNN and ours). On
-the first run, `AutotuneSite` in `_runtime/autotune/` times them on live inputs, and caches the winner. On
-a GPU there is one candidate, ATen's, and nothing to autotune.
+the first run, `AutotuneSite` in `_runtime/autotune/site.py` times them on live inputs, and the winner is
+cached. On a GPU, a GEMM is always ATen's, and is not autotuned.
 
 tasks.py   chooses our GEMM's block sizes and threads' tasks, by a cost model
 gemm.cpp   has the loops around the micro-kernel, and the epilogue, which adds the bias and rounds
