@@ -49,7 +49,7 @@ asan: install
 ARM_CPU ?= neoverse-n1
 test-arm: install
 	$(BIN)/python -m pytest -n 2 --arm $(ARM_CPU) -k 'not triton' $(ARGS) tests/ops/test_kernels.py tests/ops/test_routines.py \
-		tests/ops/test_indexing.py tests/ops/test_scans.py tests/ops/test_draws.py
+		tests/ops/test_indexing.py tests/ops/test_scans.py tests/ops/test_rng.py
 
 # The core tests on the oldest and the newest torch that we support, each in an environment of its own.
 CORE_TESTS := $(foreach name,api amp autograd broken_steps entries executor gradient_rules kernels memory_budget passes \

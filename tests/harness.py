@@ -14,8 +14,10 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 import agspeed_oss
 from agspeed_oss._compiler.routine import CANDIDATES, BoundRoutine
 from agspeed_oss._compiler.target import TARGETS
+from agspeed_oss._frontend.optimize import record_of
 from agspeed_oss._ops.loss_head import unbuilt_logits
 from agspeed_oss._runtime.autotune import autotuner
+from agspeed_oss._support.routes import Route
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.gpu import batching
 
@@ -258,3 +260,7 @@ def kernel_names(model):
 
 def library_calls(report):
     return {call["op"].removeprefix("aten.") for call in report["library_calls"]}
+
+
+def compiled_calls(model):
+    return sum(graph.count(Route.COMPILED, Route.NATIVE) for graph in record_of(model).graphs)

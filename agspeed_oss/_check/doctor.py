@@ -1,4 +1,4 @@
-"""`python -m agspeed_oss doctor`: each check says what it found, or what is wrong and how to mend it."""
+"""Checks an installation. Each check says what it found, or what is wrong and how to mend it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
 
 class _Caution(Exception):
-    """Worth knowing, but no failure. Each argument is a line."""
+    """It is worth knowing, but is no failure. Each argument is a line."""
 
 
 def examine() -> bool:

@@ -20,12 +20,12 @@ from agspeed_oss._compiler.target import TARGETS, forked_rng
 from agspeed_oss._frontend.optimize import session_of, trained_part
 from agspeed_oss._frontend.session import Session
 from agspeed_oss._runtime import Visit
+from agspeed_oss._runtime.agreement import agree, largest_error
 from agspeed_oss._runtime.autotune.first_run import fault_in
 from agspeed_oss._support.errors import CompileError, MismatchError
 from agspeed_oss._torch.compat.module_calls import modules_shown_to
 
-SLACK = 4  # we may be this many times further from eager than eager is from itself with blurred weights
-ROUNDINGS = 64  # how far those are blurred in fp32 and fp64, in units of the last place
+ROUNDINGS = 64  # how far the weights are blurred in fp32 and fp64, in units of the last place
 
 Results = dict[str, Tensor]
 
@@ -70,17 +70,18 @@ def _compare_with_eager(
 
     if not any(result.is_floating_point() for result in eager.values()):
         raise ValueError("there is nothing to verify: the model returned no floating-point tensor")
-    errors = {name: _error(ours.get(name), eager.get(name)) for name in eager | ours}
+    errors = {name: largest_error(ours.get(name), eager.get(name)) for name in eager | ours}
     wrong = [
         f"{name} is off by {error:.2g}"
         for name, error in errors.items()
-        if error > SLACK * (_error(blurred.get(name), eager.get(name)) + trial.rounding(eager.get(name)))
+        if (name in ours) != (name in eager)
+        or not agree(ours[name], eager[name], blurred.get(name), trial.rounding(eager[name]))
     ]
     if faults or wrong:
         causes = [*faults.values()] or [
             "every kernel agrees with ATen, so a rewrite or a routine is at fault"
         ]
-        raise MismatchError("\n  ".join([f"{session.record.model} differs from eager:", *causes, *wrong[:8]]))
+        raise MismatchError("\n  ".join([f"{session.record.name} differs from eager:", *causes, *wrong[:8]]))
     return errors
 
 
@@ -127,7 +128,7 @@ class _Trial:
         devices = list({*found, *filter(None, current)})
         with (
             forked_rng(devices),
-            _same_python_draws(),
+            _same_python_rng(),
             _preserved(self.modules, self._names, self._optimizers),
             torch.enable_grad(),
         ):
@@ -198,7 +199,7 @@ def _leaves_below(roots: list[Tensor]) -> Iterator[Tensor]:
 
 
 @contextlib.contextmanager
-def _same_python_draws() -> Iterator[None]:
+def _same_python_rng() -> Iterator[None]:
     """A model may choose its layers with Python's generator or NumPy's."""
     states = random.getstate(), numpy.random.get_state()
     try:
@@ -251,15 +252,3 @@ def _fresh_gradients(leaves: list[Tensor]) -> Iterator[None]:
         for leaf, table, (gradient, entries) in zip(leaves, hooks, saved, strict=True):
             leaf.grad = gradient
             table.update(entries)
-
-
-def _error(found: Tensor | None, expected: Tensor | None) -> float:
-    if found is None or expected is None or found.shape != expected.shape:
-        return torch.inf
-    if not expected.numel():
-        return 0.0
-    wide = torch.promote_types(expected.dtype, torch.float64)
-    found, expected = found.to(wide), expected.to(wide)
-    same = (found == expected) | (found.isnan() & expected.isnan())
-    difference = (found - expected).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0).max().item()
-    return difference / (expected.abs().nan_to_num(0, 0).max().item() or 1)

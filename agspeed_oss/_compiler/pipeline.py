@@ -28,7 +28,7 @@ from .target import TARGETS
 class Compiled:
     program: Program
     plans: dict[Kernel, Plan]
-    register_candidates: dict[Instruction, Candidates]
+    candidates: dict[Instruction, Candidates]
     memory: MemoryPlan
     layouts: Layouts  # of what forward saves
 

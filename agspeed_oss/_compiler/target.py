@@ -39,7 +39,7 @@ class GraphCapturer(ABC):
     """Captures the work that one device is given, as in a CUDA graph, so that one launch can repeat it."""
 
     @abstractmethod
-    def circumstances(self) -> Hashable | None:
+    def capture_state(self) -> Hashable | None:
         """Returns what must be the same for a replay, or None while nothing may be captured or replayed."""
 
     @abstractmethod
@@ -47,7 +47,7 @@ class GraphCapturer(ABC):
         """Whether one more graph would do no harm, as by the memory that it keeps."""
 
     @abstractmethod
-    def record(self, function: Callable[[], Any], beside: Any = None) -> tuple[DeviceGraph, Any]:
+    def capture(self, function: Callable[[], Any], beside: Any = None) -> tuple[DeviceGraph, Any]:
         """Captures the function, and also returns its results, which hold nothing until a replay.
 
         It may use the memory that the graph `beside` has no more use for. A failure leaves nothing behind.

@@ -1,18 +1,20 @@
-"""From `optimize` to Dynamo's graphs, and the life of each.
+"""Takes a call of the user's model to Dynamo's graphs, and decides how each runs. Start at `dispatch`.
 
-optimize    the public functions, and the back end that `torch.compile` finds by name
-entry       the callable that replaces `model.forward`
-attachment  how it sits on the model
-routing     which of its calls are left to eager
-bypass      training that never reaches it
-session     what one model's graphs share, and how failures are reported
-graph       one Dynamo graph: traced, raced against eager, then called
-overlaps    a trace for each way in which its written inputs overlap
-programs    its forward and backward, compiled when they first run
-hidden_writes  writes that eager does not count
-backward    its nodes in autograd, and how each backward pass runs
-branch_nodes  nodes for the parts of backward that only some results lead to
-rerun       its forward once more in eager, for a pass that the compiled one cannot serve
-step        one Dynamo graph that holds a training step, and its programs
-headline    the gain, in one line
+optimize        the public functions, and the back end that `torch.compile` finds by name
+attachment      puts an `entry` in the place of `model.forward`
+dispatch        chooses the route of each call, graph and step
+call, history   what it knows about this call, and about the earlier ones
+evaluation      when evaluation repays compiling
+admission       which fragments between graph breaks repay compiling
+frames          which frames Dynamo traces
+dynamic_shapes  which sizes are traced as symbols from the start
+backend         receives Dynamo's graphs
+graph           traces, compiles and benchmarks one; `programs` has its forward and backward
+step            compiles one that holds a whole training step
+autograd        gives a compiled graph eager's behaviour in autograd
+overlaps        guards inputs that share memory
+hidden_writes   hides writes that eager does not count
+session         what one model's graphs share, and how failures are reported
+bypass          notices training that never reaches an entry
+headline        sums up the gain in one line
 """

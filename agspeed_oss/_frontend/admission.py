@@ -1,4 +1,4 @@
-"""Which fragments of a call can repay their start-up, judged from Dynamo's graph before any is spent on it.
+"""Judges from Dynamo's graph, before any time is spent on it, whether it is worth compiling.
 
 A fragment lies between graph breaks. A detector has a dozen that resize images and match boxes.
 """
@@ -13,11 +13,8 @@ from torch.fx import GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
-
-from .frames import Fragment
-
-TOO_SMALL = "it is too small to repay its start-up"
-KEEPS_CHANGING = "it keeps changing, and has been compiled twice"
+from agspeed_oss._support.routes import Reason
+from agspeed_oss._torch.compat.graphs import hooked_examples
 
 COMPILATIONS = 2  # of one frame: for its first sizes, and then for any
 REPAID_WITHIN = 2000  # calls
@@ -27,21 +24,25 @@ GAIN_PER_OP, GAIN_PER_BYTE = 2e-6, 1e-10
 PASSES_WITH_BACKWARD = 3
 
 
-def refusal(module: GraphModule) -> str | None:
-    """A part of the model proper gets the benefit of the doubt, but not for an expert without tokens, say."""
-    fragment: Fragment | None = module.meta.get("fragment")
-    if fragment is None or _torch.saved_tensor_hooks_are_active():  # a checkpoint must save the same twice
+def hooks_a_result(module: GraphModule) -> bool:
+    results = {id(node.meta.get("example_value")) for node in module.graph.output_node().all_input_nodes}
+    return not results.isdisjoint(map(id, hooked_examples(module)))
+
+
+def refusal(module: GraphModule) -> Reason | None:
+    """A fragment with weights gets the benefit of the doubt, unless it is a lone layer or keeps changing."""
+    if (fragment := module.meta.get("fragment")) is None:
         return None
     is_late = fragment.earlier_graphs >= COMPILATIONS
-    if has_weights(module):
-        return TOO_SMALL if (is_late or fragment.is_a_layer) and not _repays(module) else None
-    if not _repays(module):
-        return TOO_SMALL
+    if _has_weights(module):
+        return Reason.TOO_SMALL if (is_late or fragment.is_a_layer) and not _repays(module) else None
     # Torch traces anew for a size of 0 or 1, so for each choice of the images that have a single box.
-    return KEEPS_CHANGING if is_late else None
+    reason = Reason.TOO_SMALL if not _repays(module) else Reason.KEEPS_CHANGING if is_late else None
+    fragment.is_given_up = reason is not None
+    return reason
 
 
-def has_weights(module: GraphModule) -> bool:
+def _has_weights(module: GraphModule) -> bool:
     inputs = (tensor for node in module.graph.find_nodes(op="placeholder") for tensor in _tensors(node))
     return any(isinstance(tensor, torch.nn.Parameter) for tensor in inputs)
 
@@ -52,7 +53,7 @@ def _repays(module: GraphModule) -> bool:
 
 
 def _gain(node: Node) -> float:
-    """If the op were fused away: a call, and a pass over its largest tensor."""
+    """Fusing an op away saves a call, and a pass over its largest tensor."""
     results = _tensors(node)
     operands = [tensor for source in node.all_input_nodes for tensor in _tensors(source)]
     is_a_view = all(_torch.base_of(tensor) is not tensor for tensor in results)

@@ -1,4 +1,4 @@
-"""How entries sit on a model: its copies do not get them, and they do not keep it alive.
+"""Puts entries on a model so that its copies do not get them, and they do not keep it alive.
 
 An instance attribute is not told whose attribute it is, so an entry must know its model. Both jobs fall to
 the model's `__dict__`, which every way of copying reads, and which goes when the model does.

@@ -1,4 +1,4 @@
-"""Which sizes will vary. Knowing that spares a compilation for the first ones, and changes no result."""
+"""Predicts which shapes are dynamic. That spares a compilation for the first ones, and changes no result."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ SHORT_LENGTHS = 64  # or only a short one
 
 
 class DynamicShapes:
-    """It goes by earlier runs of the model, and then by `guesses`."""
+    """It predicts from earlier runs of the model, and then from `guesses`."""
 
     def __init__(self, model: str, cache: Callable[[], Cache]) -> None:
         self.guesses: dict[tuple[int, ...], DynamicShape] = {}  # by shape
@@ -37,7 +37,7 @@ class DynamicShapes:
         self._noted[self._key(place)] = pattern
 
     def remember(self, nodes: int) -> dict[str, tuple[int, ...]]:
-        """For the next run, once a graph of so many nodes has been traced. Returns what `forget` takes."""
+        """Stores the dynamic shapes of a traced graph for the next run. Returns what `forget` takes."""
         noted, self._noted = self._noted, {}
         if nodes < tracing.WORTH_STORING_FROM:
             return {}
@@ -46,7 +46,7 @@ class DynamicShapes:
         return {key: self._shapes[key] for key in noted}
 
     def forget(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        """They have not varied after all, and static sizes give the faster graph."""
+        """The shapes have not varied after all, and static ones give the faster graph."""
         for key, shape in shapes.items():
             self._cache().store(key, {"pattern": shape})
 
@@ -63,7 +63,7 @@ def merged(pattern: DynamicShape, shape: tuple[int, ...]) -> DynamicShape:
 
 
 def padded_lengths(tensors: Sequence[Tensor]) -> dict[tuple[int, ...], DynamicShape]:
-    """Guesses from a batch that was padded to its longest row: the next will have another length."""
+    """Guesses that a batch which was padded to its longest row is followed by one of another length."""
     batches = {tensor.shape for tensor in tensors if _masks_such_padding(tensor)}
     return {tuple(t.shape): (t.shape[0], None, *t.shape[2:]) for t in tensors if t.shape[:2] in batches}
 

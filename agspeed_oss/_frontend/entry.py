@@ -1,4 +1,4 @@
-"""The callable that takes the place of `model.forward`, of `training_step`, or of a plain function."""
+"""Takes the place of `forward`, of `training_step` or of a function, and runs each call as dispatched."""
 
 from __future__ import annotations
 
@@ -12,21 +12,19 @@ from typing import Any
 
 import torch
 
-from agspeed_oss import _torch
-from agspeed_oss._torch.compat.state import under_ddp
+from agspeed_oss._support.routes import Decision, Reason, Route
 from agspeed_oss._torch.dynamo.argument_checks import is_a_failed_argument_check
-from agspeed_oss._torch.dynamo.direct_calls import DirectCalls
 from agspeed_oss._torch.dynamo.utils import run_while_tracing
 
-from . import graph
-from .dynamic_shapes import padded_lengths
-from .evaluation import Evaluation
-from .routing import Route, Router, tensors_in
+from .backend import capture
+from .call import Call
+from .dispatch import dispatch_call
+from .history import CallHistory
 from .session import Session, this_thread
 
 
 class Owner:
-    """The model that some entries belong to. It holds them, so they hold it weakly."""
+    """It refers to the model that some entries belong to. The model holds them, so they hold it weakly."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._class = type(model)
@@ -54,11 +52,7 @@ class Entry:
         self.session = session
         self._target, self._owner = target, owner
         self.__name__, self.__doc__ = getattr(self.plain, "__name__", "forward"), self.plain.__doc__
-        self._router = Router(session.options)
-        self._evaluation = Evaluation(session)
-        self._captured: dict[bool, Callable[..., Any]] = {}
-        self._shortcuts: DirectCalls | None = None
-        self._graphs_in_shortcuts = 0
+        self._history = CallHistory(session, capture)
         self._note_while_tracing = run_while_tracing(session.bypass.note_reached)
 
     @property
@@ -86,77 +80,57 @@ class Entry:
             if self.method:  # in torch 2.11, binding it would break the graph
                 return getattr(type(owner := self._model()), self.method)(owner, *args, **kwargs)
             return self.plain(*args, **kwargs)
-        session = self.session
-        # After `restore`, a framework's wrapper may still call us.
-        if session.is_over or this_thread.is_paused:
-            return self.plain(*args, **kwargs)
         try:
-            return self._optimized(args, kwargs)
+            return self._dispatch(Call(self._model(), self.plain, args, kwargs))
         except RuntimeError as error:
             if is_a_failed_argument_check(error):
                 raise ValueError(str(error)) from None
             raise
 
-    def _optimized(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        session = self.session
-        if session.must_capture_anew:
-            session.must_capture_anew, self._captured, self._shortcuts = False, {}, None
-            self._graphs_in_shortcuts = 0
+    def _dispatch(self, call: Call) -> Any:
+        session, history = self.session, self._history
+        if session.must_capture_anew and not this_thread.is_paused:
+            session.must_capture_anew = False
             session.record.graphs.clear()
-        session.bypass.note_reached()
-        # If one autocast block holds the whole training loop, its cached casts predate the last update.
-        torch.clear_autocast_cache()
-        if self._shortcuts and not (_torch.another_tracer_is_active() or under_ddp()):
-            plain = self.plain
-            if shortcut := self._shortcuts.find(plain, args, kwargs):
-                self._router.note_usual_call()
-                return shortcut(plain, *args, **kwargs)
-        model = self._model()
-        route = self._router.route(model, args, kwargs, is_verified=session.observer is not None)
-        if route is Route.EAGER:
-            return self.plain(*args, **kwargs)
-        if route is Route.EVALUATION:
-            return self._evaluation(model, self.plain, args, kwargs)
-        if not self._captured:
-            session.sizes.guesses = padded_lengths(tensors_in(args, kwargs))
+            history.forget_graphs()
+        route, reason, run = dispatch_call(history, call)
+        if reason is not Reason.INSIDE_EAGER and reason is not Reason.RESTORED:
+            session.note(session.record, route, reason)
+            session.bypass.note_reached()
+            # If one autocast block holds the whole training loop, its cached casts predate the last update.
+            torch.clear_autocast_cache()
+        if reason is Reason.EVALUATION or reason is Reason.EVALUATION_PAYS:
+            with history.evaluation.accounted():
+                return run(*call.args, **call.kwargs)
+        return self._under_dynamo(run, call) if route is Route.DYNAMO else run(*call.args, **call.kwargs)
 
-        record, start = session.record, time.perf_counter()
-        compiled_calls, graphs = session.compiled_calls, len(record.graphs)
-        eager_frames = session.steps.eager_frames.count
+    def _under_dynamo(self, run: Callable[..., Any], call: Call) -> Any:
+        """Runs the call, and learns from how its graphs were dispatched."""
+        session, record = self.session, self.session.record
+        graphs, start = len(record.graphs), time.perf_counter()
         session.suspected.clear()
         try:
-            result = self._under_dynamo()(self.plain, *args, **kwargs)
+            with session.collecting_decisions() as decisions:
+                result = run(*call.args, **call.kwargs)
         finally:
             if len(record.graphs) > graphs:
                 record.start_up_seconds += time.perf_counter() - start
         session.confirm_suspicions()
         if not record.graphs and not record.fallbacks:
             session.fall_back(self.__name__, "Dynamo captured no graph; TORCH_LOGS=graph_breaks shows why")
-        elif (
-            session.compiled_calls == compiled_calls
-            and session.steps.eager_frames.count == eager_frames
-            and any(g.eager_because for g in record.graphs)
-        ):
-            self._router.note_faster_in_eager(model, args, kwargs)
+        elif all(map(_is_eager_for_good, decisions)) and record.has_eager_graphs:
+            self._history.unprofitable.add(call.signature())
         session.announce_if_tuned()
-        if self._graphs_in_shortcuts != len(record.graphs) and record.tuning_done and not under_ddp():
-            # Where a graph lost its race, the router has the shorter way.
-            self._graphs_in_shortcuts, has_losers = (
-                len(record.graphs),
-                any(g.eager_because for g in record.graphs),
-            )
-            self._shortcuts = None if has_losers else DirectCalls(self._under_dynamo())
+        self._history.update_direct()
         return result
-
-    def _under_dynamo(self) -> Callable[..., Any]:
-        """Under DDP, Dynamo splits the graph so that all-reduces overlap backward. That needs a new trace."""
-        distributed = under_ddp()
-        if distributed not in self._captured:
-            self._captured[distributed] = graph.capture(self.session)
-        return self._captured[distributed]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.plain, memo)
 
     def __reduce__(self) -> Any:
         return self.plain.__reduce__() if inspect.ismethod(self.plain) else (functools.partial, (self.plain,))
+
+
+def _is_eager_for_good(decision: Decision) -> bool:
+    route, reason = decision
+    return route is Route.FX_GRAPH and reason is not Reason.RERUNS_ARE_USUAL

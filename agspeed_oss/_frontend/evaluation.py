@@ -1,10 +1,11 @@
-"""Evaluation runs eagerly, until compiling it would have paid for itself. Each further graph must pay too."""
+"""Keeps evaluation eager until compiling it would have paid for itself. Each further graph must pay too."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from agspeed_oss._support import logs
 from agspeed_oss._support.record import Record
 from agspeed_oss._torch.dynamo.dynamic_shapes import DynamicShape
 
-from . import graph
+from .call import Call
 from .dynamic_shapes import merged
 from .session import Session
 
@@ -45,55 +46,50 @@ class _OptionalSession(Session):
 
 class Evaluation:
     def __init__(self, training: Session) -> None:
-        self._session = _OptionalSession(training.options, training.record, identity=training.identity)
-        self._captured: Callable[..., Any] | None = None
-        self._is_hopeless = False
+        self.session = _OptionalSession(training.options, training.record, identity=training.identity)
+        self._has_begun = self._has_run_compiled = self._is_hopeless = False
         self._eager_calls, self._eager_seconds = 0, 0.0  # since the last compilation
-        self._patterns: dict[tuple[int, int], DynamicShape] = {}  # by a tensor's position and rank
+        self._shapes: dict[tuple[int, int], DynamicShape] = {}  # by a tensor's position and rank
 
-    def __call__(
-        self,
-        model: nn.Module | None,
-        plain: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        # When the switch comes depends on the clock, and it changes the rounding.
+    def has_paid(self, call: Call) -> bool:
+        """Says whether the call goes to Dynamo, and tells the session whether it may trace one more graph."""
+        session, record = self.session, self.session.record
+        # The moment of the switch depends on the clock, and it changes the rounding.
         if self._is_hopeless or torch.are_deterministic_algorithms_enabled():
-            return plain(*args, **kwargs)
-        session = self._session
-        session.sizes.guesses, session.may_trace = self._guesses(args, kwargs), self._has_paid()
-        if session.may_trace and self._captured is None:
-            self._is_hopeless = _skips_padding(model, *args)
-            self._captured = None if self._is_hopeless else graph.capture(session)
-        compiled_calls, graphs, start = (
-            session.compiled_calls,
-            len(session.record.graphs),
-            time.perf_counter(),
-        )
-        result = self._captured(plain, *args, **kwargs) if self._captured else plain(*args, **kwargs)
-        was_eager = session.compiled_calls == compiled_calls
+            session.may_trace = False
+            return False
+        session.shapes.guesses = self._guesses(call)
+        has_saved_enough = self._eager_seconds * _saving(record) >= _cost(record)
+        session.may_trace = self._eager_calls >= LEAST_CALLS and has_saved_enough
+        if session.may_trace and not self._has_begun:
+            self._has_begun = not _skips_padding(call.model, *call.args)
+        return self._has_begun
+
+    @contextlib.contextmanager
+    def accounted(self) -> Iterator[None]:
+        """Adds the time of an eager call to what compiling would have saved."""
+        session, graphs, start = self.session, len(self.session.record.graphs), time.perf_counter()
+        with session.collecting_decisions() as decisions:
+            yield
+        was_eager = all(route.is_eager for route, _ in decisions)
         if session.may_trace and (was_eager or len(session.record.graphs) > graphs):
-            self._eager_calls, self._eager_seconds, self._is_hopeless = 0, 0.0, session.compiled_calls == 0
+            self._eager_calls, self._eager_seconds = 0, 0.0
+            self._is_hopeless = was_eager and not self._has_run_compiled
             session.confirm_suspicions()
-            if compiled_calls == 0 and not was_eager:
-                logs.announce(f"{session.record.model} has been evaluated often enough to compile that too")
+            if not (was_eager or self._has_run_compiled):
+                logs.announce(f"{session.record.name} has been evaluated often enough to compile that too")
         elif was_eager:
             self._eager_calls += 1
             self._eager_seconds += time.perf_counter() - start
-        return result
+        self._has_run_compiled |= not was_eager
 
-    def _has_paid(self) -> bool:
-        record = self._session.record
-        return self._eager_calls >= LEAST_CALLS and self._eager_seconds * _saving(record) >= _cost(record)
-
-    def _guesses(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[tuple[int, ...], DynamicShape]:
-        """Sizes that have varied while it ran eagerly are symbols from the first graph on."""
+    def _guesses(self, call: Call) -> dict[tuple[int, ...], DynamicShape]:
+        """Sizes that have varied while it ran eagerly are dynamic from the first graph on."""
         guesses = {}
-        for position, value in enumerate(leaves((args, kwargs))):
+        for position, value in enumerate(leaves((call.args, call.kwargs))):
             if _torch.is_plain_tensor(value) and not value.is_nested:
                 key, shape = (position, value.dim()), tuple(value.shape)
-                guesses[shape] = self._patterns[key] = merged(self._patterns.get(key, shape), shape)
+                guesses[shape] = self._shapes[key] = merged(self._shapes.get(key, shape), shape)
         return guesses
 
 
@@ -103,7 +99,7 @@ def _cost(record: Record) -> float:
 
 def _saving(record: Record) -> float:
     """What training's graphs have gained so far is the best guess."""
-    eager, ours = record.raced_seconds
+    eager, ours = record.benchmarked_seconds
     return 1 - ours / eager if eager else UNKNOWN_SAVING
 
 

@@ -51,7 +51,7 @@ class Listener(Protocol):
     may_trace: bool  # if not, a call that no graph fits runs eagerly
 
     @property
-    def sizes(self) -> ShapeHints: ...
+    def shapes(self) -> ShapeHints: ...
     def tracing(self) -> contextlib.AbstractContextManager[None]: ...
     def suspect(self, what: str, reason: str) -> None: ...
     def note_graph_break(self, reason: str, place: str | None) -> None: ...
@@ -151,7 +151,7 @@ class _Frames:
         watch = NodeWatch(self._most_nodes, breaks_at_floats=floats_keep_changing)
         known_breaks = len(frames.graph_breaks())
         try:
-            with listener.tracing(), frames.patched(watch, listener.sizes, _METRICS):
+            with listener.tracing(), frames.patched(watch, listener.shapes, _METRICS):
                 converted = self._steps.convert(trace)
             self._traces[code] += converted.guarded_code is not None
             return converted

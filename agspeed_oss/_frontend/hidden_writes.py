@@ -1,4 +1,4 @@
-"""Writes that eager does not count, such as BatchNorm's to its running statistics, or one through `.data`.
+"""Hides writes that eager does not count, such as BatchNorm's to its statistics, or one through `.data`.
 
 AOTAutograd counts them all. A call that has saved such a tensor would then refuse its backward.
 """
@@ -13,16 +13,20 @@ from torch.fx import GraphModule
 from agspeed_oss._torch.aot.interception import counts_a_write_to, writes_uncounted
 from agspeed_oss._torch.aot.tracing import TracedInputs
 
+Function = Callable[..., Any]
 
-def kept_hidden(run: Callable[..., Any], module: GraphModule, traced: TracedInputs) -> Callable[..., Any]:
-    """`run`, counting only the writes that eager counts."""
+
+def hider(module: GraphModule, traced: TracedInputs) -> Callable[[Function], Function]:
+    """Returns a decorator, under which a run of the graph counts only the writes that eager counts."""
     counted = counts_a_write_to(module)
-    if not traced.are_plain or len(traced.mutated) != len(counted):
-        return run
-    hidden = [n for n, is_written in enumerate(traced.mutated) if is_written and not counted[n]]
+    is_known = traced.are_plain and len(traced.mutated) == len(counted)
+    hidden = [n for n, is_written in enumerate(traced.mutated) if is_known and is_written and not counted[n]]
 
-    def run_uncounted(*inputs: Any) -> Any:
-        with writes_uncounted(tuple(inputs[n] for n in hidden)):
-            return run(*inputs)
+    def hide(run: Function) -> Function:
+        def run_uncounted(*inputs: Any) -> Any:
+            with writes_uncounted(tuple(inputs[n] for n in hidden)):
+                return run(*inputs)
 
-    return run_uncounted if hidden else run
+        return run_uncounted if hidden else run
+
+    return hide

@@ -1,4 +1,4 @@
-"""`optimize` and `restore`, and the back end that `torch.compile` finds by name."""
+"""Defines `optimize` and `restore`, and the back end that `torch.compile` finds by name."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from agspeed_oss._support.record import Record
 from agspeed_oss._torch.dynamo.utils import is_compiled_by_torch
 
 from .attachment import attach, detach
+from .backend import compile_graph
 from .entry import Entry, Owner
-from .graph import compile_graph
 from .headline import outcome
 from .session import Session
 
@@ -33,7 +33,7 @@ _sessions: WeakKeyDictionary[Callable[..., Any], Session] = WeakKeyDictionary()
 def optimize(
     model: Model, *, backend: str = "auto", strict: bool = False, memory_budget: float = 1.0
 ) -> Model:
-    """Make a model train faster. Kernels are compiled and tuned in the first step.
+    """Make a model train faster. Kernels are compiled and autotuned in the first step.
 
     A module is changed in place and returned: its class, parameters and `state_dict()` stay the same. For a
     function, the result is a new function.
@@ -86,7 +86,7 @@ def record_of(model: Callable[..., Any]) -> Record:
 def torch_compile_backend(
     module: GraphModule, inputs: list[Any], *, options: dict[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """`torch.compile(model, backend="agspeed")`. Its `options` are `optimize`'s arguments."""
+    """This is `torch.compile(model, backend="agspeed")`. Its `options` are `optimize`'s arguments."""
     arguments = inspect.signature(Options.read).parameters
     if mode or (options or {}).keys() - arguments.keys():
         raise ValueError(f'backend="agspeed" has no mode, and its options are {", ".join(arguments)}')
@@ -128,7 +128,7 @@ def _optimized_function(plain: Callable[..., Any], session: Session) -> Callable
     model = getattr(plain, "__self__", None)
     owner = Owner(model) if isinstance(model, nn.Module) else None
     if session.options.memory_budget == 1:  # it takes the partitioner
-        session.steps.reach = CaptureLevel.EVERYTHING
+        session.steps.level = CaptureLevel.EVERYTHING
     entry = plain if session.options.disabled else Entry(plain, session, owner)
 
     @functools.wraps(plain)

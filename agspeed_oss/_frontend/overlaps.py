@@ -1,4 +1,4 @@
-"""Inputs that share memory, one of which is written to.
+"""Guards a graph against inputs that share memory, where it writes to one of them.
 
 A trace holds only for the offsets at which they overlapped, or for their not overlapping. Dynamo guards
 neither.
@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 def guarded(
     first: Function, inputs: Sequence[Any], written: list[bool], another: Callable[[int], Function]
 ) -> Function:
-    """`first` for inputs that overlap as these do. `another` gets how many traces there are, and adds one."""
+    """Calls `first` for inputs that overlap as these do. `another` gets the count of traces, to add one."""
     tensors = [n for n, value in enumerate(inputs) if _torch.is_plain_tensor(value)]
     # Tracing replaces inputs that overlap by their base, and then cannot say which of them it writes to.
     writes = set(tensors) if len(written) != len(inputs) else {n for n in tensors if written[n]}

@@ -1,4 +1,4 @@
-"""A graph's forward and backward, each compiled when it first runs."""
+"""Compiles a graph's forward and backward, each when it first runs, and runs them."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ LARGE_RESULT_BYTES = 1 << 20  # the user's loss on such a result spends much of 
 
 
 class Part(NamedTuple):
-    """Which part of backward a program is: one result's segment, or all but for some positions."""
+    """It names a piece of backward: one result's segment, or the whole but for some positions."""
 
     absent: tuple[int, ...] = ()  # among its inputs
     unwanted: tuple[int, ...] = ()  # among its outputs
@@ -102,11 +102,11 @@ class Programs:
         return result in self._segments
 
     def run_segment(self, result: int, inputs: list[Any]) -> Sequence[Any]:
-        """From the saved values and that result's gradient, the gradients of its parents and its inputs."""
+        """Takes the saved values and that result's gradient, and returns those of its parents and inputs."""
         return self._backward(Part(segment=result), inputs)
 
     def read_by_segment(self, result: int) -> list[int]:
-        """The positions of the saved tensors that it needs."""
+        """Returns the positions of the saved tensors that the result's segment needs."""
         if result not in self._read_by_segments:
             *saved, _ = self._backward_module_for(Part(segment=result)).graph.find_nodes(op="placeholder")
             tensors = ((n, node) for n, node in enumerate(saved) if isinstance(node.meta["val"], Tensor))
@@ -114,7 +114,7 @@ class Programs:
         return self._read_by_segments[result]
 
     def without_data(self, saved: Sequence[Any]) -> list[Any]:
-        """For a part of backward that does not read these. It may still need their sizes."""
+        """Strips the saved tensors for a piece of backward that needs no more than their sizes."""
         values = [None if isinstance(value, Tensor) else value for value in saved]
         for position in self._symbolic_inputs:
             if position < len(saved):
@@ -142,12 +142,8 @@ class Programs:
         backward = self._backwards.get(Part())
         return self._forward.is_settled and backward is not None and backward.is_settled
 
-    @property
-    def are_watched(self) -> bool:
-        return self._session.observer is not None or _torch.autograd_is_watched()
-
     def as_native_node(self, rerun: Rerun) -> Callable[..., Any] | None:
-        """Of programs that have settled. None unless the graph is small and simple."""
+        """Joins the two autotuned programs as one node in C++, if the graph is small and simple."""
         differentiable, backward = self.inputs.differentiable_outputs or [], self._backwards[Part()]
         assert self.backward_module is not None
         outputs = [
@@ -171,7 +167,7 @@ class Programs:
 
     @property
     def example_layouts(self) -> list[Any]:
-        """Of the inputs, when the graph was traced. That may have been in another run, at other sizes."""
+        """These are the inputs' layouts when the graph was traced, which may have been in another run."""
         examples = (node.meta.get("val") for node in self.forward_module.graph.find_nodes(op="placeholder"))
         return [
             ([*map(_torch.example_size_of, (*example.shape, *example.stride()))], example.dtype)
@@ -181,7 +177,7 @@ class Programs:
 
     def _compile(self, direction: str, module: GraphModule, **how: Any) -> tuple[Executable, Layouts]:
         record = ProgramRecord(direction)
-        manager.release_all()  # this may take another graph's place, and tuning needs the memory
+        manager.release_all()  # this may take another graph's place, and autotuning needs the memory
         with self._session.stage(f"building the {direction} kernels of {self._record.name}"):
             built = self._build(record, module, **how)
         self._record.programs.append(record)
@@ -218,7 +214,7 @@ class Programs:
         return self.cuda_graphs.run(executable, inputs, observer)
 
     def _distrust(self, reason: str) -> None:
-        """Go on with library calls alone. Unlike eager, they save the tensors that a checkpoint expects."""
+        """Goes on with library calls alone. Unlike eager, they save the tensors that a checkpoint expects."""
         if self._use_kernels:
             self._use_kernels = False
             self._backwards.clear()
@@ -263,7 +259,7 @@ class Programs:
         with COMPILING, old_objects_frozen(), interruptible():
             if part not in self._backwards:  # another thread may have got there first
                 self._backwards[part] = self._compile_backward(part)
-            with self._session.stage(f"tuning the backward pass of {self._record.name}"):
+            with self._session.stage(f"autotuning the backward pass of {self._record.name}"):
                 return self._run(self._backwards[part], inputs)
 
     def _communicates(self, part: Part) -> bool:

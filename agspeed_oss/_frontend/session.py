@@ -1,8 +1,9 @@
-"""What one model's graphs share. It never refers to the model, which Dynamo would then keep alive."""
+"""Holds what one model's graphs share. It never refers to the model, which Dynamo would then keep alive."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -12,6 +13,7 @@ from functools import cached_property, partial
 
 import torch
 
+from agspeed_oss import _torch
 from agspeed_oss._runtime import Autotuner, Linker, Observer
 from agspeed_oss._runtime.cuda_graphs import manager
 from agspeed_oss._step.capture.builder import CaptureLevel, StepGraphBuilder
@@ -19,14 +21,17 @@ from agspeed_oss._support import logs
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError, FallbackWarning
 from agspeed_oss._support.options import Options
-from agspeed_oss._support.record import Record
+from agspeed_oss._support.record import GraphRecord, Record
+from agspeed_oss._support.routes import Decision, Reason, Route
 from agspeed_oss._torch.compat import engine
 from agspeed_oss._torch.dynamo import generators
 
 from .bypass import BypassWatch
 from .dynamic_shapes import DynamicShapes
 
-# Held while building and tuning: the IR's tables are not thread-safe, and timings need the cores.
+log = logging.getLogger(__name__)
+
+# It is held while building and autotuning: the IR's tables are not thread-safe, and timings need the cores.
 COMPILING = threading.RLock()
 # A fork waits for it. The child could never release another thread's locks, nor undo its patches to torch.
 os.register_at_fork(
@@ -40,6 +45,7 @@ class _ThisThread(threading.local):
 
 class _Watch(threading.local):
     observer: Observer | None = None
+    decisions: list[Decision] | None = None
 
 
 this_thread = _ThisThread()
@@ -67,15 +73,14 @@ class Session:
         self.options = options
         self.record = record
         self.identity = identity
-        self.sizes = DynamicShapes(identity, partial(Cache.open, options.cache_directory))
+        self.shapes = DynamicShapes(identity, partial(Cache.open, options.cache_directory))
         self.may_trace = True
-        self.compiled_calls = 0
         self.suspected: dict[str, str] = {}
         self.recompile_cause: str | None = None  # of the frame that is being traced
         self.is_over = False
         self.bypass = BypassWatch()
         self.steps = StepGraphBuilder()
-        self.steps.eager_frames.context = self.all_eager
+        self.steps.eager_frames.context = self._handed_back
         self.must_capture_anew = False
         self._on_tuned = on_tuned
         self._warned: set[str] = set()
@@ -83,8 +88,35 @@ class Session:
 
     @property
     def observer(self) -> Observer | None:
-        """The calling thread's."""
+        """Each thread has its own."""
         return self._watch.observer
+
+    def watcher(self) -> Reason | None:
+        """Says who wants to see this thread's calls from inside, if anybody does."""
+        return _torch.watcher() or (Reason.VERIFY if self._watch.observer else None)
+
+    def note(self, subject: Record | GraphRecord, route: Route, reason: Reason) -> None:
+        """Counts a decision of the dispatcher's for the report, and logs the first of each kind."""
+        decision = route, reason
+        if not (count := subject.decisions.get(decision, 0)):
+            log.debug('%s takes the route "%s", because %s', subject.name, route.value, reason.value)
+        subject.decisions[decision] = count + 1
+        if (collected := self._watch.decisions) is not None:
+            collected.append(decision)
+
+    @contextlib.contextmanager
+    def collecting_decisions(self) -> Iterator[list[Decision]]:
+        earlier, self._watch.decisions = self._watch.decisions, []
+        try:
+            yield self._watch.decisions
+        finally:
+            self._watch.decisions = earlier
+
+    def _handed_back(self) -> contextlib.AbstractContextManager[None]:
+        """A graph has met an error, or a step is not compiled. Python then runs its frame from the start."""
+        if (collected := self._watch.decisions) is not None:
+            collected.append((Route.EAGER, Reason.WOULD_RAISE))
+        return self.all_eager()
 
     @cached_property
     def cache(self) -> Cache:
@@ -110,14 +142,14 @@ class Session:
 
     @staticmethod
     def all_eager() -> contextlib.AbstractContextManager[None]:
-        """On this thread, and for every model, since one may call another."""
+        """Pauses every model on this thread, since one may call another."""
         return _set_for_this_thread(this_thread, "is_paused", True)
 
     def observed_by(self, observer: Observer | None) -> contextlib.AbstractContextManager[None]:
         return _set_for_this_thread(self._watch, "observer", observer)
 
     def stage(self, message: str) -> contextlib.AbstractContextManager[None]:
-        return logs.stage(f"{self.record.model}: {message}")
+        return logs.stage(f"{self.record.name}: {message}")
 
     @contextlib.contextmanager
     def starting_up(self) -> Iterator[None]:
@@ -138,14 +170,14 @@ class Session:
         self.recompile_cause = self.recompile_cause or cause  # the graph that was used last is asked first
 
     def fall_back(self, what: str, reason: str, cause: BaseException | None = None) -> None:
-        """Some code runs without our kernels. Raise under `strict`, else warn once for each reason."""
+        """Notes that some code runs eagerly. It raises under `strict`, or else warns once for each reason."""
         self.record.fallbacks[what] = reason
         if self.options.strict:
-            raise CompileError(f"{self.record.model}: cannot compile {what}, because {reason}") from cause
+            raise CompileError(f"{self.record.name}: cannot compile {what}, because {reason}") from cause
         if reason not in self._warned:
             self._warned.add(reason)
             warnings.warn(
-                f"{self.record.model}: {what} runs eagerly, because {reason}", FallbackWarning, stacklevel=2
+                f"{self.record.name}: {what} runs eagerly, because {reason}", FallbackWarning, stacklevel=2
             )
 
     def suspect(self, what: str, reason: str) -> None:
@@ -159,10 +191,10 @@ class Session:
     def note_graph_break(self, reason: str, place: str | None) -> None:
         self.record.graph_breaks.setdefault(place or reason, (reason, place))  # Dynamo meets one break often
 
-    def take_step_apart(self, reach: CaptureLevel, reason: str, place: str | None) -> None:
+    def take_step_apart(self, level: CaptureLevel, reason: str, place: str | None) -> None:
         """A step's graph cannot be one program. From the next call on, it breaks where Dynamo would."""
         self.note_graph_break(f"The step is not one program, because {reason}", place)
-        self.steps.reach, self.must_capture_anew = min(reach, self.steps.reach), True
+        self.steps.level, self.must_capture_anew = min(level, self.steps.level), True
 
     def note_eager_layer(self, name: str) -> None:
         self.record.eager_layers.add(name)

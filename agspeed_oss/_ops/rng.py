@@ -41,7 +41,7 @@ leave_to_the_library(*_IN_PLACE, aten.rand, aten.rand_like, aten.randn, aten.ran
 
 def is_rng_op(node: Node) -> bool:
     """Whether it moves a generator. ATen also tags attention that drops nothing, and attention's backward."""
-    if _torch.replays_rng(node.target):
+    if _torch.is_rng_wrapper(node.target):
         return node.target.__name__ == "run_and_save_rng_state"  # type: ignore[union-attr]
     if RANDOM not in getattr(node.target, "tags", ()) or "backward" in str(node.target):
         return False

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.distributed import DeviceMesh
 
 from agspeed_oss._support.attributes import set_temporarily
-from agspeed_oss._torch.compat.distributed import after_backward, backward_id
+from agspeed_oss._torch.compat.distributed import after_backward
+from agspeed_oss._torch.compat.engine import running_pass
 
 from .plan import Plan
 
@@ -39,8 +40,8 @@ class _Watcher:
     def note(self, name: str) -> None:
         if not self.is_paused:
             self._arrived.append(name)
-            if self._queued_in != backward_id():
-                self._queued_in = backward_id()
+            if self._queued_in != running_pass():
+                self._queued_in = running_pass()
                 after_backward(self._end)
 
     def _end(self) -> None:

@@ -25,7 +25,7 @@ def order_rng_ops(joint: Graph, forward: Graph, backward: Graph) -> None:
     in_forward = [node for node in joint.nodes if is_rng_op(node) and not _torch.is_in_backward(node)]
 
     def must_stay(node: Node) -> bool:
-        is_random = RANDOM in getattr(node.target, "tags", ()) or _torch.replays_rng(node.target)
+        is_random = RANDOM in getattr(node.target, "tags", ()) or _torch.is_rng_wrapper(node.target)
         return node.name in in_backward if is_random else node.is_impure()
 
     backward.eliminate_dead_code(must_stay)

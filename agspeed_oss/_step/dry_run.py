@@ -12,12 +12,12 @@ from .program import StepProgram
 from .specialization import Specialization
 
 
-def tune(program: StepProgram, spec: Specialization) -> None:
+def autotune(program: StepProgram, spec: Specialization) -> None:
     """Runs the program once, so that a kernel that fails to build or launch cannot leave half an update."""
     _seconds(program, spec, program.run)
 
 
-def race(program: StepProgram, spec: Specialization) -> Times:
+def benchmark_against_eager(program: StepProgram, spec: Specialization) -> Times:
     def ours() -> float:
         return _seconds(program, spec, program.run) + ENTRY_SECONDS
 

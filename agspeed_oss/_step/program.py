@@ -57,6 +57,10 @@ class StepProgram:
             self._may_become_native, self._native = False, self._native_step()
         return self._completed([values[place] for place in self._results], arguments)
 
+    @property
+    def is_native(self) -> bool:
+        return self._native is not None
+
     def take_natively(self, arguments: Arguments) -> list[Any] | None:
         """Takes the step in one C++ call. It also returns None if a guard fails or Python is needed."""
         if self._native is None or self.guards.meets_hooks(arguments.listed):

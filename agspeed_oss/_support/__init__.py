@@ -1,1 +1,1 @@
-"""What any part may use, and what knows nothing of graphs: errors, options, the cache, the C++ compiler."""
+"""Holds what any part may use: errors, options, the log, the cache and the C++ compiler."""

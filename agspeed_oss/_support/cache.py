@@ -1,4 +1,4 @@
-"""The on-disk cache of compiled libraries, traced graphs and tuning records.
+"""Stores compiled libraries, traced graphs and autotuning results on disk.
 
 The cache holds code that we load, so it trusts only a directory that no other user can write to, and
 only files that match their checksum. Entries appear by an atomic rename: readers take no lock, and a
@@ -39,13 +39,13 @@ _BLOCK_BYTES = 4096
 
 
 def digest(*parts: object) -> str:
-    """A hex hash of the parts' `str`, the same in every process."""
+    """Returns a hex hash of the parts' `str`, which is the same in every process."""
     return _checksum(json.dumps([str(part) for part in parts]).encode())
 
 
 @functools.cache
 def code_version() -> str:
-    """A hash of our Python and C++, for the keys of whatever that code measured or derived."""
+    """Hashes our Python and C++, for the keys of whatever that code measured or derived."""
     package = Path(__file__).resolve().parents[1]
     # A wheel carries csrc inside the package; a checkout has it alongside.
     roots = [package] if (package / "_extension" / "csrc").is_dir() else [package, package.with_name("csrc")]
@@ -56,7 +56,6 @@ def code_version() -> str:
 
 
 def default_directory() -> Path:
-    """Where the cache lives unless the user says otherwise."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "agspeed_oss"
 
 
@@ -67,7 +66,7 @@ class StoredFile(NamedTuple):
 
 
 def entries_in(directory: Path) -> list[StoredFile]:
-    """Of any format version."""
+    """Lists the cache's files, of any format version."""
     entries = []
     for path in directory.glob(f"{_PREFIX}*/*"):
         with contextlib.suppress(FileNotFoundError):  # Other processes evict too.
@@ -84,7 +83,7 @@ def clear(directory: Path) -> None:
 
 
 class Cache:
-    """A size-bounded directory of checked files, shared by any number of threads and processes."""
+    """It is a size-bounded directory of checked files, shared by any number of threads and processes."""
 
     _instances: ClassVar[dict[Path, Cache]] = {}
 
@@ -98,14 +97,14 @@ class Cache:
 
     @classmethod
     def open(cls, directory: Path | None) -> Cache:
-        """The process's one cache for `directory`, or for the default directory."""
+        """Returns the process's one cache for `directory`, or for the default directory."""
         path = Path(os.path.abspath(os.path.expanduser(directory or default_directory())))
         if path not in cls._instances:
             cls._instances.setdefault(path, cls(path))
         return cls._instances[path]
 
     def artifact(self, key: str, suffix: str, build: Callable[[Path], None]) -> Path:
-        """The intact file stored under `key`, made by `build(path)` if there is none.
+        """Returns the intact file under `key`, which `build(path)` makes if there is none.
 
         `path` lies in a directory of its own, where `build` may keep scratch files.
         """
@@ -139,7 +138,7 @@ class Cache:
         self.write(key, json.dumps(record).encode())
 
     def read(self, key: str) -> bytes | None:
-        """What is stored under `key`, or None if it is missing or damaged."""
+        """Returns what is stored under `key`, or None if it is missing or damaged."""
         path = self._path(key, ".record")
         try:
             checksum, _, body = path.read_bytes().partition(b"\n")
@@ -151,7 +150,7 @@ class Cache:
         return body
 
     def write(self, key: str, body: bytes) -> None:
-        """Keep `body` for later runs, if the disk allows: losing it only costs a measurement or a trace."""
+        """Keeps `body` for later runs, if the disk allows. Losing it costs only a measurement or a trace."""
         try:
             with self._staged(self._path(key, ".record")) as staged:
                 staged.write_bytes(_checksum(body).encode() + b"\n" + body)
@@ -212,12 +211,12 @@ class Cache:
                 excess -= size
 
     def _make_directories(self) -> None:
-        """Called before every write, because a user may clear the cache while we run."""
+        """This runs before every write, because a user may clear the cache while we run."""
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._entries.mkdir(mode=0o700, exist_ok=True)
 
     def _objection(self) -> str | None:
-        """Why the directory cannot serve as the cache, if it cannot."""
+        """Says why the directory cannot serve as the cache, if it cannot."""
         try:
             for path in (self.directory, self._entries):
                 path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -268,7 +267,7 @@ def _mark_used(path: Path) -> None:
 
 
 def _footprint(status: os.stat_result) -> int:
-    """The space that a file takes: a record of a hundred bytes still fills a block."""
+    """Returns the space that a file takes, since a hundred bytes still fill a block."""
     return max(status.st_size, _BLOCK_BYTES)
 
 

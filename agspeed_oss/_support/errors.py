@@ -1,8 +1,8 @@
-"""The ways in which compilation declines or fails."""
+"""Defines the errors and the warning that reach the user."""
 
 
 class CompileError(RuntimeError):
-    """Code that should have been compiled was not. Raised to the user only under `strict=True`."""
+    """Code that should have been compiled was not. The user sees this only under `strict=True`."""
 
 
 class MismatchError(RuntimeError):

@@ -1,4 +1,4 @@
-"""A lock between processes that only saves work, so that a waiter may go on without it."""
+"""Locks other processes out of work that one is doing. It only saves time, so a waiter may ignore it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where our lines go, and how a wait is shown."""
+"""Sends our lines to the log, and shows the user what they are waiting for."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def set_up(level: int | None) -> None:
 
 
 def announce(message: str) -> None:
-    """Said once for a whole job."""
+    """Logs a line once for a whole distributed job."""
     _main.log(logging.INFO if ranks.is_first() else logging.DEBUG, "%s", message)
 
 

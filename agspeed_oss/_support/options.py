@@ -1,4 +1,4 @@
-"""Arguments and environment variables, checked and read once."""
+"""Reads and checks `optimize`'s arguments and our environment variables."""
 
 from __future__ import annotations
 
@@ -31,6 +31,11 @@ class Options:
     cache_directory: Path | None
     log_level: int | None
     fusion_limit: int | None = None  # for developers: see `_compiler.fuse.fuse`
+
+    @property
+    def may_prefer_eager(self) -> bool:
+        """A chosen back end must run its kernels, and eager would not keep to a memory budget."""
+        return self.backend == "auto" and self.memory_budget == 1
 
     @staticmethod
     def read(backend: str = "auto", strict: bool = False, memory_budget: float = 1.0) -> Options:

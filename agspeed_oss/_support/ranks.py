@@ -1,4 +1,4 @@
-"""This process's place in a distributed job, as its launcher tells it."""
+"""Reads this process's place in a distributed job from its launcher's variables."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def is_first() -> bool:
 
 
 def own_cores() -> int:
-    """How many compilers this process may run at once."""
+    """Returns how many compilers this process may run at once."""
     cores = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
     return max(min(allowed, cores // max(_number(_RANKS_ON_HOST, default=1), 1)), 1)

@@ -1,10 +1,12 @@
-"""What was done to one model. The compiler writes this, and the report reads it."""
+"""Records what was done to one model. The compiler writes this, and the report reads it."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from .routes import Decision, Reason, Route
 
 BENCHMARK_GIVES_UP_AT = 4  # times our time
 SETTLED_AFTER_CALLS = 8  # a graph whose backward has not run by now is not being trained
@@ -29,18 +31,20 @@ class KernelRecord:
 
 @dataclass
 class ProgramRecord:
-    """One direction of one graph."""
+    """It describes forward or backward of one graph, or a whole step."""
 
     direction: str
     kernels: list[KernelRecord] = field(default_factory=list)
     library_calls: Counter[str] = field(default_factory=Counter)
     fallbacks: dict[str, str] = field(default_factory=dict)
-    laps: list[tuple[str, Callable[[], float]]] = field(default_factory=list)  # each step's name and seconds
+    laps: list[tuple[str, Callable[[], float]]] = field(
+        default_factory=list
+    )  # each instruction's name and seconds
     aten_laps: list[tuple[str, Callable[[], float]]] = field(default_factory=list)  # those that ATen did
 
     @property
     def contents(self) -> object:
-        """Enough to know the program by in another process."""
+        """Another process knows the program by these."""
         return [(kernel.name, kernel.launches) for kernel in self.kernels], sorted(self.library_calls.items())
 
 
@@ -49,20 +53,23 @@ class GraphRecord:
     name: str
     location: str | None = None
     recompiled_because: str | None = None
+    is_for_evaluation: bool = False  # compiled late, once that had run often enough
     gradient_rules: list[str] = field(default_factory=list)
     programs: list[ProgramRecord] = field(default_factory=list)
     has_backward: bool = False
     is_a_step: bool = False  # its first call is eager's, which sets up the optimizer
-    is_for_evaluation: bool = False  # compiled late, once that had run often enough
     calls: int = 0
-    race: Choice | None = None
-    eager_because: str | None = None
-    reruns: int = 0  # of forward, in eager, for a backward that the compiled one cannot serve
-    calls_left_to_eager: int = 0  # because such a backward was likely
+    decisions: dict[Decision, int] = field(default_factory=dict)  # how many calls and passes took each route
+    benchmark: Choice | None = None  # against eager
+    eager_because: Reason | None = None  # for good
+    error: str | None = None  # if it could not be compiled
+
+    def count(self, *routes: Route) -> int:
+        return sum(count for (route, _), count in self.decisions.items() if route in routes)
 
     @property
     def settled(self) -> bool:
-        """Each program is tuned in its first run, so nothing more will be timed."""
+        """Each program is autotuned in its first run, so nothing more will be timed."""
         awaits_backward = self.has_backward and all(
             program.direction == "forward" for program in self.programs
         )
@@ -74,7 +81,8 @@ class GraphRecord:
 
 @dataclass
 class Record:
-    model: str
+    name: str
+    decisions: dict[Decision, int] = field(default_factory=dict)  # how many calls took each route
     graphs: list[GraphRecord] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
     start_up_seconds: float = 0.0  # spent in the calls that compiled something
@@ -87,17 +95,21 @@ class Record:
         return bool(self.graphs or self.fallbacks) and all(graph.settled for graph in self.graphs)
 
     @property
-    def races(self) -> list[Choice]:
-        """Training's."""
-        graphs = (graph for graph in self.graphs if not graph.is_for_evaluation)
-        return [graph.race for graph in graphs if graph.race and graph.race.seconds["eager"]]
+    def has_eager_graphs(self) -> bool:
+        return any(graph.eager_because for graph in self.graphs)
 
     @property
-    def raced_seconds(self) -> tuple[float, float]:
-        """Eager's, and the winners'."""
+    def benchmarks(self) -> list[Choice]:
+        """These are the comparisons of training's graphs with eager."""
+        found = (graph.benchmark for graph in self.graphs if not graph.is_for_evaluation)
+        return [benchmark for benchmark in found if benchmark and benchmark.seconds["eager"]]
+
+    @property
+    def benchmarked_seconds(self) -> tuple[float, float]:
+        """The first is eager's time, and the second the winners'."""
         return (
-            sum(race.seconds["eager"] or 0 for race in self.races),
-            sum(race.seconds[race.winner] or 0 for race in self.races),
+            sum(each.seconds["eager"] or 0 for each in self.benchmarks),
+            sum(each.seconds[each.winner] or 0 for each in self.benchmarks),
         )
 
     @property

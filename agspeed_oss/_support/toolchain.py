@@ -1,4 +1,4 @@
-"""The C++ compiler on this machine, and the processor that it compiles for."""
+"""Finds and runs this machine's C++ compiler."""
 
 from __future__ import annotations
 
@@ -23,18 +23,18 @@ _CPUINFO_FIELDS = ("model name", "cpu family", "model", "flags", "CPU implemente
 
 
 def compiler() -> tuple[str, ...]:
-    """The command that runs the compiler: `$CXX`, which may be several words, or the first usual one."""
+    """Returns the compiler's command: `$CXX`, which may be several words, or the first usual one."""
     return _find_compiler(os.environ.get("CXX", "").strip(), os.environ.get("PATH"))
 
 
 def identity() -> str:
-    """The compiler's command and version, for cache keys."""
+    """Returns the compiler's command and version, for cache keys."""
     return _identify(compiler())
 
 
 @functools.cache
 def processor() -> str:
-    """The CPU's model and feature flags, for the cache keys of code that only suits this machine."""
+    """Returns the CPU's model and feature flags, for the keys of code that suits only this machine."""
     try:
         first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
     except OSError:
@@ -46,7 +46,7 @@ def processor() -> str:
 
 
 def native_flags() -> list[str]:
-    """Flags that let the compiler use every instruction that this processor has."""
+    """Returns the flags that let the compiler use every instruction that this processor has."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return ["-march=native" if is_x86 else "-mcpu=native"]
 
@@ -117,7 +117,7 @@ def _run(command: Sequence[str]) -> str:
 
 
 def _output_of(process: subprocess.Popen[str]) -> str | None:
-    """None if it takes too long. Polls are counted, so that time spent suspended is not."""
+    """Returns None if the process takes too long. It counts polls, so time spent suspended is free."""
     for _ in range(round(_TIMEOUT_SECONDS / workers.POLL_SECONDS)):
         with contextlib.suppress(subprocess.TimeoutExpired):
             return process.communicate(timeout=workers.POLL_SECONDS)[0]

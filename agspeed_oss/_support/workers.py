@@ -1,4 +1,4 @@
-"""Threads that wait for compilers. Neither Ctrl-C nor the end of the process waits for them in turn."""
+"""Runs the threads that wait for compilers, so that neither Ctrl-C nor the process's exit waits for them."""
 
 from __future__ import annotations
 

@@ -19,20 +19,19 @@ from .compat.graphs import (
     hooked_examples,
     insert,
     is_in_backward,
+    is_rng_wrapper,
     memory_owner,
     module_of,
     needed_for,
     nodes_in,
     opens_transform,
     overwrites_an_input,
-    replays_rng,
     schema_of,
     source_line,
 )
 from .compat.state import (
     another_tracer_is_active,
     autocast_disabled,
-    autograd_is_watched,
     base_of,
     fake_mode_is_active,
     is_fake,
@@ -42,5 +41,6 @@ from .compat.state import (
     memory_format_of,
     profiler_is_active,
     saved_tensor_hooks_are_active,
+    watcher,
 )
 from .compat.symbols import is_symbolic

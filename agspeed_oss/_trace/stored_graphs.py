@@ -114,7 +114,7 @@ def _argument(value: Any) -> Any:
         return _Reference(value.name)
     if hasattr(value, "overloadpacket"):
         return _Op(str(value))
-    if _torch.replays_rng(value):
+    if _torch.is_rng_wrapper(value):
         return _Op(f"higher_order.{value.__name__}")
     if _torch.is_symbolic(value):
         raise NotStorable("a size is no node of it")

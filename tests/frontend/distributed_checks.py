@@ -153,15 +153,15 @@ def check_uneven_inputs_and_shapes(_folder):
     assert_alike(*models)
 
 
-def check_ranks_that_race_differently(_folder):
+def check_ranks_whose_benchmarks_differ(_folder):
     """One rank's graph loses to eager, and the other's wins."""
-    model, verdict = block().to(DEVICE), ["eager", "compiled"][dist.get_rank()]
+    model, is_slower = block().to(DEVICE), dist.get_rank() == 0
     ours, eager = (DistributedDataParallel(m) for m in (agspeed_oss.optimize(copy.deepcopy(model)), model))
-    with mock.patch("agspeed_oss._frontend.graph.Graph._race", return_value=verdict):
+    with mock.patch("agspeed_oss._frontend.graph.Graph.is_slower", return_value=is_slower):
         for model in (ours, eager) * 3:
             step(model)
     torch.testing.assert_close(ours.state_dict(), eager.state_dict())
-    assert report(ours).to_dict()["graphs"][0]["compiled"] == (verdict == "compiled")
+    assert report(ours).to_dict()["graphs"][0]["compiled"] == (not is_slower)
 
 
 def check_communication_hooks(_folder):

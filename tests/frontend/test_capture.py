@@ -111,8 +111,10 @@ def test_a_huge_graph_is_refused_before_its_trace_ends(monkeypatch):
             x = x.sin()
         return x
 
-    monkeypatch.setattr(graph, "MOST_NODES", 50)
-    monkeypatch.setattr(graph, "compile_graph", lambda *_: pytest.fail("it was traced to its end"))
+    monkeypatch.setattr("agspeed_oss._frontend.backend.MOST_NODES", 50)
+    monkeypatch.setattr(
+        "agspeed_oss._frontend.backend.compile_graph", lambda *_: pytest.fail("it was traced to its end")
+    )
     with pytest.raises(RuntimeError, match="the limit is 50"):
         compiled(Net(forward))(torch.randn(8))
 
@@ -145,10 +147,10 @@ def test_it_is_reported_where_that_cannot_be_done(monkeypatch):
     assert "not compiled: LSTM, Softplus" in str(report(model)).splitlines()[0]
 
 
-def test_the_headline_owns_up_to_graphs_that_were_not_raced(monkeypatch):
+def test_the_headline_owns_up_to_graphs_that_were_not_timed(monkeypatch):
     answers = iter([True, False])
     monkeypatch.setattr(graph.Graph, "_can_rehearse", lambda *_: next(answers))
     model = optimize(recurrent(nn.GRU), strict=True)
     model(torch.randn(5, 4, 37)).sum().backward()
     headline = str(report(model)).splitlines()[0]
-    assert "in the 1 raced" in headline and "1 not raced" in headline and "pay back" not in headline
+    assert "in the 1 timed" in headline and "1 not timed" in headline and "pay back" not in headline

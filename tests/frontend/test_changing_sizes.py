@@ -12,11 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import optimize, report
 from agspeed_oss._frontend import admission, graph
+from agspeed_oss._support.routes import Reason
 
 
 @pytest.fixture(autouse=True)
 def races_are_won(monkeypatch):
-    monkeypatch.setattr(graph, "race", lambda *_: {"compiled": 1.0, "eager": 2.0})
+    monkeypatch.setattr(graph, "benchmark_against_eager", lambda *_: {"compiled": 1.0, "eager": 2.0})
 
 
 def trained(eager, calls):
@@ -73,7 +74,7 @@ def test_a_detector_spends_nothing_on_its_boxes():
     counts = [(3, 3), (5, 2), (1, 4), (2, 1), (1, 1), (7, 6)]
     calls = [(torch.randn(2, 20, 8), [torch.randn(n, 4) for n in each]) for each in counts]
     facts, graphs = trained(model, calls)
-    assert len(compiled_graphs(facts)) == 1 and reasons(facts) == {admission.TOO_SMALL}
+    assert len(compiled_graphs(facts)) == 1 and reasons(facts) == {Reason.TOO_SMALL.value}
     assert graphs[1] == graphs[-1]
 
 
@@ -106,7 +107,7 @@ def test_a_large_loss_is_compiled_twice_whichever_images_have_one_box(monkeypatc
     counts = [(3, 3, 3, 3), (2, 4, 5, 6), *((1 + n % 2, 1 + n // 2 % 2, 1 + n // 4 % 2, 1) for n in range(8))]
     calls = [(torch.randn(9, 4), [torch.randn(n, 4) for n in each]) for each in counts]
     facts, graphs = trained(Net(forward, body=nn.Linear(4, 4)), calls)
-    assert len(compiled_graphs(facts)) == 3 and reasons(facts) == {admission.KEEPS_CHANGING}
+    assert len(compiled_graphs(facts)) == 3 and reasons(facts) == {Reason.KEEPS_CHANGING.value}
     assert graphs[2] == graphs[-1]
 
 
@@ -154,4 +155,4 @@ def test_experts_in_a_loop_share_two_graphs_and_a_starved_one_costs_none():
     calls = [(torch.randn(900, 8), torch.arange(3).repeat_interleave(torch.tensor(each))) for each in counts]
     facts, _ = trained(experts(1024), calls)
     assert [each["gradient_rules"] for each in compiled_graphs(facts)] == [["gelu"], ["gelu"]]
-    assert reasons(facts) == {admission.TOO_SMALL}
+    assert reasons(facts) == {Reason.TOO_SMALL.value}

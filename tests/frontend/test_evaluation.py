@@ -24,7 +24,7 @@ def steady_clock(monkeypatch):
     monkeypatch.setattr(evaluation, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     monkeypatch.setattr(evaluation, "_cost", lambda _: CALLS)
     monkeypatch.setattr(evaluation, "_saving", lambda _: 1)
-    monkeypatch.setattr(graph, "race", lambda *_: {"compiled": 0.5, "eager": 1.0})
+    monkeypatch.setattr(graph, "benchmark_against_eager", lambda *_: {"compiled": 0.5, "eager": 1.0})
 
 
 def compiled_graphs(model):

@@ -270,3 +270,41 @@ def test_a_logger_gets_eagers_records_also_when_the_graph_raises(caplog):
     expected = records(model := Net(talkative, layers=layers()))
     assert records(compiled(model)) == expected and len(expected) == 7
     assert len(session_of(model).record.graphs) == 1 and kernel_names(model)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x * 2
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient * 2
+
+
+def hooked(x):
+    x.register_hook(lambda gradient: -gradient)
+    return x
+
+
+@pytest.mark.parametrize("between", [hooked, Doubled.apply], ids=["a hook", "a custom function"])
+def test_an_attribute_that_is_assigned_before_and_after(between):
+    def forward(net, x):
+        net.body.eval()
+        y = between(net.body(x)).sin()
+        net.body.train()
+        return y
+
+    model = compiled(Net(forward, body=layers()))
+    model(torch.randn(2, 4)).sum().backward()
+    assert model.body.training and kernel_names(model)
+
+
+def test_a_write_through_numpy_bumps_no_version():
+    def refill(x):
+        x.detach().numpy()[:] = 0.5
+        return x + 1
+
+    x = torch.zeros(4)
+    assert_close(optimize(refill)(x), torch.full((4,), 1.5))
+    assert x._version == 0

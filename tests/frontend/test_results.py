@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import optimize
 from agspeed_oss._frontend.optimize import record_of
+from agspeed_oss._support.routes import Route
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-9)
 
@@ -129,7 +130,7 @@ def outcome(model, use, call=lambda model, x: model(x)):
 
 
 def reruns(model):
-    return sum(graph.reruns for graph in record_of(model).graphs)
+    return sum(graph.count(Route.RERUN) for graph in record_of(model).graphs)
 
 
 COMPILED_THROUGHOUT = [
@@ -261,6 +262,23 @@ def test_independent_heads_with_an_update_between_their_passes():
 
     ours, eager = twins(heads)
     assert_close(in_turn(ours), in_turn(eager))
+    assert not reruns(ours) and kernel_names(ours)
+
+
+def heads_after_a_write(net, x):
+    hidden = net.c(x).tanh() * 2
+    torch._dynamo.graph_break()
+    hidden.mul_(net.a.bias)
+    return net.a(hidden).tanh(), net.b(x).sin()
+
+
+def test_independent_heads_beside_a_write_to_an_input():
+    def use(results):
+        results[1].sum().backward()
+        results[0].sum().backward()
+
+    ours, eager = twins(heads_after_a_write)
+    assert_close(*([outcome(model, use) for _ in range(3)] for model in (ours, eager)))
     assert not reruns(ours) and kernel_names(ours)
 
 

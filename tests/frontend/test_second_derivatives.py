@@ -330,7 +330,7 @@ def test_an_input_that_gains_a_history_is_no_cycle():
 def test_a_checkpoint_in_a_graph_that_lost_its_race_recomputes_the_same_mask():
     model = Net(lambda _, x: recomputed(lambda x: F.dropout(x.exp(), 0.5).square(), x))
     x = torch.randn(64, 37, requires_grad=True)
-    with mock.patch("agspeed_oss._frontend.graph.Graph._race", return_value="eager"):
+    with mock.patch("agspeed_oss._frontend.graph.Graph.is_slower", return_value=True):
         out = optimize(model, strict=True)(x)
     assert not report(model).to_dict()["graphs"][0]["compiled"]
     assert_close(torch.autograd.grad(out.sum(), x)[0], 2 * out)

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from agspeed_oss import _extension, optimize, verify
 from agspeed_oss._compiler.target import forked_rng
 from agspeed_oss._frontend import graph
-from agspeed_oss._runtime.autotune.benchmark import race
+from agspeed_oss._runtime.autotune.benchmark import benchmark_against_eager
 from agspeed_oss._support.cache import Cache
 
 compiled = partial(optimize, backend="cpp", strict=True)
@@ -58,7 +58,9 @@ def from_torch():
 @pytest.mark.parametrize("draw", [from_torch, random.random])
 def test_the_first_step_rewinds_no_generator(draw, tmp_path, monkeypatch):
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(graph, "race", lambda *given: race(*given) | {"compiled": 0.0})
+    monkeypatch.setattr(
+        graph, "benchmark_against_eager", lambda *given: benchmark_against_eager(*given) | {"compiled": 0.0}
+    )
     model, x = optimize(with_dropout(), strict=True), torch.randn(8, 37)
     with a_thread_draws(draw):
         run(model, [x])

@@ -50,13 +50,13 @@ class FakeCapturer(GraphCapturer):
     def tamper(self, outputs):
         pass
 
-    def circumstances(self):
+    def capture_state(self):
         return ()
 
     def may_capture(self):
         return True
 
-    def record(self, function, beside=None):
+    def capture(self, function, beside=None):
         device_graph = DeviceGraph(self, function)
         return device_graph, vars(device_graph).pop("results")
 

@@ -34,7 +34,9 @@ def empty_cache(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("eager_seconds", "compiled"), [(2.0, True), (0.5, False)])
 def test_a_graph_that_loses_to_eager_runs_eagerly(eager_seconds, compiled, monkeypatch):
-    monkeypatch.setattr(graph, "race", lambda *_: {"compiled": 1.0, "eager": eager_seconds})
+    monkeypatch.setattr(
+        graph, "benchmark_against_eager", lambda *_: {"compiled": 1.0, "eager": eager_seconds}
+    )
     model = optimize(block(), strict=True)
     for _ in range(2):
         assert ("Compiled" in model(torch.randn(8, 37)).grad_fn.name()) == compiled
@@ -66,13 +68,15 @@ def test_a_benchmark_keeps_backward_on_the_thread_that_holds_the_locks(monkeypat
 
 
 def test_a_benchmark_that_fails_does_not_end_the_step(monkeypatch):
-    monkeypatch.setattr(graph, "race", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(graph, "benchmark_against_eager", mock.Mock(side_effect=torch.OutOfMemoryError))
     run(model := optimize(block(), strict=True), [torch.randn(8, 37)])
     assert kernel_names(model)
 
 
 def test_strict_hears_of_a_failure_to_compile_inside_a_benchmark(monkeypatch):
-    monkeypatch.setattr(graph, "race", mock.Mock(side_effect=graph.CompileError("a wrong kernel")))
+    monkeypatch.setattr(
+        graph, "benchmark_against_eager", mock.Mock(side_effect=graph.CompileError("a wrong kernel"))
+    )
     with pytest.raises(RuntimeError, match="a wrong kernel"):
         run(optimize(block(), strict=True), [torch.randn(8, 37)])
 
@@ -113,7 +117,7 @@ def test_a_benchmark_in_turns_frees_our_memory_before_eager_runs():
 
 def test_a_benchmarkd_run_gives_the_bits_of_a_warm_one_and_leaves_the_same_generator(monkeypatch):
     def won(*arguments):
-        benchmark.race(*arguments)
+        benchmark.benchmark_against_eager(*arguments)
         return {"compiled": 1.0, "eager": 2.0}
 
     def first_step():
@@ -124,7 +128,7 @@ def test_a_benchmarkd_run_gives_the_bits_of_a_warm_one_and_leaves_the_same_gener
         assert kernel_names(noisy)
         return found, torch.get_rng_state()
 
-    monkeypatch.setattr(graph, "race", timed := mock.Mock(side_effect=won))
+    monkeypatch.setattr(graph, "benchmark_against_eager", timed := mock.Mock(side_effect=won))
     torch.testing.assert_close(first_step(), first_step(), rtol=0, atol=0)
     assert timed.call_count == 1
 
@@ -154,7 +158,7 @@ def test_deterministic_mode_times_nothing():
     try:
         with (
             mock.patch.object(AutotuneSite, "_measure") as measure,
-            mock.patch.object(graph, "race") as timed,
+            mock.patch.object(graph, "benchmark_against_eager") as timed,
         ):
             run(model := optimize(block(width=512), strict=True), [torch.randn(64, 37)])
     finally:

@@ -15,8 +15,10 @@ from torch import nn
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 import agspeed_oss
+from agspeed_oss._support.routes import Reason
 
 USUAL_SEEDS = range(44)
+SEEDS_THAT_FOUND_FAULTS = 37706412, 180596443, 218496812, 931117756
 NEW_SEEDS_A_ROUND = 40
 TOLERANCES = {"float32": 2e-4, "float64": 1e-9}  # as a share of a tensor's largest element
 
@@ -25,11 +27,11 @@ def pytest_generate_tests(metafunc):
     if "seed" not in metafunc.fixturenames:
         return
     if chosen := os.environ.get("AGSPEED_TEST_SEEDS"):
-        metafunc.parametrize("seed", map(int, chosen.split()))
+        metafunc.parametrize("seed", [*map(int, chosen.split())])
     elif metafunc.config.getoption("--exhaustive"):
         metafunc.parametrize("seed", [None] * NEW_SEEDS_A_ROUND)  # all workers must collect the same tests
     else:
-        metafunc.parametrize("seed", USUAL_SEEDS)
+        metafunc.parametrize("seed", [*USUAL_SEEDS, *SEEDS_THAT_FOUND_FAULTS])
 
 
 def visible(value):
@@ -114,9 +116,16 @@ def assert_runs_as_in_eager(source, backend, dtype):
             if (how := difference(found.get(path), expected.get(path), TOLERANCES[dtype]))
         ]
         assert not differences, "\n".join([f"after call {call}:", *differences[:12]])
-    # Graphs this small may lose their race under "auto", but they are compiled for it.
+    # Graphs this small may measure slower than eager under "auto", but they are compiled for that.
     report = agspeed_oss.report(*optimized).to_dict()
-    assert report["kernels" if backend == "cpp" else "graphs"], f"nothing was compiled: {report}"
+    assert report["kernels" if backend == "cpp" else "graphs"] or is_eager_by_design(report), report
+
+
+def is_eager_by_design(report):
+    """Either every graph hooks a result, or the step changes in every call until the recompile limit."""
+    reasons = {found["reason"] for found in report["routes"] if found["of"].startswith("graph")}
+    at_the_limit = any("recompile limit" in found["reason"] for found in report["fallbacks"])
+    return reasons == {Reason.HOOKS_A_RESULT} or (reasons == {Reason.FIRST_OF_ITS_KIND} and at_the_limit)
 
 
 @pytest.mark.filterwarnings("ignore")

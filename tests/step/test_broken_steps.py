@@ -239,7 +239,9 @@ def test_verify_checks_the_steps_kernels_and_leaves_the_run_as_it_was():
 
 def test_a_step_that_loses_to_eager(monkeypatch, tmp_path):
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("agspeed_oss._step.dry_run.race", lambda *_: {"compiled": 2.0, "eager": 1.0})
+    monkeypatch.setattr(
+        "agspeed_oss._step.dry_run.benchmark_against_eager", lambda *_: {"compiled": 2.0, "eager": 1.0}
+    )
     ours = train(job_with(usual), calls=6, backend="auto")
     assert any("eager is faster" in found["reason"] for found in ours.report["graph_breaks"])
     assert "step" not in ours.programs

@@ -7,14 +7,15 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import compiled_calls
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils._pytree import tree_flatten_with_path
 from training import assert_same, labelled, network, train, train_as_one_program, visible
 
 import agspeed_oss
-from agspeed_oss._frontend.optimize import session_of
 from agspeed_oss._runtime import Executable
+from agspeed_oss._support.routes import Reason
 
 BAD_CALLS = (4, 9)  # before and after a program has settled
 
@@ -76,7 +77,7 @@ def test_a_refused_step_draws_its_random_numbers_once():
         for _ in range(5):
             ours(*labelled(0))
         assert torch.equal(state_after_the_error(ours, bad), state_after_the_error(step, bad))
-    assert session_of(ours).compiled_calls == 8
+    assert compiled_calls(ours) == 8
 
 
 def test_a_handler_around_a_schedule_that_has_ended():
@@ -169,15 +170,13 @@ def outcome(model, inputs):
     ],
 )
 def test_a_model_with_a_bad_label(handles, breaks, backend, monkeypatch):
-    monkeypatch.setattr(
-        "agspeed_oss._frontend.admission.refusal", lambda _: "Dynamo's graph is to run as it is"
-    )
+    monkeypatch.setattr("agspeed_oss._frontend.admission.refusal", lambda _: Reason.TOO_SMALL)
     eager = Careful(handles, breaks)
     ours = agspeed_oss.optimize(copy.deepcopy(eager), backend=backend, strict=True)
     for call in range(6):
         inputs = batch(call)
         assert_same(outcome(ours, inputs), outcome(eager, inputs), 1e-6)
-    assert (session_of(ours).compiled_calls >= 5) == (backend == "cpp")
+    assert (compiled_calls(ours) >= 5) == (backend == "cpp")
 
 
 def test_a_factorisation_that_fails_gets_its_jitter():
@@ -190,7 +189,7 @@ def test_a_factorisation_that_fails_gets_its_jitter():
     ours = agspeed_oss.optimize(factor, backend="cpp", strict=True)
     for sign in (1, -1, 1):
         torch.testing.assert_close(ours(sign * torch.eye(3)), factor(sign * torch.eye(3)))
-    assert session_of(ours).compiled_calls >= 2
+    assert compiled_calls(ours) >= 2
 
 
 @torch.library.custom_op("test_errors::root", mutates_args=())
@@ -213,7 +212,7 @@ def test_a_handler_around_a_custom_op_after_a_large_write():
 
     ours, bank = agspeed_oss.optimize(remember, backend="cpp", strict=True), torch.zeros(1 << 17)
     assert [ours(bank, torch.tensor([x])).item() for x in (2.0, -3.0, 8.0)] == [2, 3, 4]
-    assert bank.eq(3).all() and session_of(ours).compiled_calls >= 2
+    assert bank.eq(3).all() and compiled_calls(ours) >= 2
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -284,4 +283,4 @@ def test_a_forward_that_swaps_its_weights_through_data():
     for call in range(3):
         inputs = labelled(call)
         assert_same(outcome(ours, inputs), outcome(eager, inputs), 1e-9)
-    assert session_of(ours).compiled_calls >= 3
+    assert compiled_calls(ours) >= 3

@@ -334,7 +334,7 @@ def test_a_recurrent_layer_is_one_call_whatever_the_length():
 
 
 def test_a_steady_step_is_one_native_call_once_it_has_beaten_eager(monkeypatch):
-    monkeypatch.setattr(dry_run, "race", lambda *_: {"compiled": 1.0, "eager": 2.0})
+    monkeypatch.setattr(dry_run, "benchmark_against_eager", lambda *_: {"compiled": 1.0, "eager": 2.0})
     ours = train_as_one_program(classifier, backend="auto")
     monkeypatch.setattr(StepProgram, "run", None)
     calls = ours.compiled_calls

@@ -6,6 +6,7 @@ A *job* is a function that sets up a model and returns its `locals()`, among the
 import copy
 
 import torch
+from harness import compiled_calls
 from torch import nn
 from torch.utils._pytree import tree_flatten_with_path
 
@@ -55,7 +56,7 @@ class Run:
 
     @property
     def compiled_calls(self):
-        return session_of(self.step).compiled_calls
+        return compiled_calls(self.step)
 
     @property
     def programs(self):

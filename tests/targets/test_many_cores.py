@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from harness import Net, check
 from torch import nn
 
-from agspeed_oss._ops.gemm.tasks import parts_of, plain_product
+from agspeed_oss._ops.gemm.tasks import parts_of, plain_gemm
 from agspeed_oss._targets.cpu import caches
 from benchmarks.studies import threads
 
@@ -48,7 +48,7 @@ def test_kernels_that_are_cut_for_many_threads_are_right(every_configuration):
 
 def gemm_of(rows, columns, depth, workers, left_across=False):
     left = (rows, depth), (1, rows) if left_across else (depth, 1)
-    return plain_product.__wrapped__(left, ((depth, columns), (columns, 1)), 4, workers)
+    return plain_gemm.__wrapped__(left, ((depth, columns), (columns, 1)), 4, workers)
 
 
 @pytest.mark.parametrize("workers", [16, 48, 64, 96])

@@ -51,7 +51,7 @@ def nothing_is_redone():
         mock.patch.object(tracing, "trace_with_autograd", side_effect=AssertionError),
         mock.patch.object(toolchain, "compile_library", side_effect=AssertionError),
         mock.patch.object(AutotuneSite, "_measure", side_effect=AssertionError),
-        mock.patch.object(graph, "race", side_effect=AssertionError),
+        mock.patch.object(graph, "benchmark_against_eager", side_effect=AssertionError),
     ):
         yield
 

@@ -9,5 +9,5 @@ from .snapshot import Report
 
 
 def report(model: Callable[..., Any]) -> Report:
-    """What has been done so far to a model or function that was given to `optimize`."""
+    """Says what has been done so far to a model or function that was given to `optimize`."""
     return Report(record_of(model))

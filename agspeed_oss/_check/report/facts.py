@@ -1,4 +1,4 @@
-"""A record as plain data. These keys are public: see docs/usage.md."""
+"""Turns a record into plain data. These keys are public: see docs/usage.md."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from agspeed_oss._support.record import Choice, GraphRecord, ProgramRecord, Record
+from agspeed_oss._support.routes import Route
 
 
 def facts(record: Record) -> dict[str, Any]:
     programs = record.programs_in_use
     library_calls = sum((program.library_calls for program in programs), Counter[str]())
     fallbacks = {op: reason for program in programs for op, reason in program.fallbacks.items()}
-    fallbacks |= {graph.name: graph.eager_because for graph in record.graphs if graph.eager_because}
-    fallbacks |= {f"second derivatives of {g.name}": _reruns(g) for g in record.graphs if g.reruns}
+    fallbacks |= {g.name: g.error or g.eager_because.value for g in record.graphs if g.eager_because}
+    fallbacks |= {
+        f"second derivatives of {g.name}": _reruns(g) for g in record.graphs if g.count(Route.RERUN)
+    }
     fallbacks |= dict.fromkeys(sorted(record.eager_layers), "the graph breaks at it, so it runs eagerly")
     seconds, in_aten = _seconds_by_name(programs), _seconds_by_name(programs, in_aten=True)
     total = sum(seconds.values())
+    subjects: list[Record | GraphRecord] = [record, *record.graphs]
     return {
         "graphs": [_graph(graph) for graph in record.graphs],
         "kernels": [kernel for program in programs for kernel in _kernels(program)],
@@ -30,6 +34,11 @@ def facts(record: Record) -> dict[str, Any]:
             for op, calls in library_calls.most_common()
         ],
         "fallbacks": [{"op": op, "reason": reason} for op, reason in (fallbacks | record.fallbacks).items()],
+        "routes": [
+            {"of": subject.name, "route": route.value, "reason": reason.value, "calls": calls}
+            for subject in subjects
+            for (route, reason), calls in subject.decisions.items()
+        ],
         "graph_breaks": [
             {"reason": reason, "location": place} for reason, place in record.graph_breaks.values()
         ],
@@ -40,8 +49,8 @@ def facts(record: Record) -> dict[str, Any]:
 def _reruns(graph: GraphRecord) -> str:
     return (
         "backward ran with create_graph=True, or after a write to a result, "
-        f"so of {graph.calls} calls, {graph.reruns} ran again in eager "
-        f"and {graph.calls_left_to_eager} went straight to eager"
+        f"so of {graph.calls} calls, {graph.count(Route.RERUN)} ran again in eager "
+        f"and {graph.count(Route.FX_GRAPH)} went straight to eager"
     )
 
 
@@ -68,15 +77,15 @@ def _kernels(program: ProgramRecord) -> list[dict[str, Any]]:
 
 
 def _graph(graph: GraphRecord) -> dict[str, Any]:
-    raced = graph.race.seconds if graph.race else {}
+    timed = graph.benchmark.seconds if graph.benchmark else {}
     return {
         "name": graph.name,
         "compiled": graph.eager_because is None,
         "gradient_rules": list(graph.gradient_rules),
         "location": graph.location,
         "recompiled_because": graph.recompiled_because,
-        "eager_seconds": raced.get("eager"),
-        "seconds": raced.get("compiled") or sum(_seconds_by_name(graph.programs).values()) or None,
+        "eager_seconds": timed.get("eager"),
+        "seconds": timed.get("compiled") or sum(_seconds_by_name(graph.programs).values()) or None,
     }
 
 

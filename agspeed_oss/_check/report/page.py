@@ -1,4 +1,4 @@
-"""The report as one HTML page. The template escapes every value."""
+"""Renders the report as one HTML page. The template escapes every value."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def render(model: str, outcome: str, facts: dict[str, Any]) -> str:
 
 
 def _bars(facts: dict[str, Any]) -> list[tuple[str, str, float]]:
-    """The longest items by name, kind and seconds, and then the rest of each kind."""
+    """Returns the longest items by name, kind and seconds, and then the rest of each kind."""
     seconds = defaultdict[tuple[str, str], float](float)
     for kind, key, items in ("kernel", "name", facts["kernels"]), ("library", "op", facts["library_calls"]):
         for item in items:

@@ -1,4 +1,4 @@
-"""The object that `report(model)` returns."""
+"""Defines the object that `report(model)` returns."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from .facts import facts
 
 
 class Report:
-    """A snapshot. Print it for a short table, `save` it as a page, or call `to_dict()` for everything."""
+    """It is a snapshot. Print it as a table, `save` it as a page, or call `to_dict()` for everything."""
 
     def __init__(self, record: Record) -> None:
-        self._model = record.model
+        self._model = record.name
         self._outcome = outcome(record) if record.tuning_done else "tuning is not done yet"
         self._facts = facts(record)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain lists, dicts, strings and numbers, ready for JSON."""
+        """Returns plain lists, dicts, strings and numbers, ready for JSON."""
         return self._facts
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -34,7 +34,7 @@ class Report:
         return text.table(f"{self._model}: {self._outcome}", self._facts)
 
     def _repr_html_(self) -> str:
-        """In a frame, so that the page's styles and the notebook's stay apart."""
+        """Puts the page in a frame, so that its styles and the notebook's stay apart."""
         style, content = "width:100%;height:640px;border:0", html.escape(self._page())
         return f'<iframe sandbox title="agspeed report" style="{style}" srcdoc="{content}"></iframe>'
 

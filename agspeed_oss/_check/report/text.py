@@ -1,9 +1,11 @@
-"""The report as lines of text."""
+"""Renders the report as lines of text."""
 
 from __future__ import annotations
 
 from pathlib import PurePath
 from typing import Any
+
+from agspeed_oss._support.routes import Route
 
 KERNELS_SHOWN = 12
 OPS_SHOWN = 8
@@ -44,9 +46,14 @@ def table(headline: str, facts: dict[str, Any]) -> str:
 
 
 def findings(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
-    """What the user could change: its kind, its place and its cause."""
+    """Lists what the user could change, each with its kind, its place and its cause."""
     return [
         *(("fallback", found["op"], found["reason"]) for found in facts["fallbacks"]),
+        *(
+            ("eager", f"{found['calls']} of the calls of {found['of']}", found["reason"])
+            for found in facts["routes"]
+            if found["route"] == Route.EAGER
+        ),
         *(("graph break", str(found["location"]), found["reason"]) for found in facts["graph_breaks"]),
         *(
             ("recompile", str(graph["location"]), graph["recompiled_because"])
@@ -57,7 +64,7 @@ def findings(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
 
 
 def left_to_aten(facts: dict[str, Any]) -> list[tuple[str, float]]:
-    """Each op and its share, the largest first."""
+    """Lists each op with its share of the time, the largest first."""
     shares = [(call["op"], call["aten_share"]) for call in facts["library_calls"] if call["aten_share"]]
     return sorted(shares, key=lambda each: -each[1])
 

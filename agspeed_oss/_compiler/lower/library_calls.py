@@ -37,7 +37,7 @@ def call(site: Site, args: Any, kwargs: Any, *, declined: str | None = None, lay
     makes_tensors = any(isinstance(leaf, Traced | torch.Tensor) for leaf in leaves(site.traced))
     reason = declined if makes_tensors and site.origin.op not in _BY_DESIGN else None
     results = mapped(variable_for, site.traced if layout is None else layout)
-    if _torch.replays_rng(target) and site.results:
+    if _torch.is_rng_wrapper(target) and site.results:
         target = _with_generator_of(site.results[-1].device, target)
     site.instructions.append(Call(target, (*args,), dict(kwargs), results, site.origin, reason, has_effects))
     return mapped(value_of, results)

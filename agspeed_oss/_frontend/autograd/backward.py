@@ -47,7 +47,7 @@ _NOT_IN_PARTS = (
 
 @dataclass(slots=True)
 class _Call:
-    """What the nodes of one call share."""
+    """The nodes of one call share this."""
 
     kept: Kept | None
     began: int  # no node of the call has a lower sequence number
@@ -73,13 +73,13 @@ class _CompiledResult(torch.autograd.Function):
 
 
 class Backward:
-    """Of a graph that has one."""
+    """It adds the nodes to each call of one graph, and serves their backward passes."""
 
     def __init__(
         self, module: GraphModule, inputs: Sequence[Any], programs: Programs, policy: RerunPolicy
     ) -> None:
         traced, forward = programs.inputs, programs.forward_module
-        self._programs, self._inputs = programs, len(inputs)
+        self._programs, self._inputs, self._policy = programs, len(inputs), policy
         self._keeper = None
         if len(traced.mutated) == len(inputs) and not traced.reshapes_an_input:
             visible, saved = programs.visible_outputs or 0, programs.saved_inputs.memory
@@ -109,7 +109,6 @@ class Backward:
         is_possible = (
             self._keeper
             and programs.can_run_in_parts
-            and not self._rewritten
             and places.issuperset(self._gradients)
             and len(self._gradients) == len(programs.gradient_positions)
         )
@@ -117,37 +116,33 @@ class Backward:
 
     # Forward
 
+    @property
+    def may_become_native(self) -> bool:
+        """The native node keeps only references to the inputs, and gives no result a node of its own."""
+        is_simple = self._keeper is not None and self._keeper.needs_only_references and not self._results
+        return is_simple and self._programs.is_linear and len(self._edges) == self._inputs
+
+    def as_native_node(self) -> Callable[..., Any] | None:
+        return self._programs.as_native_node(torch.compiler.disable(self._rerun.for_native_node))
+
     def around(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """What takes the place of AOTAutograd's `run`."""
-        if self._results:
-            return self._with_result_nodes(run)
-        is_simple = self._keeper and self._keeper.needs_only_references and self._programs.is_linear
-        return self._native_once_settled(run) if is_simple and len(self._edges) == self._inputs else run
+        """Wraps AOTAutograd's `run`, so that each result gets its node."""
 
-    def _native_once_settled(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        programs, native, is_decided = self._programs, None, False
-
-        def run_natively(*inputs: Any) -> Any:
-            nonlocal native, is_decided
-            if not is_decided and programs.are_settled:
-                native = programs.as_native_node(torch.compiler.disable(self._rerun.for_native_node))
-                is_decided = True
-            return native(inputs) if native and not programs.are_watched else run(*inputs)
-
-        return run_natively
-
-    def _with_result_nodes(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def run_and_attach(*inputs: Any) -> Any:
             sources = list(inputs)
             for position in self._rewritten:
                 sources[position] = engine.with_history_of(inputs[position])
+            # A write to a view gives its base a history that leads to the graph's node, past the branches.
+            self._this_thread.has_branches = self._branches and all(
+                _torch.base_of(inputs[position]) is inputs[position] for position in self._rewritten
+            )
             values = [*inputs, *run(*inputs)]
             node, saved = vars(self._this_thread).pop("call")
             with torch.enable_grad():
                 self._attach(node, saved, sources, values)
             return values[len(inputs) :]
 
-        return run_and_attach
+        return run_and_attach if self._results else run
 
     def _forward(self, node: Any, inputs: Sequence[Any], own: Callable[..., Any]) -> Any:
         began = engine.next_sequence_number() - 1
@@ -160,7 +155,8 @@ class Backward:
         if not self._programs.inputs.are_plain:
             node.call.outputs = [x.detach() if isinstance(x, Tensor) else None for x in outputs]
         if self._results:
-            self._this_thread.call = node, take_saved_values(node, outputs) if self._branches else None
+            saved = take_saved_values(node, outputs) if self._this_thread.has_branches else None
+            self._this_thread.call = node, saved
         return outputs
 
     def _attach(self, node: Any, saved: list[Any] | None, inputs: list[Any], values: list[Any]) -> None:
@@ -188,7 +184,7 @@ class Backward:
     # Backward
 
     def _backward(self, node: Any, gradients: list[Any], own: Callable[[list[Any]], Any]) -> Sequence[Any]:
-        """Of the graph's node."""
+        """Serves the graph's own node."""
         call: _Call = node.call
         present = [output for output, gradient in enumerate(gradients) if gradient is not None]
         is_rerun = bool(present) and self._needs_a_rerun(call)
@@ -234,7 +230,7 @@ class Backward:
         return *(direct or [None] * len(result.parents + result.inputs)), *onward
 
     def _served_alone(self, own: Any, gradient: Tensor) -> Sequence[Tensor | None] | None:
-        """The gradients of a result's parents and inputs. None if the compiled backward can take it over."""
+        """Returns the gradients of a result's parents and inputs, or None if the whole backward will."""
         result: Result = own.result
         call: _Call = own.call
         goes_on = any(node and engine.will_run(node) for node, _ in own.next_functions[: len(result.parents)])
@@ -254,6 +250,7 @@ class Backward:
                 if call.branches
                 else saved_values_of(own.node)
             )
+            self._policy.note_segment()
             return self._programs.run_segment(result.number, [*saved, gradient])
         parents = [self._results[parent].position for parent in result.parents]
         return self._rerun.segment(call.kept or vars(own).get("kept"), result, parents, gradient)

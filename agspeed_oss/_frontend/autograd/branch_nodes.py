@@ -1,4 +1,4 @@
-"""One node of autograd's graph for each branch of a call's backward, in place of one for the whole.
+"""Gives each branch of a call's backward its own autograd node, in place of one for the whole.
 
 Each holds its branch's saved tensors and has edges to its inputs, so the engine visits and frees what it
 would in eager. The work is not split: the outputs' nodes leave their gradients here, and the first branch to
@@ -37,7 +37,7 @@ class _CompiledBranch(torch.autograd.Function):
 
 @dataclass
 class _Pass:
-    """What one backward pass has brought so far. Outputs and inputs are known by their order."""
+    """It holds what one backward pass has brought so far. Outputs and inputs are known by their order."""
 
     arrived: set[int] = field(default_factory=set)
     pending: dict[int, Tensor] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class BranchNodes:
         self._nodes: list[weakref.ref[Any]] = [weakref.ref(handle.grad_fn) for handle in self._handles]
 
     def take_handles(self) -> list[list[Tensor]]:
-        """For each output, tensors whose edges lead to its first branches."""
+        """Returns, for each output, tensors whose edges lead to its first branches."""
         handles, self._handles = self._handles, []
         return [[handles[number] for number in first] for first in self._plan.first]
 
@@ -74,7 +74,7 @@ class BranchNodes:
             this_pass.pending[output] = gradient
 
     def intact_outputs(self) -> list[Any]:
-        """The nodes of those that the running pass leaves out, with all the saved tensors that they need."""
+        """Returns the nodes of the outputs that this pass leaves out, and whose saved tensors survive it."""
         spent = set[int]().union(
             *(
                 branch.sources
@@ -86,7 +86,7 @@ class BranchNodes:
         return [node for known in idle if (node := known()) and not self._will_run(known)]
 
     def saved_for(self, wanted: Sequence[int], source: int | None) -> list[Any]:
-        """Backward's first inputs, with the data of those at the `wanted` positions."""
+        """Returns backward's first inputs, with the data of those at the `wanted` positions."""
         saved, missing = list(self._without_data), set(wanted)
         for number, branch in enumerate(self._plan.branches):
             is_ours = source is None or source in branch.sources

@@ -1,4 +1,4 @@
-"""The inputs and the generator states that a call keeps, in case its forward must run again.
+"""Keeps a call's inputs and generator states, in case its forward must run again.
 
 Most training never asks for that, and must not pay. So an input is kept by reference, with its version,
 unless there is reason to think that it will be overwritten before backward. None keeps its history, which the
@@ -89,13 +89,13 @@ class Keeper:
         self._suspects = [n for n in unsaved if n not in self._copied]
 
         nodes = forward.graph.nodes
-        draws = _torch.has_opaque_ops(forward) or any(map(is_rng_op, nodes))
+        uses_rng = _torch.has_opaque_ops(forward) or any(map(is_rng_op, nodes))
         devices = {getattr(value, "device", None) for node in nodes for value in leaves(node.meta.get("val"))}
-        self._devices = [device for device in devices if draws and device and device.type in TARGETS]
+        self._devices = [device for device in devices if uses_rng and device and device.type in TARGETS]
 
     @property
     def needs_only_references(self) -> bool:
-        """Whether the inputs and their versions are all that a call ever has to keep."""
+        """It is true if the inputs and their versions are all that a call ever has to keep."""
         return not (self._copied or self._sampled or self._suspects or self._exposed or self._devices)
 
     def before_forward(self, inputs: Sequence[Any]) -> Kept:
@@ -139,7 +139,7 @@ class Keeper:
         )
 
     def inputs_of(self, kept: Kept, outputs: Collection[int]) -> list[Any]:
-        """Those that forward found, for a run in which only these of its outputs matter."""
+        """Returns the inputs as forward found them, for a run in which only these outputs matter."""
         if kept.holder is not None:  # a checkpoint gives each tensor out only once
             versions = dict(zip(self._tensors, kept.versions, strict=True))
             for n, tensor in zip(self._passing, kept.holder.grad_fn.saved_tensors, strict=True):
@@ -169,7 +169,7 @@ class Keeper:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """As bytes, so that a NaN equals itself."""
+    """Returns some elements as bytes, so that a NaN equals itself."""
     step = 1 if tensor.numel() < SAMPLED_FROM else tensor.numel() // SAMPLES | 1
     flat = (
         tensor.view(-1)[::step]
@@ -180,7 +180,7 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def _is_on_the_host(tensor: Tensor) -> bool:
-    """There NumPy can write to it."""
+    """NumPy can write to a tensor on the host."""
     target = TARGETS.get(tensor.device.type)
     return bool(target and target.is_host) and tensor.layout is torch.strided
 

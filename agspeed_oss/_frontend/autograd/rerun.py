@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from agspeed_oss import _torch
 from agspeed_oss._compiler.target import TARGETS, forked_rng, target_of
+from agspeed_oss._frontend.session import Session
 from agspeed_oss._ops.rng import is_rng_op
 from agspeed_oss._support.record import GraphRecord
+from agspeed_oss._support.routes import Reason, Route
 from agspeed_oss._torch.aot.tracing import TracedInputs, attention_backends
 from agspeed_oss._torch.compat import engine
 from agspeed_oss._torch.dynamo.eager_graphs import node_by_node
@@ -41,23 +42,24 @@ class RerunPolicy:
     Nothing shows how those are differentiated, so the compiled graph is tried again, ever more seldom.
     """
 
-    def __init__(self, record: GraphRecord) -> None:
-        self._record = record
+    def __init__(self, session: Session, record: GraphRecord) -> None:
+        self._session, self._record = session, record
         self._eager_until = self._eager_stretch = 0
 
+    @property
+    def are_usual(self) -> bool:
+        return self._record.calls <= self._eager_until
+
+    def note_segment(self) -> None:
+        self._session.note(self._record, Route.SEGMENT, Reason.RESULT_IS_WATCHED)
+
     def note_rerun(self) -> None:
-        self._record.reruns += 1
+        reason = Reason.CREATE_GRAPH if torch.is_grad_enabled() else Reason.NO_COMPILED_BACKWARD
+        self._session.note(self._record, Route.RERUN, reason)
         if (calls := self._record.calls) > self._eager_until:
             is_rare = calls > self._eager_until + RARE_FROM or not self._eager_stretch
             self._eager_stretch = 1 if is_rare else min(2 * self._eager_stretch, LONGEST_EAGER_STRETCH)
             self._eager_until = calls + self._eager_stretch
-
-    def leaves_call_to_eager(self) -> bool:
-        """The one that has just been counted. A checkpoint must save the same tensors when it recomputes."""
-        if self._record.calls > self._eager_until or _torch.saved_tensor_hooks_are_active():
-            return False
-        self._record.calls_left_to_eager += 1
-        return True
 
 
 class Rerun:
@@ -80,7 +82,7 @@ class Rerun:
         }
         self._grad_mode = torch.is_grad_enabled()
         self._attention = attention_backends()
-        self._draws_in_attention = any(
+        self._attention_has_dropout = any(
             is_rng_op(node) and "_scaled_dot" in str((node.target, node.args[:1]))
             for node in forward.graph.nodes
         )
@@ -88,7 +90,7 @@ class Rerun:
     def whole(
         self, kept: Kept | None, edges: Mapping[int, int], gradients: Sequence[Tensor | None]
     ) -> Sequence[Tensor | None]:
-        """For the graph's node: from the gradients of its outputs, those of the inputs that have `edges`."""
+        """Serves the graph's node. It turns the outputs' gradients into those of the inputs in `edges`."""
         present = [output for output, gradient in enumerate(gradients) if gradient is not None]
         values, sources = self._values(kept, edges, {}, present)
         inputs = len(self._written)
@@ -99,7 +101,7 @@ class Rerun:
     def for_native_node(
         self, inputs: list[Tensor], versions: list[int], gradients: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
-        """That keeps nothing else, and has an edge for each input."""
+        """Serves the native node, which keeps nothing else and has an edge for each input."""
         edges = {n: n for n in self._differentiable if any(gradient is not None for gradient in gradients)}
         found = self.whole(Kept(list(inputs), versions, {}, {}, {}), edges, gradients) if edges else ()
         return [*map(dict(zip(edges, found, strict=True)).get, range(len(inputs)))]
@@ -107,7 +109,7 @@ class Rerun:
     def segment(
         self, kept: Kept | None, result: Result, parents: Sequence[int], gradient: Tensor
     ) -> Sequence[Tensor | None]:
-        """For a result's node: from its gradient, those of its parents and then of its inputs."""
+        """Serves a result's node. It turns that gradient into those of its parents and then its inputs."""
         edges = {position: edge for edge, position in enumerate(result.inputs, len(parents))}
         slots = self._traced.positions_of_outputs(len(self._written))
         outputs = [output for output, positions in enumerate(slots) if result.position in positions]
@@ -122,7 +124,7 @@ class Rerun:
         parents: Mapping[int, int],
         outputs: Collection[int],
     ) -> tuple[list[Any], list[Tensor]]:
-        """The value at each position, and a tensor for each of `parents` and `edges` to differentiate by.
+        """Returns the value at each position, and a tensor to differentiate by for `parents` and `edges`.
 
         Both map a position to an edge, which gives that tensor its history: an input's before the run, and a
         parent's once it has been computed.
@@ -155,7 +157,7 @@ class Rerun:
     @contextlib.contextmanager
     def _as_captured(self, kept: Kept) -> Iterator[None]:
         # Only the plain form has a second derivative, but on a GPU it drops other weights.
-        is_plain = torch.is_grad_enabled() and not self._draws_in_attention
+        is_plain = torch.is_grad_enabled() and not self._attention_has_dropout
         with contextlib.ExitStack() as stack:
             stack.enter_context(sdpa_kernel([SDPBackend.MATH] if is_plain else self._attention))
             stack.enter_context(torch.set_grad_enabled(self._grad_mode))
@@ -164,11 +166,11 @@ class Rerun:
                     dtype = self._casts.get(kind)
                     stack.enter_context(torch.autocast(kind, dtype, dtype is not None, cache_enabled=False))
             if kept.generators_before:
-                stack.enter_context(self._same_draws(kept))
+                stack.enter_context(self._same_rng(kept))
             yield
 
     @contextlib.contextmanager
-    def _same_draws(self, kept: Kept) -> Iterator[None]:
+    def _same_rng(self, kept: Kept) -> Iterator[None]:
         with forked_rng(kept.generators_before):
             for device, state in kept.generators_before.items():
                 if state is None:

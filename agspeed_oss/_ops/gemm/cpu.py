@@ -25,7 +25,7 @@ from agspeed_oss._targets.cpu.routines import Binary, Source
 from agspeed_oss._torch.compat.cpu_library import onednn_linear
 
 from .matrix import MATRIX_H, TILES_H, Matrix
-from .tasks import Gemm, lies_in_lines, plain_product
+from .tasks import Gemm, lies_in_lines, plain_gemm
 
 aten = torch.ops.aten
 
@@ -78,7 +78,7 @@ def _bias_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
     a, b, _ = sizes(_factors(call))
     workers = torch.get_num_threads()
-    problem = plain_product((a.sizes, a.strides), (b.sizes, b.strides), a.dtype.bits // 8, workers)
+    problem = plain_gemm((a.sizes, a.strides), (b.sizes, b.strides), a.dtype.bits // 8, workers)
     tensors = routines.positions(call, *_factors(call), call.results)
     return in_passes([binary.pass_of("gemm", problem, *tensors)])
 
@@ -97,7 +97,7 @@ def _onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def multiply(binary: Binary, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     a, b = (x if lies_in_lines(x.stride()) else x.contiguous() for x in (a, b))
-    problem = plain_product((a.shape, a.stride()), (b.shape, b.stride()), a.itemsize, torch.get_num_threads())
+    problem = plain_gemm((a.shape, a.stride()), (b.shape, b.stride()), a.itemsize, torch.get_num_threads())
     out = empty((*a.shape[:-1], b.shape[-1]), a.dtype)
     one_pass = binary.pass_of("gemm", problem, 0, 1, None if bias is None else 3, 2)
     in_passes([one_pass]).run([a, b, out] if bias is None else [a, b, out, bias.contiguous()])

@@ -101,7 +101,7 @@ def _operand(sizes: Sequence[int], strides: Sequence[int]) -> tuple[Matrix, bool
 
 
 @lru_cache(maxsize=4096)
-def plain_product(a: Layout, b: Layout, element_bytes: int, workers: int) -> Gemm:
+def plain_gemm(a: Layout, b: Layout, element_bytes: int, workers: int) -> Gemm:
     """Plans the GEMM of two matrices, or of two batches of them, into a contiguous result."""
     (left, left_by_columns), (right, right_by_columns) = _operand(*a), _operand(*b)
     *batches, rows, depth = a[0]

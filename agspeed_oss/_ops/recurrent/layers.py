@@ -16,7 +16,7 @@ from torch import Tensor, fx
 
 from agspeed_oss import _torch
 from agspeed_oss._support.errors import CompileError
-from agspeed_oss._torch.dynamo.recurrent_layers import capture_recurrent_op
+from agspeed_oss._torch.dynamo.fake_impls import register_fake_impl
 
 from ..registry import is_narrow_on_a_cpu, replaces
 from .loops import CELLS
@@ -204,7 +204,12 @@ def _register(cell: str) -> Callable[..., Any]:
         return results
 
     layers.__name__ = layers.__qualname__ = f"{cell}_layers"  # fx prints it by name
-    capture_recurrent_op(_OPS[cell], if_covered)
+    # Dynamo would unroll the op over time to find its example values, which is slow and fixes the length.
+    register_fake_impl(
+        _OPS[cell],
+        lambda _, *args, **kwargs: None if kwargs else if_covered(*args),
+        or_break="A recurrent layer runs eagerly",
+    )
     return replaces(_OPS[cell])(layers)
 
 

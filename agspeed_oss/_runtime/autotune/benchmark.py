@@ -31,7 +31,7 @@ class _OutOfTime(Exception):
     pass
 
 
-def race(
+def benchmark_against_eager(
     compiled: Callable[..., Sequence[Any]],
     eager: Callable[..., Sequence[Any]],
     inputs: Sequence[Any],

@@ -22,7 +22,6 @@ from agspeed_oss._compiler.ir.program import Buffer, Call, Instruction, Program,
 from agspeed_oss._compiler.target import GraphCapturer, target_of
 from agspeed_oss._runtime.autotune.autotuner import Autotuner
 from agspeed_oss._runtime.executor.executable import Executable, Observer
-from agspeed_oss._torch.compat.cuda_graphs import ops_are_intercepted
 from agspeed_oss._torch.dynamo.utils import summary
 
 from .graph import CudaGraph, NotReplayable, StaticInputs
@@ -81,10 +80,10 @@ class _Capturable:
         described = [(v.shape, v.stride()) if isinstance(v, Tensor) else v for v in objects]
         return self.executable.given_sizes(inputs), described
 
-    def is_due(self, circumstances: Any, inputs: Sequence[Any]) -> bool:
+    def is_due(self, capture_state: Any, inputs: Sequence[Any]) -> bool:
         """Counts a call that no CUDA graph fits, and says whether the warm-up is over."""
-        self.streak = self.streak + 1 if circumstances == self._last else 1
-        self._last = circumstances
+        self.streak = self.streak + 1 if capture_state == self._last else 1
+        self._last = capture_state
         if self.streak == self.warm_up // 2:
             self._places = self._places_of(inputs)
         return self.streak >= self.warm_up
@@ -138,7 +137,7 @@ class CudaGraphManager:
     @staticmethod
     def _drop(entries: Iterable[_Capturable]) -> list[_Capturable]:
         """Frees their graphs, except during the user's own capture, and returns those that had one."""
-        captured = [c for c in list(entries) if c.cuda_graph and c.capturer.circumstances() is not None]
+        captured = [c for c in list(entries) if c.cuda_graph and c.capturer.capture_state() is not None]
         for entry in captured:
             target_of(entry.device).synchronize(entry.device)  # a replay may be under way
             entry.cuda_graph = None
@@ -179,19 +178,19 @@ class CudaGraphManager:
         # Hooks on saved tensors, and a forward inside backward, are how checkpoints save the memory that a
         # CUDA graph would keep.
         is_recomputing = entry is self._forward and _torch.backward_is_running()
-        is_unusual = is_observed or is_recomputing or _torch.autograd_is_watched() or ops_are_intercepted()
-        state, cuda_graph = entry.capturer.circumstances(), entry.cuda_graph
+        is_unusual = is_observed or is_recomputing or _torch.watcher() is not None
+        state, cuda_graph = entry.capturer.capture_state(), entry.cuda_graph
         if state is None or (is_unusual and cuda_graph):
             return None
-        circumstances = state, entry.describe(inputs)
-        if cuda_graph and entry.captured_under == circumstances and cuda_graph.static.fits(inputs):
+        capture_state = state, entry.describe(inputs)
+        if cuda_graph and entry.captured_under == capture_state and cuda_graph.static.fits(inputs):
             entry.streak = 0
             return None if cuda_graph.is_on_loan else cuda_graph
-        if not entry.is_due(circumstances, inputs) or is_unusual:  # an unusual call counts to the warm-up
+        if not entry.is_due(capture_state, inputs) or is_unusual:  # an unusual call counts to the warm-up
             return None
-        return self._capture(entry, circumstances, inputs)
+        return self._capture(entry, capture_state, inputs)
 
-    def _capture(self, entry: _Capturable, circumstances: Any, inputs: Sequence[Any]) -> CudaGraph | None:
+    def _capture(self, entry: _Capturable, capture_state: Any, inputs: Sequence[Any]) -> CudaGraph | None:
         lender, borrowed = None, set[int]()
         if entry is not self._forward:
             if not (lender := self._forward.cuda_graph if self._forward else None):
@@ -214,7 +213,7 @@ class CudaGraphManager:
             log.debug("%s will not be replayed: %s", entry.name, summary(error))
             cuda_graph = None
         if cuda_graph:
-            entry.cuda_graph, entry.captured_under = cuda_graph, circumstances
+            entry.cuda_graph, entry.captured_under = cuda_graph, capture_state
             if in_place and not lender:  # Dynamo keeps a graph after its model is deleted or moved
                 largest = max((inputs[n].untyped_storage() for n in in_place), key=len)
                 weakref.finalize(largest, self._drop_orphan, weakref.ref(cuda_graph)).atexit = False
@@ -236,7 +235,7 @@ class CudaGraphManager:
             raise NotReplayable("an input is neither a number nor a plain tensor on its device")
         validation = Validation(
             entry.executable,
-            partial(entry.capturer.record, beside=lender and lender.device_graph),
+            partial(entry.capturer.capture, beside=lender and lender.device_graph),
             StaticInputs(inputs, tensors, in_place, written),
             inputs,
             self.as_plain,

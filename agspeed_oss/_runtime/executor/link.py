@@ -82,7 +82,7 @@ class Linker:
         """Like calls share a site. It waits for their routines, or the autotuner would time a compiler."""
         shared: dict[Any, AutotuneSite] = {}
         sites: dict[Instruction, AutotuneSite] = {}
-        for call, pending in compiled.register_candidates.items():
+        for call, pending in compiled.candidates.items():
             assert isinstance(call, Call)
             name = call.origin.op + _described((*call.args, *call.kwargs.values()))
             key = name, str(call.target), [*call.kwargs], _described(call.results), _magnitudes(call.operands)

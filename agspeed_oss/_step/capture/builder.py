@@ -84,7 +84,7 @@ class _Notes:
 
 class StepGraphBuilder:
     def __init__(self) -> None:
-        self.reach = CaptureLevel.NOTHING
+        self.level = CaptureLevel.NOTHING
         self.has_met_a_step = False
         self.is_a_step = is_a_step
         self.eager_frames = EagerFrames(self.is_a_step)
@@ -92,13 +92,13 @@ class StepGraphBuilder:
         self._postpones = self._declined = False
 
     def convert(self, convert_frame: Callable[[], Any]) -> Any:
-        with HANDED_BACK.applied(self.eager_frames), optimizers.ASSIGNED_IN_PYTHON.applied():
+        with HANDED_BACK.applied(self.eager_frames):
             return self._convert(convert_frame)
 
     def _convert(self, convert_frame: Callable[[], Any]) -> Any:
         """Converts the frame, and captures as much of a step as turns out sound."""
         for postpones in (True, False):
-            if self.reach is CaptureLevel.NOTHING or translator.STEPS.obstacle:
+            if self.level is CaptureLevel.NOTHING or translator.STEPS.obstacle:
                 break
             self._postpones, self._declined = postpones, False
             try:
@@ -131,7 +131,7 @@ class StepGraphBuilder:
         self.has_met_a_step = True
 
     @property
-    def is_writing(self) -> bool:
+    def is_capturing(self) -> bool:
         return bool(self._notes and self._notes.is_open)
 
     def _decline(self) -> NoReturn:
@@ -212,7 +212,7 @@ class StepGraphBuilder:
             self._too_large()
 
     def _too_large(self) -> NoReturn:
-        self.reach = CaptureLevel.NOTHING
+        self.level = CaptureLevel.NOTHING
         self._decline()
 
     def _emit(self, tx: Any, target: Any, args: Any = (), kwargs: Any = None, example: Any = None) -> Any:
@@ -264,7 +264,7 @@ class StepGraphBuilder:
         return notes.gradients[leaf]
 
     def _differentiate(self, tx: Any, function: Any, given: dict[str, Any]) -> Any:
-        if self.reach < CaptureLevel.EVERYTHING:
+        if self.level < CaptureLevel.EVERYTHING:
             return None
         if tx.output.side_effects.tensor_hooks:  # Dynamo would register them after backward has run
             self._decline()
@@ -323,7 +323,7 @@ class StepGraphBuilder:
 
     def _call_method(self, tx: Any, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         notes, objects = self._notes_for(tx), [owner]
-        if name in _BEFORE_BACKWARD and self.reach < CaptureLevel.EVERYTHING and not notes.is_open:
+        if name in _BEFORE_BACKWARD and self.level < CaptureLevel.EVERYTHING and not notes.is_open:
             break_graph(f"{name}() runs eagerly, since forward and backward are separate graphs")
         if isinstance(owner, GradScaler) and name in ("unscale_", "step") and args:
             _guard(args[0].realize(), "ID_MATCH")

@@ -17,34 +17,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves
 
-from agspeed_oss._torch.dynamo.node_watch import break_graph
-from agspeed_oss._torch.patches import Patch
-
 # The others branch on their step count, run closures, or take sparse gradients.
 _TRACEABLE = (optim.SGD, optim.Adam, optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.NAdam)
 _WIDE, _NARROW = (torch.float32, torch.float64), (torch.float16, torch.bfloat16)
 # These options of a group choose the code that runs, or what it runs on.
 STRUCTURE = ("params", "foreach", "fused", "capturable", "differentiable")
 _ONE_TENSOR_AT_A_TIME = {"foreach": False, "fused": False, "capturable": False}
-
-
-def _breaking_at_optimizers(stock: Callable[..., None]) -> Callable[..., None]:
-    """Dynamo notes an assignment to an optimizer's attribute, and then never makes it."""
-
-    def store_attr(effects: Any, item: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(vars(item).get("value"), Optimizer) and item.value not in effects:
-            break_graph("An attribute of an optimizer is assigned")
-        stock(effects, item, *args, **kwargs)
-
-    return store_attr
-
-
-ASSIGNED_IN_PYTHON = Patch(
-    "attributes of optimizers",
-    loss="an assignment such as `optimizer.state = ...` may be lost",
-    wraps={"torch._dynamo.side_effects:SideEffects.store_attr(self, item)": _breaking_at_optimizers},
-    needs=("torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)",),
-)
 
 
 def is_stock(owner: object) -> bool:

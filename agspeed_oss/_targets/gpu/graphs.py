@@ -45,7 +45,7 @@ class Graphs(GraphCapturer):
         self._stream = torch.cuda.Stream(device)
         self._user_captures = False
 
-    def circumstances(self) -> Hashable | None:
+    def capture_state(self) -> Hashable | None:
         if torch.cuda.is_current_stream_capturing():
             self._user_captures = True
             return None
@@ -61,7 +61,7 @@ class Graphs(GraphCapturer):
         within_reach = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
         return 2 * torch.cuda.max_memory_reserved(self._device) <= within_reach
 
-    def record(self, function: Callable[[], Any], beside: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
+    def capture(self, function: Callable[[], Any], beside: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()  # the pool takes the place of what plain runs have cached
         try:

@@ -19,10 +19,6 @@ def copy_together(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> 
     torch._foreach_copy_(list(destinations), list(sources))
 
 
-def ops_are_intercepted() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
-
-
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

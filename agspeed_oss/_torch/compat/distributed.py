@@ -69,9 +69,6 @@ def is_intercepted(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
-backward_id = torch._C._current_graph_task_id
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs the callback when the backward pass has ended: the outermost, under a reentrant checkpoint."""
 

@@ -48,11 +48,11 @@ def frames_of(node: Node) -> list[tuple[str, int]]:
 
 def has_opaque_ops(module: GraphModule) -> bool:
     """Whether it has custom ops, collectives or higher-order ops, which may do more than a schema says."""
-    ops = (node.target for node in nodes_in(module) if not replays_rng(node.target))
+    ops = (node.target for node in nodes_in(module) if not is_rng_wrapper(node.target))
     return not {getattr(op, "namespace", "aten") for op in ops} <= {"aten", "prims", "agspeed_graph"}
 
 
-def replays_rng(op: Any) -> bool:
+def is_rng_wrapper(op: Any) -> bool:
     """Whether the op saves or restores the RNG state around a random op in a checkpoint."""
     from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 

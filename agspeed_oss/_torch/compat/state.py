@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from agspeed_oss._support.routes import Reason
+
 autocast_disabled = torch._C._DisableAutocast
 profiler_is_active = torch._C._autograd._profiler_enabled
 
@@ -39,17 +41,15 @@ def saved_tensor_hooks_are_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def autograd_is_watched() -> bool:
-    return profiler_is_active() or torch.is_anomaly_enabled() or saved_tensor_hooks_are_active()
-
-
-def step_is_watched() -> bool:
-    """Whether something wants to see a step's backward, or each of its ops."""
-    return (
-        torch.is_anomaly_enabled()
-        or saved_tensor_hooks_are_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
+def watcher() -> Reason | None:
+    """Says who wants to see this thread's work from inside. Of several, it names the most demanding."""
+    if torch.is_anomaly_enabled():
+        return Reason.ANOMALY_MODE
+    if saved_tensor_hooks_are_active():
+        return Reason.SAVED_TENSOR_HOOKS
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return Reason.DISPATCH_MODE
+    return Reason.PROFILER if profiler_is_active() else None
 
 
 def is_fake(value: object) -> bool:

@@ -32,7 +32,6 @@ class EagerFrames:
     def __init__(self, is_atomic: Callable[[Graph], bool]) -> None:
         """`is_atomic` tells the graphs that write nothing until nothing can fail."""
         self.is_atomic = is_atomic
-        self.count = 0
         self.context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     def runner(self, code: CodeType, scope: dict[str, Any]) -> Callable[..., Any]:
@@ -47,7 +46,6 @@ class EagerFrames:
         )
 
         def run(*values: Any) -> Any:
-            self.count += 1
             with self.context():
                 return FunctionType(code, scope, closure=values[parameters:])(*values[:parameters])
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -36,9 +37,29 @@ def _with_fake_impls(stock: Callable[..., Any]) -> Callable[..., Any]:
                 return found
             if reason:
                 break_graph(reason)
-        return stock(tracer, node, args, kwargs, *more, **named)
+        with _breaking_at_shared_writes(node) if _is_numpy(node) else contextlib.nullcontext():
+            return stock(tracer, node, args, kwargs, *more, **named)
 
     return run_node
+
+
+def _is_numpy(node: Node) -> bool:
+    return type(node.target).__name__.startswith("numpy_")
+
+
+@contextlib.contextmanager
+def _breaking_at_shared_writes(call: Node) -> Iterator[None]:
+    """Dynamo runs NumPy on torch's ops, whose write would bump the version of a tensor in that memory."""
+    before = [(x, x._version) for x in _tensors_of(call.all_input_nodes) if not x.is_inference()]
+    yield
+    if written := {x.untyped_storage() for x, version in before if x._version != version}:
+        others = _tensors_of(node for node in call.graph.nodes if not _is_numpy(node))
+        if any(tensor.untyped_storage() in written for tensor in others):
+            break_graph("NumPy writes to memory that a tensor may share")
+
+
+def _tensors_of(nodes: Iterable[Node]) -> Iterator[torch.Tensor]:
+    return filter(is_plain_example, (node.meta.get("example_value") for node in nodes))  # type: ignore[arg-type]
 
 
 def _knowing_packed_batches(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,7 +88,7 @@ def _example(variable: Any) -> Any:
 
 EXAMPLE_VALUES = Patch(
     "example values",
-    loss="recurrent layers and a grouped GEMM in fp32 run eagerly, and the code around them may too",
+    loss="recurrent layers and a grouped GEMM in fp32 run eagerly, and a write through NumPy may raise",
     wraps={
         "torch._dynamo.utils:run_node(tracer, node, args, kwargs)": _with_fake_impls,
         "torch._dynamo.variables.builder:wrap_fx_proxy_cls(target_cls, tx, proxy)": _knowing_packed_batches,

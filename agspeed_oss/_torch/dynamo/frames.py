@@ -30,6 +30,7 @@ from . import (
     needless_breaks,
     passed_along,
     python_rng,
+    side_effects,
     tensor_hooks,
     translator,
 )
@@ -63,6 +64,7 @@ _WHILE_TRACING = (
     *_VITAL,
     tensor_hooks.REGISTERED_IN_PYTHON,
     missing_guards.ENVIRONMENT,
+    side_effects.ASSIGNMENTS,
     needless_breaks.LOGGING,
     needless_breaks.UNOBSERVED_LEAVES,
     passed_along.UNGUARDED,

@@ -37,7 +37,8 @@ _SWITCHES = re.compile("^_?(set|enter)_|autocast")
 
 _TRY = re.compile("SETUP_FINALLY|PUSH_EXC_INFO (?!WITH_EXCEPT_START)")  # among the opcodes of a function
 _STOCK_NAMESPACES = ("aten", "prims", "agspeed_graph")
-_REPEATABLE_BLOCKS = ("tag_activation_checkpoint", "autograd_function_apply", "cond", "flex_attention")
+_REPEATABLE_BLOCKS = {"tag_activation_checkpoint", "autograd_function_apply", "cond", "flex_attention"}
+_REPEATABLE_BLOCKS |= {"register_hook"}  # Dynamo captures it only on an activation, which the error discards
 
 
 def rolled_back_on_error(module: GraphModule, has_side_effects: bool) -> Callable[[Run], Run] | None:

@@ -122,4 +122,4 @@ def listened_to_by(listener: Any) -> Iterator[None]:
 
 
 def is_capturing_a_step() -> bool:
-    return bool(_listeners) and _listeners[-1].is_writing
+    return bool(_listeners) and _listeners[-1].is_capturing

@@ -1,0 +1,98 @@
+"""Takes each graph that Dynamo captures, and returns a function that sends its calls to the dispatcher."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from agspeed_oss import _torch
+from agspeed_oss._step.capture import training_calls
+from agspeed_oss._support.record import GraphRecord
+from agspeed_oss._support.routes import Reason, Route
+from agspeed_oss._torch.compat.signals import interruptible
+from agspeed_oss._torch.dynamo.eager_graphs import as_in_eager
+from agspeed_oss._torch.dynamo.utils import is_restart, recompile_limit, summary
+
+from . import frames, overlaps
+from .dispatch import dispatch_graph, dispatch_step, refusal_before_tracing
+from .graph import MOST_NODES, Graph
+from .session import Session
+from .step import WholeStep
+
+log = logging.getLogger(__name__)
+
+Function = Callable[..., Any]
+
+
+def capture(session: Session) -> Function:
+    """Returns a `run(function, *args, **kwargs)` under Dynamo, which has no graphs yet."""
+    with interruptible():
+        return frames.capture(partial(compile_graph, session), session, MOST_NODES, session.steps)
+
+
+def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> Function:
+    if inputs and not any(isinstance(value, torch.Tensor) for value in inputs) and _only_counts(module):
+        return module.forward  # arithmetic on a step counter, say
+    location = next(filter(None, map(_torch.source_line, module.graph.nodes)), None)
+    name = f"graph {len(session.record.graphs)}"
+    record = GraphRecord(name, location, session.recompile_cause, session.is_for_evaluation)
+    graph = Graph(session, record, module)
+    run = _graph_runner(graph)
+    try:
+        if training_calls.is_a_step(module.graph):
+            run = _step_runner(WholeStep(session, record, module))
+        elif reason := refusal_before_tracing(graph):
+            graph.leave_to_eager(reason)
+        else:
+            written = graph.trace(inputs)
+            run = overlaps.guarded(run, inputs, written, partial(_for_another_overlap, session, name, module))
+    except Exception as error:
+        if is_restart(error):
+            raise
+        log.debug("%s could not be traced", name, exc_info=True)
+        graph.leave_to_eager(Reason.FAILED)
+        record.error = summary(error)
+        session.suspect(name, record.error)
+    session.record.graphs.append(record)
+    return run
+
+
+def _graph_runner(graph: Graph) -> Function:
+    def run_graph(*inputs: Any) -> Any:
+        route, reason, run = dispatch_graph(graph, inputs)
+        graph.session.note(graph.record, route, reason)
+        return run(*inputs)
+
+    return run_graph
+
+
+def _step_runner(step: WholeStep) -> Function:
+    def run_step(*inputs: Any) -> Any:
+        """`NotImplemented` says that nothing has changed, and has the user's own code take the call."""
+        step.record.calls += 1
+        route, reason, run = dispatch_step(step, inputs)
+        if (results := run()) is None and route is Route.NATIVE:
+            route, reason, run = dispatch_step(step, inputs, tried_natively=True)
+            results = run()
+        if results is None and route is Route.COMPILED:
+            route, reason = Route.EAGER, Reason.WOULD_RAISE
+        step.session.note(step.record, route, reason)
+        return NotImplemented if results is None else results
+
+    return run_step
+
+
+def _for_another_overlap(session: Session, name: str, module: GraphModule, traces: int) -> Function:
+    if traces < recompile_limit():
+        return partial(capture(session), module)
+    session.fall_back(name, "its inputs keep overlapping in new ways, and it reached the recompile limit")
+    return as_in_eager(module)
+
+
+def _only_counts(module: GraphModule) -> bool:
+    return all(not getattr(node.meta.get("example_value"), "shape", ()) for node in _torch.nodes_in(module))
