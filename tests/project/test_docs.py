@@ -13,6 +13,7 @@ from agspeed_oss._compiler import pipeline
 from agspeed_oss._compiler.ir.listing import listing
 from agspeed_oss._passes import order
 from agspeed_oss._runtime.executor import link
+from agspeed_oss._support.routes import Reason, Route
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -41,6 +42,14 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
+
+
+def test_the_table_of_routes_has_every_route_and_reason():
+    table = (
+        (ROOT / "docs" / "architecture.md").read_text().partition("## How a call runs")[2].split("\n## ")[0]
+    )
+    watchers = {"ANOMALY_MODE", "SAVED_TENSOR_HOOKS", "DISPATCH_MODE"}
+    assert set(re.findall(r"`([A-Z_]+)`", table)) | watchers == {*Route.__members__, *Reason.__members__}
 
 
 def calls_in(module):
