@@ -154,7 +154,7 @@ TORCH_LIBRARY_IMPL(agspeed_graph, CompositeExplicitAutograd, m) {
 }
 
 TORCH_LIBRARY_FRAGMENT(agspeed, m) {
-  m.def("draws_masks_itself(ScalarType dtype, bool is_contiguous) -> bool", is_checked);
+  m.def("generates_masks(ScalarType dtype, bool is_contiguous) -> bool", is_checked);
 }
 
 }  // namespace agspeed

@@ -1,8 +1,8 @@
 // Lets one thread draw from a CPU generator of its own, where torch would use the process's.
 //
-// A rehearsal must leave the process's generator as it was, and saving and restoring that would rewind it
+// A dry run must leave the process's generator as it was, and saving and restoring that would rewind it
 // under every other thread. Each random op on a CPU ends in one that takes an optional generator, so we fill
-// that in. A dispatch mode could too, but it slows the ops that a race times, and fails Dynamo's guards.
+// that in. A dispatch mode could too, but it slows what a benchmark times, and fails Dynamo's guards.
 
 #include "generator.h"
 

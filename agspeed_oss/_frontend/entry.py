@@ -108,10 +108,12 @@ class Entry:
         """Runs the call, and learns from how its graphs were dispatched."""
         session, record = self.session, self.session.record
         graphs, start = len(record.graphs), time.perf_counter()
-        session.suspected.clear()
         try:
             with session.collecting_decisions() as decisions:
                 result = run(*call.args, **call.kwargs)
+        except BaseException:  # eager has failed too, so the fault lay in the input
+            session.suspected.clear()
+            raise
         finally:
             if len(record.graphs) > graphs:
                 record.start_up_seconds += time.perf_counter() - start

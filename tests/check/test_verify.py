@@ -77,7 +77,7 @@ def test_a_model_that_draws_is_compared_as_it_is():
 
 
 def test_a_short_batch_is_verified_on_kernels(monkeypatch):
-    monkeypatch.setattr(graph.Graph, "_race", lambda *_: "compiled")
+    monkeypatch.setattr(graph.Graph, "is_slower", lambda *_: False)
     model = optimize(block(), strict=True)
     model(torch.randn(8, 37))
     assert 0 < verify(model, torch.randn(3, 37))["output"] < 1e-5

@@ -107,7 +107,15 @@ def test_the_report():
     assert report(model).to_dict()["tuning"]["done"] is False
     step(model, rows=64)
     found = json.loads(json.dumps(report(model).to_dict()))
-    assert found.keys() == {"graphs", "kernels", "library_calls", "fallbacks", "graph_breaks", "tuning"}
+    assert found.keys() == {
+        "graphs",
+        "kernels",
+        "library_calls",
+        "fallbacks",
+        "routes",
+        "graph_breaks",
+        "tuning",
+    }
     assert any("aten.native_layer_norm" in kernel["ops"] for kernel in found["kernels"])
     assert all(kernel["backend"] == "cpp" and "extern" in kernel["source"] for kernel in found["kernels"])
     assert found["tuning"]["done"] and found["tuning"]["choices"]

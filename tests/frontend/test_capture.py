@@ -149,7 +149,7 @@ def test_it_is_reported_where_that_cannot_be_done(monkeypatch):
 
 def test_the_headline_owns_up_to_graphs_that_were_not_timed(monkeypatch):
     answers = iter([True, False])
-    monkeypatch.setattr(graph.Graph, "_can_rehearse", lambda *_: next(answers))
+    monkeypatch.setattr(graph.Graph, "allows_dry_runs", lambda *_: next(answers))
     model = optimize(recurrent(nn.GRU), strict=True)
     model(torch.randn(5, 4, 37)).sum().backward()
     headline = str(report(model)).splitlines()[0]

@@ -146,7 +146,7 @@ def test_an_intermediate_that_escapes_still_gets_its_gradient():
 
 @pytest.fixture
 def always_faster(monkeypatch):
-    monkeypatch.setattr(graph.Graph, "_race", lambda *_: "compiled")
+    monkeypatch.setattr(graph.Graph, "is_slower", lambda *_: False)
 
 
 @pytest.mark.usefixtures("always_faster")

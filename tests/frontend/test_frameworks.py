@@ -24,8 +24,8 @@ compiled = partial(optimize, strict=True)
 
 @pytest.fixture(autouse=True)
 def always_faster(monkeypatch):
-    """The default back end, as a user has it, but tiny models do not lose their race."""
-    monkeypatch.setattr(graph.Graph, "_race", lambda *_: "compiled")
+    """The default back end, as a user has it, but tiny models are not left to eager."""
+    monkeypatch.setattr(graph.Graph, "is_slower", lambda *_: False)
 
 
 @pytest.fixture(autouse=True)

@@ -327,7 +327,7 @@ def test_an_input_that_gains_a_history_is_no_cycle():
     assert memory() is None
 
 
-def test_a_checkpoint_in_a_graph_that_lost_its_race_recomputes_the_same_mask():
+def test_a_checkpoint_in_a_graph_that_is_left_to_eager_recomputes_the_same_mask():
     model = Net(lambda _, x: recomputed(lambda x: F.dropout(x.exp(), 0.5).square(), x))
     x = torch.randn(64, 37, requires_grad=True)
     with mock.patch("agspeed_oss._frontend.graph.Graph.is_slower", return_value=True):

@@ -6,12 +6,12 @@ A *job* is a function that sets up a model and returns its `locals()`, among the
 import copy
 
 import torch
-from harness import compiled_calls
 from torch import nn
 from torch.utils._pytree import tree_flatten_with_path
 
 import agspeed_oss
 from agspeed_oss._frontend.optimize import session_of
+from agspeed_oss._support.routes import Route
 
 
 def network(*middle):
@@ -39,6 +39,8 @@ class Run:
         torch.manual_seed(0)
         self.names = job()
         self.step = agspeed_oss.optimize(self.names["step"], **options) if options else self.names["step"]
+        self._record = session_of(self.step).record if options else None
+        self._graphs = {}  # the record forgets them when a step is taken apart
 
     def __call__(self, number):
         torch.manual_seed(number)
@@ -46,6 +48,7 @@ class Run:
             result = self.step(*self.names.get("batch", labelled)(number))
         except (IndexError, ValueError) as error:
             result = type(error).__name__, str(error)
+        self._graphs_so_far()
         self.names.get("between", lambda _: None)(number)
         state = {name: visible(value) for name, value in self.names.items()}
         return dict(tree_flatten_with_path((result, state))[0])
@@ -56,7 +59,11 @@ class Run:
 
     @property
     def compiled_calls(self):
-        return compiled_calls(self.step)
+        return sum(graph.count(Route.COMPILED, Route.NATIVE) for graph in self._graphs_so_far())
+
+    def _graphs_so_far(self):
+        self._graphs |= {id(graph): graph for graph in (self._record.graphs if self._record else ())}
+        return self._graphs.values()
 
     @property
     def programs(self):

@@ -155,7 +155,8 @@ class Backward:
         if not self._programs.inputs.are_plain:
             node.call.outputs = [x.detach() if isinstance(x, Tensor) else None for x in outputs]
         if self._results:
-            saved = take_saved_values(node, outputs) if self._this_thread.has_branches else None
+            has_branches = vars(self._this_thread).pop("has_branches", False)
+            saved = take_saved_values(node, outputs) if has_branches else None
             self._this_thread.call = node, saved
         return outputs
 

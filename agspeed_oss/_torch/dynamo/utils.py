@@ -51,6 +51,7 @@ def exit_quietly() -> None:
 
 
 def summary(error: BaseException) -> str:
+    error = getattr(error, "inner_exception", error)  # Dynamo wraps what a back end raises
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
