@@ -1,4 +1,4 @@
-"""Keeps Dynamo from losing assignments that traced code makes to Python objects."""
+"""Keeps Dynamo from losing what traced code does to Python objects, and from refusing what is harmless."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from agspeed_oss._torch.patches import Patch
 
+from . import checkpoints
 from .node_watch import BREAK_GRAPH, break_graph
 
 
@@ -38,12 +39,27 @@ def _restoring_in_place(stock: Callable[..., None]) -> Callable[..., None]:
     return set_attribute
 
 
+_EFFECTS = "torch._dynamo.side_effects:SideEffects"
+_CHECKPOINT = "torch._dynamo.variables.higher_order_ops:CheckpointHigherOrderVariable"
 ASSIGNMENTS = Patch(
     "assignments",
-    loss="an assignment to an optimizer, or to any object after a hook or a custom function, may be lost",
+    loss="an assignment to an optimizer, or to any object after a hook or a custom function, may be lost, "
+    "and a checkpointed block with any side effect runs eagerly",
     wraps={
-        "torch._dynamo.side_effects:SideEffects.store_attr(self, item)": _breaking_at_optimizers,
+        f"{_EFFECTS}.store_attr(self, item, name)": lambda stock: _breaking_at_optimizers(
+            checkpoints.allowing_assignments(stock)
+        ),
         "torch._dynamo.output_graph:OutputGraph.__setattr__": _restoring_in_place,
+        f"{_CHECKPOINT}._call_function(self, tx, args, kwargs)": checkpoints.checking_blocks,
+        "torch._dynamo.variables:ListVariable.call_method(self, tx, name)": checkpoints.allowing_appends,
+        "torch._dynamo.codegen:PyCodegen.call_reconstruct(self, value)": checkpoints.refusing_escapes,
     },
-    needs=(BREAK_GRAPH,),
+    needs=(
+        BREAK_GRAPH,
+        f"{_EFFECTS}.has_pending_mutation_of_attr(self, item, name)",
+        f"{_EFFECTS}.load_attr(self, item, name, deleted_ok)",
+        "torch._dynamo.exc:RestartAnalysis",
+        "torch._dynamo.variables.base:ValueMutationNew",
+        "torch._dynamo.variables.base:is_side_effect_safe(m)",
+    ),
 )
