@@ -154,3 +154,20 @@ def test_the_headline_owns_up_to_graphs_that_were_not_timed(monkeypatch):
     model(torch.randn(5, 4, 37)).sum().backward()
     headline = str(report(model)).splitlines()[0]
     assert "in the 1 timed" in headline and "1 not timed" in headline and "pay back" not in headline
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        self.weight.data *= torch.ones_like(self.weight).tril()
+        return super().forward(x)
+
+
+def test_weights_that_are_masked_through_data_stay_in_one_graph():
+    eager = nn.Sequential(Masked(6, 6), nn.Tanh(), Masked(6, 6))
+    ours, x = compiled(copy.deepcopy(eager)), torch.randn(3, 6)
+    for model in ours, eager:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad(), (model(x) * model(-x)).sum().backward(), optimizer.step()
+    assert_close(ours.state_dict(), eager.state_dict())
+    assert len((facts := report(ours).to_dict())["graphs"]) == 1 and facts["kernels"]

@@ -249,9 +249,25 @@ def keeps_detached_weights(run, x, y, _):
     run.seen.append(row)
 
 
+def reads_its_log(run, x, y, _):
+    run.seen.append(x.sum())
+    update(run, x * len(run.seen), y)
+    run.seen.clear()
+
+
+def adds_a_parameter(run, x, y, call):
+    if call == 2:
+        run.optimizer.param_groups[0]["params"].append(run.head.bias)
+    run.optimizer.zero_grad()
+    run.head(run.model(x)).square().mean().backward()
+    run.optimizer.step()
+
+
 @pytest.mark.parametrize(
     "body",
     [
+        reads_its_log,
+        adds_a_parameter,
         replaces_a_group,
         replaces_the_groups,
         leaves_a_parameter_out,
@@ -273,6 +289,25 @@ def keeps_detached_weights(run, x, y, _):
 )
 def test_a_step_that_does_more_is_right(body):
     assert train(job_with(body), calls=6).programs
+
+
+def test_a_step_that_logs_before_and_after_backward_is_one_program():
+    def body(run, x, y, _):
+        run.seen.append((loss := F.cross_entropy(run.model(x), y)).detach())
+        run.optimizer.zero_grad(), loss.backward(), run.optimizer.step()
+        run.seen.append(x.sum())
+
+    assert len(train_as_one_program(job_with(body), calls=12).report["graphs"]) == 1
+
+
+def test_a_frame_without_a_graph_sees_what_it_has_appended():
+    def body(run, x, y, _):
+        run.seen.append(1)
+        count = len(run.seen)
+        torch._dynamo.graph_break()
+        return update(run, x, y), count
+
+    assert train(job_with(body), calls=4).programs
 
 
 def test_an_update_by_hand_through_data_is_one_program():

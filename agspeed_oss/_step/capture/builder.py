@@ -70,11 +70,13 @@ class _Notes:
 
     output: Any
     is_open: bool = False
+    is_reviewed: bool = False
     # Where a node has decided a leaf's gradient, by `_identity`: its variable, or None while it is unread.
     gradients: dict[int, Any] = field(default_factory=dict)
     spent: set[Any] = field(default_factory=set)  # nodes of autograd's graph that backward has freed
     reads_a_gradient: bool = False  # for `_gradient`, at this moment
     assigned: set[tuple[int, str]] = field(default_factory=set)  # options, by their group's id and their name
+    containers: list[Any] = field(default_factory=list)  # that the nodes read
     stepped: list[Optimizer] = field(default_factory=list)
     postponed: list[Any] = field(default_factory=list)  # schedulers and lists, called once the graph has run
     looked_into: list[Any] = field(default_factory=list)  # schedulers
@@ -104,7 +106,10 @@ class StepGraphBuilder:
             try:
                 with translator.listened_to_by(self):
                     converted = convert_frame()
-                    if not self._declined:
+                    has_unreviewed_calls = (
+                        self._notes and self._notes.postponed and not self._notes.is_reviewed
+                    )
+                    if not (self._declined or has_unreviewed_calls):  # a frame without a graph gets no review
                         return converted
             except Exception:
                 if not self._declined:
@@ -117,15 +122,18 @@ class StepGraphBuilder:
 
     def review(self, module: GraphModule) -> None:
         """Declines a finished graph that is not sound as a step. Call it on each one."""
-        if not (notes := self._notes) or not notes.is_open:
+        if not (notes := self._notes):
+            return
+        notes.is_reviewed = True
+        if not all(_can_wait(owner, notes) for owner in notes.postponed):
+            self._decline()
+        if not notes.is_open:
             return
         effects = notes.output.side_effects
         results = map(_example, module.graph.output_node().all_input_nodes)
-        if (
-            any(part in effects for optimizer in notes.stepped for part in optimizers.state_of(optimizer))
-            or not all(_can_wait(owner, notes) for owner in notes.postponed)
-            or not are_spent([t for t in results if getattr(t, "requires_grad", False)], notes.spent)
-        ):
+        if any(
+            part in effects for optimizer in notes.stepped for part in optimizers.state_of(optimizer)
+        ) or not are_spent([t for t in results if getattr(t, "requires_grad", False)], notes.spent):
             self._decline()
         module.meta["schedule_ends"] = optimizers.end_check(notes.postponed)
         self.has_met_a_step = True
@@ -149,7 +157,7 @@ class StepGraphBuilder:
         from torch._dynamo import variables
 
         notes = self._notes_for(tx)
-        if name == "append" and notes.is_open and self._postpones and _is_unread_list(variable):
+        if name == "append" and self._postpones and _is_unread_list(variable):
             return self._postponed(tx, variable, variable.peek_value(), name)
         variable = variable.realize()
         if name in ("grad", "_grad") and type(variable) is variables.TensorVariable:
@@ -331,7 +339,9 @@ class StepGraphBuilder:
         is_plain = args[0].is_tensor() if name == "scale" and args else name == "zero_grad" or not args
         if not (is_plain and optimizers.is_stock(objects[-1]) and (name == "zero_grad" or not kwargs)):
             break_graph(f"{name}() has arguments that cannot be traced, such as a closure")
-        if any(_are_modified(optimizers.containers_of(each), tx.output.side_effects) for each in objects):
+        containers = [container for each in objects for container in optimizers.containers_of(each)]
+        notes.containers += containers
+        if _are_modified(containers, tx.output.side_effects):
             self._decline()
         if isinstance(optimizer := objects[-1], Optimizer):
             self._note_optimizer_call(tx, optimizer, name, [*args, *kwargs.values()])
@@ -409,7 +419,7 @@ def _can_wait(owner: Any, notes: _Notes) -> bool:
     """Whether nothing can tell that the list or the scheduler is called only after the graph."""
     output, effects = notes.output, notes.output.side_effects
     if isinstance(owner, list):
-        return owner not in effects
+        return owner not in effects and not any(owner is each for each in notes.containers)
     inputs = (argument.example for argument in output.graphargs)
     memory = {tensor.untyped_storage() for tensor in inputs if is_plain_tensor(tensor)}
     return not (
