@@ -1,6 +1,7 @@
 """A checkpointed block with side effects is captured only if eager's recomputation would leave no trace."""
 
 import contextlib
+import copy
 from functools import partial
 
 import pytest
@@ -178,7 +179,7 @@ def over_an_item(net, x):
     return recomputed(block, x)
 
 
-def report_of_collecting(function):
+def report_on(function):
     def history(prepare):
         torch.manual_seed(0)
         forward = lambda net, x: function(net, net.second(x))  # noqa: E731
@@ -196,7 +197,7 @@ def report_of_collecting(function):
 
 @pytest.mark.parametrize("function", [in_a_list, for_a_later_block])
 def test_a_block_that_adds_to_a_collector_is_captured(function):
-    facts = report_of_collecting(function)
+    facts = report_on(function)
     assert len(facts["graphs"]) == 1 and facts["kernels"] and not facts["graph_breaks"]
 
 
@@ -205,4 +206,60 @@ def test_a_block_that_adds_to_a_collector_is_captured(function):
     [in_a_result, in_an_attribute, across_a_break, in_a_reentrant_block, in_nested_blocks, over_an_item],
 )
 def test_a_container_that_could_show_the_recomputation_breaks_the_graph(function):
-    assert report_of_collecting(function)["graph_breaks"]
+    assert report_on(function)["graph_breaks"]
+
+
+def biased(net, x, bias=None):
+    if bias is None:
+        bias = torch.zeros(3, 4)
+        bias.requires_grad = True
+    return net.first(x + bias).sin(), bias
+
+
+def hands_a_leaf_on(net, x):
+    return recomputed(biased, net, *recomputed(biased, net, x))[0]
+
+
+def makes_a_leaf_outside(net, x):
+    return recomputed(biased, net, *biased(net, x))[0]
+
+
+def returns_a_leaf(net, x):
+    return recomputed(biased, net, x)
+
+
+def returns_what_only_a_leaf_feeds(net, x):
+    def block(x):
+        return net.first(x), torch.ones(3, 4).requires_grad_().exp()
+
+    return recomputed(block, x)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo breaks at `requires_grad`")
+@pytest.mark.parametrize("function", [hands_a_leaf_on, makes_a_leaf_outside])
+def test_a_leaf_that_nobody_can_see_is_captured(function):
+    facts = report_on(function)
+    assert len(facts["graphs"]) == 1 and facts["kernels"] and not facts["graph_breaks"]
+
+
+@pytest.mark.parametrize("function", [returns_a_leaf, returns_what_only_a_leaf_feeds])
+def test_a_leaf_that_the_caller_can_see_is_made_by_python(function):
+    assert report_on(function)["graph_breaks"]
+
+
+@pytest.mark.parametrize(
+    "switch_on",
+    [lambda x: x.requires_grad_(), lambda x: setattr(x, "requires_grad", True)],
+    ids=["call", "set"],
+)
+def test_an_input_that_an_op_has_passed_through_gets_its_gradient(switch_on):
+    def forward(net, x):
+        switch_on(same := x.contiguous())
+        return net.layer(same).tanh()
+
+    eager, inputs = Net(forward, layer=nn.Linear(4, 4)), [torch.ones(3, 4), torch.ones(3, 4)]
+    for model, x in zip(
+        [optimize(copy.deepcopy(eager), backend="cpp", strict=True), eager], inputs, strict=True
+    ):
+        model(x).sum().backward()
+    assert_close(inputs[0].grad, inputs[1].grad)
