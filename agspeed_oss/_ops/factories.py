@@ -1,13 +1,16 @@
 """Lowers the ops that make tensors from numbers and positions, such as `full` and `arange`."""
 
+import math
 from typing import Any
 
 import torch
+from torch.utils import deterministic
 
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import View
 from agspeed_oss._compiler.ir.sizes import Size
 from agspeed_oss._compiler.ir.values import Operand, Position, lift, where
+from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 from agspeed_oss._compiler.lower.site import Site, lowers
 
 from .checks import decline_overflow
@@ -22,9 +25,19 @@ def _filled(site: Site, number: Operand) -> View:
 
 
 @lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
-@lowers(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
 def zeros(site: Site, *_: Any) -> View:
     return _filled(site, 0)
+
+
+@lowers(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
+def empty(site: Site, *_: Any) -> View:
+    """In deterministic mode, torch promises values that show up a read of what was never written."""
+    dtype = site.traced.dtype
+    if not (torch.are_deterministic_algorithms_enabled() and deterministic.fill_uninitialized_memory):  # type: ignore[attr-defined]
+        return _filled(site, 0)
+    if dtype.is_float:
+        return _filled(site, math.nan)
+    return _filled(site, True if dtype is DType.BOOL else torch.iinfo(TORCH_DTYPES[dtype]).max)
 
 
 @lowers(aten.ones, aten.ones_like, aten.new_ones)

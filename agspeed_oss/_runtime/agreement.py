@@ -50,5 +50,6 @@ def sample(result: Tensor, erase: bool = False) -> Tensor:
     positions = torch.arange(count, device=result.device) * (result.numel() - 1) // max(count - 1, 1)
     elements = result.take(positions)
     if erase and 0 not in result.stride():
-        result.put_(positions, torch.zeros_like(elements))
+        # Deterministic mode refuses `put_`.
+        result[None][torch.unravel_index(positions, (1, *result.shape))] = 0
     return elements

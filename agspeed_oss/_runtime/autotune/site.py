@@ -17,7 +17,7 @@ from agspeed_oss._compiler.routine import BoundRoutine, Routine, Sizes
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._runtime.agreement import agree, sample
 
-from .autotuner import OUR_ROUTINES, Autotuner, Times
+from .autotuner import OUR_ROUTINES, Autotuner, Times, likely_winner
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +46,27 @@ class AutotuneSite:
         return not (self.is_kernel or (self._winner or "").startswith(OUR_ROUTINES))
 
     def prepare(self, inst: Instruction, tensors: Sequence[Tensor], sizes: Sizes) -> BoundRoutine:
-        if self._winner is None:
+        if self._winner is None and torch.are_deterministic_algorithms_enabled():
+            self._winner = self._choose_untimed(inst, tensors, sizes)
+        elif self._winner is None:
             trials = {n: self._trial(each, inst, tensors, sizes) for n, each in self._candidates.items()}
             measure, device = partial(self._measure, trials), tensors[0].device
             self._winner = self._autotuner.choose(self.name, self._key, device, trials, measure).winner
         return self._candidates[self._winner](sizes)
+
+    def _choose_untimed(self, inst: Instruction, tensors: Sequence[Tensor], sizes: Sizes) -> str:
+        """Takes the likely winner, if it agrees with the default: it may never have met this compiler.
+
+        The verdict is not cached, since no run may depend on the operands of an earlier one.
+        """
+        default, likely = next(iter(self._candidates)), likely_winner(self._candidates, tensors[0])
+        if likely == default:
+            return default
+
+        def untimed(name: str) -> Trial:
+            return lambda: (0.0, perform(self._candidates[name](sizes), inst, tensors, sizes))
+
+        return likely if likely in self._check({n: untimed(n) for n in (default, likely)}) else default
 
     def _trial(self, routine: Routine, inst: Instruction, tensors: Sequence[Tensor], sizes: Sizes) -> Trial:
         """An instruction's results hold nothing yet, so a trial has no side effect, and needs no dry run."""
@@ -67,7 +83,8 @@ class AutotuneSite:
 
         return trial
 
-    def _measure(self, trials: Mapping[str, Trial]) -> Times:
+    def _check(self, trials: Mapping[str, Trial]) -> dict[str, float]:
+        """Runs each candidate once. Returns the times of those that agree with the first that works."""
         times: dict[str, float] = {}
         expected = None
         for name, trial in trials.items():
@@ -88,7 +105,10 @@ class AutotuneSite:
                 times[name] = seconds
             else:
                 log.debug("%s: dropped %s, whose result differs", self.name, name)
+        return times
 
+    def _measure(self, trials: Mapping[str, Trial]) -> Times:
+        times = self._check(trials)
         # A first run may include one-off set-up, so each quick candidate gets a second before it is judged.
         spent = 0.0
         for round_number in range(MOST_ROUNDS):

@@ -23,6 +23,7 @@ from agspeed_oss._compiler.target import BuiltKernel, Context, Target, register
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
+from agspeed_oss._torch.compat.cpu_library import cpu_computes_natively
 
 from . import kernels, memory, rng
 
@@ -81,6 +82,10 @@ class Cpu(Target):
 
     def zeros_for_reading(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return memory.unbacked_zeros(count, dtype)
+
+    def favours_our_routines(self, dtype: torch.dtype) -> bool:
+        """On a 16-bit type that it has routines for, oneDNN may use matrix units, which ours do not."""
+        return dtype is torch.float32 or not cpu_computes_natively(dtype)
 
     def synchronize(self, device: torch.device) -> None:
         pass
