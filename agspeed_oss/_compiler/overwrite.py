@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .ir.program import Buffer, Instruction, Launch, Program, origins_of
+from .ir.program import Buffer, Call, Instruction, Launch, Program, origins_of
 from .lower.library_calls import copy_into
 from .schedule import Refusal, schedule
 
@@ -18,6 +18,10 @@ def settle_overwrites(program: Program, all_or_nothing: bool = False) -> Program
     program = _with_counters_last(program) if all_or_nothing else program
     barrier = last_refuser(program) if all_or_nothing else -1
     last_reader = {v: number for number, inst in enumerate(program.instructions) for v in inst.reads}
+    for view in reversed([inst for inst in program.instructions if isinstance(inst, Call) and inst.is_view]):
+        # `_is_safe` does not see a load through a library's view, so that must come in an earlier launch.
+        after_last = (last_reader.get(alias, 0) + 1 for alias in view.writes)
+        last_reader[view.reads[0]] = max(last_reader[view.reads[0]], *after_last, 0)
     in_place, copies = {}, []
     for number, inst in enumerate(program.instructions):
         for new in inst.writes:

@@ -89,6 +89,7 @@ _LAYOUTS: dict[Any, Layout] = {
     aten.normal.Tensor_Tensor: _dense,
     aten.repeat.default: _dense,
     aten.pow.Scalar: _dense,
+    aten.angle.default: lambda result, source: _dense(result) if source.is_complex() else None,
     aten.roll.default: _as_if_joined,
     aten.log_sigmoid_forward.default: _on_a_cpu(_dense),
     aten._native_batch_norm_legit_functional.default: _on_a_cpu(_in_the_inputs_format),

@@ -131,6 +131,44 @@ def power(x: Value, exponent: Value) -> Value:
     return apply("pow", x, exponent)
 
 
+@on_floats(aten.hypot)
+def hypotenuse(x: Value, y: Value) -> Value:
+    """Scaling by a power of two is exact, and keeps the squares in range."""
+    x, y = apply("abs", x), apply("abs", y)
+    exponents = math.frexp(_largest(x))[1]
+    limit, shift = 2.0 ** (exponents * 4 // 10), 2.0 ** (exponents * 7 // 10)
+    is_huge, is_tiny = maximum(x, y) > limit, maximum(x, y) < 1 / limit
+
+    def scaled(value: Value, if_huge: float) -> Value:
+        return value * where(is_huge, if_huge, where(is_tiny, 1 / if_huge, lift(1, x.dtype)))
+
+    a, b = scaled(x, 1 / shift), scaled(y, 1 / shift)
+    return where((x > _largest(x)) | (y > _largest(y)), math.inf, scaled(sqrt(a * a + b * b), shift))
+
+
+@on_floats(aten.atan2)
+def angle_of(y: Value, x: Value) -> Value:
+    """Symmetries bring the tangent within tan(pi / 8) of zero, where Taylor's series converges quickly."""
+    width, height, bound = apply("abs", x), apply("abs", y), math.tan(math.pi / 8)
+    short, long = minimum(width, height), maximum(width, height)
+    tangent = where(apply("eq", long, 0), 0, where(apply("eq", short, long), 1, short / long))
+    is_far = tangent > bound
+    t = where(is_far, (tangent - 1) / (tangent + 1), tangent)
+    terms = math.ceil(math.log(torch.finfo(TORCH_DTYPES[x.dtype]).eps, bound * bound))
+    tail = lift(0, x.dtype)
+    for n in range(terms, 0, -1):
+        tail = (tail + (-1) ** n / (2 * n + 1)) * (t * t)
+    angle = t + t * tail
+    angle = where(is_far, math.pi / 4 + angle, angle)
+    angle = where(height > width, math.pi / 2 - angle, angle)
+    angle = where(_has_sign_bit(x), math.pi - angle, angle)
+    return where(_has_sign_bit(y), angle * -1, angle)
+
+
+def _has_sign_bit(x: Value) -> Value:
+    return (x < 0) | (1 / x < 0)
+
+
 @elementwise(aten.remainder.Scalar)
 def fraction(x: Value, divisor: Value) -> Value:
     """`x % 1 == 0` is how a distribution asks for whole numbers."""

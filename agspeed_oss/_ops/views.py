@@ -14,6 +14,7 @@ aten = torch.ops.aten
 
 
 @lowers(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach)
+@lowers(aten.reshape.default)
 def reshape(site: Site, view: View, *_: Any) -> View:
     return site.reshape(view, site.traced.sizes)
 

@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._ops import registry
+from agspeed_oss._ops.complex_numbers.rewrite import split_complex_numbers
 from agspeed_oss._ops.eager_layouts import with_eager_layouts
 from agspeed_oss._ops.gradient_rules import swap_in_gradient_rules
 from agspeed_oss._ops.indexing.gathers import recompute_gathered_rows
@@ -63,6 +64,7 @@ def before_partition(joint: Graph) -> None:
     """Stage 3, on the joint graph, steers what the partitioner saves for backward and what it recomputes."""
     pin_rng_ops(joint)
     save_frozen_statistics(joint)
+    split_complex_numbers(joint)
     eliminate_common_subexpressions(joint)
     pick_before_normalising(joint)
     recompute_log_probabilities(joint)
@@ -88,5 +90,6 @@ def when_backward_runs(backward: GraphModule) -> GraphModule:
 def on_a_whole_step(graph: Graph) -> None:
     """A step graph has this in place of stages 3 to 6. It saves nothing for later, and is not partitioned."""
     graph.eliminate_dead_code()
+    split_complex_numbers(graph)
     eliminate_common_subexpressions(graph)
     pick_before_normalising(graph)

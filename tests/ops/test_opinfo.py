@@ -28,6 +28,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from agspeed_oss._passes.order import decompositions
 
 OPS = """
+    atan2 hypot
     abs add addcdiv addcmul all amax amin any arange bitwise_and bitwise_not bitwise_or bitwise_xor cat ceil
     clamp clamp_max clamp_min clone constant_pad_nd cos div.no_rounding_mode eq erf exp expm1 fill floor full
     full_like ge gt isinf isnan isneginf isposinf

@@ -94,6 +94,10 @@ class Call:
         args, kwargs = mapped(lambda x: replace(x) if isinstance(x, View) else x, (self.args, self.kwargs))
         vars(self).update(args=args, kwargs=kwargs)
 
+    @property
+    def is_view(self) -> bool:
+        return getattr(self.target, "is_view", False)
+
     @cached_property
     def reads(self) -> Sequence[Variable]:
         return variables_in([self.args, self.kwargs])
@@ -144,6 +148,15 @@ class Program:
         """The inputs that a kernel overwrites, or that are the first argument of a copy at the end."""
         by_calls = [i.args[0] for i in self.instructions if isinstance(i, Call) and i.writes_to_inputs]
         return [v for v in (*self.overwrites.values(), *variables_in(by_calls)) if isinstance(v, Buffer)]
+
+
+def aliases_of(variables: Iterable[Variable], instructions: Iterable[Instruction]) -> set[Variable]:
+    """Returns the views that library calls make of the variables, such as a complex tensor's real one."""
+    given, found = set(variables), set[Variable]()
+    for inst in instructions:
+        if isinstance(inst, Call) and inst.is_view and (inst.reads[0] in given or inst.reads[0] in found):
+            found.update(inst.writes)
+    return found
 
 
 def origins_of(instructions: Iterable[Instruction]) -> list[Origin]:

@@ -6,9 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from agspeed_oss._support.errors import CompileError
-
-from ..ir.program import Buffer, Instruction, Program, Variable, View, variables_in
+from ..ir.program import Buffer, Instruction, Program, Variable, View, aliases_of, variables_in
 from ..ir.sizes import hint
 from . import library_calls
 from .layout import may_overlap, overlaps_itself
@@ -22,13 +20,13 @@ class Ending:
 
     def save_copies_of(self, inputs: Sequence[Any], visible_outputs: int) -> None:
         """Copies the saved tensors among these inputs, since backward must get the values they have now."""
-        outputs, changing = self._program.outputs, set(variables_in(inputs))
+        outputs, changing = self._program.outputs, self._with_aliases(inputs)
         for number in range(visible_outputs, len(outputs)):
             outputs[number] = self._apart_from(changing, self._sites[number], outputs[number])
 
     def write_to_inputs(self, writes: Sequence[tuple[Site, Any, Any]]) -> None:
         """Each write has an input and its new value. Until now, every input has kept its old one."""
-        program, written = self._program, set(variables_in([old for _, old, _ in writes]))
+        program, written = self._program, self._with_aliases([old for _, old, _ in writes])
         by_aten, after = list[Instruction](), defaultdict[int, list[Instruction]](list)
         insts = program.instructions
         touched = {v: number for number, inst in enumerate(insts) for v in (*inst.reads, *inst.writes)}
@@ -57,15 +55,17 @@ class Ending:
                     others[view] = self._copied(site, view) if overlaps else view
                 program.outputs[number] = others[view]
 
+    def _with_aliases(self, inputs: Sequence[Any]) -> set[Variable]:
+        variables = variables_in(inputs)
+        return aliases_of(variables, self._program.instructions).union(variables)
+
     def _apart_from(self, inputs: set[Variable], site: Site, value: Any) -> Any:
         if inputs.isdisjoint(variables_in(value)):
             return value
-        if not isinstance(value, View):
-            raise CompileError("an input that kernels cannot address is both kept and written to")
         return self._copied(site, value)
 
-    def _copied(self, site: Site, view: View) -> View:
-        if not self._use_kernels or 0 in view.sizes:
+    def _copied(self, site: Site, view: Any) -> Any:
+        if not (self._use_kernels and isinstance(view, View)) or 0 in view.sizes:
             return library_calls.clone(site, view)
         nest = site.nest(view)
         return nest.store(nest.load(view), view.dtype)

@@ -58,8 +58,11 @@ def lower(
     program.outputs = list(map_arg(outputs, lowering.values.__getitem__))
     sites = [lowering.site_at_the_end(node) if isinstance(node, Node) else None for node in outputs]
     ending = Ending(program, sites, use_kernels)
-    changing = [lowering.values[n] for n in module.graph.find_nodes(op="placeholder") if n.name in volatile]
-    changing = [*(view for view in changing if isinstance(view, View)), *(w[1] for w in lowering.writes)]
+    tensors = (n for n in module.graph.find_nodes(op="placeholder") if torch.is_tensor(n.meta.get("val")))
+    changing = [
+        *(lowering.values[n] for n in tensors if n.name in volatile),
+        *(w[1] for w in lowering.writes),
+    ]
     ending.save_copies_of(changing, len(outputs) if visible_outputs is None else visible_outputs)
     ending.write_to_inputs(lowering.writes)
     if saved is not None:

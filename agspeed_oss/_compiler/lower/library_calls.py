@@ -18,6 +18,8 @@ from .site import NO_KERNEL, Declined, Site
 aten = torch.ops.aten
 
 _BY_DESIGN: set[str] = set()
+# These compute nothing. They show a library a real tensor's memory as complex, or the reverse.
+_REINTERPRETING = ("aten.view_as_real", "aten.view_as_complex", "aten._conj", "aten.resolve_conj")
 
 
 def leave_to_the_library(*ops: Any) -> None:
@@ -35,7 +37,8 @@ def call(site: Site, args: Any, kwargs: Any, *, declined: str | None = None, lay
     is_known = site.origin.op.startswith(("aten.", "prims.", "agspeed_graph."))
     has_effects = not is_known or torch.Tag.nondeterministic_seeded in target.tags
     makes_tensors = any(isinstance(leaf, Traced | torch.Tensor) for leaf in leaves(site.traced))
-    reason = declined if makes_tensors and site.origin.op not in _BY_DESIGN else None
+    is_wanted = site.origin.op in _BY_DESIGN or site.origin.op in _REINTERPRETING
+    reason = declined if makes_tensors and not is_wanted else None
     results = mapped(variable_for, site.traced if layout is None else layout)
     if _torch.is_rng_wrapper(target) and site.results:
         target = _with_generator_of(site.results[-1].device, target)
@@ -58,7 +61,10 @@ def restride(site: Site, view: View) -> View:
     return call_another(site, aten.alias.default, variable_for(site.traced), view)
 
 
-def clone(site: Site, view: View) -> View:
+def clone(site: Site, view: View | Variable) -> Any:
+    if not isinstance(view, View):
+        site.instructions.append(Call(aten.clone.default, (view,), {}, result := Variable(), site.origin))
+        return result
     copy = Buffer(view.dtype, view.buffer.device, view.sizes, dense_strides(view.sizes))
     return call_another(site, aten.clone.default, copy, view)
 

@@ -135,7 +135,7 @@ class Encoding:
             op = None if inst in self.needing_python else inst.target
             thunk = self.plain_ops.setdefault(op, self._first_plain_thunk + len(self.plain_ops))
             results = tuple(map(self._if_read, inst.writes))
-            trusts_layouts = bool(getattr(inst.target, "is_view", False)) or inst.target in _READ_STRIDES
+            trusts_layouts = inst.is_view or inst.target in _READ_STRIDES
         returns = [*leaves(inst.results)] if isinstance(inst, Call) else []
         picks = tuple(position for position, result in enumerate(returns) if result is not None)
         dying = tuple(self._buffer(v) for v in self._memory.dying[inst] if isinstance(v, Buffer))

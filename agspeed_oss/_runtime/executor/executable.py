@@ -225,4 +225,6 @@ def _bind(
 
 def _call(call: Call, operands: Sequence[Tensor], sizes: Sizes, others: Mapping[Variable, Any]) -> list[Any]:
     args, kwargs = arguments_of(call, operands, sizes, others)
-    return [value for _, value in results_of(call, call.target(*args, **kwargs))]
+    results = [value for _, value in results_of(call, call.target(*args, **kwargs))]
+    # As with the executor's own views, autograd must not know them as views, or nobody could write to one.
+    return [result.detach() for result in results] if call.is_view else results

@@ -22,6 +22,7 @@ from agspeed_oss._compiler.ir.program import (
     source_lines,
 )
 from agspeed_oss._compiler.ir.sizes import hint, product
+from agspeed_oss._compiler.lower.library_calls import is_left_to_the_library
 from agspeed_oss._compiler.pipeline import Compiled
 from agspeed_oss._compiler.routine import Pending
 from agspeed_oss._compiler.target import TARGETS, Target, target_of
@@ -126,7 +127,8 @@ def _name(launch: Launch, plan: Plan) -> str:
 def _note(call: Call, record: ProgramRecord) -> None:
     """Counts a library call for the report, unless lowering added it on behalf of another op."""
     is_own = str(getattr(call.target, "overloadpacket", None)) == call.origin.op
-    if is_own and (call.fallback_reason or any(isinstance(result, Buffer) for result in call.writes)):
+    fills_a_buffer = not call.is_view and any(isinstance(result, Buffer) for result in call.writes)
+    if is_own and (call.fallback_reason or fills_a_buffer or is_left_to_the_library(call)):
         record.library_calls[call.origin.op] += 1
     if call.fallback_reason:
         record.fallbacks.setdefault(call.origin.op, call.fallback_reason)
