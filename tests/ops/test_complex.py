@@ -285,7 +285,7 @@ def test_a_result_that_gets_no_gradient():
 @pytest.mark.parametrize("is_real", [False, True])
 def test_a_whole_step(is_real):
     x, start, weights = torch.randn(4, 8), torch.randn(5, 2) if is_real else randn(5), []
-    for wrap in lambda step: optimize(step, backend="cpp", strict=True), lambda step: step:
+    for wrap in lambda step: step, lambda step: optimize(step, backend="cpp", strict=True):
         weights.append(weight := nn.Parameter(start.clone()))
         optimizer = torch.optim.SGD([weight], lr=0.1)
 
@@ -299,3 +299,4 @@ def test_a_whole_step(is_real):
         for _ in range(4):
             step(x)
     assert_close(*weights)
+    assert {kernel["direction"] for kernel in report(step).to_dict()["kernels"]} == {"step"}
