@@ -2,7 +2,8 @@
 
 from ._check.report import report
 from ._check.verify import verify
+from ._frontend.everything import optimize_all, restore_all
 from ._frontend.optimize import optimize, restore
 from ._parallel.distribute import distribute
 
-__all__ = ["distribute", "optimize", "report", "restore", "verify"]
+__all__ = ["distribute", "optimize", "optimize_all", "report", "restore", "restore_all", "verify"]

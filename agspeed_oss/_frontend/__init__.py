@@ -15,6 +15,9 @@ autograd        gives a compiled graph eager's behaviour in autograd
 overlaps        guards inputs that share memory
 hidden_writes   hides writes that eager does not count
 session         what one model's graphs share, and how failures are reported
-bypass          notices training that never reaches an entry
+everything      `optimize_all`
+search          finds the modules and methods that training calls
+bypass          starts that search when training goes past a model's entries
+step_timer      times a few real steps for the report
 headline        sums up the gain in one line
 """

@@ -6,7 +6,7 @@ the model's `__dict__`, which every way of copying reads, and which goes when th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -17,18 +17,19 @@ from .session import Session
 TRAINING_METHODS = ("forward", "training_step")
 
 
-def attach(model: nn.Module, session: Session) -> None:
-    owner = Owner(model)
-    object.__setattr__(model, "__dict__", _Attributes(vars(model), owner))
-    for name in TRAINING_METHODS:
-        if callable(plain := getattr(model, name, None)) and not isinstance(plain, nn.Module):
-            is_the_classes = name not in vars(model) and getattr(plain, "__self__", None) is model
-            setattr(model, name, Entry(name if is_the_classes else plain, session, owner))
+def attach(model: nn.Module, session: Session, methods: Iterable[str] = TRAINING_METHODS) -> None:
+    if not isinstance(attributes := vars(model), _Attributes):
+        object.__setattr__(model, "__dict__", attributes := _Attributes(attributes, Owner(model)))
+    session.modules.add(model)
+    for name in methods:
+        if callable(plain := getattr(model, name, None)) and not isinstance(plain, nn.Module | Entry):
+            is_the_classes = name not in attributes and getattr(plain, "__self__", None) is model
+            setattr(model, name, Entry(name if is_the_classes else plain, session, attributes.owner))
 
 
-def detach(model: nn.Module) -> None:
-    for name in TRAINING_METHODS:
-        if isinstance(entry := vars(model).get(name), Entry):
+def detach(model: nn.Module, session: Session) -> None:
+    for name, entry in [*dict.items(vars(model))]:
+        if isinstance(entry, Entry) and entry.session is session and entry.method in (name, None):
             delattr(model, name)
             if getattr(model, name, None) != entry.plain:  # the instance had one of its own
                 setattr(model, name, entry.plain)
@@ -39,7 +40,7 @@ class _Attributes(dict[str, Any]):
 
     def __init__(self, attributes: dict[str, Any], owner: Owner) -> None:
         super().__init__(attributes)
-        self._owner = owner
+        self.owner = owner
 
     def copy(self) -> dict[str, Any]:
         return {
@@ -71,4 +72,4 @@ class _Attributes(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
     def __del__(self) -> None:
-        self._owner.bequeath(self)
+        self.owner.bequeath(self)

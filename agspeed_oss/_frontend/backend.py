@@ -18,7 +18,7 @@ from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.dynamo.eager_graphs import as_in_eager
 from agspeed_oss._torch.dynamo.utils import is_restart, recompile_limit, summary
 
-from . import frames, overlaps
+from . import frames, overlaps, step_timer
 from .dispatch import dispatch_graph, dispatch_step, refusal_before_tracing
 from .graph import MOST_NODES, Graph
 from .session import Session
@@ -41,6 +41,7 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> F
     location = next(filter(None, map(_torch.source_line, module.graph.nodes)), None)
     name = f"graph {len(session.record.graphs)}"
     record = GraphRecord(name, location, session.recompile_cause, session.is_for_evaluation)
+    record.breaks_at = _break_after(module)
     graph = Graph(session, record, module)
     run = _graph_runner(graph)
     try:
@@ -76,7 +77,9 @@ def _step_runner(step: WholeStep) -> Function:
         """`NotImplemented` says that nothing has changed, and has the user's own code take the call."""
         step.record.calls += 1
         route, reason, run = dispatch_step(step, inputs)
-        if (results := run()) is None and route is Route.NATIVE:
+        timer = None if route is Route.EAGER else step_timer.timer_for(step.session.record)
+        results = timer.time(step.record, "step", run) if timer else run()
+        if results is None and route is Route.NATIVE:
             route, reason, run = dispatch_step(step, inputs, tried_natively=True)
             results = run()
         if results is None and route is Route.COMPILED:
@@ -92,6 +95,13 @@ def _for_another_overlap(session: Session, name: str, module: GraphModule, trace
         return partial(capture(session), module)
     session.fall_back(name, "its inputs keep overlapping in new ways, and it reached the recompile limit")
     return as_in_eager(module)
+
+
+def _break_after(module: GraphModule) -> tuple[str, str] | None:
+    end = getattr(module, "compile_subgraph_reason", None)
+    if not (end and end.graph_break and end.user_stack):
+        return None
+    return end.reason.strip().splitlines()[0], f"{end.user_stack[-1].filename}:{end.user_stack[-1].lineno}"
 
 
 def _only_counts(module: GraphModule) -> bool:

@@ -17,7 +17,7 @@ from agspeed_oss import _torch
 from agspeed_oss._step.arguments import Arguments
 from agspeed_oss._support.routes import Reason, Route
 
-from . import admission
+from . import admission, step_timer
 from .call import Call
 from .graph import Graph
 from .history import CallHistory
@@ -76,6 +76,8 @@ def dispatch_graph(graph: Graph, inputs: Sequence[Any]) -> Dispatch:
         return Route.COMPILED, Reason.USUAL, graph.compiled
     if watcher := session.watcher():
         return Route.COMPILED, watcher, graph.compiled
+    if step_timer.timer_for(session.record):  # it cannot see the native node's backward
+        return Route.COMPILED, Reason.TIMED, graph.compiled
     return Route.NATIVE, Reason.USUAL, native
 
 

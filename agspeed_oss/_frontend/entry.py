@@ -16,6 +16,7 @@ from agspeed_oss._support.routes import Decision, Reason, Route
 from agspeed_oss._torch.dynamo.argument_checks import is_a_failed_argument_check
 from agspeed_oss._torch.dynamo.utils import run_while_tracing
 
+from . import search, step_timer
 from .backend import capture
 from .call import Call
 from .dispatch import dispatch_call
@@ -81,7 +82,11 @@ class Entry:
                 return getattr(type(owner := self._model()), self.method)(owner, *args, **kwargs)
             return self.plain(*args, **kwargs)
         try:
-            return self._dispatch(Call(self._model(), self.plain, args, kwargs))
+            call = Call(self._model(), self.plain, args, kwargs)
+            if not search.searches:
+                return self._dispatch(call)
+            with search.paused():
+                return self._dispatch(call)
         except RuntimeError as error:
             if is_a_failed_argument_check(error):
                 raise ValueError(str(error)) from None
@@ -93,6 +98,8 @@ class Entry:
             session.must_capture_anew = False
             session.record.graphs.clear()
             history.forget_graphs()
+        if torch.is_grad_enabled() and not (session.observer or this_thread.is_paused):
+            step_timer.note_call(session.record)
         route, reason, run = dispatch_call(history, call)
         if reason is not Reason.INSIDE_EAGER and reason is not Reason.RESTORED:
             session.note(session.record, route, reason)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -55,14 +56,33 @@ def optimize(
         model = target = cast(Model, _optimized_function(target, session))
     elif not options.disabled:
         attach(target, session)
-        session.bypass.start(target, functools.partial(session.fall_back, "training"))
+        session.bypass.start(target, partial(_follow_within, session), partial(session.fall_back, "training"))
     _sessions[target] = session
+    _announce(session, "its first step")
+    return model
+
+
+def follow(module: nn.Module, method: str, options: Options) -> Record:
+    """Optimizes one method of a module that was found in training."""
+    if (session := _sessions.get(module)) is None:
+        session = _sessions[module] = _new_session(type(module).__name__, options, _identity(module))
+        _announce(session, "its next step")
+    if not options.disabled:
+        attach(module, session, [method])
+    return session.record
+
+
+def _follow_within(session: Session, part: nn.Module, method: str) -> None:
+    attach(part, session, [method])
+
+
+def _announce(session: Session, when: str) -> None:
+    name, options = session.record.name, session.options
     logs.announce(
         f"{name} is left as it is, because AGSPEED_DISABLE is set"
         if options.disabled
-        else f"{name} will be compiled and tuned in its first step (backend={backend})"
+        else f"{name} will be compiled and tuned in {when} (backend={options.backend})"
     )
-    return model
 
 
 def restore(model: Model) -> Model:
@@ -72,9 +92,14 @@ def restore(model: Model) -> Model:
         return model
     if not isinstance(target, nn.Module):
         return cast(Model, vars(target)["__wrapped__"])
-    _sessions.pop(target).end()
-    detach(target)
+    (session := _sessions.pop(target)).end()
+    for module in session.modules:
+        detach(module, session)
     return model
+
+
+def optimized_modules() -> list[nn.Module]:
+    return [model for model in _sessions if isinstance(model, nn.Module)]
 
 
 def record_of(model: Callable[..., Any]) -> Record:

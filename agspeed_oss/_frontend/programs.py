@@ -29,6 +29,7 @@ from agspeed_oss._torch.dynamo.utils import old_objects_frozen, summary
 from agspeed_oss._trace.partial_backward import is_gradient, marks_in, segment_of, without_gradients
 from agspeed_oss._trace.results import Results
 
+from . import step_timer
 from .session import COMPILING, Session
 
 Function = Callable[[list[Any]], Sequence[Any]]
@@ -211,6 +212,11 @@ class Programs:
     def _run(self, executable: Executable, inputs: list[Any]) -> Sequence[Any]:
         check, observer = self._checks.get(executable), self._session.observer
         observer = check.inside(observer) if check and check.unchecked else observer
+        if timer := step_timer.timer_for(self._session.record):
+            direction = "forward" if executable is self._forward else "backward"
+            return timer.time(
+                self._record, direction, lambda: self.cuda_graphs.run(executable, inputs, observer)
+            )
         return self.cuda_graphs.run(executable, inputs, observer)
 
     def _distrust(self, reason: str) -> None:

@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from weakref import WeakSet
 
 import torch
 
@@ -26,6 +27,7 @@ from agspeed_oss._support.routes import Decision, Reason, Route
 from agspeed_oss._torch.compat import engine
 from agspeed_oss._torch.dynamo import generators
 
+from . import step_timer
 from .bypass import BypassWatch
 from .dynamic_shapes import DynamicShapes
 
@@ -79,6 +81,7 @@ class Session:
         self.recompile_cause: str | None = None  # of the frame that is being traced
         self.is_over = False
         self.bypass = BypassWatch()
+        self.modules = WeakSet[torch.nn.Module]()  # those that have its entries
         self.steps = StepGraphBuilder()
         self.steps.eager_frames.context = self._handed_back
         self.must_capture_anew = False
@@ -149,6 +152,7 @@ class Session:
         return _set_for_this_thread(self._watch, "observer", observer)
 
     def stage(self, message: str) -> contextlib.AbstractContextManager[None]:
+        step_timer.discard()
         return logs.stage(f"{self.record.name}: {message}")
 
     @contextlib.contextmanager

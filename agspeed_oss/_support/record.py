@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from .routes import Decision, Reason, Route
 
 BENCHMARK_GIVES_UP_AT = 4  # times our time
 SETTLED_AFTER_CALLS = 8  # a graph whose backward has not run by now is not being trained
+TIMED_STEPS_KEPT = 9
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class ProgramRecord:
         return [(kernel.name, kernel.launches) for kernel in self.kernels], sorted(self.library_calls.items())
 
 
-@dataclass
+@dataclass(eq=False)
 class GraphRecord:
     name: str
     location: str | None = None
@@ -62,6 +64,7 @@ class GraphRecord:
     decisions: dict[Decision, int] = field(default_factory=dict)  # how many calls and passes took each route
     benchmark: Choice | None = None  # against eager
     eager_because: Reason | None = None  # for good
+    breaks_at: tuple[str, str] | None = None  # the reason and place of the graph break that ends it
     error: str | None = None  # if it could not be compiled
 
     def count(self, *routes: Route) -> int:
@@ -79,7 +82,42 @@ class GraphRecord:
         )
 
 
-@dataclass
+class Lap(NamedTuple):
+    """A stretch of a timed step runs either a graph's program, or the eager code that follows that graph."""
+
+    graph: GraphRecord | None
+    is_compiled: bool
+    seconds: Callable[[], float]
+
+
+@dataclass(eq=False)
+class TimedStep:
+    laps: list[Lap] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return sum(lap.seconds() for lap in self.laps)
+
+    @property
+    def compiled_share(self) -> float:
+        return sum(lap.seconds() for lap in self.laps if lap.is_compiled) / (self.seconds or 1)
+
+    @property
+    def seconds_in_eager(self) -> float | None:
+        """Scales each graph's time by its benchmark against eager. It is None if one has had none."""
+        total = self.seconds
+        for graph, is_compiled, seconds in self.laps:
+            if graph and is_compiled:
+                eager, ours = map(
+                    (graph.benchmark.seconds if graph.benchmark else {}).get, ("eager", "compiled")
+                )
+                if not (eager and ours):
+                    return None
+                total += seconds() * (eager / ours - 1)
+        return total
+
+
+@dataclass(eq=False)
 class Record:
     name: str
     decisions: dict[Decision, int] = field(default_factory=dict)  # how many calls took each route
@@ -89,6 +127,31 @@ class Record:
     fallbacks: dict[str, str] = field(default_factory=dict)  # code that could not be compiled, and why
     eager_layers: set[str] = field(default_factory=set)  # classes of torch.nn that ran between the graphs
     graph_breaks: dict[str, tuple[str, str | None]] = field(default_factory=dict)  # reason and place
+    timed_steps: deque[TimedStep] = field(default_factory=lambda: deque(maxlen=TIMED_STEPS_KEPT))
+    training_calls: int = 0
+    next_timed_call: int = 3  # the first autotunes, and the second times each instruction
+
+    @staticmethod
+    def merged(records: list[Record]) -> Record:
+        if len(records) == 1:
+            return records[0]
+        whole = Record(", ".join(record.name for record in records) or "nothing that was trained")
+        whole.timed_steps = deque(dict.fromkeys(step for record in records for step in record.timed_steps))
+        whole.decisions = sum((Counter(record.decisions) for record in records), Counter())
+        for record in records:
+            whole.graphs += (replace(g, name=f"{g.name} of {record.name}") for g in record.graphs)
+            whole.choices += record.choices
+            whole.start_up_seconds += record.start_up_seconds
+            whole.fallbacks |= {f"{what} of {record.name}": why for what, why in record.fallbacks.items()}
+            whole.eager_layers |= record.eager_layers
+            whole.graph_breaks |= record.graph_breaks
+        return whole
+
+    @property
+    def typical_step(self) -> TimedStep | None:
+        """The median is safe from a step in which the user's loop paused."""
+        ranked = sorted(self.timed_steps, key=lambda step: step.compiled_share)
+        return ranked[len(ranked) // 2] if ranked else None
 
     @property
     def tuning_done(self) -> bool:

@@ -65,6 +65,7 @@ class Reason(str, Enum):
     DISPATCH_MODE = "a dispatch mode or a torch.func transform intercepts each op"
     PROFILER = "the profiler is on"
     VERIFY = "verify checks each kernel"
+    TIMED = "this step is timed for the report"
 
 
 Decision = tuple[Route, Reason]

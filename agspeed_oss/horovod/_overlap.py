@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agspeed_oss._frontend.optimize import _sessions as optimized
+from agspeed_oss._frontend.optimize import optimized_modules
 from agspeed_oss._torch.compat.distributed import (
     call_with_hooks,
     intercept_calls,
@@ -32,8 +32,8 @@ class Overlap:
 
     def find_models(self, trained: Container[Tensor]) -> None:
         """A model that is optimized after the optimizer was made is found in the first step."""
-        for model in [*optimized]:
-            if isinstance(model, nn.Module) and model not in self._seen and not is_intercepted(model):
+        for model in optimized_modules():
+            if model not in self._seen and not is_intercepted(model):
                 self._seen.add(model)
                 if sum(p.nbytes for p in model.parameters() if p in trained) > _LEAST_BYTES:
                     intercept_calls(model, partial(_call, weakref.ref(model), self._bucket_bytes))

@@ -124,11 +124,11 @@ def test_the_report():
     assert "aten.addmm x2" in str(report(model)) and len(str(report(model)).splitlines()) < 20
 
 
-def test_one_line_at_the_start_and_one_when_tuning_ends(caplog):
+def test_a_line_at_the_start_when_autotuning_ends_and_when_a_step_has_been_timed(caplog):
     with caplog.at_level(logging.INFO, "agspeed_oss"):
         step(step(step(optimize(block()))))
-    first, last = (record.getMessage() for record in caplog.records if record.name == "agspeed_oss")
-    assert "will be compiled" in first and "kernels" in last and "x eager's speed" in last
+    first, second, last = (record.getMessage() for record in caplog.records if record.name == "agspeed_oss")
+    assert "will be compiled" in first and "kernels" in second and "x eager's speed" in last
 
 
 def test_both_sides_of_a_graph_break_are_compiled():

@@ -151,9 +151,10 @@ def test_the_headline_owns_up_to_graphs_that_were_not_timed(monkeypatch):
     answers = iter([True, False])
     monkeypatch.setattr(graph.Graph, "allows_dry_runs", lambda *_: next(answers))
     model = optimize(recurrent(nn.GRU), strict=True)
-    model(torch.randn(5, 4, 37)).sum().backward()
+    for _ in range(3):
+        model(torch.randn(5, 4, 37)).sum().backward()
     headline = str(report(model)).splitlines()[0]
-    assert "in the 1 timed" in headline and "1 not timed" in headline and "pay back" not in headline
+    assert "the gain is unknown" in headline and "pay back" not in headline
 
 
 class Masked(nn.Linear):

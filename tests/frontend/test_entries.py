@@ -91,14 +91,14 @@ def test_training_step_is_captured_once_whatever_its_index():
     assert len(graphs(model)) == 1 and "training_step" in vars(model)
 
 
-def test_training_past_us_warns_once_and_validation_does_not_count():
+def test_training_past_every_layer_warns_once_and_validation_does_not_count():
     model, x = optimize(WithMethods(), backend="cpp"), torch.randn(8, 37)
     with torch.no_grad():
         model.eval()(x)
     with pytest.warns(UserWarning, match="calls neither forward nor training_step") as caught:
-        for _ in range(4):
-            model.train().other_loss(x).backward()
-    assert len(caught) == 1
+        for _ in range(6):
+            sum(parameter.square().sum() for parameter in model.parameters()).backward()
+    assert len(caught) == 1 and not nn.modules.module._global_forward_hooks
 
 
 def test_a_model_inside_an_optimized_one_is_taken_along_without_a_warning():

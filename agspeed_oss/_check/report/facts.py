@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import Any
 
-from agspeed_oss._support.record import Choice, GraphRecord, ProgramRecord, Record
+from agspeed_oss._support.record import Choice, GraphRecord, ProgramRecord, Record, TimedStep
 from agspeed_oss._support.routes import Route
+
+_OUTSIDE = "it comes before the first graph or after the last, as a loss outside the model does", None
 
 
 def facts(record: Record) -> dict[str, Any]:
@@ -21,7 +23,10 @@ def facts(record: Record) -> dict[str, Any]:
     seconds, in_aten = _seconds_by_name(programs), _seconds_by_name(programs, in_aten=True)
     total = sum(seconds.values())
     subjects: list[Record | GraphRecord] = [record, *record.graphs]
+    step, nothing = record.typical_step, 0.0 if record.tuning_done and not programs else None
     return {
+        "compiled_share": step.compiled_share if step else nothing,
+        "eager_time": _eager_time(step) if step else [],
         "graphs": [_graph(graph) for graph in record.graphs],
         "kernels": [kernel for program in programs for kernel in _kernels(program)],
         "library_calls": [
@@ -44,6 +49,16 @@ def facts(record: Record) -> dict[str, Any]:
         ],
         "tuning": {"done": record.tuning_done, "choices": [_choice(choice) for choice in record.choices]},
     }
+
+
+def _eager_time(step: TimedStep) -> list[dict[str, Any]]:
+    """Ranks the stretches between compiled graphs, each by the graph break at which it begins."""
+    shares = defaultdict[tuple[str, str | None], float](float)
+    for lap in step.laps:
+        if not lap.is_compiled:
+            shares[(lap.graph and lap.graph.breaks_at) or _OUTSIDE] += lap.seconds() / (step.seconds or 1)
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    return [{"location": place, "reason": why, "share": share} for (why, place), share in ranked]
 
 
 def _reruns(graph: GraphRecord) -> str:

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from agspeed_oss._frontend.headline import outcome
+from agspeed_oss._frontend.headline import gain, outcome
 from agspeed_oss._support.record import Record
 
 from . import page, text
@@ -19,7 +19,9 @@ class Report:
 
     def __init__(self, record: Record) -> None:
         self._model = record.name
-        self._outcome = outcome(record) if record.tuning_done else "tuning is not done yet"
+        self._outcome = (
+            f"{outcome(record)}; {gain(record)}" if record.tuning_done else "tuning is not done yet"
+        )
         self._facts = facts(record)
 
     def to_dict(self) -> dict[str, Any]:

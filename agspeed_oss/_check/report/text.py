@@ -9,6 +9,7 @@ from agspeed_oss._support.routes import Route
 
 KERNELS_SHOWN = 12
 OPS_SHOWN = 8
+LEAST_SHARE_SHOWN = 0.05
 
 
 def table(headline: str, facts: dict[str, Any]) -> str:
@@ -48,6 +49,11 @@ def table(headline: str, facts: dict[str, Any]) -> str:
 def findings(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Lists what the user could change, each with its kind, its place and its cause."""
     return [
+        *(
+            (f"{found['share']:.0%} of the time is eager", found["location"] or "outside", found["reason"])
+            for found in facts["eager_time"]
+            if found["share"] >= LEAST_SHARE_SHOWN
+        ),
         *(("fallback", found["op"], found["reason"]) for found in facts["fallbacks"]),
         *(
             ("eager", f"{found['calls']} of the calls of {found['of']}", found["reason"])
