@@ -21,6 +21,7 @@ from .ir.program import Program
 from .routine import Routine
 
 Context = contextlib.AbstractContextManager[Any]
+Stopwatch = Callable[[], Callable[[], float]]
 
 
 @dataclass(frozen=True)
@@ -155,14 +156,17 @@ class Target(ABC):
         """Returns the seconds for which the device is busy."""
         return self.wall_time(function, device)
 
-    def lap(self, function: Callable[[], Any], device: torch.device) -> tuple[Any, Callable[[], float]]:
-        """Returns the result, and a function that tells later how long it took. Only that one waits."""
+    def stopwatch(self, device: torch.device) -> Stopwatch:
+        """Starts now. Stopping it gives a function that tells the seconds, and only that one waits."""
         began = time.perf_counter()
-        result = function()
-        seconds = time.perf_counter() - began
-        return result, lambda: seconds
 
-    # Replaying
+        def stop() -> Callable[[], float]:
+            seconds = time.perf_counter() - began
+            return lambda: seconds
+
+        return stop
+
+    # CUDA graphs
 
     def capturer(self, device: torch.device) -> GraphCapturer | None:
         return None

@@ -6,10 +6,10 @@ One step is timed at a time, for all models that its thread calls, since one los
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
+from agspeed_oss._compiler.target import TARGETS, Stopwatch
 from agspeed_oss._support import logs
 from agspeed_oss._support.record import GraphRecord, Lap, Record, TimedStep
 from agspeed_oss._torch.compat import engine
@@ -21,14 +21,11 @@ LONGEST_GAP = 256  # calls
 MOST_CALLS = 64  # in one step; after more, backward is probably not coming
 
 
-def _stopwatch() -> Callable[[], Callable[[], float]]:
-    began = time.perf_counter()
-
-    def stop() -> Callable[[], float]:
-        seconds = time.perf_counter() - began
-        return lambda: seconds
-
-    return stop
+def _stopwatch() -> Stopwatch:
+    """Where the process uses an accelerator, the step is timed on that."""
+    used = [(target, device) for target in TARGETS.values() if (device := target.current_device())]
+    target, device = min(used, key=lambda each: each[0].is_host)
+    return target.stopwatch(device)
 
 
 class StepTimer:

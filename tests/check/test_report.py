@@ -51,7 +51,7 @@ def test_what_is_left_to_aten_is_ranked_by_its_share(our_routines_win, monkeypat
             F.scaled_dot_product_attention(x, x, x, dropout_p=0.1).sort()[0] + x.kthvalue(2, keepdim=True)[0]
         )
 
-    monkeypatch.setattr(Cpu, "lap", lambda _, run, __: (run(), lambda: 1.0))
+    monkeypatch.setattr(Cpu, "stopwatch", lambda *_: lambda: lambda: 1.0)
     model, x = optimize(lambda x: forward(x).sort(2)[0], backend="cpp"), torch.randn(2, 4, 64, 32)
     model(x)
     assert {call["aten_share"] for call in report(model).to_dict()["library_calls"]} == {None}

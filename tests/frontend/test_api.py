@@ -113,6 +113,8 @@ def test_the_report():
         "library_calls",
         "fallbacks",
         "routes",
+        "compiled_share",
+        "eager_time",
         "graph_breaks",
         "tuning",
     }

@@ -189,8 +189,8 @@ class Executable:
     def _time(self, visit: Visit) -> Any:
         if not visit.tensors or visit.tensors[0] is None:
             return visit.run()
-        device = visit.tensors[0].device
-        result, seconds = target_of(device).lap(visit.run, device)
+        stop = target_of(visit.tensors[0].device).stopwatch(visit.tensors[0].device)
+        result, seconds = visit.run(), stop()
         self._record.laps.append((visit.name, seconds))
         if visit.instruction not in self._sites or self._sites[visit.instruction].is_left_to_aten:
             self._record.aten_laps.append((visit.name, seconds))

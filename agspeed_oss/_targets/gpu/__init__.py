@@ -28,7 +28,7 @@ from torch import Tensor
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.program import Program
-from agspeed_oss._compiler.target import BuiltKernel, Context, GraphCapturer, Target, register
+from agspeed_oss._compiler.target import BuiltKernel, Context, GraphCapturer, Stopwatch, Target, register
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
 
@@ -87,8 +87,8 @@ class Gpu(Target):
     def device_time(self, function: Callable[[], Any], device: torch.device) -> float:
         return clock.device_time(function, device)
 
-    def lap(self, function: Callable[[], Any], device: torch.device) -> tuple[Any, Callable[[], float]]:
-        return clock.lap(function, device)
+    def stopwatch(self, device: torch.device) -> Stopwatch:
+        return clock.stopwatch(device)
 
     def capturer(self, device: torch.device) -> GraphCapturer | None:
         return graphs.capturer(device)

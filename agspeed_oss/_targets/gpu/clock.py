@@ -1,10 +1,12 @@
 """Times work on a GPU with CUDA events."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
+from agspeed_oss._compiler.target import Stopwatch
 from agspeed_oss._torch.compat.cuda_graphs import keep_gpu_busy
 
 SPIN_CYCLES = 400_000  # about 0.2 ms, in which Python enqueues the work
@@ -22,16 +24,19 @@ def device_time(function: Callable[[], Any], device: torch.device) -> float:
     return float(start.elapsed_time(end)) / 1e3
 
 
-def lap(function: Callable[[], Any], device: torch.device) -> tuple[Any, Callable[[], float]]:
-    if torch.cuda.is_current_stream_capturing():
-        return function(), float
+def stopwatch(device: torch.device) -> Stopwatch:
+    """Nothing can be timed while a CUDA graph is captured, and that counts as no time."""
     stream = torch.cuda.current_stream(device)
-    start = stream.record_event(torch.cuda.Event(enable_timing=True))
-    result = function()
-    end = stream.record_event(torch.cuda.Event(enable_timing=True))
 
-    def seconds() -> float:
+    def now() -> Any:
+        is_capturing = torch.cuda.is_current_stream_capturing()
+        return None if is_capturing else stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def seconds(start: Any, end: Any) -> float:
+        if start is None or end is None:
+            return 0.0
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
 
-    return result, seconds
+    start = now()
+    return lambda: partial(seconds, start, now())

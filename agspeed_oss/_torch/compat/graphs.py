@@ -81,7 +81,7 @@ def memory_owner(node: Node) -> Node:
     source = node.all_input_nodes[0] if node.all_input_nodes else node
     maker = source if node.target is operator.getitem else node
     is_view = getattr(maker.target, "is_view", False) or maker.target is torch.ops.aten._unsafe_view.default
-    return memory_owner(source) if is_view else node
+    return memory_owner(source) if is_view and source is not node else node
 
 
 def is_in_backward(node: Node) -> bool:
