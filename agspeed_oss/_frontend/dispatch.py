@@ -34,6 +34,8 @@ def dispatch_call(history: CallHistory, call: Call) -> Dispatch:
         return Route.EAGER, Reason.RESTORED, eager
     if this_thread.is_paused:
         return Route.EAGER, Reason.INSIDE_EAGER, eager
+    if session.is_setting_up and not _torch.saved_tensor_hooks_are_active():  # one method calls another
+        return Route.EAGER, Reason.SETS_UP, eager
     if history.unprofitable and call.signature() in history.unprofitable:
         return Route.EAGER, Reason.NO_GRAPH_PAYS, eager
     if _torch.another_tracer_is_active():

@@ -122,10 +122,11 @@ class Entry:
             session.suspected.clear()
             raise
         finally:
+            session.is_setting_up = False
             if len(record.graphs) > graphs:
                 record.start_up_seconds += time.perf_counter() - start
         session.confirm_suspicions()
-        if not record.graphs and not record.fallbacks:
+        if not (record.graphs or record.fallbacks or decisions):
             session.fall_back(self.__name__, "Dynamo captured no graph; TORCH_LOGS=graph_breaks shows why")
         elif all(map(_is_eager_for_good, decisions)) and record.has_eager_graphs:
             self._history.unprofitable.add(call.signature())

@@ -47,12 +47,17 @@ class Fragment:
     is_given_up: bool = False  # the back end's answer: more graphs like this one are not worth tracing
 
 
+class _SetsUp(Exception):
+    pass
+
+
 class Listener(Protocol):
     may_trace: bool  # if not, a call that no graph fits runs eagerly
 
     @property
     def shapes(self) -> ShapeHints: ...
     def tracing(self) -> contextlib.AbstractContextManager[None]: ...
+    def lets_eager_set_up(self) -> bool: ...
     def suspect(self, what: str, reason: str) -> None: ...
     def note_graph_break(self, reason: str, place: str | None) -> None: ...
     def note_recompile(self, cause: str) -> None: ...
@@ -109,6 +114,7 @@ class _Frames:
     def compile_graph(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         self._steps.review(module)
         code, has_callables = self._current.code, self._current.has_callables
+        self._stop_at_a_set_up()
         ends_the_frame = frames.ends_the_frame(module)
         does_work = _does_work(module) or self._steps.is_a_step(module.graph)
         fragment = Fragment(self._traces[code], self._current.is_a_layer)
@@ -125,6 +131,11 @@ class _Frames:
             self._fruitful.add(code)
         return graph
 
+    def _stop_at_a_set_up(self) -> None:
+        if self._current.watch.sets_up and self._listener.lets_eager_set_up():
+            self._current.is_stopped = True
+            raise _SetsUp
+
     def _convert_layer(self, layer: torch.nn.Module, frame: Any, trace: Callable[[], Any]) -> Any:
         is_container = isinstance(layer, torch.nn.Sequential)  # its layers will answer for themselves
         if layer not in self._eager_layers:
@@ -133,7 +144,7 @@ class _Frames:
             else:
                 with interruptible(), eager_layers.COMPILED_ALONE.applied(frame.f_code):
                     converted = self._convert(frame, trace)
-            if converted.guarded_code is not None:
+            if converted.guarded_code is not None or (not is_at_a_break and self._current.is_stopped):
                 return converted
             self._eager_layers.add(layer)
             if is_at_a_break:
@@ -146,16 +157,20 @@ class _Frames:
     def _convert(self, frame: Any, trace: Callable[[], Any]) -> Any:
         code, listener = frame.f_code, self._listener
         self._current.code, self._current.has_callables = code, any(map(callable, frame.f_locals.values()))
+        self._current.is_stopped = False
         self._current.is_a_layer = eager_layers.layer_run_by(frame) is not None
         floats_keep_changing = max(self._traces.values(), default=0) >= _TRACES_FOR_FLOATS
-        watch = NodeWatch(self._most_nodes, breaks_at_floats=floats_keep_changing)
+        self._current.watch = watch = NodeWatch(self._most_nodes, breaks_at_floats=floats_keep_changing)
         known_breaks = len(frames.graph_breaks())
         try:
             with listener.tracing(), frames.patched(watch, listener.shapes, _METRICS):
                 converted = self._steps.convert(trace)
+            self._stop_at_a_set_up()  # a frame without a graph never reaches the back end
             self._traces[code] += converted.guarded_code is not None
             return converted
         except Exception as error:
+            if self._current.is_stopped:  # Dynamo wraps what we raise
+                return give_up("SKIP", for_good=False)
             if frames.is_the_recompile_limit(error):
                 reason = f"it reached the recompile limit ({recompile_limit()})"
                 listener.suspect(code.co_name, f"{reason}; report(model) shows what keeps changing")
@@ -164,7 +179,7 @@ class _Frames:
             self._failures[code] += 1
             return give_up("SKIP", for_good=bool(watch.refusal) or self._failures[code] >= _TRIES_PER_FRAME)
         finally:
-            for found in frames.graph_breaks()[known_breaks:]:
+            for found in () if self._current.is_stopped else frames.graph_breaks()[known_breaks:]:
                 self._breaks.extend(found.user_stack)
                 place = found.user_stack[-1] if found.user_stack else None
                 listener.note_graph_break(

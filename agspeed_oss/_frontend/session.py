@@ -77,6 +77,7 @@ class Session:
         self.identity = identity
         self.shapes = DynamicShapes(identity, partial(Cache.open, options.cache_directory))
         self.may_trace = True
+        self.is_setting_up = False  # until the call ends
         self.suspected: dict[str, str] = {}
         self.recompile_cause: str | None = None  # of the frame that is being traced
         self.is_over = False
@@ -169,6 +170,18 @@ class Session:
             engine.keep_forkable()
             self.recompile_cause = None
             yield
+
+    def lets_eager_set_up(self) -> bool:
+        """Only the first call may, and only once, since a script may empty the attribute again."""
+        decisions = self.record.decisions
+        if decisions.get((Route.DYNAMO, Reason.USUAL)) != 1 or (Route.EAGER, Reason.SETS_UP) in decisions:
+            return False
+        # A checkpoint must recompute as it computed, and `verify` wants to see kernels.
+        if self.is_for_evaluation or self.observer or _torch.saved_tensor_hooks_are_active():
+            return False
+        self.is_setting_up = True
+        self.note(self.record, Route.EAGER, Reason.SETS_UP)
+        return True
 
     def note_recompile(self, cause: str) -> None:
         self.recompile_cause = self.recompile_cause or cause  # the graph that was used last is asked first

@@ -38,6 +38,7 @@ class Reason(str, Enum):
     DECODING = "it decodes, and so changes its shapes in every call"
     EVALUATION = "evaluation has not run long enough to repay compiling"
     EVALUATION_PAYS = "evaluation has run long enough to repay compiling"
+    SETS_UP = "it sets a module up, and so its graph would not fit the next call"
     SHORT_BATCH = "a rare short batch would not repay compiling"
 
     # These are about a graph.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from agspeed_oss._support.errors import CompileError
 from agspeed_oss._torch.patches import Patch
 
 from .dynamic_floats import must_specialize
+from .setting_up import break_is_in_a_set_up, frame_sets_up
 
 BREAK_GRAPH = "torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)"
 _IN_PLACE = re.compile("i(add|sub|mul|truediv)|(add|sub|mul|div|addcmul|addcdiv|lerp|clamp|copy)_")
@@ -23,6 +25,7 @@ _IN_PLACE = re.compile("i(add|sub|mul|truediv)|(add|sub|mul|div|addcmul|addcdiv|
 class NodeWatch:
     def __init__(self, most_nodes: int, breaks_at_floats: bool) -> None:
         self.refusal: str | None = None  # Dynamo wraps what we raise
+        self.sets_up = False  # whether the frame fills an attribute of a module that it found empty
         self._most_nodes = most_nodes
         self._breaks_at_floats = breaks_at_floats
         self._nodes = Counter[Any]()  # for each attempt at the frame
@@ -33,6 +36,11 @@ class NodeWatch:
             _assign_data(node)
         if self._breaks_at_floats and must_specialize(node):
             break_graph("A float that keeps changing goes to an op that takes no tensor in its place")
+
+    def note_set_up(self, test: Callable[[], bool]) -> None:
+        """The test reads much of Dynamo's state. Where that has changed, the loss is a second compilation."""
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            self.sets_up = self.sets_up or test()
 
     def _count(self) -> None:
         self._nodes[attempt := torch._guards.CompileContext.current_trace_id()] += 1
@@ -71,9 +79,34 @@ def _shown_to(stock: Callable[..., Node], watch: NodeWatch) -> Callable[..., Nod
     return create_node
 
 
+def _noting_breaks(stock: Callable[..., None], watch: NodeWatch) -> Callable[..., None]:
+    def init(*args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
+        watch.note_set_up(break_is_in_a_set_up)
+
+    return init
+
+
+def _noting_side_effects(stock: Callable[..., Any], watch: NodeWatch) -> Callable[..., Any]:
+    def end_graph(output: Any, *args: Any, **kwargs: Any) -> Any:
+        watch.note_set_up(lambda: frame_sets_up(output))
+        return stock(output, *args, **kwargs)
+
+    return end_graph
+
+
 WATCH = Patch(
     "node watch",
-    loss="a huge graph is refused late, a changing float may recompile, and `w.data = other` may be wrong",
-    wraps={"torch._dynamo.output_graph:SubgraphTracer.create_node": _shown_to},
-    needs=(BREAK_GRAPH, "torch._guards:CompileContext.current_trace_id"),
+    loss="a huge graph is refused late, a changing float or a lazy attribute may recompile, "
+    "and `w.data = other` may be wrong",
+    wraps={
+        "torch._dynamo.output_graph:SubgraphTracer.create_node": _shown_to,
+        "torch._dynamo.exc:Unsupported.__init__": _noting_breaks,
+        "torch._dynamo.output_graph:OutputGraph.compile_subgraph": _noting_side_effects,
+    },
+    needs=(
+        BREAK_GRAPH,
+        "torch._guards:CompileContext.current_trace_id",
+        "torch._dynamo.symbolic_convert:tls",
+    ),
 )
