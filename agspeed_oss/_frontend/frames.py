@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -131,6 +132,12 @@ class _Frames:
             self._fruitful.add(code)
         return graph
 
+    def _name_of(self, frame: Any) -> str:
+        """Names the user's function, and not our caller or one of Dynamo's resume functions."""
+        if frame.f_code is self._root:
+            return getattr(frame.f_locals["function"], "__name__", "the call")
+        return re.sub(r"torch_dynamo_resume_in_(\w+?)_at_(\d+)$", r"\1 after line \2", frame.f_code.co_name)
+
     def _stop_at_a_set_up(self) -> None:
         if self._current.watch.sets_up and self._listener.lets_eager_set_up():
             self._current.is_stopped = True
@@ -157,7 +164,7 @@ class _Frames:
     def _convert(self, frame: Any, trace: Callable[[], Any]) -> Any:
         code, listener = frame.f_code, self._listener
         self._current.code, self._current.has_callables = code, any(map(callable, frame.f_locals.values()))
-        self._current.is_stopped = False
+        self._current.is_stopped, name = False, self._name_of(frame)
         self._current.is_a_layer = eager_layers.layer_run_by(frame) is not None
         floats_keep_changing = max(self._traces.values(), default=0) >= _TRACES_FOR_FLOATS
         self._current.watch = watch = NodeWatch(self._most_nodes, breaks_at_floats=floats_keep_changing)
@@ -173,9 +180,9 @@ class _Frames:
                 return give_up("SKIP", for_good=False)
             if frames.is_the_recompile_limit(error):
                 reason = f"it reached the recompile limit ({recompile_limit()})"
-                listener.suspect(code.co_name, f"{reason}; report(model) shows what keeps changing")
+                listener.suspect(name, f"{reason}; report(model) shows what keeps changing")
                 return give_up("RUN_ONLY", for_good=True)
-            listener.suspect(code.co_name, watch.refusal or f"Dynamo could not trace it: {summary(error)}")
+            listener.suspect(name, watch.refusal or f"Dynamo could not trace it: {summary(error)}")
             self._failures[code] += 1
             return give_up("SKIP", for_good=bool(watch.refusal) or self._failures[code] >= _TRIES_PER_FRAME)
         finally:

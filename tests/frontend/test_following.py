@@ -199,3 +199,15 @@ def test_a_report_that_cannot_be_written_is_refused_before_training(tmp_path, ca
     for name, cause in ("report.txt", "must end in .json or .html"), ("nowhere/report.json", "No such file"):
         assert main(["run", "--report", str(tmp_path / name), "train.py"]) == 1
         assert cause in capsys.readouterr().err
+
+
+def test_a_warning_names_the_users_function():
+    def scaled(x, mode):
+        return x * len(mode)
+
+    optimized = optimize(scaled, backend="cpp")
+    with (
+        torch._dynamo.config.patch(recompile_limit=1),
+        pytest.warns(UserWarning, match=": scaled runs eagerly"),
+    ):
+        optimized(torch.ones(2), "a"), optimized(torch.ones(2), "bb")

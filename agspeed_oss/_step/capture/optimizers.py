@@ -73,8 +73,13 @@ def has_hooks(optimizer: Optimizer) -> bool:
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
+        or (_global_optimizer_post_hooks and not all(map(_is_ours, _global_optimizer_post_hooks.values())))
     )
+
+
+def _is_ours(hook: Any) -> bool:
+    """`optimize_all` has one that only counts steps, and may miss some."""
+    return getattr(hook, "__module__", "").startswith("agspeed_oss.")
 
 
 def scaler_state(scaler: GradScaler) -> tuple[list[Tensor], Any]:
