@@ -1,8 +1,9 @@
-"""Decides how each call runs, and why. Nothing else does.
+"""Decides how each call runs, and why.
 
 A call of the model passes `dispatch_call`. Each graph that Dynamo finds in it then passes `dispatch_graph`,
 or `dispatch_step` if it holds a whole training step. Each returns a route, a reason and the function to call.
-The first rule that applies wins.
+The first rule that applies wins. A graph or a step that fails to compile says so in its record, and
+`frames.py` decides which frames become graphs at all.
 """
 
 from __future__ import annotations
