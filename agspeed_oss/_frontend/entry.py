@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from agspeed_oss._support.routes import Decision, Reason, Route
+from agspeed_oss._torch.compat import engine
 from agspeed_oss._torch.dynamo.argument_checks import is_a_failed_argument_check
 from agspeed_oss._torch.dynamo.utils import run_while_tracing
 
@@ -114,7 +115,7 @@ class Entry:
     def _under_dynamo(self, run: Callable[..., Any], call: Call) -> Any:
         """Runs the call, and learns from how its graphs were dispatched."""
         session, record = self.session, self.session.record
-        graphs, start = len(record.graphs), time.perf_counter()
+        graphs, start, oldest = len(record.graphs), time.perf_counter(), engine.next_sequence_number()
         try:
             with session.collecting_decisions() as decisions:
                 result = run(*call.args, **call.kwargs)
@@ -126,6 +127,7 @@ class Entry:
             if len(record.graphs) > graphs:
                 record.start_up_seconds += time.perf_counter() - start
         session.confirm_suspicions()
+        session.custom_functions.follow(result, oldest, lambda backward: Entry(backward, session, None))
         if not (record.graphs or record.fallbacks or decisions):
             session.fall_back(self.__name__, "Dynamo captured no graph; TORCH_LOGS=graph_breaks shows why")
         elif all(map(_is_eager_for_good, decisions)) and record.has_eager_graphs:

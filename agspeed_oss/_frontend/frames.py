@@ -17,12 +17,15 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from agspeed_oss._support.errors import CompileError
+from agspeed_oss._torch.compat import engine
 from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.dynamo import eager_layers, frames
 from agspeed_oss._torch.dynamo.dynamic_shapes import ShapeHints
 from agspeed_oss._torch.dynamo.frames import Backend, give_up
 from agspeed_oss._torch.dynamo.node_watch import NodeWatch
 from agspeed_oss._torch.dynamo.utils import recompile_limit, summary
+
+from .custom_functions import CustomFunctions
 
 # The values in these packages change in every step, so Dynamo stays out of them and of all that they call.
 _METRICS = ("torchmetrics", "tqdm", "wandb", "tensorboard")
@@ -54,6 +57,7 @@ class _SetsUp(Exception):
 
 class Listener(Protocol):
     may_trace: bool  # if not, a call that no graph fits runs eagerly
+    custom_functions: CustomFunctions
 
     @property
     def shapes(self) -> ShapeHints: ...
@@ -109,6 +113,8 @@ class _Frames:
             return self._convert_layer(layer, frame, trace)
         if frames.is_skipped_by_dynamo(code):  # torch's own, which Dynamo will decline at once
             return trace()
+        for context in filter(engine.is_a_python_function, frame.f_locals.values()):
+            self._listener.custom_functions.note(context)
         with interruptible():
             return self._convert(frame, trace)
 

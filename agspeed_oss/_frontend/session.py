@@ -29,6 +29,7 @@ from agspeed_oss._torch.dynamo import generators
 
 from . import step_timer
 from .bypass import BypassWatch
+from .custom_functions import CustomFunctions
 from .dynamic_shapes import DynamicShapes
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,7 @@ class Session:
         self.recompile_cause: str | None = None  # of the frame that is being traced
         self.is_over = False
         self.bypass = BypassWatch()
+        self.custom_functions = CustomFunctions()
         self.modules = WeakSet[torch.nn.Module]()  # those that have its entries
         self.steps = StepGraphBuilder()
         self.steps.eager_frames.context = self._handed_back

@@ -61,8 +61,30 @@ def nodes_in_order(roots: Iterable[Edge], stops: Container[Edge]) -> list[Any]:
     return list(TopologicalSorter(waits_for).static_order())
 
 
+def nodes_since(oldest: int, results: Iterable[Any]) -> set[Any]:
+    """Returns the nodes behind the results that this thread has made from that sequence number on."""
+    pending, reached = [result.grad_fn for result in results if isinstance(result, Tensor)], set()
+    made = range(oldest, next_sequence_number())
+    while pending:
+        if (node := pending.pop()) is not None and node not in reached and node._sequence_nr() in made:
+            reached.add(node)
+            pending += (edge[0] for edge in node.next_functions)
+    return reached
+
+
 def is_a_python_function(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def backward_of(node: Any) -> Callable[..., Any]:
+    """Returns the user's `backward(context, *gradients)` behind the node of a Python function."""
+    function = node._forward_cls
+    return function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+
+
+def may_unpack_twice(node: Any) -> bool:
+    """Whether no hook, such as a checkpoint's, sees a Python function read its saved tensors."""
+    return all(saved is None or saved.unpack_hook is None for saved in node._raw_saved_tensors)
 
 
 def adopt_history(tensor: Tensor, source: Tensor) -> None:

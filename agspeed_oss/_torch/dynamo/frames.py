@@ -21,6 +21,7 @@ from agspeed_oss._torch.patches import Patch, Settings, refuse
 from . import (
     argument_checks,
     bookkeeping,
+    chunked_loops,
     dynamic_floats,
     dynamic_shapes,
     fake_impls,
@@ -28,6 +29,7 @@ from . import (
     memoization,
     missing_guards,
     needless_breaks,
+    out_arguments,
     passed_along,
     python_rng,
     side_effects,
@@ -73,7 +75,12 @@ _WHILE_TRACING = (
     fake_impls.EXAMPLE_VALUES,
     memoization.ARITHMETIC,
 )
-_CALL_HANDLERS = (argument_checks.assert_in_the_graph, python_rng.break_at_generators)
+_CALL_HANDLERS = (
+    argument_checks.assert_in_the_graph,
+    python_rng.break_at_generators,
+    out_arguments.copy_to_strided_out,
+    chunked_loops.guard_on_trip_count,
+)
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
