@@ -38,5 +38,7 @@ class CustomFunctions:
 
 def _apply(backward: Function, node: Callable[[], Any], *gradients: Any) -> Any:
     context = node()
-    is_usual = not torch.is_grad_enabled() and not any(map(engine.is_batched, filter(torch.is_tensor, gradients)))
+    is_usual = not torch.is_grad_enabled() and not any(
+        map(engine.is_batched, filter(torch.is_tensor, gradients))
+    )
     return (backward if is_usual else type(context).apply)(context, *gradients)

@@ -65,8 +65,8 @@ def tiny_model(architecture: str) -> nn.Module:
     stock = transformers.AutoConfig.for_model(architecture)
     known = stock.to_dict()
     settings: dict[str, Any] = {name: 0.0 for name in known if "drop" in name and type(known[name]) is float}
-    for name in (*known, *stock.attribute_map):
-        settings |= {name: value for pattern, value in SHRUNK.items() if re.fullmatch(pattern, name)}
+    for pattern, value in SHRUNK.items():
+        settings |= {name: value for name in (*known, *stock.attribute_map) if re.fullmatch(pattern, name)}
     config, head = type(stock)(**settings), ARCHITECTURES[architecture]
     with torch.device("meta"):
         if head.from_config(config).num_parameters() > MOST_WEIGHTS:

@@ -172,3 +172,22 @@ def test_weights_that_are_masked_through_data_stay_in_one_graph():
             optimizer.zero_grad(), (model(x) * model(-x)).sum().backward(), optimizer.step()
     assert_close(ours.state_dict(), eager.state_dict())
     assert len((facts := report(ours).to_dict())["graphs"]) == 1 and facts["kernels"]
+
+
+def test_an_assertion_on_an_integers_item_breaks_no_graph_and_fails_as_in_eager():
+    # pytest rewrites the assertions of this file.
+    exec(
+        "def masked(x, lengths):\n"
+        "    width = x.shape[1]\n"
+        "    assert lengths.max().item() <= width, 'too long'\n"
+        "    return x.sin() * (torch.arange(width) < lengths[:, None])",
+        scope := {"torch": torch},
+    )
+    ours = optimize(scope["masked"], backend="cpp", strict=True)
+    for width in 5, 6, 7:
+        x, lengths = torch.randn(2, width, requires_grad=True), torch.tensor([3, width])
+        assert_close(ours(x, lengths), scope["masked"](x, lengths))
+    with pytest.raises(AssertionError, match="too long"):
+        ours(x, lengths + 1)
+    facts = report(ours).to_dict()
+    assert facts["kernels"] and not facts["graph_breaks"]

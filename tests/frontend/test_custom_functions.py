@@ -65,7 +65,9 @@ def test_an_unusual_backward_pass_is_eagers(how):
         )
         if how == "checkpoint":
             return first
-        return first, torch.autograd.grad((first if how == "create_graph" else losses).square().sum(), both[0])
+        return first, torch.autograd.grad(
+            (first if how == "create_graph" else losses).square().sum(), both[0]
+        )
 
     x, ours = torch.randn(5, 8), optimize(loss_of, backend="cpp")
     for _ in range(2):

@@ -20,6 +20,7 @@ from agspeed_oss._torch.patches import Patch, Settings, refuse
 
 from . import (
     argument_checks,
+    assertions,
     bookkeeping,
     chunked_loops,
     dynamic_floats,
@@ -78,6 +79,7 @@ _WHILE_TRACING = (
 _CALL_HANDLERS = (
     argument_checks.assert_in_the_graph,
     python_rng.break_at_generators,
+    assertions.compare_as_a_tensor,
     out_arguments.copy_to_strided_out,
     chunked_loops.guard_on_trip_count,
 )
