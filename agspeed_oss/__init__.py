@@ -1,5 +1,8 @@
 """A graph-level optimizer for PyTorch training: `model = agspeed_oss.optimize(model)`."""
 
+from ._support import affinity as _affinity  # noqa: F401  # it must come before torch
+
+# isort: split
 from ._check.report import report
 from ._check.verify import verify
 from ._frontend.everything import optimize_all, restore_all

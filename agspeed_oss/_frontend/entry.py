@@ -8,12 +8,14 @@ import inspect
 import time
 import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from agspeed_oss._support.routes import Decision, Reason, Route
 from agspeed_oss._torch.compat import engine
+from agspeed_oss._torch.compat.state import torchscript_is_compiling
 from agspeed_oss._torch.dynamo.argument_checks import is_a_failed_argument_check
 from agspeed_oss._torch.dynamo.utils import run_while_tracing
 
@@ -23,6 +25,9 @@ from .call import Call
 from .dispatch import dispatch_call
 from .history import CallHistory
 from .session import Session, this_thread
+
+# TorchScript and `torch.export` read these.
+_AS_THE_PLAIN_METHODS = ("__self__", "__qualname__", "__code__", "__globals__", "__closure__", "__defaults__")
 
 
 class Owner:
@@ -66,12 +71,15 @@ class Entry:
 
     __wrapped__ = plain
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript finds the source of functions alone."""
+        return FunctionType if torchscript_is_compiling() else type(self)
+
     def __getattr__(self, name: str) -> Any:
-        if name == "__code__":  # `torch.export` reads it
-            return self.plain.__code__
-        raise AttributeError(
-            f"an optimized method has no {name}. For TorchScript, call agspeed_oss.restore(model) first"
-        )
+        if name in _AS_THE_PLAIN_METHODS:
+            return getattr(self.plain, name)
+        raise AttributeError(f"an optimized method has no {name}")
 
     def _model(self) -> Any:
         return self._owner.get() if self._owner else None

@@ -114,6 +114,8 @@ class _Frames:
         if frames.is_skipped_by_dynamo(code):  # torch's own, which Dynamo will decline at once
             return trace()
         for context in filter(engine.is_a_python_function, frame.f_locals.values()):
+            if engine.unpacks_only_once(context):  # Dynamo would be the one to do it
+                return give_up("SKIP", for_good=False, callees="DEFAULT")
             self._listener.custom_functions.note(context)
         with interruptible():
             return self._convert(frame, trace)

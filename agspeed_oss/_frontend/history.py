@@ -14,6 +14,7 @@ from agspeed_oss._torch.dynamo.direct_calls import DirectCalls
 
 from .call import Call
 from .dynamic_shapes import padded_lengths
+from .eager_checkpoints import EagerCheckpoints
 from .evaluation import Evaluation
 from .session import Session
 
@@ -29,6 +30,7 @@ class CallHistory:
         """`capture` gives a `run(function, *args, **kwargs)` under Dynamo, which has no graphs yet."""
         self.session, self.evaluation = session, Evaluation(session)
         self.unprofitable: set[Hashable] = set()  # signatures of calls in which no graph ran compiled
+        self.eager_checkpoints = EagerCheckpoints()
         self._capture = capture
         self._usual_batch = self._calls = self._short_batches = 0
         self._spares_short_batches = True

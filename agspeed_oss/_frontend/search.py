@@ -23,6 +23,8 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._torch.compat import engine
 
+from . import eager_checkpoints
+
 OnFound = Callable[[nn.Module, str], None]
 
 searches: list[OnFound] = []
@@ -77,10 +79,9 @@ def _changing() -> Iterator[None]:
 def _see_layer(layer: nn.Module, _inputs: Any, output: Any) -> None:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not _has_weights(layer):
         return
-    if (
-        engine.running_pass() != -1 or _torch.another_tracer_is_active()
-    ):  # a checkpoint recomputes only a part
+    if engine.backward_is_running() or _torch.another_tracer_is_active():  # a checkpoint reruns only a part
         return
+    eager_checkpoints.note_eager_layer()
     nodes = (getattr(value, "grad_fn", None) for value in leaves(output))
     # A Python node may be a compiled graph's, whose backward a hook would split.
     if node := next((node for node in nodes if node and not engine.is_a_python_function(node)), None):
@@ -105,10 +106,20 @@ def _callers(frame: FrameType | None) -> Iterator[_Caller]:
     """Yields the methods of modules that are on the stack, the innermost first."""
     while frame:
         if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
-            module = frame.f_locals.get("self")
+            module = _self_in(frame)
             if isinstance(module, nn.Module) and (method := _method_with(frame.f_code, module)):
                 yield _Caller(module, method)
         frame = frame.f_back
+
+
+def _self_in(frame: FrameType) -> Any:
+    """Before Python 3.13, the frame keeps the copy of its locals that we read, and so all that they were."""
+    variables, code = frame.f_locals, frame.f_code
+    found = variables.get("self")
+    if type(variables) is dict and sys.getrefcount(variables) == 3:  # the frame, we and this call hold it
+        for name in *code.co_varnames, *code.co_cellvars, *code.co_freevars:
+            variables.pop(name, None)
+    return found
 
 
 def _method_with(code: CodeType, module: nn.Module) -> str | None:

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from agspeed_oss._check.report import Report, report
 from agspeed_oss._frontend.everything import Everything, optimize_all
-from agspeed_oss._support import logs, ranks
+from agspeed_oss._support import affinity, logs, ranks
 from agspeed_oss._support.options import Options
 from agspeed_oss._support.record import Record
 
@@ -33,8 +33,15 @@ def run(python_arguments: list[str], report_file: Path | None) -> NoReturn:
         os.environ[_REPORT] = str(report_file.absolute())
     paths = str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    flags = sys.orig_argv[1 : -len(sys.argv) - 1]  # those before `-m agspeed_oss`, such as torchrun's `-u`
-    os.execv(sys.executable, [sys.executable, *flags, *python_arguments])
+    affinity.restore()
+    os.execv(sys.executable, [sys.executable, *_python_flags(), *python_arguments])
+
+
+def _python_flags() -> list[str]:
+    """Returns those before `-m agspeed_oss`, such as torchrun's `-u`. They may be joined, as in `-um`."""
+    *words, module = sys.orig_argv[1 : 1 - len(sys.argv)]
+    joined = (module if module.startswith("-") else words.pop()).partition("m")[0]
+    return words if joined == "-" else [*words, joined]
 
 
 def activate() -> None:

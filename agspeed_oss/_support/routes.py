@@ -39,6 +39,7 @@ class Reason(str, Enum):
     EVALUATION = "evaluation has not run long enough to repay compiling"
     EVALUATION_PAYS = "evaluation has run long enough to repay compiling"
     SETS_UP = "it sets a module up, and so its graph would not fit the next call"
+    EAGER_CHECKPOINT = "a checkpoint that ran it eagerly may still recompute"
     SHORT_BATCH = "a rare short batch would not repay compiling"
 
     # These are about a graph.

@@ -41,6 +41,7 @@ from .compat.state import (
     memory_format_of,
     profiler_is_active,
     saved_tensor_hooks_are_active,
+    unpack_hook,
     watcher,
 )
 from .compat.symbols import is_symbolic

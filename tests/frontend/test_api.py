@@ -23,7 +23,9 @@ def step(model, rows=8):
 
 
 def test_the_public_names():
-    assert agspeed_oss.__all__ == ["distribute", "optimize", "report", "restore", "verify"]
+    assert (
+        " ".join(agspeed_oss.__all__) == "distribute optimize optimize_all report restore restore_all verify"
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,7 +128,10 @@ def test_the_report():
     assert "aten.addmm x2" in str(report(model)) and len(str(report(model)).splitlines()) < 20
 
 
-def test_a_line_at_the_start_when_autotuning_ends_and_when_a_step_has_been_timed(caplog):
+def test_a_line_at_the_start_when_autotuning_ends_and_when_a_step_has_been_timed(caplog, monkeypatch):
+    monkeypatch.setattr(
+        "agspeed_oss._frontend.graph.benchmark_against_eager", lambda *_: {"compiled": 1.0, "eager": 2.0}
+    )
     with caplog.at_level(logging.INFO, "agspeed_oss"):
         step(step(step(optimize(block()))))
     first, second, last = (record.getMessage() for record in caplog.records if record.name == "agspeed_oss")

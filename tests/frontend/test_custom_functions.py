@@ -74,6 +74,31 @@ def test_an_unusual_backward_pass_is_eagers(how):
         assert_close(gradients(ours), gradients(loss_of))
 
 
+def test_a_backward_that_is_replaced_or_has_run_inside_the_call(monkeypatch):
+    def step(x, first, second):
+        (loss := two_heads(x, first, second)[1].sum()).backward()
+        return loss
+
+    x, ours = torch.zeros(5, 8), optimize(two_heads, backend="cpp")
+    assert optimize(step, backend="cpp")(x, *(both := weights())).grad_fn and both[1].grad.eq(5).all()
+    ours(x, *weights())[1].sum().backward()
+    loss = ours(x, *(both := weights()))[1].sum()
+    monkeypatch.setattr(TwoHeads, "backward", staticmethod(lambda *_: (None, None, -torch.ones(8))))
+    loss.backward()
+    assert both[1].grad.eq(-1).all()
+
+
+@pytest.mark.skipif(not hasattr(Function, "clear_saved_tensors_on_access"), reason="torch is too old")
+def test_saved_tensors_that_can_be_read_only_once():
+    class Once(TwoHeads):
+        clear_saved_tensors_on_access = True
+
+    ours = optimize(lambda x, a, b: Once.apply(x.exp(), a, b)[1].sum(), backend="cpp")
+    for _ in range(2):
+        ours(torch.zeros(5, 8), *(both := weights())).backward()
+        assert both[1].grad.eq(5).all()
+
+
 def into_a_slice(x, weight):
     buffer = x.new_zeros(6, 12)
     torch.mm(x.detach(), weight.detach(), out=buffer[:, 2:9])
@@ -92,15 +117,17 @@ def test_a_strided_out_tensor_breaks_no_graph():
         lambda x, out: torch.randn(4, 4, out=out[:, ::2]),
         lambda x, out: torch.add(out[:, 1:5], 1, out=out[:, :4]),
         lambda x, out: torch.neg(x.requires_grad_(), out=out[:, ::2]),
+        lambda x, out: torch.index_select(out[:, ::2], 0, torch.arange(4), out=out[:, ::2]),
+        lambda x, out: torch.relu(x, out=out[:, ::2]),
     ],
-    ids=["cast", "rng", "overlap", "gradient"],
+    ids=["cast", "rng", "overlap", "gradient", "itself", "no such argument"],
 )
 def test_a_strided_out_tensor_is_filled_or_refused_as_in_eager(write):
     def outcome(function):
         torch.manual_seed(0)
         try:
             return function(torch.randn(4, 4), torch.randn(4, 8)).tolist()
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             return str(error)
 
     assert outcome(optimize(write, backend="cpp")) == outcome(write)

@@ -2,17 +2,20 @@
 
 import copy
 import json
+import os
 import signal
 import subprocess
 import sys
 import textwrap
 import types
+import weakref
 
 import pytest
 import torch
 from harness import Net, compiled_calls, kernel_names
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import optimize, optimize_all, report, restore, restore_all
 from agspeed_oss.__main__ import main
@@ -106,6 +109,51 @@ def test_optimize_all_passes_over_wrappers_and_the_method_that_holds_the_loop():
     assert not methods_of(eager)
 
 
+@pytest.mark.parametrize("pending", [False, True], ids=["one graph", "an earlier graph is pending"])
+def test_a_checkpoint_recomputes_as_it_computed_in_the_step_that_finds_its_module(pending):
+    def gradients(model):
+        def loss():
+            x = torch.randn(8, 8)
+            return (
+                checkpoint(model, x, use_reentrant=False)
+                .mul(checkpoint(model, -x, use_reentrant=False))
+                .sum()
+            )
+
+        torch.manual_seed(1)
+        earlier = [loss()] if pending else []
+        loss().backward()
+        sum(earlier, loss()).backward()
+        del earlier
+        loss().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    ours = copy.deepcopy(eager := layers())
+    expected = gradients(eager)
+    optimize_all(backend="cpp", strict=True)
+    assert_close(gradients(ours), expected)
+    assert compiled_calls(ours) == (4 if pending else 8)
+
+
+def test_optimize_between_a_checkpoints_forward_and_its_backward():
+    models, x = (eager := layers().eval(), copy.deepcopy(eager)), torch.randn(8, 8)
+    losses = [checkpoint(model, x, use_reentrant=False).sum() for model in models]
+    optimize(models[1], backend="cpp")
+    assert_close(*(torch.autograd.grad(loss, m[0].weight) for loss, m in zip(losses, models, strict=True)))
+
+
+def test_the_search_keeps_no_local_variable_alive():
+    class Trainer:
+        def fit(self):
+            watched = weakref.ref(large := torch.ones(3))
+            train(layers(), lambda model, x: model(x), steps=1)
+            del large
+            return watched()
+
+    optimize_all(backend="cpp")
+    assert Trainer().fit() is None
+
+
 def test_a_module_that_gets_no_gradient_is_left_alone():
     optimize_all(backend="cpp")
     teacher, student = layers(), layers()
@@ -184,6 +232,19 @@ def test_run_is_as_python(tmp_path, target, ending):
     )
     assert (ours.returncode, ours.stdout) == (3, eager.stdout), ours.stderr
     assert len(json.loads((tmp_path / "report.json").read_text())["graphs"]) == 1
+
+
+def test_run_keeps_pythons_flags_and_the_processs_cpus(tmp_path):
+    (tmp_path / "show.py").write_text("import os, sys; print(sys.flags, os.sched_getaffinity(0))")
+    eager, ours = (
+        subprocess.check_output(
+            [sys.executable, "-Xutf8", *words, "show.py"],
+            cwd=tmp_path,
+            env=os.environ | {"OMP_PROC_BIND": "true"},
+        )
+        for words in (["-B"], ["-Bmagspeed_oss", "run"])
+    )
+    assert ours == eager
 
 
 @pytest.mark.slow

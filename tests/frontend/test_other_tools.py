@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from agspeed_oss import optimize, report, restore
+from agspeed_oss import optimize, report
 
 compiled = partial(optimize, backend="cpp", strict=True)
 
@@ -97,11 +97,10 @@ def test_another_tracer_sees_the_plain_model(tracer, inside):
         trained(model)
 
 
-def test_torchscript_names_the_way_out():
+def test_torchscript_sees_the_plain_model():
     model, x = trained(compiled(Model())), torch.randn(8, 37)
-    with pytest.raises(AttributeError, match="restore"):
-        torch.jit.script(model)
-    assert_close(torch.jit.script(restore(model))(x), model(x))
+    assert_close(torch.jit.script(model)(x), model(x))
+    assert model.forward.__self__ is model
 
 
 def test_flops_are_counted_as_in_eager():

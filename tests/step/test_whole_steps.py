@@ -340,4 +340,5 @@ def test_a_steady_step_is_one_native_call_once_it_has_beaten_eager(monkeypatch):
     calls = ours.compiled_calls
     ours(9)
     assert ours.compiled_calls == calls + 1
-    assert "the step takes 1000 ms" in str(agspeed_oss.report(ours.step))
+    (graph,) = agspeed_oss.report(ours.step).to_dict()["graphs"]
+    assert (graph["seconds"], graph["eager_seconds"]) == (1.0, 2.0)

@@ -145,6 +145,7 @@ def memory_in_pools():
 
 
 def assert_nothing_is_left_of_a_capture(model):
+    warmed_up(model)  # the first timed step waits, for its line in the log
     offset = torch.cuda.default_generators[0].get_offset()
     counts = counted(step, model)
     assert counts["launches"] and counts.total() == counts["launches"] and kernel_names(model)
@@ -284,7 +285,7 @@ def test_graphs_count_in_the_benchmark_against_eager(monkeypatch):
         return float(counted(function)["launches"] + 100 * plain_runs.call_count)
 
     monkeypatch.setattr(TARGETS["cuda"], "wall_time", wall_time)
-    model = warmed_up(optimized("auto"))
+    step(model := warmed_up(optimized("auto")))  # the first timed step waits, for its line in the log
     assert replays_in(step, model) == 2
 
 
@@ -358,7 +359,7 @@ def test_fused_attention_comes_from_the_trace_cache_and_is_replayed(kind, monkey
 
     for _ in range(2):
         attend(model := agspeed_oss.optimize(Net(forward), backend="triton", strict=True))
-    attend(model)
+    attend(model), attend(model)
     assert (ttimed.call_count, replays_in(attend, model)) == (1, 2)
     assert counted(attend, model, torch.autograd.profiler.profile)["graph_launches"] == 1
 

@@ -83,8 +83,15 @@ def backward_of(node: Any) -> Callable[..., Any]:
 
 
 def may_unpack_twice(node: Any) -> bool:
-    """Whether no hook, such as a checkpoint's, sees a Python function read its saved tensors."""
-    return all(saved is None or saved.unpack_hook is None for saved in node._raw_saved_tensors)
+    """Whether a Python function can read its saved tensors, and no hook, such as a checkpoint's, sees it."""
+    try:
+        return all(saved is None or saved.unpack_hook is None for saved in node._raw_saved_tensors)
+    except RuntimeError:  # an earlier pass has freed them
+        return False
+
+
+def unpacks_only_once(node: Any) -> bool:
+    return getattr(node._forward_cls, "clear_saved_tensors_on_access", False)
 
 
 def adopt_history(tensor: Tensor, source: Tensor) -> None:

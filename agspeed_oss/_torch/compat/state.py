@@ -38,7 +38,17 @@ def fake_mode_is_active() -> bool:
 
 
 def saved_tensor_hooks_are_active() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return unpack_hook() is not None
+
+
+def torchscript_is_compiling() -> bool:
+    return not getattr(torch.jit._script, "_TOPLEVEL", True)
+
+
+def unpack_hook() -> Any:
+    """Returns the hook that would unpack a tensor which autograd saved now, if any."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[1]
 
 
 def watcher() -> Reason | None:

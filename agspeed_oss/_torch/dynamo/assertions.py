@@ -18,6 +18,8 @@ def compare_as_a_tensor(tx: Any, fn: Any, args: Any, kwargs: Any) -> Any:
     fields = vars(fn.realize())
     if args or kwargs or fields.get("name") != "item" or (tensor := fields.get("obj")) is None:
         return None
+    if not tx.output.is_root_tracer():  # a custom backward could not hand its frame back to Python
+        return None
     following = tx.instructions[tx.instruction_pointer :][:4]
     if not (tensor.is_tensor() and _COMPARED_AND_ASSERTED.fullmatch(" ".join(i.opname for i in following))):
         return None
