@@ -6,14 +6,17 @@
 // run.h            one run of it
 // autograd_node.h  a forward and a backward program, as a node of autograd's graph
 // step.h           a whole training step, and its guards
+// native_calls.cpp those two, as Python sees them
 
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
-#include "autograd_node.h"
-#include "step.h"
+#include "run.h"
 
 namespace agspeed {
+
+void register_native_calls(torch::Library& m);
+
 namespace {
 
 // Python handles signals, so a run yields to it this often, and Ctrl-C is prompt.
@@ -47,15 +50,7 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
       .def("provide", [](const BindingPointer&, const RunPointer& run, const Tensors& results) {
         run->provide(results);
       });
-  m.class_<Differentiable>("Differentiable")
-      .def(torch::init<BindingPointer, BindingPointer, c10::IValue, at::Tensor>())
-      .def("apply", [](const c10::intrusive_ptr<Differentiable>& self, const variable_list& inputs) {
-        return Compiled::apply(at::TensorList(inputs), self);
-      });
-  m.class_<Guards>("Guards").def(torch::init<TensorVector, c10::IValue>()).def("gather", &Guards::gather);
-  m.class_<NativeStep>("NativeStep")
-      .def(torch::init<c10::intrusive_ptr<Guards>, BindingPointer, c10::IValue>())
-      .def("take", &NativeStep::take);
+  register_native_calls(m);
 }
 
 }  // namespace agspeed

@@ -23,7 +23,12 @@ _COMPILE_FLAGS = (
     "-fvisibility=hidden",
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
 )
-_VECTORISED = {"bernoulli.cpp": ("-O3",)}  # the others are mostly torch's headers, which -O3 is slow on
+# Most of the time goes into torch's headers, so the sources that share those are compiled as one unit.
+_UNITS = {
+    ("native_calls.cpp", "gradient_rules.cpp", "history.cpp"): (),
+    ("executor.cpp", "pool.cpp", "generator.cpp", "bernoulli.cpp"): (),
+    ("twister.cpp",): ("-O3",),
+}
 # No run path: torch has loaded these by the time that we are loaded, wherever it is installed.
 _LINK_FLAGS = ("-lc10", "-ltorch_cpu", "-pthread")
 
@@ -32,25 +37,25 @@ def library_name() -> str:
     """The library's file name, which changes with anything that would make a build unsafe to load."""
     sources = [path.read_bytes() for path in _source_files()]
     target = (torch.__version__, torch.version.git_version, platform.system(), platform.machine())
-    return f"libagspeed-{digest(*target, _COMPILE_FLAGS, _VECTORISED, _LINK_FLAGS, *sources)}.so"
+    return f"libagspeed-{digest(*target, _COMPILE_FLAGS, _UNITS, _LINK_FLAGS, *sources)}.so"
 
 
 def build_library(output: Path) -> None:
-    """Compiles the sources, side by side, and links them into `output`."""
-    sources = [path for path in _source_files() if path.suffix == ".cpp"]
-    flags = [*_COMPILE_FLAGS, "-isystem", str(_TORCH / "include")]
+    """Compiles the units, side by side, and links them into `output`."""
+    flags = [*_COMPILE_FLAGS, "-isystem", str(_TORCH / "include"), "-iquote", str(_source_files()[0].parent)]
     with (
         tempfile.TemporaryDirectory(dir=output.parent, ignore_cleanup_errors=True) as scratch,
         workers.pool() as threads,
     ):
 
-        def compile_source(source: Path) -> Path:
-            object_file = Path(scratch, f"{source.stem}.o")
-            toolchain.compile_object(source, object_file, [*flags, *_VECTORISED.get(source.name, ())])
-            return object_file
+        def compile_unit(sources: tuple[str, ...]) -> Path:
+            unit = Path(scratch, f"unit_of_{sources[0]}")
+            unit.write_text("".join(f'#include "{source}"\n' for source in sources))
+            toolchain.compile_object(unit, unit.with_suffix(".o"), [*flags, *_UNITS[sources]])
+            return unit.with_suffix(".o")
 
         linked = Path(scratch, output.name)
-        objects = list(threads.map(compile_source, sources))
+        objects = list(threads.map(compile_unit, _UNITS))
         toolchain.compile_library(objects, linked, [f"-L{_TORCH / 'lib'}", *_LINK_FLAGS])
         linked.replace(output)
 

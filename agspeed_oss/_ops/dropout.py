@@ -1,6 +1,6 @@
 """Dropout and other Bernoulli masks, which are eager's for the same state of the generator.
 
-On a CPU, `csrc/bernoulli.cpp` draws the mask, and kernels apply it. On a GPU, ATen's dropout does both.
+On a CPU, `csrc/twister.cpp` draws the mask, and kernels apply it. On a GPU, ATen's dropout does both.
 """
 
 from typing import Any
