@@ -3,6 +3,7 @@
 import copy
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from agspeed_oss import optimize, report
 from agspeed_oss._frontend import graph
 from agspeed_oss._torch.dynamo import eager_layers
+from agspeed_oss._torch.dynamo.graph_size import GraphSize
 
 compiled = partial(optimize, backend="cpp", strict=True)
 
@@ -117,6 +119,24 @@ def test_a_huge_graph_is_refused_before_its_trace_ends(monkeypatch):
     )
     with pytest.raises(RuntimeError, match="the limit is 50"):
         compiled(Net(forward))(torch.randn(8))
+
+
+@pytest.mark.parametrize("turns", [range, lambda count: [None] * count], ids=["range", "list"])
+def test_a_loop_that_will_pass_the_limit_is_refused_early_and_one_within_it_is_not(turns, monkeypatch):
+    def looping(x, count):
+        for _ in turns(count):
+            x = x.sin().cos()
+        return x
+
+    monkeypatch.setattr("agspeed_oss._frontend.backend.MOST_NODES", 400)
+    monkeypatch.setattr("agspeed_oss._frontend.backend.compile_graph", lambda _, module, *__: module.forward)
+    with mock.patch.object(GraphSize, "add_node", autospec=True, side_effect=GraphSize.add_node) as counting:
+        with pytest.raises(RuntimeError, match="the limit is 400"):
+            optimize(looping, strict=True)(torch.randn(8), 300)
+        assert counting.call_count <= 400 // 7
+        with pytest.warns(UserWarning, match="captured no graph"):  # the stand-in above records none
+            optimize(looping)(torch.randn(8), 195)
+        assert counting.call_count > 2 * 195
 
 
 def recurrent(kind):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ from agspeed_oss._support.errors import CompileError
 from agspeed_oss._torch.patches import Patch
 
 from .dynamic_floats import must_specialize
+from .graph_size import GraphSize
 from .setting_up import break_is_in_a_set_up, frame_sets_up
 
 BREAK_GRAPH = "torch._dynamo.exc:unimplemented(gb_type, context, explanation, hints)"
@@ -28,7 +29,7 @@ class NodeWatch:
         self.sets_up = False  # whether the frame fills an attribute of a module that it found empty
         self._most_nodes = most_nodes
         self._breaks_at_floats = breaks_at_floats
-        self._nodes = Counter[Any]()  # for each attempt at the frame
+        self._sizes = defaultdict[Any, GraphSize](lambda: GraphSize(most_nodes))  # by attempt at the frame
 
     def see(self, node: Node) -> None:
         self._count()
@@ -43,8 +44,7 @@ class NodeWatch:
             self.sets_up = self.sets_up or test()
 
     def _count(self) -> None:
-        self._nodes[attempt := torch._guards.CompileContext.current_trace_id()] += 1
-        if self._nodes[attempt] > self._most_nodes:
+        if self._sizes[torch._guards.CompileContext.current_trace_id()].add_node():
             self.refusal = f"it has too many operations, and the limit is {self._most_nodes}"
             raise CompileError(self.refusal)
 

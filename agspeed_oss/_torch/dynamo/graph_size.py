@@ -1,0 +1,50 @@
+"""Tells early that a graph will be too large, from the loops that Dynamo is unrolling into it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+LOOKS = 20  # at the loops, on the way to the limit
+
+
+class GraphSize:
+    """It counts the nodes of one attempt at a frame."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._nodes = limit, 0
+        self._first_seen: dict[int, tuple[Any, int, int]] = {}  # an iterator, the nodes, and its items left
+
+    def add_node(self) -> bool:
+        """Returns whether the graph has passed the limit, or will if a loop goes on to its end like this."""
+        self._nodes += 1
+        if self._nodes % max(self._limit // LOOKS, 1):
+            return self._nodes > self._limit
+        return self._nodes + max(map(self._nodes_to_come, _iterators()), default=0) > self._limit
+
+    def _nodes_to_come(self, iterator: Any) -> int:
+        left = _items_left(iterator)
+        _, nodes, left_then = self._first_seen.setdefault(id(iterator), (iterator, self._nodes, left))
+        if left_then <= left:
+            return 0
+        return left * (self._nodes - nodes) // (left_then - left + 1)  # both looks fell inside an iteration
+
+
+def _iterators() -> Iterator[Any]:
+    from torch._dynamo.symbolic_convert import tls
+
+    output: Any = getattr(getattr(tls, "current_tx", None), "output", None)
+    tx = output and output.current_tx
+    while tx is not None:
+        yield from (each for each in tx.stack if "Iterator" in type(each).__name__)
+        tx = tx.parent
+
+
+def _items_left(iterator: Any) -> int:
+    """It is 0 where unknown."""
+    match vars(iterator):
+        case {"len": int(left)}:
+            return left
+        case {"items": list(items), "index": int(index)}:
+            return len(items) - index
+    return 0
