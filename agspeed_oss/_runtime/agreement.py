@@ -31,6 +31,14 @@ def agree(found: Tensor, expected: Tensor, blurred: Tensor | None = None, each: 
     return bool((found - expected).norm() <= SLACK * rounding)
 
 
+def in_their_own_precision(*results: Tensor) -> list[Tensor]:
+    """Under autocast, a weight's fp32 gradient holds 16-bit values, and so it has their rounding."""
+    for narrow in (torch.bfloat16, torch.float16) if results[0].dtype is torch.float32 else ():
+        if all(each.to(narrow).float().allclose(each, 0, 0, equal_nan=True) for each in results):
+            return [each.to(narrow) for each in results]
+    return [*results]
+
+
 def largest_error(found: Tensor | None, expected: Tensor | None) -> float:
     """Returns the largest difference, as a share of the largest element. Infinities and NaNs must match."""
     if found is None or expected is None or found.shape != expected.shape:

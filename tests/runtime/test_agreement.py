@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from agspeed_oss._runtime.agreement import SAMPLES, agree, sample
+from agspeed_oss._runtime.agreement import SAMPLES, agree, in_their_own_precision, sample
 
 X = torch.linspace(1, 2, 10_000)
 
@@ -20,6 +20,15 @@ def test_without_a_blurred_result_the_tolerance_is_fixed():
 def test_a_blurred_result_sets_the_tolerance():
     assert not agree(X * (1 + 1e-6), X, X)
     assert agree(X * 1.003, X, X * 1.001) and not agree(X * 1.005, X, X * 1.001)
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_16_bit_values_in_fp32_may_round_the_other_way(narrow):
+    expected, reordered, wrong = (x.to(narrow).float() for x in (X, X * (1 + 1e-5), X * 1.03))
+    assert not agree(reordered, expected, expected)
+    assert agree(*in_their_own_precision(reordered, expected, expected))
+    assert not agree(*in_their_own_precision(wrong, expected, expected))
+    assert not agree(*in_their_own_precision(X * (1 + 1e-5), X, X))
 
 
 def test_one_wrong_element_counts_in_full_if_each_is_bounded():

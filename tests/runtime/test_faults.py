@@ -23,6 +23,7 @@ from agspeed_oss._runtime.autotune import site
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import memory, routines
+from agspeed_oss._torch.dynamo.utils import objects_are_frozen
 from agspeed_oss._trace import tracing
 
 compiled = partial(optimize, backend="cpp", strict=True)
@@ -70,7 +71,7 @@ def test_ctrl_c_reaches_the_user_and_the_same_model_then_trains(owner, name, cal
     model = compiled(block(width=512))
     with failing_once(owner, name, KeyboardInterrupt, call), pytest.raises(KeyboardInterrupt):
         run(model, [torch.randn(64, 37)])
-    assert torch.is_grad_enabled() and not gc.get_freeze_count()
+    assert torch.is_grad_enabled() and not objects_are_frozen()
     assert_sound(model)
 
 

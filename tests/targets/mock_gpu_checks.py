@@ -297,6 +297,27 @@ def test_a_first_replay_that_differs_is_the_last():
     assert_nothing_is_left_of_a_capture(model)
 
 
+def test_global_pooling_in_channels_last_is_replayed():
+    def pooled(net, x):
+        images = net.layers(x).view(4, 2, 2, 32).permute(0, 3, 1, 2)
+        return F.adaptive_avg_pool2d(images, 1).flatten(1).repeat(4, 1)
+
+    model = agspeed_oss.optimize(Net(pooled, layers=network()), backend="triton", strict=True)
+    assert replays_in(step, warmed_up(warmed_up(model))) == 2
+
+
+def test_a_kernel_for_the_host_is_not_given_to_triton():
+    def scaled(net, x):
+        return net.layers(x) * (net.on_the_host.sin() + 1).exp()
+
+    model = Net(scaled, layers=network(), on_the_host=torch.tensor(0.5))
+    step(agspeed_oss.optimize(model, backend="triton", strict=True))
+    assert {kernel["backend"] for kernel in agspeed_oss.report(model).to_dict()["kernels"]} == {
+        "cpp",
+        "triton",
+    }
+
+
 def test_a_capture_that_fails_halfway_leaves_nothing(monkeypatch):
     def run_and_wait(*args, run=Executable.run):
         outputs = run(*args)

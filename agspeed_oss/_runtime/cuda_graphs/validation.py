@@ -12,7 +12,7 @@ from torch import Tensor
 
 from agspeed_oss._compiler.ir.program import Launch, View
 from agspeed_oss._compiler.target import DeviceGraph, target_of
-from agspeed_oss._runtime.agreement import agree, sample
+from agspeed_oss._runtime.agreement import agree, in_their_own_precision, sample
 from agspeed_oss._runtime.autotune.autotuner import Times
 from agspeed_oss._runtime.dry_run import dry_run
 from agspeed_oss._runtime.executor.executable import Executable
@@ -71,7 +71,9 @@ class Validation:
         with self._dry_run():
             found = self._samples(cuda_graph.replay(self._inputs), self._inputs)
         # Some libraries add in no fixed order, and the second plain run shows how much that matters.
-        if not all(agree(*each) for each in zip(found, expected, again, strict=True)):
+        if not all(
+            agree(*in_their_own_precision(*each)) for each in zip(found, expected, again, strict=True)
+        ):
             raise ReplayDiffers
         return cuda_graph
 

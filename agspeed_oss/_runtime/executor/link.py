@@ -48,7 +48,7 @@ class Linker:
         launches = defaultdict[Target, list[Launch]](list)
         for inst in compiled.program.instructions:
             if isinstance(inst, Launch):
-                launches[self._chosen or target_of(inst.buffers[0].device)].append(inst)
+                launches[self._target_for(inst)].append(inst)
             else:
                 _note(inst, record)
         sites: dict[Instruction, AutotuneSite] = {}
@@ -58,6 +58,11 @@ class Linker:
         if log.isEnabledFor(logging.DEBUG):
             log.debug("%s program:\n%s", record.direction, _listing(compiled, sites))
         return Executable(compiled.program, compiled.memory, sites, record)
+
+    def _target_for(self, launch: Launch) -> Target:
+        """A model on an accelerator may do a little on the host, where the chosen back end cannot run."""
+        own, chosen = target_of(launch.buffers[0].device), self._chosen
+        return own if chosen is None or (own.is_host and chosen.current_device()) else chosen
 
     def _kernel_sites(
         self, target: Target, launches: list[Launch], plans: dict[Kernel, Plan], record: ProgramRecord

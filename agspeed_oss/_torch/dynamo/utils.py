@@ -29,10 +29,15 @@ def is_compiled_by_torch(model: object) -> bool:
     return hasattr(model, "_torchdynamo_orig_callable") or "_orig_mod" in getattr(model, "_modules", ())
 
 
+def objects_are_frozen() -> bool:
+    """Python 3.12 counts its 375 immortal objects as frozen, and even a bare interpreter has 4,000 others."""
+    return gc.get_freeze_count() > 2000
+
+
 @contextlib.contextmanager
 def old_objects_frozen() -> Iterator[None]:
     """Tracing makes enough objects to set off full collections, which would walk all of torch's each time."""
-    if gc.get_freeze_count():  # by an enclosing block or by the user, who would not want it undone
+    if objects_are_frozen():  # by an enclosing block or by the user, who would not want it undone
         yield
         return
     gc.freeze()
