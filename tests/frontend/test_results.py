@@ -447,3 +447,17 @@ def test_a_hook_below_two_views_of_which_one_is_written_to():
     ours, eager = twins(forward)
     for each in usual, use:
         assert_close(outcome(ours, each), outcome(eager, each))
+
+
+def test_a_parameter_with_a_static_address_serves_heads_in_turn_and_second_derivatives():
+    def heads(x):
+        return (x * first).sin().sum(), (x * second).exp().sum()
+
+    def gradients(function):
+        losses = function(x)
+        (slope,) = torch.autograd.grad(function(x)[0], first, create_graph=True)
+        return [*map(torch.autograd.grad, (*losses, slope.sum()), (first, second, first))]
+
+    x, first, second = torch.randn(4), *(torch.nn.Parameter(torch.randn(4)) for _ in range(2))
+    torch._dynamo.mark_static_address(first, guard=True)
+    torch.testing.assert_close(gradients(optimize(heads, backend="cpp", strict=True)), gradients(heads))

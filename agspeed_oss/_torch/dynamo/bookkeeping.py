@@ -1,4 +1,4 @@
-"""Keeps Dynamo from inlining metrics, and from changing the options of an optimizer that it meets."""
+"""Keeps Dynamo from inlining metrics, and from changing an optimizer that it meets, or its parameters."""
 
 from __future__ import annotations
 
@@ -23,6 +23,11 @@ def _skipping(stock: Callable[..., Any], packages: tuple[str, ...]) -> Callable[
     return check_file
 
 
+def _never_an_attribute(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Dynamo marks an optimizer's parameters as "guarded", which makes them attributes of a graph."""
+    return lambda tensor: stock(tensor) and "unguarded"
+
+
 NEVER_INLINED = Patch(
     "bookkeeping",
     loss="a metric or progress bar that is updated inside the model makes it recompile",
@@ -31,6 +36,10 @@ NEVER_INLINED = Patch(
 )
 OPTIMIZERS_UNCHANGED = Patch(
     "optimizers",
-    loss="a function that reads an optimizer's `param_groups` may switch on `capturable` there",
-    wraps={"torch._dynamo.variables.optimizer:OptimizerVariable._set_capturable": lambda _: lambda *_: None},
+    loss="a function that reads an optimizer's `param_groups` may switch on `capturable` there, and its "
+    "unusual backward passes may raise",
+    wraps={
+        "torch._dynamo.variables.optimizer:OptimizerVariable._set_capturable": lambda _: lambda *_: None,
+        "torch._dynamo.variables.builder:get_static_address_type": _never_an_attribute,
+    },
 )
