@@ -502,7 +502,10 @@ def python_state(script):
 @habit("state")
 def input_is_refilled_before_backward(script):
     """Autograd does not notice these writes. Eager's backward reads the new values only if it saved `x`."""
-    script.add(inputs=script.pick("x = (x - 0.5) / 2", "x = x * 2", "x = x.contiguous()"))
+    # A scaling saves its factor, and so eager could not pass through it once for each head.
+    in_turns = backward_for_each_head in script.habits
+    changes = ("x = x - 0.5", "x = x + x") if in_turns else ("x = (x - 0.5) / 2", "x = x * 2")
+    script.add(inputs=script.pick(*changes, "x = x.contiguous()"))
     refill = script.pick("x.detach().numpy()[:] = 0.5", "x.data.mul_(2)")
     script.add(script.sometimes(), before_backward=refill)
 
