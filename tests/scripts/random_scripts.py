@@ -330,7 +330,7 @@ def hook_that_comes_and_goes(script):
         "model.head.register_forward_pre_hook(lambda _module, inputs: inputs[0] + 1)",
         "model.body.register_full_backward_hook(lambda _module, grads, _: (grads[0] * 2,))",
         "model.body.weight.register_hook(lambda grad: grad * 0.5)",
-        "model.head.bias.register_post_accumulate_grad_hook(lambda p: seen.update(bias=p.grad.clone()))",
+        "model.body.bias.register_post_accumulate_grad_hook(lambda p: seen.update(bias=p.grad.clone()))",
         "optimizer.register_step_post_hook(lambda *_: seen.update(steps=seen.get('steps', 0) + 1))",
         "nn.modules.module.register_module_forward_hook(\n"
         "    lambda module, _inputs, output: output * 0.5 if module is model.body else None\n)",
