@@ -190,8 +190,9 @@ class Programs:
     ) -> None:
         """Only training is replayed: a graph for evaluation would keep its memory all the while."""
         # `as_strided` may read beside an input, where a copy of that has nothing.
-        strided = (node.all_input_nodes[0] for node in module.graph.nodes if "as_strided" in str(node.target))
-        reads_storage = any(_torch.memory_owner(node).op == "placeholder" for node in strided)
+        strided = (node for node in module.graph.nodes if "as_strided" in str(node.target))
+        sources = (source for node in strided for source in node.all_input_nodes[:1])
+        reads_storage = any(_torch.memory_owner(source).op == "placeholder" for source in sources)
         if self.backward_module is None or reads_storage or not (self._use_kernels and self.inputs.are_plain):
             return
         name = f"the {record.direction} of {self._record.name}"

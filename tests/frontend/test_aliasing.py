@@ -155,3 +155,15 @@ def test_a_write_inside_the_graph_counts_as_one_and_is_not_repeated_by_verify():
     assert model.running_mean.tolist() == pytest.approx([0.1] * 4) and model.num_batches_tracked == 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         pending.sum().backward()
+
+
+def test_a_view_of_an_input_that_overlaps_a_written_one_is_returned():
+    def shifted(whole, part, weight):
+        return whole.add_(1) * weight, part[0]
+
+    def results(function):
+        base, weight = torch.arange(12.0).view(4, 3), torch.ones(3, requires_grad=True)
+        product, row = function(base, base[2:], weight)
+        return product, row, base, torch.autograd.grad(product.sum(), weight)
+
+    torch.testing.assert_close(results(optimize(shifted, backend="cpp", strict=True)), results(shifted))

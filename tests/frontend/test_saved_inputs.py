@@ -85,3 +85,17 @@ def test_statistics_that_move_after_a_frozen_call():
         (model.eval()(x).square().sum() + model.train()(x + 1).square().sum()).backward()
 
     assert_same_gradients(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, momentum=0.5), nn.SiLU()), step)
+
+
+def test_a_saved_batch_that_is_refilled_before_a_second_derivative_gives_eagers_result():
+    def gradients(function):
+        x, weight = torch.linspace(-1, 1, 12).view(3, 4), torch.eye(4, requires_grad=True)
+        loss = function(x, weight)
+        x.numpy()[:] = 0.5
+        (slope,) = torch.autograd.grad(loss, weight, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), weight)
+
+    def loss_of(x, weight):
+        return (x @ weight).tanh().sum()
+
+    torch.testing.assert_close(gradients(optimize(loss_of, backend="cpp", strict=True)), gradients(loss_of))

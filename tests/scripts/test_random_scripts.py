@@ -18,7 +18,7 @@ import agspeed_oss
 from agspeed_oss._support.routes import Reason
 
 USUAL_SEEDS = range(44)
-SEEDS_THAT_FOUND_FAULTS = 37706412, 180596443, 218496812, 931117756, 600894887
+SEEDS_THAT_FOUND_FAULTS = 37706412, 180596443, 218496812, 931117756, 600894887, 707860692
 NEW_SEEDS_A_ROUND = 40
 TOLERANCES = {"float32": 2e-4, "float64": 1e-9}  # as a share of a tensor's largest element
 

@@ -8,7 +8,7 @@ edges of the call's node have.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ class Kept:
     generators_after: States
     results: Sequence[tuple[Tensor, int, Tensor | None]] = ()  # exposed ones, with a version and a sample
     holder: Any = None  # under hooks on saved tensors, it has the inputs that belong to no module
+    originals: dict[int, Tensor] = field(default_factory=dict)  # copies of the data that eager saves
 
 
 class Keeper:
@@ -87,6 +88,12 @@ class Keeper:
         self._copied |= {n for n in data if _bytes(inputs[n]) <= allowance}
         self._sampled = [n for n in data if n not in self._copied]
         self._suspects = [n for n in unsaved if n not in self._copied]
+        # Eager's backward reads such data as it is by then, beside activations that came from its old values.
+        self._saved_data = [
+            n
+            for n in set(self._passing) - written - set(unsaved)
+            if inputs[n].is_leaf and _is_on_the_host(inputs[n]) and _bytes(inputs[n]) <= allowance
+        ]
 
         nodes = forward.graph.nodes
         uses_rng = _torch.has_opaque_ops(forward) or any(map(is_rng_op, nodes))
@@ -113,7 +120,8 @@ class Keeper:
                 holder = _Holder.apply(anchor, *(kept[n] for n in self._passing))
             for n in self._passing:
                 kept[n] = None
-        return Kept(kept, versions, samples, self.generator_states(), {}, holder=holder)
+        originals = {} if is_hooked else {n: kept[n].clone() for n in self._saved_data}
+        return Kept(kept, versions, samples, self.generator_states(), {}, holder=holder, originals=originals)
 
     def after_forward(self, kept: Kept, outputs: Sequence[Any]) -> None:
         kept.generators_after = self.generator_states()

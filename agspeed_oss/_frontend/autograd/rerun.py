@@ -135,6 +135,9 @@ class Rerun:
             raise RuntimeError(engine.SECOND_TIME)
         self._policy.note_rerun()
         inputs = self._keeper.inputs_of(kept, outputs)
+        refilled = {n: inputs[n] for n, original in kept.originals.items() if not original.equal(inputs[n])}
+        for position in refilled:
+            inputs[position] = kept.originals[position].clone()
         for position in self._differentiable:  # the graph may put a hook on what it makes of the others
             inputs[position] = inputs[position].detach().requires_grad_()
         for position, edge in edges.items():
@@ -152,6 +155,8 @@ class Rerun:
             ]
 
         values = self._run(arguments, lambda: self._as_captured(kept), parents, cut)
+        for position, by_now in refilled.items():
+            inputs[position].data.copy_(by_now)
         return values, [*map(cuts.__getitem__, parents), *sources.values()]
 
     @contextlib.contextmanager
