@@ -37,7 +37,7 @@ def dispatch_call(history: CallHistory, call: Call) -> Dispatch:
         return Route.EAGER, Reason.INSIDE_EAGER, eager
     if session.is_setting_up and not _torch.saved_tensor_hooks_are_active():  # one method calls another
         return Route.EAGER, Reason.SETS_UP, eager
-    if history.eager_checkpoints.hold_back_this_call():
+    if not history.eager_checkpoints.are_over and history.eager_checkpoints.hold_back_this_call():
         return Route.EAGER, Reason.EAGER_CHECKPOINT, eager
     if history.unprofitable and call.signature() in history.unprofitable:
         return Route.EAGER, Reason.NO_GRAPH_PAYS, eager

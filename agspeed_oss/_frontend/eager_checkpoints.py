@@ -26,14 +26,12 @@ class EagerCheckpoints:
 
     def __init__(self) -> None:
         self._hooks = _seen_in_searches.copy()
-        self._has_run_forward = False
+        self._has_run_forward = self.are_over = False
 
     def hold_back_this_call(self) -> bool:
-        if not self._has_run_forward:
-            self._has_run_forward = not engine.backward_is_running()
-        elif not self._hooks:
-            return False
-        if not _torch.saved_tensor_hooks_are_active() or (self._has_run_forward and not self._hooks):
+        self._has_run_forward |= not engine.backward_is_running()
+        self.are_over = self._has_run_forward and not self._hooks
+        if self.are_over or not _torch.saved_tensor_hooks_are_active():
             return False
         _note_hook_in(self._hooks)
         return True

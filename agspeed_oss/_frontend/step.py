@@ -66,14 +66,10 @@ class WholeStep:
 
     def native_for(self, arguments: Arguments) -> Run | None:
         programs = self._programs[arguments.settings]
-
-        def run() -> list[Any] | None:
-            for program in programs:
-                if (results := program.take_natively(arguments)) is not None:
-                    return results
-            return None
-
-        return run if any(program.is_native for program in programs) else None
+        for program in programs:
+            if program.is_native:
+                return partial(_take_natively, programs, arguments)
+        return None
 
     def compiled_for(self, arguments: Arguments) -> Run | None:
         programs = self._programs[arguments.settings]
@@ -172,3 +168,10 @@ class WholeStep:
         has_derivatives = training_calls.has_derivatives(self._module.graph)
         level = CaptureLevel.UPDATES if has_derivatives else CaptureLevel.NOTHING
         self.session.take_step_apart(level, reason, self.record.location)
+
+
+def _take_natively(programs: Sequence[StepProgram], arguments: Arguments) -> list[Any] | None:
+    for program in programs:
+        if (results := program.take_natively(arguments)) is not None:
+            return results
+    return None

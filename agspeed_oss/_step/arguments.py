@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
 from typing import Any
@@ -13,6 +14,7 @@ from .capture import optimizers
 from .graph import StepGraph
 
 _AS_THEY_ARE = (bool, type(None), int)
+_IMMUTABLE = frozenset((*_AS_THEY_ARE, float, str, tuple))
 
 
 class Arguments:
@@ -43,12 +45,24 @@ class Arguments:
             self.listed += group["params"]
             settings.append(len(self.listed))
             if is_stepped:
-                settings.append(self._read_options(map(group.get, optimizer.defaults)))
+                settings.append(self._read_group(id(group), [*map(group.get, optimizer.defaults)]))
         if is_stepped:
             state = optimizer.state
             settings += optimizers.has_hooks(optimizer), id(vars(optimizer).get("step"))
             settings += map(tuple, state.values())
             self.listed += chain(state, *map(dict.values, state.values()))
+        return settings
+
+    def _read_group(self, group: int, options: list[Any]) -> tuple[Any, ...]:
+        """Options that cannot change in place are read again only when one of them has been replaced."""
+        known, settings, numbers = self.step_graph.last_options.get(group, ((), (), ()))
+        if len(known) == len(options) and all(map(operator.is_, known, options)):
+            self.numbers += numbers
+            return settings
+        first, tensors = len(self.numbers), len(self.listed)
+        settings = self._read_options(options)
+        if len(self.listed) == tensors and _IMMUTABLE.issuperset(map(type, options)):
+            self.step_graph.last_options[group] = options, settings, self.numbers[first:]
         return settings
 
     def _read_options(self, options: Iterable[Any]) -> tuple[Any, ...]:

@@ -27,6 +27,7 @@ class StepGraph:
     def __init__(self, module: GraphModule) -> None:
         self.as_captured, self._module = module, copy_of(module)
         graph = self._module.graph
+        self.last_options: dict[int, Any] = {}  # what `Arguments` has read of each group, by its id
         self.has_derivatives = has_derivatives(graph)
         self.gradient_rules = order.before_autograd(self._module, any(map(keeps_history, graph.nodes)))
 

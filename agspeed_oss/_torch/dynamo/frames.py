@@ -58,6 +58,7 @@ _SETTINGS = Settings(
         f"{_CONFIG}:skip_nnmodule_hook_guards": "every model runs eagerly",
         f"{_CONFIG}:skip_tensor_guards_with_matching_dict_tags": "every model runs eagerly",
         f"{_CONFIG}:fail_on_recompile_limit_hit": "only torch's log tells of the recompile limit",
+        f"{_CONFIG}:record_runtime_overhead": "each call takes a few microseconds longer",
     },
 )
 # Without these, Dynamo may miss a new hook or an unfrozen parameter.
@@ -123,7 +124,7 @@ def patched(
     """Applies our patches while Dynamo traces one frame."""
     with contextlib.ExitStack() as stack:
         for context in (
-            _SETTINGS.set(fail_on_recompile_limit_hit=True, **_ALL_GUARDS),
+            _SETTINGS.set(fail_on_recompile_limit_hit=True, record_runtime_overhead=False, **_ALL_GUARDS),
             *(patch.applied() for patch in _WHILE_TRACING),
             translator.CALLS.applied(*_CALL_HANDLERS),
             bookkeeping.NEVER_INLINED.applied(not_inlined),
