@@ -77,8 +77,8 @@ def _step_runner(step: WholeStep) -> Function:
         """`NotImplemented` says that nothing has changed, and has the user's own code take the call."""
         step.record.calls += 1
         route, reason, run = dispatch_step(step, inputs)
-        timer = None if route is Route.EAGER else step_timer.timer_for(step.session.record)
-        results = timer.time(step.record, "step", run) if timer else run()
+        timer = step_timer.timer_for(step.session.record)
+        results = timer.time(step.record, "step", run) if timer and route is not Route.EAGER else run()
         if results is None and route is Route.NATIVE:
             route, reason, run = dispatch_step(step, inputs, tried_natively=True)
             results = run()

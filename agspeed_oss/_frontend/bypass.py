@@ -32,7 +32,7 @@ class BypassWatch:
 
     def __init__(self) -> None:
         self._hooks: list[RemovableHandle] = []
-        self._is_watching = False
+        self.is_watching = False
         self._steps = Counter[int]()  # by hook
         self.parts = weakref.WeakSet[nn.Module]()
 
@@ -41,20 +41,20 @@ class BypassWatch:
         _uncalled[id(self)] = type(model).__name__
         self.add(model)
         # Adapters come later, and the weights that we watch are then frozen.
-        self._is_watching = True
+        self.is_watching = True
         _watches.add(self)
         _watch_new_members()
         weakref.finalize(model, search.stop, self._on_found)
 
     def note_reached(self) -> None:
-        if self._is_watching:
+        if self.is_watching:
             _uncalled.pop(id(self), None)
             if torch.is_grad_enabled():
                 self.stop()
 
     def stop(self) -> None:
         search.stop(self._on_found)
-        self._is_watching = False
+        self.is_watching = False
         _watches.discard(self)
         _uncalled.pop(id(self), None)
         while self._hooks:
@@ -72,7 +72,7 @@ class BypassWatch:
         self._steps[number] += 1
         if self._steps[number] < STEPS_BEFORE_WARNING:
             search.start(self._on_found)
-        elif self._is_watching:
+        elif self.is_watching:
             self.stop()
             self._complain(REASON)
 

@@ -26,6 +26,7 @@ from .dispatch import dispatch_call
 from .history import CallHistory
 from .session import Session, this_thread
 
+_UNCOUNTED = (Reason.INSIDE_EAGER, Reason.RESTORED)
 # TorchScript and `torch.export` read these.
 _AS_THE_PLAIN_METHODS = ("__self__", "__qualname__", "__code__", "__globals__", "__closure__", "__defaults__")
 
@@ -107,14 +108,17 @@ class Entry:
             session.must_capture_anew = False
             session.record.graphs.clear()
             history.forget_graphs()
-        if torch.is_grad_enabled() and not (session.observer or this_thread.is_paused):
-            step_timer.note_call(session.record)
         route, reason, run = dispatch_call(history, call)
-        if reason is not Reason.INSIDE_EAGER and reason is not Reason.RESTORED:
+        if reason not in _UNCOUNTED:
+            if torch.is_grad_enabled() and not session.observer:
+                step_timer.note_call(session.record)
             session.note(session.record, route, reason)
-            session.bypass.note_reached()
+            if session.bypass.is_watching:
+                session.bypass.note_reached()
             # If one autocast block holds the whole training loop, its cached casts predate the last update.
             torch.clear_autocast_cache()
+        if route is Route.DIRECT:
+            return run(*call.args, **call.kwargs)
         if reason is Reason.EVALUATION or reason is Reason.EVALUATION_PAYS:
             with history.evaluation.accounted():
                 return run(*call.args, **call.kwargs)

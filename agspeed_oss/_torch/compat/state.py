@@ -5,21 +5,27 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_exporting
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.nn.parallel import DistributedDataParallel
 
 from agspeed_oss._support.routes import Reason
 
 autocast_disabled = torch._C._DisableAutocast
 profiler_is_active = torch._C._autograd._profiler_enabled
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def another_tracer_is_active() -> bool:
     return (
-        torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or (torch._C._len_torch_dispatch_stack() > 0 and _a_mode_wants_every_op())
-        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
-        or torch.compiler.is_exporting()
-        or torch.autograd.forward_ad._current_level >= 0
+        _is_tracing()
+        or _are_functorch_transforms_active()
+        or (_len_torch_dispatch_stack() > 0 and _a_mode_wants_every_op())
+        or is_fx_symbolic_tracing()
+        or is_exporting()
+        or forward_ad._current_level >= 0
     )
 
 
@@ -30,7 +36,7 @@ def _a_mode_wants_every_op() -> bool:
 
 
 def under_ddp() -> bool:
-    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+    return DistributedDataParallel._active_ddp_module is not None
 
 
 def fake_mode_is_active() -> bool:
@@ -38,7 +44,7 @@ def fake_mode_is_active() -> bool:
 
 
 def saved_tensor_hooks_are_active() -> bool:
-    return unpack_hook() is not None
+    return _top_hooks(True) is not None
 
 
 def torchscript_is_compiling() -> bool:
@@ -47,7 +53,7 @@ def torchscript_is_compiling() -> bool:
 
 def unpack_hook() -> Any:
     """Returns the hook that would unpack a tensor which autograd saved now, if any."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = _top_hooks(True)
     return hooks and hooks[1]
 
 
@@ -55,9 +61,9 @@ def watcher() -> Reason | None:
     """Says who wants to see this thread's work from inside. Of several, it names the most demanding."""
     if torch.is_anomaly_enabled():
         return Reason.ANOMALY_MODE
-    if saved_tensor_hooks_are_active():
+    if _top_hooks(True) is not None:
         return Reason.SAVED_TENSOR_HOOKS
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+    if _len_torch_dispatch_stack() or _are_functorch_transforms_active():
         return Reason.DISPATCH_MODE
     return Reason.PROFILER if profiler_is_active() else None
 
