@@ -211,3 +211,16 @@ def test_an_assertion_on_an_integers_item_breaks_no_graph_and_fails_as_in_eager(
         ours(x, lengths + 1)
     facts = report(ours).to_dict()
     assert facts["kernels"] and not facts["graph_breaks"]
+
+
+def test_hooks_that_pile_up_break_the_graph_and_do_not_reach_the_recompile_limit():
+    eager = Net(lambda net, x: net.second(net.first(x)), first=nn.Linear(37, 37), second=block())
+    ours = compiled(copy.deepcopy(eager))
+    for _ in range(12):
+        for model in ours, eager:
+            model.first.register_forward_hook(lambda _module, _inputs, output: output + 0.1)
+        x = torch.randn(8, 37)
+        assert_close(run(ours, [x]), run(eager, [x]), rtol=1e-4, atol=1e-4)
+    facts = report(ours).to_dict()
+    assert len(facts["graphs"]) <= 4 and facts["graphs"][-1]["gradient_rules"] == ["gelu"]
+    assert any("again and again" in found["reason"] for found in facts["graph_breaks"])

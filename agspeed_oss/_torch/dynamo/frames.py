@@ -32,6 +32,7 @@ from . import (
     needless_breaks,
     out_arguments,
     passed_along,
+    piling_hooks,
     python_rng,
     side_effects,
     tensor_hooks,
@@ -83,6 +84,7 @@ _CALL_HANDLERS = (
     assertions.compare_as_a_tensor,
     out_arguments.copy_to_strided_out,
     chunked_loops.guard_on_trip_count,
+    piling_hooks.break_at_piling_hooks,
 )
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
