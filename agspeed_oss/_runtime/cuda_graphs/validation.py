@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -71,9 +72,8 @@ class Validation:
         with self._dry_run():
             found = self._samples(cuda_graph.replay(self._inputs), self._inputs)
         # Some libraries add in no fixed order, and the second plain run shows how much that matters.
-        if not all(
-            agree(*in_their_own_precision(*each)) for each in zip(found, expected, again, strict=True)
-        ):
+        compared = starmap(in_their_own_precision, zip(found, expected, again, strict=True))
+        if not all(starmap(agree, compared)):
             raise ReplayDiffers
         return cuda_graph
 

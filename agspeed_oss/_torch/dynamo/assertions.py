@@ -10,6 +10,8 @@ import torch
 from agspeed_oss._torch.compat.graphs import example_of
 from agspeed_oss._torch.compat.state import is_plain_example
 
+from .rollback import is_an_accelerator
+
 _COMPARED_AND_ASSERTED = re.compile(r"LOAD_(FAST|CONST) COMPARE_OP POP_JUMP\w*_IF_TRUE LOAD_ASSERTION_ERROR")
 
 
@@ -27,8 +29,10 @@ def compare_as_a_tensor(tx: Any, fn: Any, args: Any, kwargs: Any) -> Any:
     other = load.argval if load.opname == "LOAD_CONST" else _number_in(tx.symbolic_locals.get(load.argval))
     is_an_integer = isinstance(other, torch.SymInt) or (type(other) is int and other.bit_length() < 64)
     # On an accelerator, a failed assertion in a graph would end the process.
-    is_exact = is_plain_example(example) and example.dtype is torch.int64 and example.is_cpu
-    return tensor if is_an_integer and is_exact and example.dim() == 0 else None
+    may_fail = is_plain_example(example) and not is_an_accelerator(example.device)
+    return (
+        tensor if is_an_integer and may_fail and example.dtype is torch.int64 and not example.dim() else None
+    )
 
 
 def _number_in(variable: Any) -> Any:

@@ -51,7 +51,7 @@ def rolled_back_on_error(module: GraphModule, has_side_effects: bool) -> Callabl
     calls = [node for node in nodes if node.op in ("call_function", "call_method")]
     switches = any(_SWITCHES.search(_name(node)) for node in calls)
     devices = {tensor.device for node in nodes for tensor in _tensors(node)}
-    may_fail = any(map(_may_refuse, calls)) or (not any(map(_is_an_accelerator, devices)) and _has_a_try())
+    may_fail = any(map(_may_refuse, calls)) or (not any(map(is_an_accelerator, devices)) and _has_a_try())
     if may_fail and (written := _inputs_to_copy(module, nodes, has_side_effects)) is not None:
         return partial(_undoing, as_in_eager(module), written, _generators_of(devices), switches)
     return _leaving_blocks if switches else None
@@ -59,11 +59,11 @@ def rolled_back_on_error(module: GraphModule, has_side_effects: bool) -> Callabl
 
 def _generators_of(devices: Iterable[torch.device]) -> list[torch.Generator]:
     """Returns the host's default generator, and those of the devices that have their own."""
-    own = [device for device in devices if _is_an_accelerator(device)]
+    own = [device for device in devices if is_an_accelerator(device)]
     return [torch.default_generator, *(torch.get_device_module(d).default_generators[d.index] for d in own)]
 
 
-def _is_an_accelerator(device: torch.device) -> bool:
+def is_an_accelerator(device: torch.device) -> bool:
     return device.index is not None and hasattr(torch.get_device_module(device), "default_generators")
 
 
@@ -167,7 +167,7 @@ def _may_refuse(call: Node) -> bool:
     name, operands = _name(call), [tensor for source in call.all_input_nodes for tensor in _tensors(source)]
     if _FACTORISES.search(name) or may_leave_its_domain(call):
         return True
-    if any(_is_an_accelerator(tensor.device) for tensor in operands) or _ONLY_COUNTS.fullmatch(name):
+    if any(is_an_accelerator(tensor.device) for tensor in operands) or _ONLY_COUNTS.fullmatch(name):
         return False
     return (
         bool(_CHECKS_FLOATS.search(name))
