@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_strided.h>
 
 #include <atomic>
@@ -123,8 +124,12 @@ class Memory {
 
   at::Tensor fresh(const Buffer& buffer) const {
     const Sizes sizes = binding_(buffer.sizes), strides = binding_(buffer.strides);
-    return buffer.is_pooled ? pooled_empty(sizes, strides, buffer.dtype)
-                            : at::empty_strided(sizes, strides, at::dtype(buffer.dtype).device(buffer.device));
+    if (buffer.is_pooled) {
+      return pooled_empty(sizes, strides, buffer.dtype);
+    }
+    // The dispatcher would add its own time, and in deterministic mode a fill with NaN.
+    return buffer.device.is_cpu() ? at::Tensor(at::detail::empty_strided_cpu(sizes, strides, buffer.dtype))
+                                  : at::empty_strided(sizes, strides, at::dtype(buffer.dtype).device(buffer.device));
   }
 
   bool is_in_arena(BufferId id) const {
