@@ -1,5 +1,7 @@
 // The executor, as Python sees it: `torch.classes.agspeed_executor`.
 //
+// field.h          reads what Python sends
+// numbers.h        computes from a call's sizes all that depends on them
 // program.h        a program, as data
 // thunk.h          what runs an instruction: compiled code, an ATen op, or Python
 // memory.h         a program at known sizes, and its buffers
@@ -33,6 +35,7 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
       .def_static("in_python", &Thunk::in_python)
       .def_static("calling", &Thunk::calling)
       .def_static("in_passes", &Thunk::in_passes)
+      .def("at", &Thunk::at)
       .def("run_passes", &Thunk::run_passes_on);
   m.class_<SharedProgram>("Program").def(torch::init<c10::IValue>());
   m.class_<Run>("Run").def_static("script_clock", &Clock::script);
@@ -41,6 +44,7 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
           torch::init<
               c10::intrusive_ptr<SharedProgram>, std::vector<int64_t>, std::vector<c10::intrusive_ptr<Thunk>>>())
       .def("install", &Binding::install)
+      .def("symbols", &Binding::symbols)
       .def(
           "start",
           [](const BindingPointer& self, const Tensors& inputs) { return c10::make_intrusive<Run>(self, inputs); })

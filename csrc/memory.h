@@ -22,20 +22,25 @@ struct SharedProgram : Program, torch::CustomClassHolder {
 class Binding : public torch::CustomClassHolder {
  public:
   const c10::intrusive_ptr<SharedProgram> program;
-  const std::vector<int64_t> numbers;
+  const Numbers numbers;
 
-  Binding(
-      c10::intrusive_ptr<SharedProgram> program, std::vector<int64_t> numbers,
-      std::vector<c10::intrusive_ptr<Thunk>> thunks)
-      : program(std::move(program)), numbers(std::move(numbers)), thunks_(thunks.size()), owned_(std::move(thunks)) {
-    for (size_t position = 0; position < thunks_.size(); ++position) {
-      thunks_[position] = owned_[position].get();
+  Binding(c10::intrusive_ptr<SharedProgram> shared, Numbers given, std::vector<c10::intrusive_ptr<Thunk>> thunks)
+      : program(std::move(shared)), numbers(tabulate(std::move(given), program->formulas)), thunks_(thunks.size()) {
+    for (const Number symbol : program->symbols) {
+      symbols_.push_back(numbers.at(symbol));
+    }
+    for (size_t position = 0; position < thunks.size(); ++position) {
+      install(position, thunks[position]);
     }
   }
 
   void install(int64_t position, c10::intrusive_ptr<Thunk> thunk) {
     const std::lock_guard lock(mutex_);
-    thunks_.at(position) = owned_.emplace_back(std::move(thunk)).get();
+    thunks_.at(position) = owned_.emplace_back(thunk->passes ? thunk->at(symbols_) : thunk).get();
+  }
+
+  Numbers symbols() const {
+    return symbols_;
   }
 
   const Thunk& thunk(const Instruction& instruction) const {
@@ -51,6 +56,7 @@ class Binding : public torch::CustomClassHolder {
   }
 
  private:
+  Numbers symbols_;
   std::vector<std::atomic<const Thunk*>> thunks_;
   std::vector<c10::intrusive_ptr<Thunk>> owned_;
   std::mutex mutex_;

@@ -1,53 +1,12 @@
-// A program as the executor holds it. Python sends it as nested tuples, whose fields are in the order of
-// the members here: see `_runtime/executor/encoding.py`.
+// A program as the executor holds it. `_runtime/executor/encoding.py` writes it.
 
 #pragma once
 
-#include <ATen/core/ivalue.h>
-
-#include <optional>
-#include <string>
-#include <vector>
+#include "numbers.h"
 
 namespace agspeed {
 
-// Converts a value to whichever type it is assigned to. A struct is read from a tuple by its `read`.
-class Field {
- public:
-  explicit Field(const c10::IValue& value) : value_(value) {}
-
-  Field operator[](size_t position) const {
-    return Field(value_.toTupleRef().elements().at(position));
-  }
-
-  template <class T>
-  operator T() const {
-    if constexpr (requires { T::read(*this); }) {
-      return T::read(*this);
-    } else {
-      return value_.to<T>();
-    }
-  }
-
-  template <class T>
-  std::vector<T> each() const {
-    std::vector<T> items;
-    for (const c10::IValue& item : value_.toTupleRef().elements()) {
-      items.push_back(Field(item).operator T());
-    }
-    return items;
-  }
-
-  const c10::IValue& value() const {
-    return value_;
-  }
-
- private:
-  const c10::IValue& value_;
-};
-
-// These are positions in tables. Every size is a `Number`, so that a program serves any sizes that it is bound to.
-using Number = int64_t;
+// Every size is a `Number`, so that a program serves any sizes that it is bound to.
 using BufferId = int64_t;
 constexpr int64_t kNone = -1;
 
@@ -129,10 +88,12 @@ struct Program {
   std::vector<Instruction> instructions;
   std::vector<Output> outputs;
   std::vector<BufferId> overwritten;  // The inputs that the program writes to.
+  std::vector<Formula> formulas;      // For the numbers that follow the given sizes.
+  std::vector<Number> symbols;        // A thunk's own formulas begin with these.
 
   static Program read(Field f) {
-    return {f[0].each<Buffer>(),      f[1].each<BufferId>(), f[2].each<Constant>(),
-            f[3].each<Instruction>(), f[4].each<Output>(),   f[5].each<BufferId>()};
+    return {f[0].each<Buffer>(), f[1].each<BufferId>(), f[2].each<Constant>(), f[3].each<Instruction>(),
+            f[4].each<Output>(), f[5].each<BufferId>(), f[6].each<Formula>(),  f[7].each<Number>()};
   }
 };
 

@@ -7,46 +7,74 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
+#include <string>
 
 #include "pool.h"
 #include "program.h"
 
 namespace agspeed {
 
-// One call of a kernel or a routine. They all have this signature: see `_targets/cpu/kernel.h`.
+// A word of a pass's settings that depends on the sizes.
+struct Blank {
+  int64_t word;
+  Number number;
+
+  static Blank read(Field f) {
+    return {f[0], f[1]};
+  }
+};
+
+// One call of a kernel or a routine. They all have these signatures: see `_targets/cpu/kernel.h`.
 struct Pass {
   struct Failure {
     int64_t check, culprit;  // Checks count from 1, and 0 means that none failed.
   };
   using Entry = Failure (*)(void* const* pointers, const void* settings, void* scratch);
+  using Prepare = int64_t (*)(void* settings);
 
   Entry entry;
-  const void* settings;  // Python keeps these alive.
-  int64_t scratch_bytes;
+  Prepare prepare;
+  std::vector<int64_t> settings;  // Python keeps alive what they point to.
+  std::vector<Blank> blanks;
   std::vector<int64_t> tensors;  // Positions among the instruction's operands and results. kNone is a null pointer.
+  int64_t scratch_bytes = 0;
 
   static Pass read(Field f) {
-    const int64_t entry = f[0], settings = f[1];
-    return {reinterpret_cast<Entry>(entry), reinterpret_cast<const void*>(settings), f[2], f[3].each<int64_t>()};
+    const int64_t entry = f[0], prepare = f[1];
+    return {
+        reinterpret_cast<Entry>(entry), reinterpret_cast<Prepare>(prepare), f[2].each<int64_t>(), f[3].each<Blank>(),
+        f[4].each<int64_t>()};
+  }
+
+  void bind(const Numbers& numbers) {
+    for (const Blank& blank : blanks) {
+      settings.at(blank.word) = numbers.at(blank.number);
+    }
+    scratch_bytes = prepare(settings.data());
   }
 };
 
-// What is raised for an index that a pass finds out of range, which takes the place of any "{}".
+// What is raised for an index that a pass finds out of range.
 struct Complaint {
   bool is_index_error;
-  std::string text;
+  std::string text;  // It may have "{}" for the index, and "{size}".
+  Number size;
 
   static Complaint read(Field f) {
-    return {f[0], f[1].value().toStringRef()};
+    return {f[0], f[1].value().toStringRef(), f[2]};
   }
 
-  void raise(int64_t culprit) const {
-    std::string message = text;
-    if (const size_t place = message.find("{}"); place != std::string::npos) {
-      message.replace(place, 2, std::to_string(culprit));
-    }
+  void raise(int64_t culprit, const Numbers& numbers) const {
+    const std::string message = filled(filled(text, "{}", culprit), "{size}", numbers.at(size));
     TORCH_CHECK_INDEX(!is_index_error, message);
     TORCH_CHECK(false, message);
+  }
+
+ private:
+  static std::string filled(std::string text, std::string_view blank, int64_t value) {
+    const size_t place = text.find(blank);
+    return place == std::string::npos ? text : text.replace(place, blank.size(), std::to_string(value));
   }
 };
 
@@ -64,11 +92,14 @@ inline void* scratch_of_at_least(int64_t bytes) {
 
 using Pointers = c10::SmallVector<void*, 16>;
 
+// A thunk of passes serves any sizes. What runs is the copy that `at` makes for one set of them.
 struct Thunk : torch::CustomClassHolder {
   bool fills;  // It writes into results that it is given. If not, it returns its own.
   std::optional<c10::OperatorHandle> op;
   std::optional<std::vector<Pass>> passes;
   std::vector<Complaint> complaints;  // One for each check.
+  std::vector<Formula> formulas;      // For the numbers of both, from the program's symbols.
+  Numbers numbers;
 
   static c10::intrusive_ptr<Thunk> in_python(bool fills) {
     auto thunk = c10::make_intrusive<Thunk>();
@@ -82,11 +113,21 @@ struct Thunk : torch::CustomClassHolder {
     return thunk;
   }
 
-  static c10::intrusive_ptr<Thunk> in_passes(const c10::IValue& passes, const c10::IValue& complaints) {
+  static c10::intrusive_ptr<Thunk> in_passes(const c10::IValue& encoded) {
     auto thunk = in_python(true);
-    thunk->passes = Field(passes).each<Pass>();
-    thunk->complaints = Field(complaints).each<Complaint>();
+    thunk->passes = Field(encoded)[0].each<Pass>();
+    thunk->complaints = Field(encoded)[1].each<Complaint>();
+    thunk->formulas = Field(encoded)[2].each<Formula>();
     return thunk;
+  }
+
+  c10::intrusive_ptr<Thunk> at(const Numbers& symbols) const {
+    auto bound = c10::make_intrusive<Thunk>(*this);
+    bound->numbers = tabulate(symbols, formulas);
+    for (size_t position = 0; passes && position < passes->size(); ++position) {
+      (*bound->passes)[position].bind(bound->numbers);
+    }
+    return bound;
   }
 
   bool needs_python() const {
@@ -99,9 +140,10 @@ struct Thunk : torch::CustomClassHolder {
       for (const int64_t position : pass.tensors) {
         chosen.push_back(position == kNone ? nullptr : all.at(position));
       }
-      const Pass::Failure failure = pass.entry(chosen.data(), pass.settings, scratch_of_at_least(pass.scratch_bytes));
+      void* const scratch = scratch_of_at_least(pass.scratch_bytes);
+      const Pass::Failure failure = pass.entry(chosen.data(), pass.settings.data(), scratch);
       if (failure.check) {
-        complaints.at(failure.check - 1).raise(failure.culprit);
+        complaints.at(failure.check - 1).raise(failure.culprit, numbers);
       }
     }
   }

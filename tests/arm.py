@@ -19,6 +19,7 @@ from unittest import mock
 import pytest
 
 import agspeed_oss._ops  # noqa: F401  (its modules are patched)
+from agspeed_oss._compiler.ir.formulas import Operation, apply
 from agspeed_oss._compiler.routine import BoundRoutine
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.errors import CompileError
@@ -75,9 +76,12 @@ class Function:
         self.guest, self.path, self.name = guest, path, name
 
     def __call__(self, reference):
-        """Calls it as a routine is asked for the size of its scratch."""
+        """Calls it as a routine is asked to prepare a structure without pointers."""
+        structure = reference._obj
         with self.guest.turn():
-            return self.guest.call(self, self.guest.place_structure(reference._obj), 0, 0)[0]
+            answer = self.guest.call(self, placed := self.guest.place_structure(structure), 0, 0)[0]
+            ctypes.memmove(reference, self.guest.ours(placed), ctypes.sizeof(structure))
+        return answer
 
 
 class Guest:
@@ -134,36 +138,45 @@ class Guest:
         """Copies the structure, with the arrays that it points to."""
         placed, arrays = self.place_array(structure), arrays_in(structure._objects)
         for offset in pointer_offsets(type(structure)):
-            pointer = ctypes.c_void_p.from_address(self._ours(placed) + offset)
+            pointer = ctypes.c_void_p.from_address(self.ours(placed) + offset)
             if pointer.value:
                 pointer.value = self.place_array(arrays[pointer.value])
         return placed
 
-    def _ours(self, address):
+    def ours(self, address):
         return address - self._there + self._here
 
     def in_passes(self, passes, complaints=()):
-        return BoundRoutine(partial(self._run, passes, list(complaints)))
+        return lambda sizes: BoundRoutine(partial(self._run, passes, complaints, sizes))
 
-    def _run(self, passes, complaints, tensors):
+    def _run(self, passes, complaints, known, tensors):
         sizes = {storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in tensors)}
         with self.turn():
             placed = {start: self.place(start, size) for start, size in sizes.items()}
             addresses = [
                 placed[t.untyped_storage().data_ptr()] + t.storage_offset() * t.itemsize for t in tensors
             ]
-            for function, settings, positions, scratch_bytes in passes:
+            for function, prepare, settings, positions in passes:
                 pointers = [0 if n is None else addresses[n] for n in positions]
                 array = self.place_array((ctypes.c_uint64 * len(pointers))(*pointers))
-                given = array, self.place_structure(settings), self.place(None, scratch_bytes)
-                check, culprit = self.call(function, *given)
+                filled = self.place_structure(settings)
+                for offset, formula in settings.blanks.items():
+                    ctypes.c_int64.from_address(self.ours(filled) + offset).value = evaluated(formula, known)
+                scratch = self.place(None, self.call(prepare, filled, 0, 0)[0])
+                check, culprit = self.call(function, array, filled, scratch)
                 if check:
-                    error, text = complaints[check - 1]
-                    raise error(text.replace("{}", str(culprit)))
+                    complaint = complaints[check - 1]
+                    raise complaint.error(complaint.about(culprit, known(complaint.size)))
             for start, size in sizes.items():
-                now = ctypes.string_at(self._ours(placed[start]), size)
+                now = ctypes.string_at(self.ours(placed[start]), size)
                 if size and ctypes.string_at(start, size) != now:
                     ctypes.memmove(start, now, size)
+
+
+def evaluated(formula, sizes):
+    if isinstance(formula, Operation):
+        return apply(formula.operator, evaluated(formula.left, sizes), evaluated(formula.right, sizes))
+    return sizes(formula)
 
 
 def pointer_offsets(kind):
@@ -172,7 +185,8 @@ def pointer_offsets(kind):
     if issubclass(kind, ctypes.Array):
         parts = [(n * ctypes.sizeof(kind._type_), kind._type_) for n in range(kind._length_)]
     else:
-        parts = [(getattr(kind, name).offset, field) for name, field in getattr(kind, "_fields_", ())]
+        fields = (field for base in kind.__mro__ for field in vars(base).get("_fields_", ()))
+        parts = [(getattr(kind, name).offset, field) for name, field in fields]
     return [start + offset for start, part in parts for offset in pointer_offsets(part)]
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from .ir.formulas import Formula, apply
 from .ir.program import Buffer, Instruction, Launch, Program, Variable, variables_in
 from .ir.sizes import Size, hint, provably_at_most
 
@@ -36,12 +37,13 @@ class MemoryPlan:
     blocks: list[Block] = field(default_factory=list)
     places: dict[Buffer, Block] = field(default_factory=dict)
 
-    def lay_out(self, evaluate: Callable[[Size], int]) -> tuple[dict[Block, int], dict[Any, int]]:
-        """Returns each block's offset, and the size of each device's arena."""
-        offsets, ends = {}, defaultdict[Any, int](int)
+    def lay_out(self, known: Callable[[Size], Size]) -> tuple[dict[Block, Formula], dict[Any, Formula]]:
+        """Returns each block's offset and the size of each device's arena, as far as sizes are `known`."""
+        offsets, ends = {}, defaultdict[Any, Formula](int)
         for block in self.blocks:
             offsets[block] = ends[block.device]
-            ends[block.device] += (-(-evaluate(block.size) // ALIGNMENT) | 1) * ALIGNMENT
+            pairs = apply("floordiv", known(block.size) + ALIGNMENT - 1, 2 * ALIGNMENT)
+            ends[block.device] = apply("add", offsets[block], apply("mul", pairs, 2 * ALIGNMENT), ALIGNMENT)
         return offsets, dict(ends)
 
 

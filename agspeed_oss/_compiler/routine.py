@@ -54,6 +54,7 @@ class BoundRoutine:
     fills: bool = True
     thunk: Any = None
     calls_torch: bool = False  # the thunk is an op, which takes the call's own arguments
+    serves_any_sizes: bool = False  # the thunk does, so other sizes need not come back to Python
 
 
 class Routine(Protocol):
@@ -94,7 +95,8 @@ def by_torch(call: Call, op: Any = None) -> Routine:
 
     def prepare(sizes: Sizes) -> BoundRoutine:
         bound = routine(sizes)
-        return BoundRoutine(bound.run, bound.fills, thunk_calling(name, bound.fills), calls_torch=True)
+        thunk = thunk_calling(name, bound.fills)
+        return BoundRoutine(bound.run, bound.fills, thunk, calls_torch=True, serves_any_sizes=True)
 
     return prepare
 

@@ -71,7 +71,7 @@ def among_nans(*shape, dtype):
     return padded[..., 1:-2].normal_()
 
 
-def by_routine(prepare, binary, op, results, *args, **kwargs):
+def by_routine(describe, binary, op, results, *args, **kwargs):
     """Fills the results, as the routine would for a call to the op."""
 
     def buffer(x):
@@ -80,7 +80,7 @@ def by_routine(prepare, binary, op, results, *args, **kwargs):
     views = tree_map_only(torch.Tensor, lambda x: buffer(x).whole, (args, kwargs))
     call = Call(op, *views, tree_map_only(torch.Tensor, buffer, results), origin=None)
     tensors = [x for x in tree_leaves([args, kwargs, results]) if torch.is_tensor(x)]
-    prepare(binary, call, Sizes({})).run(tensors)
+    describe(binary, call)(Sizes({})).run(tensors)
     return results
 
 
@@ -138,7 +138,7 @@ def check_convolution(
     extra = [step - 1 if transposed else 0 for step in stride]
     geometry = stride, padding, dilation, transposed, extra, groups
     source = convolution.DEPTHWISE if convolution.is_depthwise(weight.shape, groups) else source
-    routine = convolution.prepare, binary(source)
+    routine = convolution.describe, binary(source)
     image, weight = (in_channels_last(x, dtype) for x in (image, weight))
 
     exact = aten.convolution(image.double(), weight.double(), bias.double(), *geometry)
@@ -198,7 +198,7 @@ def test_winograd_spreads_a_nan_no_further_than_the_filter_reaches(build):
     image, weight = (in_channels_last(torch.randn(shape), dtype) for shape in [(1, 8, 12, 12), (8, 8, 3, 3)])
     image[0, 2, 3, 4] = image[0, 5, 8, 9] = math.nan
     rest = None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1
-    routine = convolution.prepare, binary(convolution.WINOGRAD)
+    routine = convolution.describe, binary(convolution.WINOGRAD)
     found = by_routine(*routine, aten.convolution.default, torch.zeros_like(image), image, weight, *rest)
     assert torch.equal(found.isnan(), aten.convolution(image.double(), weight.double(), *rest).isnan())
 
@@ -247,7 +247,7 @@ def test_attention(build, heads, lengths, widths, masked, probability, causal, s
     exact = exact_attention(*leaves[:3], masked and leaves[3], *rest[1:])
     grad = among_nans(*exact.shape, dtype=dtype)
     exact = [exact.detach(), *torch.autograd.grad(exact, leaves, grad.double())]
-    routine = attention.prepare, binary(attention.SOURCE)
+    routine = attention.describe, binary(attention.SOURCE)
     results = [unwritten(x.contiguous(), dtype) for x in exact]
     for_backward = grad, *inputs, *rest, bool(masked)
     with mock.patch("torch.get_num_threads", lambda: threads):
@@ -264,7 +264,7 @@ def test_either_flash_backward_follows_our_forward(build):
     inputs = [torch.randn(2, 3, 50, 16).to(dtype) for _ in range(3)]
     exact = attention.flash(*(x.double() for x in inputs), 0.0, True)
     results = unwritten(exact[0], dtype), unwritten(exact[1], torch.float32)
-    routine = attention.prepare, binary(attention.SOURCE)
+    routine = attention.describe, binary(attention.SOURCE)
     found = by_routine(*routine, attention.flash, results, *inputs, 0.0, True, attn_mask=None, scale=None)
     assert_rounded(found[0], exact[0], roundings=4)
     assert_rounded(found[1], exact[1])
@@ -324,12 +324,12 @@ def test_recurrence(build, data):
     def compared(op, *args):
         wide = op(*tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, args))
         results = tree_map_only(torch.Tensor, lambda x: unwritten(x, dtype), wide)
-        prepare = functools.partial(recurrent.prepare, shares_steps=form == "shares steps")
+        describe = functools.partial(recurrent.describe, shares_steps=form == "shares steps")
         with (
             mock.patch.object(recurrent, "WORTH_A_HAND_OFF", 1),
             mock.patch("torch.get_num_threads", lambda: 3),
         ):
-            by_routine(prepare, compiled(recurrent.SOURCE), op, results, *args)
+            by_routine(describe, compiled(recurrent.SOURCE), op, results, *args)
         for found, exact in zip(results, wide, strict=True):
             if exact is not None:
                 assert_rounded(found, exact.double(), roundings=4)

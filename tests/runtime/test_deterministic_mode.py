@@ -65,7 +65,7 @@ def test_two_runs_give_the_same_bits():
     ids=["wrong", "idle", "raises"],
 )
 def test_a_faulty_routine_gives_way_to_the_default(fault, winners, monkeypatch):
-    monkeypatch.setattr(gemm, "_prepare", lambda *_: BoundRoutine(fault))
+    monkeypatch.setattr(gemm, "_describe", lambda *_: lambda _sizes: BoundRoutine(fault))
     check(torch.mm, torch.randn(200, 64), torch.randn(64, 200))
     assert winners() == {("aten.mm", "blas")}
 

@@ -1,5 +1,7 @@
 """How work is cut for many threads, and for the caches. Tasks are counted, and not timed."""
 
+import ctypes
+import functools
 from unittest import mock
 
 import pytest
@@ -8,9 +10,17 @@ import torch.nn.functional as F
 from harness import Net, check
 from torch import nn
 
-from agspeed_oss._ops.gemm.tasks import parts_of, plain_gemm
+from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._ops.gemm import cpu as gemm
+from agspeed_oss._ops.gemm.problem import plain_gemm
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._support.options import Options
 from agspeed_oss._targets.cpu import caches
 from benchmarks.studies import threads
+
+
+def parts_of(total, size):
+    return -(-total // size)
 
 
 def filled(tasks, workers):
@@ -46,9 +56,17 @@ def test_kernels_that_are_cut_for_many_threads_are_right(every_configuration):
         check(Net(awkward_shapes, scale=nn.Parameter(torch.ones(()))), *awkward_inputs())
 
 
+@functools.cache
+def gemm_binary():
+    return gemm.SOURCE.compile(DType.F32, Cache.open(Options.read("cpp", True).cache_directory))
+
+
 def gemm_of(rows, columns, depth, workers, left_across=False):
     left = (rows, depth), (1, rows) if left_across else (depth, 1)
-    return plain_gemm.__wrapped__(left, ((depth, columns), (columns, 1)), 4, workers)
+    with mock.patch("torch.get_num_threads", lambda: workers):
+        problem = plain_gemm(left, ((depth, columns), (columns, 1)))
+    gemm_binary().loaded.gemm_prepare(ctypes.byref(problem))
+    return problem
 
 
 @pytest.mark.parametrize("workers", [16, 48, 64, 96])

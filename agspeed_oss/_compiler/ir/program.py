@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from .dtypes import DType
+from .formulas import Formula
 from .kernel import Kernel
 from .sizes import Size, Symbol
 
@@ -130,7 +131,11 @@ class Given:
 class Derived(Protocol):
     """A symbol that is no polynomial of earlier ones, such as a quotient."""
 
-    def __call__(self, earlier: Mapping[Symbol, int]) -> int: ...
+    @property
+    def formula(self) -> Formula | None:
+        """It is None if the executor cannot compute the symbol, as where a float is rounded."""
+
+    def __call__(self, given: Mapping[Symbol, int]) -> int: ...
 
 
 @dataclass

@@ -12,8 +12,15 @@ import torch
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._torch.compat.graphs import example_size
 
+from ..ir.formulas import Formula, Operator, apply
 from ..ir.program import Derived, Given
 from ..ir.sizes import Size, Symbol, product
+
+# By the names of sympy's classes, and of those that torch adds to them.
+_OPERATORS: dict[str, Operator] = {
+    **{"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"},
+    **{"FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod", "PythonMod": "mod"},
+}
 
 
 class SymbolTable:
@@ -54,19 +61,32 @@ class SymbolTable:
             if symbol.size in given:
                 known[symbol] = given[symbol.size]
             elif not expression.is_Symbol and expression.free_symbols <= bases.keys():
-                known[symbol] = _Formula(expression, {base: bases[base] for base in expression.free_symbols})
+                known[symbol] = _Derived(expression, {base: bases[base] for base in expression.free_symbols})
             if symbol in known and expression.is_Symbol:
                 bases[expression] = symbol
         return known
 
 
 @dataclass(frozen=True)
-class _Formula:
+class _Derived:
     expression: sympy.Expr
     bases: dict[sympy.Expr, Symbol]
 
-    def __call__(self, earlier: Mapping[Symbol, int]) -> int:
-        values = {base: sympy.Integer(earlier[symbol]) for base, symbol in self.bases.items()}
+    @property
+    def formula(self) -> Formula | None:
+        def translated(part: sympy.Expr) -> Formula | None:
+            if part.is_Integer or part.is_Symbol:
+                return int(part) if part.is_Integer else self.bases[part].size
+            name, arguments = _OPERATORS.get(type(part).__name__), part.args
+            if part.is_Pow and part.exp.is_Integer and part.exp > 0:
+                name, arguments = "mul", [part.base] * int(part.exp)
+            operands: list[Any] = [*map(translated, arguments)]
+            return None if name is None or None in operands else apply(name, *operands)
+
+        return translated(self.expression)
+
+    def __call__(self, given: Mapping[Symbol, int]) -> int:
+        values = {base: sympy.Integer(given[symbol]) for base, symbol in self.bases.items()}
         return int(self.expression.xreplace(values))
 
     def __str__(self) -> str:

@@ -17,16 +17,39 @@ struct Heads {
 struct Attention {
   Heads query, key, value, mask, out;  // in backward, `out` is the result's gradient
   Heads extra[4];                      // the logarithms of the sums; or the gradients
+  i64 mask_sizes[3];
   i64 batches, heads, key_heads, queries, keys, width, value_width;
-  i64 causal;
-  i64 parts, block_queries, workers;  // see `Task`
+  i64 causal, scales_by_width, workers;
   f64 scale, kept_scale;
+  i64 parts, block_queries;  // see `Task`; `complete` chooses them
 
   i64 group() const { return heads / key_heads; }
   i64 tasks() const { return batches * key_heads * parts; }
   i64 widest() const { return round_up(most(width, value_width), W); }
   i64 pitch() const { return round_up(keys, 2 * W) + 3 * W; }  // odd in vectors, to spread over cache sets
 };
+
+constexpr i64 BLOCK_QUERIES = 96;  // at most; their share of the keys' gradients is added at once
+constexpr i64 TASK_COST = 20;      // in queries: each task packs the keys and values anew, and has sums of its own
+
+AG_COLD void complete(Attention& p) {
+  if (p.scales_by_width) p.scale = __builtin_pow(p.width, -0.5);
+  if (p.mask_sizes[0] == 1) p.mask.batch_stride = 0;
+  if (p.mask_sizes[1] == 1) p.mask.head_stride = 0;
+  if (p.mask_sizes[2] == 1) p.mask.row_stride = 0;
+
+  const bool rows_differ = p.causal || p.mask.row_stride;
+  const i64 key_heads = most(p.batches * p.key_heads, 1), group = most(p.heads / most(p.key_heads, 1), 1);
+  const i64 most_parts = least(parts_of(4 * p.workers, key_heads), parts_of(group * p.queries, 2 * ROW_UNIT));
+  Fastest<2> fastest{{&p.parts, &p.block_queries}};
+  for (i64 parts = 1; parts <= most_parts; ++parts) {
+    const i64 dealt_at_once = rows_differ && parts > 1 ? 2 * parts : parts;  // there and back evens them out
+    const i64 wanted = share_of(group * parts_of(p.queries, BLOCK_QUERIES), 1, dealt_at_once);
+    const i64 block = share_of(p.queries, parts_of(wanted, group), ROW_UNIT);
+    const i64 queries = least(parts_of(group * parts_of(p.queries, block), parts) * block, group * p.queries);
+    fastest.consider(queries + TASK_COST, key_heads * parts, p.workers, {parts, block});
+  }
+}
 
 constexpr f32 INFINITE = __builtin_inff();
 
@@ -400,7 +423,10 @@ struct Backward : Pass {
   }
 };
 
-extern "C" i64 attention_scratch(const Attention& p) { return p.workers * bytes_for<Forward>(p); }
+extern "C" i64 attention_prepare(Attention& p) {
+  complete(p);
+  return p.workers * bytes_for<Forward>(p);
+}
 
 extern "C" void attention(const Attention& p, char* memory, const Stored* query, const Stored* key,
                           const Stored* value, const Stored* mask, const u8* kept, Stored* out,
@@ -412,7 +438,8 @@ extern "C" void attention(const Attention& p, char* memory, const Stored* query,
   });
 }
 
-extern "C" i64 attention_backward_scratch(const Attention& p) {
+extern "C" i64 attention_backward_prepare(Attention& p) {
+  complete(p);
   return p.workers * bytes_for<Backward>(p) + (p.parts > 1 ? p.tasks() * 2 * sums_size(p) * sizeof(f32) : 0);
 }
 

@@ -14,17 +14,16 @@ import torch
 
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Call, View, leaves
-from agspeed_oss._compiler.ir.sizes import hint
+from agspeed_oss._compiler.ir.sizes import Size, hint
 from agspeed_oss._compiler.lower.layout import dense_strides
 from agspeed_oss._compiler.lower.library_calls import call as call_library
 from agspeed_oss._compiler.lower.site import Site, lowers
-from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, register_candidates
-from agspeed_oss._ops.gemm.matrix import MATRIX_H, TILES_H
-from agspeed_oss._ops.gemm.tasks import ROW_UNIT, STRAGGLING, parts_of, share_of
+from agspeed_oss._compiler.routine import Candidates, Routine, register_candidates
+from agspeed_oss._ops.gemm.matrix import HEADERS
 from agspeed_oss._ops.precompile import precompiles
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
-from agspeed_oss._targets.cpu.binaries import in_passes, integers
+from agspeed_oss._targets.cpu.binaries import Structure, in_passes, integers
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
 from .op import attention, attention_backward
@@ -32,23 +31,24 @@ from .op import attention, attention_backward
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
-_Heads = ctypes.c_int64 * 3
 
-BLOCK_QUERIES = 96  # at most; their share of the keys' gradients is added at once
-TASK_COST = 20  # in queries: each task packs the keys and values anew, and has sums of its own
+class Heads(Structure):
+    _fields_ = integers("batch_stride", "head_stride", "row_stride")
 
 
-class Attention(ctypes.Structure):
+class Attention(Structure):
     _fields_ = (
-        *((name, _Heads) for name in ("query", "key", "value", "mask", "out")),
-        ("extra", _Heads * 4),
+        *((name, Heads) for name in ("query", "key", "value", "mask", "out")),
+        ("extra", Heads * 4),
+        ("mask_sizes", ctypes.c_int64 * 3),
         *integers("batches", "heads", "key_heads", "queries", "keys", "width", "value_width"),
-        *integers("causal", "parts", "block_queries", "workers"),
+        *integers("causal", "scales_by_width", "workers"),
         *((name, ctypes.c_double) for name in ("scale", "kept_scale")),
+        *integers("parts", "block_queries"),
     )
 
 
-SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("attention.cpp")), (Attention,))
+SOURCE = Source((*HEADERS, Path(__file__).with_name("attention.cpp")), (Heads, Attention))
 
 
 class _Arguments(NamedTuple):
@@ -119,41 +119,24 @@ def _attention_candidates(call: Call, cache: Cache) -> Candidates:
         and all(_is_in_rows(tensor) for tensor in (grad, query, key, value, mask, *results) if tensor)
         and routines.is_worth_compiling(routines.elements(query) * hint(key.sizes[2]))
     ):
-        found["ours"] = routines.compiled(SOURCE, call, cache, prepare)
+        found["ours"] = routines.compiled(SOURCE, call, cache, describe)
     return found
 
 
-def prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
+def describe(binary: Binary, call: Call) -> Routine:
     grad, query, key, value, mask, kept, probability, causal, scale = _Arguments.of(call)
     # ATen's backward needs forward's logarithms, and may be the one chosen. Our op has none.
     others = [grad, *call.writes, None][:5] if grad else [*call.writes, None][:2]
-    strides = [t.strides[:3] if t else (0, 0, 0) for t in sizes([query, key, value, None, *others])]
+    heads = [Heads(*t.strides[:3]) if t else Heads() for t in (query, key, value, None, *others)]
+    mask_sizes: tuple[Size, ...] = ()
     if mask:  # it is broadcast from the right
-        dims = zip(*sizes([mask.sizes, mask.strides]), strict=True)
-        strides[3] = (0, 0, 0, *(0 if size == 1 else stride for size, stride in dims))[-4:-1]
-    (batches, heads, queries, width), (_, key_heads, keys, value_width) = sizes([query.sizes, value.sizes])
-    workers = torch.get_num_threads()
-    cut = _cut(batches * key_heads, heads // key_heads, queries, workers, causal or strides[3][2] != 0)
+        mask_sizes, heads[3] = (1, 1, 1, *mask.sizes)[-4:-1], Heads(*(0, 0, 0, *mask.strides)[-4:-1])
+    (batches, query_heads, queries, width), (_, key_heads, keys, value_width) = query.sizes, value.sizes
     problem = Attention(
-        *strides[:5],
-        tuple(strides[5:]),
-        *(batches, heads, key_heads, queries, keys, width, value_width),
-        *(causal, *cut, workers),
-        *(width**-0.5 if scale is None else scale, 1 / (1 - probability)),
+        *(*heads[:5], tuple(heads[5:]), mask_sizes),
+        *(batches, query_heads, key_heads, queries, keys, width, value_width),
+        *(causal, scale is None, torch.get_num_threads()),
+        *(1 if scale is None else scale, 1 / (1 - probability)),
     )
     tensors = routines.positions(call, query, key, value, mask, kept, *others)
     return in_passes([binary.pass_of("attention_backward" if grad else "attention", problem, *tensors)])
-
-
-def _cut(key_heads: int, group: int, queries: int, workers: int, rows_differ: bool) -> tuple[int, int]:
-    """Returns into how many tasks the queries of one head of keys are dealt, and the size of their blocks."""
-
-    def candidate(parts: int) -> tuple[float, tuple[int, int]]:
-        dealt_at_once = 2 * parts if rows_differ and parts > 1 else parts  # there and back evens them out
-        wanted = share_of(group * parts_of(queries, BLOCK_QUERIES), 1, dealt_at_once)
-        block = share_of(queries, parts_of(wanted, group), ROW_UNIT)
-        each = min(parts_of(group * parts_of(queries, block), parts) * block, group * queries) + TASK_COST
-        return each * (parts_of(key_heads * parts, workers) + STRAGGLING), (parts, block)
-
-    most_parts = min(parts_of(4 * workers, key_heads), parts_of(group * queries, 2 * ROW_UNIT))
-    return min(map(candidate, range(1, most_parts + 1)))[1]

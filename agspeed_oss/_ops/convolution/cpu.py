@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,15 +11,15 @@ import torch
 
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Buffer, Call, View, leaves
-from agspeed_oss._compiler.ir.sizes import hint, product
+from agspeed_oss._compiler.ir.sizes import hint, product, symbols_of
 from agspeed_oss._compiler.lower.layout import channels_last, has_strides
-from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, register_candidates
+from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Routine, Sizes, register_candidates
 from agspeed_oss._ops.gemm.cpu import SOURCE as GEMM
-from agspeed_oss._ops.gemm.matrix import MATRIX_H, MOST_TAPS, TILES_H
+from agspeed_oss._ops.gemm.matrix import HEADERS, MOST_TAPS
 from agspeed_oss._ops.precompile import precompiles
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
-from agspeed_oss._targets.cpu.binaries import in_passes
+from agspeed_oss._targets.cpu.binaries import Structure, in_passes
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
 from . import winograd
@@ -30,7 +30,7 @@ from .winograd import Winograd
 aten = torch.ops.aten
 
 _HERE = Path(__file__).parent
-_HEADERS = MATRIX_H, TILES_H, _HERE / "stacks.h"
+_HEADERS = *HEADERS, _HERE / "stacks.h"
 DEPTHWISE = Source((*_HEADERS, _HERE / "depthwise.cpp"), (Slabs, Depthwise))
 WINOGRAD = Source((*_HEADERS, _HERE / "winograd.cpp"), (Winograd,))
 
@@ -54,12 +54,17 @@ class _Convolution(NamedTuple):
         is_forward = call.target is aten.convolution.default
         return _Convolution(call.results, *call.args) if is_forward else _Convolution(*call.args[:-1])
 
+    @property
+    def has_fixed_geometry(self) -> bool:
+        images = *self.image.sizes[1:], *self.output.sizes[1:]
+        return not symbols_of([*images, *self.stride, *self.padding, *self.dilation])
+
     def geometry(self) -> Geometry:
         wide, narrow = (self.output, self.image) if self.transposed else (self.image, self.output)
         rank, weight = len(wide.sizes) - 2, self.weight
         settings = (tuple(each) * (rank // len(each)) for each in (self.stride, self.padding, self.dilation))
         sizes: Any = wide.sizes, narrow.sizes, weight.sizes, channels_last(weight.sizes), *settings
-        return Geometry(*sizes, self.groups, weight.dtype.bits // 8, torch.get_num_threads())  # type: ignore[call-arg]
+        return Geometry(*sizes, self.groups)  # type: ignore[call-arg]
 
 
 @precompiles(torch.conv1d, torch.conv2d, torch.conv3d, on="cpu")
@@ -90,14 +95,27 @@ def _convolution_candidates(call: Call, cache: Cache) -> Candidates:
         and is_worth_ours
     ):
         source = DEPTHWISE if is_depthwise(weight.sizes, given.groups) else GEMM
-        found["ours"] = routines.compiled(source, call, cache, prepare)
+        found["ours"] = routines.compiled(source, call, cache, describe)
         shape, steps = [*map(hint, given.image.sizes)], [*given.stride, *given.dilation, given.groups]
         if routines.is_worth_compiling(multiply_adds) and winograd.suits(shape, weight.sizes, steps):
-            found["winograd"] = routines.compiled(WINOGRAD, call, cache, prepare)
+            found["winograd"] = routines.compiled(WINOGRAD, call, cache, describe)
     return found
 
 
-def prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
+def describe(binary: Binary, call: Call) -> Routine:
+    """The batch may be of any size. Where an image's own sizes vary, Python lays out its taps for each."""
+    given = _Convolution.of(call)
+    if given.has_fixed_geometry:
+        return _in_passes(binary, call, given.geometry())
+
+    def at_these_sizes(sizes: Sizes) -> BoundRoutine:
+        bound = _in_passes(binary, call, _Convolution(*sizes(given)).geometry())(sizes)
+        return replace(bound, serves_any_sizes=False)
+
+    return at_these_sizes
+
+
+def _in_passes(binary: Binary, call: Call, geometry: Geometry) -> Routine:
     given = _Convolution.of(call)
     passes = {GEMM.name: _as_gemms, WINOGRAD.name: _by_winograd, DEPTHWISE.name: _depthwise}[binary.name]
     if call.target is aten.convolution.default:
@@ -106,7 +124,7 @@ def prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
         for_image, for_weight, _ = call.results
         widens = not given.transposed
         task = _Task(widens, given.output, given.weight, None, for_image, given.image, for_weight)
-    found = passes(task, _Convolution(*sizes(given)).geometry())
+    found = passes(task, geometry)
     return in_passes([binary.pass_of(name, p, *routines.positions(call, *used)) for name, p, used in found])
 
 
@@ -126,7 +144,7 @@ class _Task(NamedTuple):
         return (self.partner, self.seen) if self.widens else (self.seen, self.partner)
 
 
-_Passes = Iterator[tuple[str, ctypes.Structure, Sequence[Any]]]
+_Passes = Iterator[tuple[str, Structure, Sequence[Any]]]
 
 
 def _as_gemms(task: _Task, geometry: Geometry) -> _Passes:
@@ -141,7 +159,7 @@ def _as_gemms(task: _Task, geometry: Geometry) -> _Passes:
 
 def _by_winograd(task: _Task, geometry: Geometry) -> _Passes:
     if task.for_weight:
-        problem = Winograd.of(geometry, widens=False, for_weight=True)
+        problem = Winograd.of(geometry, widens=False)
         yield "winograd_gradient", problem, (*task.wide_and_narrow, task.for_weight)
     if task.out:
         yield "winograd", Winograd.of(geometry, task.widens), (task.seen, task.weight, task.bias, task.out)

@@ -25,13 +25,30 @@ struct Depthwise {
   const i64* first_taps;  // for each owned slab, and then their number
   i64 images, channels, filter_size, pitch;
   i64 boxes_along[3];
-  i64 task_boxes, task_channels, workers;
+  i64 workers;
+  i64 task_boxes, task_channels;  // `cut` chooses these
 
   i64 boxes() const { return images * boxes_along[0] * boxes_along[1] * boxes_along[2]; }
   i64 box_parts() const { return pieces(boxes(), task_boxes); }
   i64 channel_parts() const { return pieces(channels, task_channels); }
   i64 table_size() const { return pieces(task_channels, W) * filter_size; }
 };
+
+constexpr i64 TASK_CHANNELS = 160, UNIT = 16;  // so that two boxes stay in the L2 cache; and the widest vector
+constexpr i64 MOST_TASK_BOXES = 16;            // more would lose precision in the gradient's sums
+
+AG_COLD void cut(Depthwise& p) {
+  Fastest<2> fastest{{&p.task_boxes, &p.task_channels}};
+  for (i64 box_parts = p.workers; box_parts <= 4 * p.workers; box_parts *= 2) {
+    const i64 count = share_of(p.boxes(), box_parts * parts_of(p.boxes(), box_parts * MOST_TASK_BOXES), 1);
+    for (i64 channel_parts = 1; channel_parts <= 4; ++channel_parts) {
+      const i64 width = share_of(p.channels, channel_parts * parts_of(p.channels, TASK_CHANNELS), UNIT);
+      const i64 tasks = parts_of(p.boxes(), count) * parts_of(p.channels, width);
+      // A task's first box is not fetched ahead, and finding a box's pixels is worth a vector.
+      fastest.consider((count + 0.5) * (width + UNIT), tasks, p.workers, {count, width});
+    }
+  }
+}
 
 constexpr int RUN = 12;  // places at a time, as in depthwise.py
 
@@ -181,7 +198,10 @@ struct Partials {
       : sums(scratch.take<f32x>(p.box_parts() * p.channel_parts() * p.table_size())) {}
 };
 
-extern "C" i64 depthwise_scratch(const Depthwise& p) { return Memory<Depthwise, Partials, Worker>{p}.bytes(); }
+extern "C" i64 depthwise_prepare(Depthwise& p) {
+  cut(p);
+  return Memory<Depthwise, Partials, Worker>{p}.bytes();
+}
 
 // `out` is the convolution of `seen`. `for_filters` is the correlation of `seen` with `partner`, which lies
 // like `out`. Either may be null. So backward reads the result's gradient once for both of its own.

@@ -8,21 +8,20 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from agspeed_oss._ops.gemm.tasks import STRAGGLING, parts_of, share_of
-from agspeed_oss._targets.cpu.binaries import integers
+import torch
+
+from agspeed_oss._targets.cpu.binaries import Structure, integers
 
 from .geometry import FLAT, Geometry, Walk
 
 RUN = 12  # places at a time, as in depthwise.cpp
 BOX_PIXELS = 320  # in the wide image, so that its slabs stay in the L1 cache
 BOX_COLUMNS = 64  # unless it has one row. Low boxes would copy the rows around them too often.
-TASK_CHANNELS, UNIT = 160, 16  # so that two boxes stay in the L2 cache; and the widest vector
-MOST_TASK_BOXES = 16  # more would lose precision in the gradient's sums
 
 _Numbers = ctypes.POINTER(ctypes.c_int64)
 
 
-class Slabs(ctypes.Structure):
+class Slabs(Structure):
     _fields_ = (
         *((name, ctypes.c_int64 * 3) for name in ("sizes", "steps")),
         *integers("rows", "columns", "length", "count"),
@@ -42,7 +41,7 @@ class _Axis(NamedTuple):
     @staticmethod
     def of(walks: Sequence[Walk], most: int) -> _Axis:
         step, extent = walks[0].step, len(walks[0].pixels)
-        owned = share_of(extent, parts_of(extent, most), 1)
+        owned = _parts_of(extent, _parts_of(extent, most))
         shifts = sorted({shift for walk in walks for shift in walk.shifts}) or [0]
         corners = sorted({shift % step: shift for shift in reversed(shifts)}.values())
         if len(corners) * (owned + (shifts[-1] - shifts[0]) // step) >= len(shifts) * owned or owned == 1:
@@ -53,7 +52,7 @@ class _Axis(NamedTuple):
             slabs = {shift: phases.index(shift % step) for shift in shifts}
             places = {shift: (slab, (shift - corners[slab]) // step) for shift, slab in slabs.items()}
         seen = owned + max(place for _, place in places.values())
-        return _Axis(parts_of(extent, owned), owned, seen, corners, places)
+        return _Axis(_parts_of(extent, owned), owned, seen, corners, places)
 
     def pitch(self, size: int, step: int) -> int:
         """The padding after one row can be that before the next."""
@@ -62,13 +61,13 @@ class _Axis(NamedTuple):
         return max(self.seen - max(min(before, after), 0), self.owned) if self.boxes == 1 else self.seen
 
 
-class Depthwise(ctypes.Structure):
+class Depthwise(Structure):
     _fields_ = (
         *((name, Slabs) for name in ("seen", "owned")),
         *((name, _Numbers) for name in ("taps", "first_taps")),
         *integers("images", "channels", "filter_size", "pitch"),
         ("boxes_along", ctypes.c_int64 * 3),
-        *integers("task_boxes", "task_channels", "workers"),
+        *integers("workers", "task_boxes", "task_channels"),
     )
 
     @staticmethod
@@ -82,7 +81,7 @@ class Depthwise(ctypes.Structure):
         x = _Axis.of(phases[2], BOX_COLUMNS if owned_sizes[1] > 1 else places)
         y, z = _Axis.of(phases[1], max(places // x.owned, 2)), _Axis.of(phases[0], 1)
         pitch = x.pitch(seen_sizes[2], phases[2][0].step)
-        owned_length = share_of((y.owned - 1) * pitch + x.owned, 1, RUN)
+        owned_length = _parts_of((y.owned - 1) * pitch + x.owned, RUN) * RUN
         seen_length = owned_length + (y.seen - y.owned) * pitch + x.seen - x.owned
 
         taps, first_taps = list[tuple[int, int]](), [0]
@@ -104,22 +103,12 @@ class Depthwise(ctypes.Structure):
             Slabs(seen_sizes, seen_steps, y.seen, x.seen, seen_length, len(seen), _numbers(seen)),
             Slabs(owned_sizes, owned_steps, y.owned, x.owned, owned_length, len(owned), _numbers(owned)),
             *(_numbers(taps), _numbers([first_taps]), *read[:2], math.prod(filter_sizes), pitch, boxes),
-            *_cut(read[0] * math.prod(boxes), read[1], geometry.workers),
-            geometry.workers,
+            torch.get_num_threads(),
         )
 
 
-def _cut(boxes: int, channels: int, workers: int) -> tuple[int, int]:
-    """Returns a task's boxes and channels, for the cut that should finish first."""
-
-    def candidate(box_parts: int, channel_parts: int) -> tuple[float, tuple[int, int]]:
-        count = share_of(boxes, box_parts * parts_of(boxes, box_parts * MOST_TASK_BOXES), 1)
-        width = share_of(channels, channel_parts * parts_of(channels, TASK_CHANNELS), UNIT)
-        waves = parts_of(parts_of(boxes, count) * parts_of(channels, width), workers)
-        # A task's first box is not fetched ahead, and finding a box's pixels is worth a vector.
-        return (count + 0.5) * (width + UNIT) * (waves + STRAGGLING), (count, width)
-
-    return min(candidate(n * workers, parts) for n in (1, 2, 4) for parts in (1, 2, 3, 4))[1]
+def _parts_of(total: int, size: int) -> int:
+    return max(-(-total // size), 1)
 
 
 def _flat(coordinates: Sequence[int], sizes: Sequence[int]) -> int:

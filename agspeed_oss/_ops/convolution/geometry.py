@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from agspeed_oss._compiler.lower.layout import channels_last
 from agspeed_oss._ops.gemm.matrix import Matrix
-from agspeed_oss._ops.gemm.tasks import Gemm
+from agspeed_oss._ops.gemm.problem import Gemm
 
 Sizes = tuple[int, ...]
 
@@ -38,7 +38,10 @@ FLAT = Walk(range(1), 1, [0], range(1))
 
 @dataclass(frozen=True)
 class Geometry:
-    """The shape of a convolution that is not transposed, from the `wide` image to the `narrow` one."""
+    """The shape of a convolution that is not transposed, from the `wide` image to the `narrow` one.
+
+    The number of images may be a polynomial.
+    """
 
     wide: Sizes
     narrow: Sizes
@@ -48,8 +51,6 @@ class Geometry:
     padding: Sizes
     dilation: Sizes
     groups: int
-    element_bytes: int
-    workers: int
 
     def _dimensions(self) -> Iterator[tuple[int, ...]]:
         sizes = self.wide[2:], self.narrow[2:], self.weight[2:]
@@ -97,7 +98,7 @@ class Geometry:
             how = (pixels, patches, weight), (True, True), (share, filters_each, depth, count)
         else:
             how = (patches, weight, pixels), (False, widens), (share, count, pixels.run, depth)
-        return Gemm.of(*how, self.element_bytes, self.workers)
+        return Gemm.of(*how)
 
 
 def is_depthwise(weight: Sequence[object], groups: int) -> bool:
@@ -128,9 +129,8 @@ def _strides(image: Sizes) -> Sizes:
 
 def _pixels(image: Sizes, walks: Sequence[Walk], run: int) -> Matrix:
     batch_stride, _, *strides = _strides(image)
-    ranges = [range(image[0]), *(walk.pixels for walk in walks)]
-    extents, strides, start = _ranges(ranges, [batch_stride, *strides])
-    return Matrix.of(extents, strides, run, start, run)
+    extents, strides, start = _ranges([walk.pixels for walk in walks], strides)
+    return Matrix.of([image[0], *extents], [batch_stride, *strides], run, start, run)
 
 
 def _patches(image: Sizes, walks: Sequence[Walk], run: int) -> Matrix:

@@ -13,7 +13,8 @@ struct Winograd {
   i64 corner[3];  // of the pixels that the first result sees
   i64 channels, filters, layers;
   i64 first_tap, tap_stride, channel_stride, filter_stride;  // in the weight
-  i64 task_tiles, block_tiles, task_filters, task_channels, workers;
+  i64 workers;
+  i64 task_tiles, block_tiles, task_filters, task_channels;  // either `cut` chooses these
 
   bool is_cube() const { return layers == CUBE; }
   i64 taps() const { return is_cube() ? 3 * TAPS : TAPS; }
@@ -24,6 +25,46 @@ struct Winograd {
   i64 filter_parts() const { return pieces(filters, task_filters); }
   i64 channel_parts() const { return pieces(channels, task_channels); }
 };
+
+constexpr i64 UNIT = 16;         // tiles, filters or channels: the widest vector, and the tallest register tile
+constexpr i64 REGION = 64;       // filters or channels of the weight's gradient at a time, whose sums stay in L2
+constexpr i64 LONGEST_SUM = 32;  // blocks that one task adds up; more would lose precision
+// In multiply-adds, for one element of one point: to transform it, and to fetch it from another core's cache.
+constexpr i64 TRANSFORM_COST = 24, FETCH_COST = 8;
+
+AG_COLD void cut(Winograd& p) {
+  Fastest<4> fastest{{&p.task_tiles, &p.block_tiles, &p.task_filters, &p.task_channels}};
+  for (i64 tile_parts = 8 * p.workers; tile_parts; tile_parts /= 2) {
+    const i64 height = share_of(p.tiles(), tile_parts, UNIT / 2);
+    for (i64 filter_parts = 1; filter_parts <= 32; filter_parts *= 2) {
+      const i64 width = share_of(p.filters, filter_parts, UNIT);
+      // Small filters stay in L1 beside a few tiles. Large ones must be used often to repay their trip.
+      const i64 wanted = least(share_of(width * p.channels, 64, UNIT), 3 * UNIT);
+      const i64 blocks = most(__builtin_rint(f64(height) / wanted), 1);
+      const i64 cost = p.channels * (height * (width + TRANSFORM_COST) + blocks * width * FETCH_COST);
+      const i64 tasks = parts_of(p.tiles(), height) * parts_of(p.filters, width);
+      fastest.consider(cost, tasks, p.workers, {height, share_of(height, blocks, UNIT), width, p.channels});
+    }
+  }
+}
+
+AG_COLD void cut_for_weight(Winograd& p) {
+  constexpr i64 BLOCK = 4 * UNIT;
+  Fastest<4> fastest{{&p.task_tiles, &p.block_tiles, &p.task_filters, &p.task_channels}};
+  for (i64 tile_parts = 8 * p.workers; tile_parts; tile_parts /= 2) {
+    const i64 depth = share_of(p.tiles(), tile_parts * parts_of(p.tiles(), tile_parts * LONGEST_SUM * BLOCK), 1);
+    const i64 block = share_of(depth, parts_of(depth, BLOCK), 1);
+    for (i64 most_filters = REGION; most_filters >= UNIT; most_filters /= 2)
+      for (i64 most_channels = REGION; most_channels >= UNIT; most_channels /= 2) {
+        const i64 height = share_of(p.filters, parts_of(p.filters, most_filters), UNIT);
+        const i64 width = share_of(p.channels, parts_of(p.channels, most_channels), UNIT);
+        const i64 cost = depth * (height * width + TRANSFORM_COST * (height + width)) +
+                         height * width * (TRANSFORM_COST + 4 * FETCH_COST * (depth < p.tiles()));
+        const i64 tasks = parts_of(p.tiles(), depth) * parts_of(p.filters, height) * parts_of(p.channels, width);
+        fastest.consider(cost, tasks, p.workers, {depth, block, height, width});
+      }
+  }
+}
 
 // Each transform is along one dimension. A square takes it down the columns, and then along the rows.
 
@@ -277,7 +318,10 @@ struct Convolver {
   }
 };
 
-extern "C" i64 winograd_scratch(const Winograd& p) { return Memory<Winograd, Filters, Convolver>{p}.bytes(); }
+extern "C" i64 winograd_prepare(Winograd& p) {
+  cut(p);
+  return Memory<Winograd, Filters, Convolver>{p}.bytes();
+}
 
 extern "C" void winograd(const Winograd& p, char* scratch, const Stored* image, const Stored* weight,
                          const Stored* bias, Stored* out) {
@@ -369,7 +413,8 @@ struct Correlator {
   }
 };
 
-extern "C" i64 winograd_gradient_scratch(const Winograd& p) {
+extern "C" i64 winograd_gradient_prepare(Winograd& p) {
+  cut_for_weight(p);
   return Memory<Winograd, Partials, Correlator>{p}.bytes();
 }
 

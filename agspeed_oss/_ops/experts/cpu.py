@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-import ctypes
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from agspeed_oss._compiler.ir.program import Call, View
+from agspeed_oss._compiler.ir.values import Complaint
 from agspeed_oss._compiler.lower.layout import dense_strides
 from agspeed_oss._compiler.lower.library_calls import call as call_library
 from agspeed_oss._compiler.lower.site import Site, lowers
-from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, in_python, register_candidates
+from agspeed_oss._compiler.routine import Candidates, Routine, in_python, register_candidates
 from agspeed_oss._ops.gemm import cpu as gemm
-from agspeed_oss._ops.gemm import tasks
 from agspeed_oss._ops.gemm.matrix import Matrix
-from agspeed_oss._ops.gemm.tasks import ROW_UNIT, Gemm, parts_of, share_of
+from agspeed_oss._ops.gemm.problem import Gemm
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
-from agspeed_oss._targets.cpu.binaries import in_passes, integers
+from agspeed_oss._targets.cpu.binaries import Structure, in_passes, integers
 from agspeed_oss._targets.cpu.routines import Binary, Source
 
 from .op import DISORDERED, grouped_gemm, grouped_outer_gemm
 
-TASKS_PER_WORKER = 2
-FEWEST_ROWS = 16 * ROW_UNIT  # in a part of a group, each of which packs its other operand anew
 
-
-class Grouped(ctypes.Structure):
+class Grouped(Structure):
     _fields_ = (("task", Gemm), *integers("groups", "grouped_rows", "rows", "columns", "workers"))
 
 
@@ -55,37 +49,30 @@ def _grouped_candidates(call: Call, cache: Cache) -> Candidates:
         return {}
     found: Candidates = {}
     if ends.strides == (1,):
-        found["ours"] = routines.compiled(SOURCE, call, cache, _prepare)
+        found["ours"] = routines.compiled(SOURCE, call, cache, _describe)
     if routines.must_widen(left.dtype):
         return found | {"aten in fp32": routines.widened(call, call.target)}
     return found | {"aten": in_python(call, call.target)}
 
 
-def _prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
-    left, right, ends = sizes(call.operands)
-    rows, columns = sizes(call.results.sizes[-2:])
+def _describe(binary: Binary, call: Call) -> Routine:
+    left, right, ends = call.operands
+    rows, columns = call.results.sizes[-2:]
     if call.target is grouped_gemm:
         name, depth, across = "grouped_gemm", left.sizes[1], (False, right.strides[2] == 1)
     else:
         name, depth, across = "grouped_outer_gemm", left.sizes[0], (True, True)
     out = Matrix.of([rows], [columns], columns)
     operands = _lines_of(left, along=-1), _lines_of(right, along=-1 if across[1] else -2), out
-    task = Gemm.of(operands, across, (1, *_largest_task(rows, columns), depth), left.dtype.bits // 8, 1)
-    problem = Grouped(task, ends.sizes[0], left.sizes[0], rows, columns, torch.get_num_threads())
+    task = Gemm.of(operands, across, (1, rows, columns, depth))
+    problem = Grouped(task, ends.sizes[0], left.sizes[0], rows, columns, task.workers)
     passes = [
         binary.pass_of("check_ends", problem, *routines.positions(call, call.operands[2])),
         binary.pass_of(name, problem, *routines.positions(call, *call.operands, call.results)),
     ]
-    return in_passes(passes, [(RuntimeError, DISORDERED)])
+    return in_passes(passes, [Complaint(RuntimeError, DISORDERED)])
 
 
 def _lines_of(view: Any, along: int) -> Matrix:
     lines, group_stride = -3 - along, view.strides[0] if len(view.sizes) == 3 else 0
     return Matrix.of([view.sizes[lines]], [view.strides[lines]], view.sizes[along], 0, group_stride)
-
-
-def _largest_task(rows: int, columns: int) -> tuple[int, int]:
-    """There are tasks for every worker, even if one group should get all the rows."""
-    width = share_of(columns, parts_of(columns, tasks.MOST_COLUMNS), tasks.COLUMN_UNIT)
-    row_parts = parts_of(TASKS_PER_WORKER * torch.get_num_threads(), parts_of(columns, width))
-    return min(max(share_of(rows, row_parts, ROW_UNIT), FEWEST_ROWS), tasks.MOST_ROWS), width

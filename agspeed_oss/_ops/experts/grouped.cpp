@@ -12,6 +12,19 @@ struct Grouped {
   i64 bytes_per_worker() const { return round_up(gemm_scratch(task), 64); }
 };
 
+constexpr i64 TASKS_PER_WORKER = 2;
+constexpr i64 FEWEST_ROWS = 16 * ROW_UNIT;  // in a part of a group, each of which packs its other operand anew
+
+// There are tasks for every worker, even if one group should get all the rows.
+AG_COLD i64 prepare_groups(Grouped& g) {
+  g.task.columns = share_of(g.columns, parts_of(g.columns, MOST_COLUMNS), COLUMN_UNIT);
+  const i64 row_parts = parts_of(TASKS_PER_WORKER * g.workers, parts_of(g.columns, g.task.columns));
+  g.task.rows = least(most(share_of(g.rows, row_parts, ROW_UNIT), FEWEST_ROWS), MOST_ROWS);
+  g.task.workers = 1;
+  gemm_prepare(g.task);
+  return g.workers * g.bytes_per_worker();
+}
+
 struct Range {
   i64 begin, end;
 
@@ -44,7 +57,7 @@ static void multiply_part(const Grouped& g, char* memory, Range rows, i64 column
   }
 }
 
-extern "C" i64 grouped_gemm_scratch(const Grouped& g) { return g.workers * g.bytes_per_worker(); }
+extern "C" i64 grouped_gemm_prepare(Grouped& g) { return prepare_groups(g); }
 
 extern "C" void grouped_gemm(const Grouped& g, char* memory, const Stored* rows, const Stored* matrices,
                                 const i32* ends, Stored* out) {
@@ -62,7 +75,7 @@ extern "C" void grouped_gemm(const Grouped& g, char* memory, const Stored* rows,
 
 AG_EXPORT(grouped_gemm)
 
-extern "C" i64 grouped_outer_gemm_scratch(const Grouped& g) { return g.workers * g.bytes_per_worker(); }
+extern "C" i64 grouped_outer_gemm_prepare(Grouped& g) { return prepare_groups(g); }
 
 extern "C" void grouped_outer_gemm(const Grouped& g, char* memory, const Stored* left, const Stored* right,
                                       const i32* ends, Stored* out) {
@@ -80,7 +93,7 @@ extern "C" void grouped_outer_gemm(const Grouped& g, char* memory, const Stored*
 AG_EXPORT(grouped_outer_gemm)
 
 // It runs before either pass, which then trust the ends with their addresses.
-extern "C" i64 check_ends_scratch(const Grouped&) { return 0; }
+extern "C" i64 check_ends_prepare(Grouped&) { return 0; }
 
 extern "C" Failure check_ends_entry(void* const* pointers, const Grouped& g, void*) {
   const i32* ends = static_cast<const i32*>(*pointers);

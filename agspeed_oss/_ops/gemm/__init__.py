@@ -4,8 +4,9 @@ Where a GEMM is autotuned: `_gemm_candidates` in `cpu.py` lists its candidates (
 the first run, `AutotuneSite` in `_runtime/autotune/site.py` times them on live inputs, and the winner is
 cached. On a GPU, a GEMM is always ATen's, and is not autotuned.
 
-tasks.py   chooses our GEMM's block sizes and threads' tasks, by a cost model
-gemm.cpp   has the loops around the micro-kernel, and the epilogue, which adds the bias and rounds
+problem.py describes a GEMM to gemm.cpp
+gemm.cpp   has the cost model for its tasks, the loops around the micro-kernel, and the epilogue
+cuts.h     has what the cost models of all routines share
 tiles.h    has the packing and the micro-kernel, which convolutions, attention and RNNs share
 matrix.h   reads the operands, a convolution's implicit patch matrix included
 """

@@ -15,7 +15,7 @@ from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Call, View
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import dense_strides, has_strides
-from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, register_candidates
+from agspeed_oss._compiler.routine import Candidates, Routine, Sizes, register_candidates
 from agspeed_oss._ops.precompile import precompiles
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
@@ -24,12 +24,12 @@ from agspeed_oss._targets.cpu.memory import empty
 from agspeed_oss._targets.cpu.routines import Binary, Source
 from agspeed_oss._torch.compat.cpu_library import onednn_linear
 
-from .matrix import MATRIX_H, TILES_H, Matrix
-from .tasks import Gemm, lies_in_lines, plain_gemm
+from .matrix import HEADERS, Matrix
+from .problem import Gemm, lies_in_lines, plain_gemm
 
 aten = torch.ops.aten
 
-SOURCE = Source((MATRIX_H, TILES_H, Path(__file__).with_name("gemm.cpp")), (Matrix, Gemm))
+SOURCE = Source((*HEADERS, Path(__file__).with_name("gemm.cpp")), (Matrix, Gemm))
 
 
 @precompiles(F.linear, torch.addmm, torch.matmul, operator.matmul, on="cpu")
@@ -58,7 +58,7 @@ def _gemm_candidates(call: Call, cache: Cache) -> Candidates:
         found["blas"] = routine.by_torch(call, call.target.overloadpacket.out)  # type: ignore[attr-defined]
     is_dense = has_strides(call.results.whole, dense_strides(call.results.sizes))
     if is_worth_ours and is_vector and is_dense and lies_in_lines(a.strides) and lies_in_lines(b.strides):
-        found["ours"] = routines.compiled(SOURCE, call, cache, _prepare)
+        found["ours"] = routines.compiled(SOURCE, call, cache, _describe)
     return found
 
 
@@ -75,10 +75,9 @@ def _bias_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *args: function(*args[-2:], *args[:-2])
 
 
-def _prepare(binary: Binary, call: Call, sizes: Sizes) -> BoundRoutine:
-    a, b, _ = sizes(_factors(call))
-    workers = torch.get_num_threads()
-    problem = plain_gemm((a.sizes, a.strides), (b.sizes, b.strides), a.dtype.bits // 8, workers)
+def _describe(binary: Binary, call: Call) -> Routine:
+    a, b, _ = _factors(call)
+    problem = plain_gemm((a.sizes, a.strides), (b.sizes, b.strides))
     tensors = routines.positions(call, *_factors(call), call.results)
     return in_passes([binary.pass_of("gemm", problem, *tensors)])
 
@@ -97,8 +96,8 @@ def _onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def multiply(binary: Binary, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     a, b = (x if lies_in_lines(x.stride()) else x.contiguous() for x in (a, b))
-    problem = plain_gemm((a.shape, a.stride()), (b.shape, b.stride()), a.itemsize, torch.get_num_threads())
+    problem = plain_gemm((a.shape, a.stride()), (b.shape, b.stride()))
     out = empty((*a.shape[:-1], b.shape[-1]), a.dtype)
     one_pass = binary.pass_of("gemm", problem, 0, 1, None if bias is None else 3, 2)
-    in_passes([one_pass]).run([a, b, out] if bias is None else [a, b, out, bias.contiguous()])
+    in_passes([one_pass])(Sizes({})).run([a, b, out] if bias is None else [a, b, out, bias.contiguous()])
     return out

@@ -7,8 +7,8 @@ struct Gemm {
   Matrix left, right, out;
   i64 left_across, right_across;  // whether the operand's lines are steps in depth
   i64 batches, rows, columns, depth;
-  i64 task_rows, task_columns, task_depth, block_depth;
-  i64 bias_batch_stride, workers;
+  i64 bias_batch_stride, workers, l1_bytes, l2_bytes;
+  i64 task_rows, task_columns, task_depth, block_depth;  // `gemm_prepare` chooses these
 
   i64 row_parts() const { return pieces(rows, task_rows); }
   i64 column_parts() const { return pieces(columns, task_columns); }
@@ -17,6 +17,46 @@ struct Gemm {
   i64 sums_pitch() const { return round_up(task_columns, W) + W; }
   i64 sums_size() const { return round_up(task_rows, ROWS) * sums_pitch(); }
 };
+
+constexpr i64 DEPTH_UNIT = 32;
+constexpr i64 MOST_COLUMNS = 512, MOST_ROWS = 1536;  // in a task; the rows are limited only if their sums are kept
+// In multiply-adds: to pack one element, to pass one partial sum through memory, and to hand out a task.
+constexpr i64 PACKING_COST = 32, PARTIAL_COST = 48, TASK_COST = 100'000;
+constexpr i64 MOST_TASKS_EACH = 8;  // for a worker
+
+// A block of the right operand takes 9/16 of L2, and a strip of the left one as much of L1.
+AG_COLD i64 deepest_block(const Gemm& p, i64 width) {
+  const i64 step_bytes = p.left_across ? 64 : 4 * ROW_UNIT;
+  const i64 fitting = least(p.l2_bytes * 9 / 16 / 4 / width, p.l1_bytes * 9 / 16 / step_bytes);
+  return most(fitting * 4 / sizeof(Stored) / DEPTH_UNIT, 1) * DEPTH_UNIT;
+}
+
+AG_COLD void consider_cuts(const Gemm& p, i64 width, i64 depth_parts, Fastest<4>& fastest) {
+  const i64 deep = share_of(p.depth, depth_parts, DEPTH_UNIT);
+  const i64 block = share_of(deep, parts_of(deep, deepest_block(p, width)), DEPTH_UNIT);
+  const i64 shared = parts_of(p.depth, deep), used = least(width, most(p.columns, 1));
+  const i64 bands = most(p.batches, 1) * parts_of(p.columns, width) * shared;
+  for (i64 tasks_each = 1; tasks_each <= MOST_TASKS_EACH; tasks_each *= 2) {
+    const i64 row_parts = most(tasks_each * p.workers / bands, 1) * (block < p.depth ? parts_of(p.rows, MOST_ROWS) : 1);
+    const i64 height = share_of(p.rows, row_parts, ROW_UNIT), down = parts_of(p.rows, height);
+    // With all of the depth in one block, a worker packs its columns once for all of its rows.
+    const f64 reuses = block >= p.depth && down > p.workers ? f64(down) / p.workers : 1;
+    const f64 work = rounded_product<f64>(deep, height * used + PACKING_COST * (height + used / reuses));
+    const f64 cost = work + TASK_COST + PARTIAL_COST * height * used * (shared > 1);
+    fastest.consider(cost, bands * down, p.workers, {height, used, deep, block});
+  }
+}
+
+// Chooses a task's rows, columns and depth, and its blocks' depth.
+AG_COLD void cut(Gemm& p) {
+  Fastest<4> fastest{{&p.task_rows, &p.task_columns, &p.task_depth, &p.block_depth}};
+  for (i64 across = 1; across <= p.workers; across += across < 4 ? 1 : across) {  // 1, 2, 3, 4, 8, 16, ...
+    const i64 width = share_of(p.columns, parts_of(p.columns, MOST_COLUMNS) * across, COLUMN_UNIT);
+    // The depth is shared out among a power of two of the workers, or else among all, several times over.
+    for (i64 parts = 1; parts < p.workers; parts *= 2) consider_cuts(p, width, parts, fastest);
+    for (i64 each = 1; each <= MOST_TASKS_EACH; each *= 2) consider_cuts(p, width, each * p.workers, fastest);
+  }
+}
 
 constexpr i64 PACKED_ROWS = 16 * ROWS;  // at a time, of a left operand that lies across
 constexpr i64 HIDING_DEPTH = 64;        // words; a shallower tile ends before it has fetched much
@@ -150,9 +190,18 @@ static void compute(const Gemm& p, const Region& region, Operands data, i64 begi
   }
 }
 
-extern "C" i64 gemm_scratch(const Gemm& p) {
+static i64 gemm_scratch(const Gemm& p) {
   return p.workers * bytes_for<Workspace>(p) +
          (p.depth_parts() > 1 ? p.tiles() * p.depth_parts() * p.sums_size() * sizeof(f32) : 0);
+}
+
+extern "C" i64 gemm_prepare(Gemm& p) {
+  // A cursor divides by these, and a dynamic size may be 0.
+  Matrix* const matrices[] = {&p.left, &p.right, &p.out};
+  for (Matrix* matrix : matrices)
+    for (i64& extent : matrix->extents) extent = most(extent, 1);
+  cut(p);
+  return gemm_scratch(p);
 }
 
 extern "C" void gemm(const Gemm& p, char* memory, const Stored* left, const Stored* right, const Stored* bias,
@@ -171,7 +220,7 @@ extern "C" void gemm(const Gemm& p, char* memory, const Stored* left, const Stor
     compute(p, region, data.of(p, region), begin, least(begin + p.task_depth, p.depth), workspace(worker),
             parts > 1 ? partials + (tile * parts + part) * p.sums_size() : nullptr);
   });
-  if (parts == 1) return;
+  if (parts == 1 || !p.tiles()) return;
 
   const i64 shares = least(pieces(4 * p.workers, p.tiles()), p.task_rows);
   share_out(p.tiles() * shares, p.workers, [&](i64 task, i64) {

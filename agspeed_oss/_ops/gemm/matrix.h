@@ -4,11 +4,6 @@ namespace ag {
 
 using Stored = Element::Stored;
 
-constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
-constexpr i64 most(i64 a, i64 b) { return a > b ? a : b; }
-constexpr i64 pieces(i64 total, i64 size) { return (total + size - 1) / size; }
-constexpr i64 round_up(i64 total, i64 size) { return pieces(total, size) * size; }
-
 // Calls `body(position, count)` for each vector of [0, end).
 template <int LANES = W, class Body>
 AG_INLINE void for_vectors(i64 end, Body body) {

@@ -6,13 +6,14 @@ import ctypes
 from collections.abc import Sequence
 from pathlib import Path
 
-from agspeed_oss._targets.cpu.binaries import integers
+from agspeed_oss._compiler.ir.sizes import Size
+from agspeed_oss._targets.cpu.binaries import Structure, integers
 
-MATRIX_H, TILES_H = (Path(__file__).with_name(name) for name in ("matrix.h", "tiles.h"))
+HEADERS = tuple(Path(__file__).with_name(name) for name in ("matrix.h", "tiles.h", "cuts.h"))
 MOST_TAPS = 512  # as in matrix.h
 
 
-class Matrix(ctypes.Structure):
+class Matrix(Structure):
     _fields_ = (
         *((name, ctypes.c_int64 * 4) for name in ("extents", "strides")),
         *integers("start", "batch_stride", "run", "taps"),
@@ -22,12 +23,12 @@ class Matrix(ctypes.Structure):
 
     @staticmethod
     def of(
-        extents: Sequence[int], strides: Sequence[int], run: int, start: int = 0, batch_stride: int = 0
+        extents: Sequence[Size], strides: Sequence[Size], run: Size, start: Size = 0, batch_stride: Size = 0
     ) -> Matrix:
         """Joins neighbouring coordinates where it can, since a plain matrix is read in place."""
-        joined: list[tuple[int, int]] = []
+        joined: list[tuple[Size, Size]] = []
         for extent, stride in zip(extents, strides, strict=True):
-            if extent > 1:
+            if extent not in (0, 1):
                 nests = joined and joined[-1][1] == extent * stride
                 joined.append((joined.pop()[0] * extent if nests else extent, stride))
         extents, strides = zip(*[(1, 0)] * (4 - len(joined)), *joined, strict=True)

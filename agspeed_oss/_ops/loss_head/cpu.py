@@ -12,7 +12,7 @@ from torch import Tensor
 from agspeed_oss._compiler.ir.program import Call
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
-from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, filling, register_candidates
+from agspeed_oss._compiler.routine import Candidates, Routine, filling, register_candidates
 from agspeed_oss._ops.gemm import cpu as gemm
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
@@ -42,8 +42,8 @@ def _loss_head_candidates(call: Call, cache: Cache) -> Candidates:
     return found
 
 
-def _with_our_gemm(binary: routines.Binary, call: Call, sizes: Sizes) -> BoundRoutine:
-    return filling(call, partial(loss_head, partial(gemm.multiply, binary)))(sizes)
+def _with_our_gemm(binary: routines.Binary, call: Call) -> Routine:
+    return filling(call, partial(loss_head, partial(gemm.multiply, binary)))
 
 
 def loss_head(

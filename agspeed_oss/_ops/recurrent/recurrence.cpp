@@ -15,13 +15,20 @@ struct Recurrence {
   i64 rows, steps, batch;
   i64 units, width;  // of the cell, and of the state that is fed back; only a projection makes them differ
   i64 features;      // of a whole layer's inputs, or else 0
-  i64 task_sequences, workers, shares_steps;
+  i64 shares_steps, least_work;  // the multiply-adds that are worth a worker
+  i64 workers, task_sequences;
 
   i64 gates() const { return cell == LSTM ? 4 : cell == GRU ? 3 : 1; }
   i64 sums() const { return gates() + (cell == GRU); }
   int recurrent_sum(int gate) const { return gate + (cell == GRU && gate == 2); }
   i64 tasks() const { return pieces(batch, task_sequences); }
 };
+
+AG_COLD void cut(Recurrence& p) {
+  const i64 multiply_adds = (p.shares_steps ? most(p.batch, ROW_UNIT) : p.rows) * p.gates() * p.units * p.width;
+  p.workers = most(least(p.workers, multiply_adds / p.least_work), 1);
+  p.task_sequences = share_of(p.batch, p.shares_steps ? 1 : p.workers, ROW_UNIT);
+}
 
 // Walks through time, in either direction. Before its first step and after its last, it has no sequences.
 struct Step {
@@ -470,7 +477,10 @@ struct Backward : Pass {
   }
 };
 
-extern "C" i64 recurrence_scratch(const Recurrence& p) { return bytes_for<Forward>(p); }
+extern "C" i64 recurrence_prepare(Recurrence& p) {
+  cut(p);
+  return bytes_for<Forward>(p);
+}
 
 extern "C" void recurrence(const Recurrence& p, char* space, const Stored* inputs, const Stored* hidden,
                            const Stored* memory, const Stored* weight, const Stored* bias,
@@ -492,7 +502,10 @@ extern "C" void recurrence(const Recurrence& p, char* space, const Stored* input
              [&](const Crew& crew) { pass.sweep(crew, Step{p, batch_sizes, bool(p.reverse)}); });
 }
 
-extern "C" i64 recurrence_backward_scratch(const Recurrence& p) { return bytes_for<Backward>(p); }
+extern "C" i64 recurrence_backward_prepare(Recurrence& p) {
+  cut(p);
+  return bytes_for<Backward>(p);
+}
 
 extern "C" void recurrence_backward(const Recurrence& p, char* space, const Stored* kept, const Stored* previous,
                                     const Stored* grad, const Stored* grad_hidden, const Stored* grad_memory,
@@ -518,7 +531,7 @@ AG_EXPORT(recurrence)
 AG_EXPORT(recurrence_backward)
 
 // It runs before either pass, which then trust the batch sizes with their addresses.
-extern "C" i64 check_batch_sizes_scratch(const Recurrence&) { return 0; }
+extern "C" i64 check_batch_sizes_prepare(Recurrence&) { return 0; }
 
 extern "C" Failure check_batch_sizes_entry(void* const* pointers, const Recurrence& p, void*) {
   const i64* sizes = static_cast<const i64*>(*pointers);

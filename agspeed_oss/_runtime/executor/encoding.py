@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from enum import IntEnum
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.formulas import NumberTable
 from agspeed_oss._compiler.ir.program import (
     Buffer,
     Call,
+    Derived,
+    Given,
     Instruction,
     Launch,
     Program,
@@ -20,10 +23,9 @@ from agspeed_oss._compiler.ir.program import (
     leaves,
     variables_in,
 )
-from agspeed_oss._compiler.ir.sizes import Polynomial, Size, hint, symbols_of
+from agspeed_oss._compiler.ir.sizes import Polynomial, Size, Symbol, hint, symbols_of
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
-from agspeed_oss._compiler.memory_plan import Block, MemoryPlan
-from agspeed_oss._compiler.routine import Sizes
+from agspeed_oss._compiler.memory_plan import MemoryPlan
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._torch.compat.graphs import is_in_dispatcher
@@ -50,7 +52,18 @@ class Encoding:
 
     def __init__(self, program: Program, memory: MemoryPlan, sites: Mapping[Instruction, int]) -> None:
         self._program, self._memory = program, memory
-        self._numbers: dict[Size | Block | torch.device, int] = {0: 0}  # a device stands for its arena's size
+        self._check_that_sizes_are_given(sites)
+        # A binding is told the values of these symbols, in this order, and computes all other numbers.
+        self.given = {s: how for s, how in program.symbols.items() if isinstance(how, Given)}
+        self.derived_in_python: dict[Symbol, Derived] = {
+            s: how for s, how in program.symbols.items() if not isinstance(how, Given) and how.formula is None
+        }
+        self._numbers = NumberTable([*self.given, *self.derived_in_python])
+        for symbol, how in program.symbols.items():
+            if not isinstance(how, Given) and (formula := how.formula) is not None:
+                self._numbers.define(symbol, formula)
+        offsets, self._arenas = memory.lay_out(lambda size: size)
+        self._offsets = {block: self._numbers.position(offset) for block, offset in offsets.items()}
         self._ids: dict[Hashable, int] = {}
         self._buffers: list[Any] = []
         self._first_plain_thunk = len(set(sites.values()))
@@ -64,16 +77,12 @@ class Encoding:
         instructions = tuple(self._instruction(inst, sites.get(inst)) for inst in program.instructions)
         outputs = self._outputs()
         overwritten = tuple(map(self._buffer, program.written_inputs))
-        self.tuples = (tuple(self._buffers), inputs, constants, instructions, outputs, overwritten)
-        self._unknown = self._unknown_sizes(sites)
+        symbols = tuple(self._number(symbol.size) for symbol in program.symbols)
+        numbers = self._numbers.encoded(), symbols
+        self.tuples = (tuple(self._buffers), inputs, constants, instructions, outputs, overwritten, *numbers)
 
-    def numbers(self, sizes: Sizes) -> list[int]:
-        offsets, arenas = self._memory.lay_out(sizes)
-        known: dict[Any, int] = {**offsets, **arenas, **self._unknown}
-        return [known[number] if number in known else sizes(number) for number in self._numbers]
-
-    def _unknown_sizes(self, sites: Mapping[Instruction, int]) -> dict[Size, int]:
-        """Finds sizes that no input gives. Only a tensor that passes whole between calls may have one."""
+    def _check_that_sizes_are_given(self, sites: Mapping[Instruction, int]) -> None:
+        """Only a tensor that passes whole between calls may have a size that no input gives."""
         program, relied_on = self._program, list[Any]()
         for inst in program.instructions:
             if isinstance(inst, Launch):
@@ -88,11 +97,10 @@ class Encoding:
         relied_on += [size for view in views for size in (*view.sizes, *view.strides, view.offset)]
         if missing := symbols_of(s for s in relied_on if isinstance(s, Polynomial)) - program.symbols.keys():
             raise CompileError(f"no input gives the size {min(missing).name}")
-        polynomials = (number for number in self._numbers if isinstance(number, Polynomial))
-        return {size: NONE for size in polynomials if not symbols_of([size]) <= program.symbols.keys()}
 
-    def _number(self, size: Size | Block | torch.device) -> int:
-        return self._numbers.setdefault(size, len(self._numbers))
+    def _number(self, size: Size) -> int:
+        is_given = isinstance(size, int) or symbols_of([size]) <= self._program.symbols.keys()
+        return self._numbers.position(size if is_given else NONE)
 
     def _layout(self, tensor: Buffer | View) -> tuple[Any, Any]:
         return tuple(map(self._number, tensor.sizes)), tuple(map(self._number, tensor.strides))
@@ -100,17 +108,17 @@ class Encoding:
     def _buffer(self, buffer: Any) -> int:
         if buffer not in self._ids:
             block = self._memory.places.get(buffer)
-            place = (self._arena(block.device), self._number(block)) if block else (NONE, 0)
+            place = (self._arena(block.device), self._offsets[block]) if block else (NONE, 0)
             if replaced := self._program.overwrites.get(buffer):
-                place = self._buffer(replaced), 0
+                place = self._buffer(replaced), self._number(0)
             dtype, is_pooled = TORCH_DTYPES[buffer.dtype], is_for_the_pool(buffer)
             self._add(buffer, dtype, buffer.device, *self._layout(buffer), is_pooled, *place)
         return self._ids[buffer]
 
     def _arena(self, device: torch.device) -> int:
         if device not in self._ids:
-            is_pooled = target_of(device).pools(self._memory.lay_out(hint)[1][device])
-            layout = (self._number(device),), (self._number(1),)
+            is_pooled = target_of(device).pools(cast(int, self._memory.lay_out(hint)[1][device]))
+            layout = (self._numbers.position(self._arenas[device]),), (self._number(1),)
             self._add(device, torch.uint8, device, *layout, is_pooled, NONE, 0)
         return self._ids[device]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import Buffer, Call, Given, Instruction, Launch, Program, Variable, View
-from agspeed_oss._compiler.ir.sizes import Symbol
 from agspeed_oss._compiler.memory_plan import MemoryPlan
 from agspeed_oss._compiler.routine import BoundRoutine, Sizes, arguments_of, results_of, thunk_calling
 from agspeed_oss._compiler.target import target_of
@@ -41,13 +41,24 @@ Observer = Callable[[Visit], Any]
 
 
 class _Binding:
-    """The program at one set of sizes. Each site's routine is bound to them when a run first reaches it."""
+    """The program at one set of sizes. It has the routines of those sites that came to Python at them."""
 
-    def __init__(self, native: Any, sizes: Sizes) -> None:
-        self.native, self.sizes = native, sizes
+    def __init__(self, native: Any, sizes: Sizes, shared: _SharedThunks) -> None:
+        self.native, self.sizes, self.shared = native, sizes, shared
         self.routines: dict[AutotuneSite, BoundRoutine] = {}
-        self.start, self.advance = native.start, native.advance
-        self.provide, self.install = native.provide, native.install
+        self.start, self.advance, self.provide = native.start, native.advance, native.provide
+
+
+class _SharedThunks:
+    """The thunks that a new binding begins with. A site yields to Python until one serves any sizes."""
+
+    def __init__(self, thunks: Sequence[Any]) -> None:
+        self.thunks = list(thunks)
+        self._routines: dict[int, BoundRoutine] = {}  # each must outlive its thunk
+
+    def offer(self, number: int, bound: BoundRoutine) -> None:
+        if bound.serves_any_sizes and self._routines.setdefault(number, bound) is bound:
+            self.thunks[number] = bound.thunk
 
 
 class Executable:
@@ -67,10 +78,11 @@ class Executable:
         self._in_python = {fills: executor.Thunk.in_python(fills) for fills in (False, True)}
         thunks = [self._in_python[site.is_kernel] for site in self._numbers]
         thunks += [thunk_calling(op, False) if op else self._in_python[False] for op in encoding.plain_ops]
-        bind = partial(_bind, program, executor.Program(encoding.tuples), encoding, thunks)
-        self._bind = lru_cache(REMEMBERED_SIZES)(bind)
+        shared = defaultdict[int, _SharedThunks](partial(_SharedThunks, thunks))
+        native = partial(executor.Binding, executor.Program(encoding.tuples))
+        self._bind = lru_cache(REMEMBERED_SIZES)(partial(_bind, program, native, encoding, shared))
 
-        self._given = [given for given in program.symbols.values() if isinstance(given, Given)]
+        self._given = list(encoding.given.values())
         self._tensor_inputs = [n for n, variable in enumerate(program.inputs) if isinstance(variable, Buffer)]
         self._other_inputs = {v: n for n, v in enumerate(program.inputs) if not isinstance(v, Buffer)}
         self._other_constants = {v: c for v, c in program.constants.items() if not isinstance(v, Buffer)}
@@ -174,10 +186,12 @@ class Executable:
         if bound is None:
             # Whichever thread comes first, the bound routine must outlive its thunk.
             bound = binding.routines.setdefault(site, site.prepare(inst, tensors, binding.sizes))
-            needs_python = bound.thunk is None or (bound.calls_torch and inst in self._needing_python)
-            binding.install(
-                self._numbers[site], self._in_python[bound.fills] if needs_python else bound.thunk
-            )
+            number = self._numbers[site]
+            if bound.thunk is None or (bound.calls_torch and inst in self._needing_python):
+                binding.native.install(number, self._in_python[bound.fills])
+            else:
+                binding.native.install(number, bound.thunk)
+                binding.shared.offer(number, bound)
         return perform(bound, inst, tensors, binding.sizes)
 
     def _label(self, visit: Visit) -> Any:
@@ -212,15 +226,18 @@ def _read(given: Given, inputs: Sequence[Any]) -> int:
 
 
 def _bind(
-    program: Program, native: Any, encoding: Encoding, thunks: list[Any], _threads: int, *given: int
+    program: Program,
+    native: Callable[..., Any],
+    encoding: Encoding,
+    shared: Mapping[int, _SharedThunks],
+    threads: int,
+    *given: int,
 ) -> _Binding:
-    """Routines cut their work for the number of threads, so a binding holds for only one."""
-    values: dict[Symbol, int] = {}
-    inputs = iter(given)
-    for symbol, definition in program.symbols.items():
-        values[symbol] = next(inputs) if isinstance(definition, Given) else definition(values)
-    sizes = Sizes(values)
-    return _Binding(torch.classes.agspeed_executor.Binding(native, encoding.numbers(sizes), thunks), sizes)
+    """Routines cut their work for the number of threads, so a thunk holds for only one."""
+    values = dict(zip(encoding.given, given, strict=True))
+    derived = (derive(values) for derive in encoding.derived_in_python.values())
+    bound = native([*given, *derived], shared[threads].thunks)
+    return _Binding(bound, Sizes(dict(zip(program.symbols, bound.symbols(), strict=True))), shared[threads])
 
 
 def _call(call: Call, operands: Sequence[Tensor], sizes: Sizes, others: Mapping[Variable, Any]) -> list[Any]:

@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from agspeed_oss._compiler.routine import BoundRoutine
+from agspeed_oss._compiler.ir.formulas import Formula, NumberTable, Operation
+from agspeed_oss._compiler.ir.sizes import Polynomial
+from agspeed_oss._compiler.ir.values import Complaint
+from agspeed_oss._compiler.routine import BoundRoutine, Routine, Sizes
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache, digest
 from agspeed_oss._torch.compat.cpu_library import parallel_for_address
@@ -20,32 +23,61 @@ FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-tra
 HEADERS = tuple(Path(__file__).with_name(name) for name in ("vector.h", "math.h", "threads.h", "kernel.h"))
 
 
+class Structure(ctypes.Structure):
+    """Any of its integers may be given as a formula, which leaves a blank for the executor to fill."""
+
+    def __init__(self, *values: Any) -> None:
+        self.blanks: dict[int, Formula] = {}  # by offset
+        fields = dict(field for base in type(self).__mro__[::-1] for field in vars(base).get("_fields_", ()))
+        for name, value in zip([*fields][: len(values)], values, strict=True):
+            setattr(self, name, self._blanked(value, fields[name], getattr(type(self), name).offset))
+
+    def _blanked(self, value: Any, kind: Any, offset: int) -> Any:
+        if isinstance(value, Polynomial | Operation) and kind is ctypes.c_int64:
+            self.blanks[offset] = value
+            return 0
+        if isinstance(value, tuple):  # for an array
+            step = ctypes.sizeof(kind._type_)
+            return tuple(self._blanked(item, kind._type_, offset + n * step) for n, item in enumerate(value))
+        if isinstance(value, Structure):
+            self.blanks |= {offset + within: formula for within, formula in value.blanks.items()}
+        return value
+
+
 class Pass(NamedTuple):
-    """One call of a compiled function."""
+    """One call of a compiled function. `prepare` completes its settings, once for each set of sizes."""
 
     function: Any
-    settings: ctypes.Structure
-    tensors: Sequence[
-        int | None
-    ]  # positions among the instruction's operands and results; None is a null pointer
-    scratch_bytes: int = 0
+    prepare: Any
+    settings: Structure
+    tensors: Sequence[int | None]  # positions among the instruction's operands and results, or null pointers
 
-    def encoded(self) -> tuple[Any, ...]:
-        address = ctypes.cast(self.function, ctypes.c_void_p).value
-        positions = tuple(-1 if position is None else position for position in self.tensors)
-        return address, ctypes.addressof(self.settings), self.scratch_bytes, positions
+    def encoded(self, numbers: NumberTable) -> tuple[Any, ...]:
+        functions = (ctypes.cast(each, ctypes.c_void_p).value for each in (self.function, self.prepare))
+        words = tuple(memoryview(bytes(self.settings)).cast("q"))
+        blanks = tuple((offset // 8, numbers.position(f)) for offset, f in self.settings.blanks.items())
+        return *functions, words, blanks, tuple(-1 if place is None else place for place in self.tensors)
 
 
-def in_passes(passes: Sequence[Pass], complaints: Iterable[tuple[type[Exception], str]] = ()) -> BoundRoutine:
-    """`complaints` has what each check raises, with "{}" for the index that is out of range."""
-    encoded = tuple(each.encoded() for each in passes)
-    raised = tuple((error is IndexError, text) for error, text in complaints)
-    thunk = torch.classes.agspeed_executor.Thunk.in_passes(encoded, raised)
+def in_passes(passes: Sequence[Pass], complaints: Sequence[Complaint] = ()) -> Routine:
+    """`complaints` has what each check raises."""
 
-    def run(tensors: Sequence[torch.Tensor], _kept_alive: object = passes) -> None:
-        thunk.run_passes(tensors)
+    def bind(sizes: Sizes) -> BoundRoutine:
+        numbers = NumberTable(sizes.values)
+        encoded = tuple(each.encoded(numbers) for each in passes)
+        raised = tuple(
+            (each.error is IndexError, each.about("{}", "{size}"), numbers.position(each.size))
+            for each in complaints
+        )
+        thunk = torch.classes.agspeed_executor.Thunk.in_passes((encoded, raised, numbers.encoded()))
+        bound = thunk.at([*sizes.values.values()])
 
-    return BoundRoutine(run, thunk=thunk)
+        def run(tensors: Sequence[torch.Tensor], _kept_alive: object = passes) -> None:
+            bound.run_passes(tensors)
+
+        return BoundRoutine(run, thunk=thunk, serves_any_sizes=True)
+
+    return bind
 
 
 def integers(*names: str) -> list[tuple[str, Any]]:

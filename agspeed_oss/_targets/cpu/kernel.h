@@ -113,12 +113,37 @@ struct Carried {
 };
 
 // The executor calls every kernel and routine as `Failure function(void* const* pointers, const Settings&,
-// char* scratch)`. A routine has settings of its own.
+// char* scratch)`. For each set of sizes it first calls `i64 prepare(Settings&)`, which cuts the work into
+// tasks, and returns how many bytes of scratch they need. A routine has settings of its own.
 struct Settings {
-  i64 chunks, span, threaded;
-  const i64* symbols;
+  i64 chunks, span;  // as in `Grid`; where one is 0, `prepare_kernel` chooses it
+  i64 threaded, threads, scatters, batches, rows, lanes;
   const f64* numbers;  // those on which the kernels that share this function disagree
+  i64 symbols[];
 };
+
+constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
+constexpr i64 most(i64 a, i64 b) { return a > b ? a : b; }
+constexpr i64 pieces(i64 total, i64 size) { return (total + size - 1) / size; }
+constexpr i64 round_up(i64 total, i64 size) { return pieces(total, size) * size; }
+
+extern "C" __attribute__((cold)) i64 prepare_kernel(Settings& s) {
+  constexpr i64 CHUNKS = 256, SPAN_UNIT = 32;  // a multiple of every vector width
+  constexpr f64 EVEN_ENOUGH = 0.95;            // the share of the threads' time that a cut should fill
+  const i64 batches = most(s.batches, 1), lanes = most(s.lanes, 1);
+  if (!s.chunks && s.scatters) s.chunks = pieces(s.threads, batches);
+  if (!s.chunks) s.chunks = most(least(s.rows, round_up(CHUNKS, s.threads)), 1);
+  if (s.span) return 0;
+  // Takes the longest span that gives each thread about the same work.
+  f64 best = 0;
+  for (i64 blocks = 1; blocks <= 2 * s.threads && best < EVEN_ENOUGH; ++blocks) {
+    const i64 span = round_up(pieces(lanes, blocks), SPAN_UNIT), bands = batches * s.chunks;
+    const i64 most_tasks = pieces(bands * pieces(lanes, span), s.threads);
+    const f64 filled = f64(bands * lanes) / (s.threads * most_tasks * least(span, lanes));
+    if (filled > best) best = filled, s.span = span;
+  }
+  return 0;
+}
 
 // Which check first found an index out of range, counting from 1, and that index.
 struct Failure {

@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any
+from functools import cache, partial
 
 import torch
 
@@ -27,9 +26,7 @@ from .sharing import Family, families
 FUNCTIONS_PER_BINARY = 5  # shares the cost of starting the compiler, and leaves work for every core
 
 WHOLE = 2**40  # a span that no axis exceeds
-SPAN_UNIT, TILE_SPAN = 32, 64  # multiples of every vector width
-CHUNKS = 256
-EVEN_ENOUGH = 0.95  # the share of the threads' time that a cut should fill
+TILE_SPAN = 64  # a multiple of every vector width
 SERIAL_BELOW, THREADED_ABOVE = 2**13, 2**21  # work; between them, only a measurement can tell
 
 
@@ -44,12 +41,16 @@ class Config:
         return ("threaded" if self.threaded else "serial") + f", {TILE_SPAN} lanes at a time" * self.tiled
 
 
-class Settings(ctypes.Structure):
+class Settings(binaries.Structure):
     _fields_ = (
-        *binaries.integers("chunks", "span", "threaded"),
-        ("symbols", ctypes.POINTER(ctypes.c_int64)),
+        *binaries.integers("chunks", "span", "threaded", "threads", "scatters", "batches", "rows", "lanes"),
         ("numbers", ctypes.POINTER(ctypes.c_double)),
     )
+
+
+@cache
+def _followed_by_symbols(count: int) -> type[Settings]:
+    return type("Settings", (Settings,), {"_fields_": [("symbols", ctypes.c_int64 * count)]})
 
 
 def build(plans: Mapping[str, Plan], cache: Cache) -> list[BuiltKernel]:
@@ -66,7 +67,7 @@ def build(plans: Mapping[str, Plan], cache: Cache) -> list[BuiltKernel]:
     for group, binary in zip(groups, loaded, strict=True):
         for family in group:
             for name, numbers in family.numbers.items():
-                prepare = partial(_prepare, binary[family.name], plans[name], numbers)
+                prepare = partial(_prepare, binary, family.name, plans[name], numbers)
                 source = f"// numbers = {list(numbers)}\n" * bool(numbers) + family.source
                 routines: dict[str, Routine] = {str(c): partial(prepare, c) for c in configs(plans[name])}
                 built[name] = BuiltKernel(name, source, routines)
@@ -91,43 +92,25 @@ def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def _cut(plan: Plan, config: Config, sizes: Sizes) -> tuple[int, int]:
-    """Returns into how many chunks the rows go, and how many lanes a task spans."""
+def _cut(plan: Plan, config: Config) -> tuple[int, int]:
+    """Returns into how many chunks the rows go and how many lanes a task spans, or 0 if the sizes decide."""
     if not config.threaded:
         return 1, WHOLE
-    threads, batches = torch.get_num_threads(), max(sizes(points(plan.batch)), 1)
     if plan.scatter:
         # Each chunk reads all positions, which pays only if it can then skip whole rows.
-        tasks = threads if is_contiguous(plan.closing[0], plan.lane) else 1
-        return -(-tasks // batches), WHOLE
-    chunks = plan.chunks or max(min(sizes(points(plan.rows)), round_up(CHUNKS, threads)), 1)
-    if config.tiled:
-        return chunks, TILE_SPAN
-    return chunks, _span(batches * chunks, sizes(plan.free_lane.extent) if plan.free_lane else 1, threads)
-
-
-@lru_cache(maxsize=4096)
-def _span(chunks: int, lanes: int, threads: int) -> int:
-    """Returns the longest span that gives each thread about the same work."""
-
-    def filled(span: int) -> float:
-        most_tasks = -(-chunks * -(-lanes // span) // threads)
-        return min(chunks * lanes / (threads * most_tasks * min(span, lanes)), EVEN_ENOUGH)
-
-    if lanes <= SPAN_UNIT:
-        return WHOLE
-    return max((round_up(-(-lanes // blocks), SPAN_UNIT) for blocks in range(1, 2 * threads + 1)), key=filled)
+        return 0 if is_contiguous(plan.closing[0], plan.lane) else 1, WHOLE
+    return plan.chunks or 0, TILE_SPAN if config.tiled else 0
 
 
 def _prepare(
-    function: Any, plan: Plan, numbers: Sequence[float], config: Config, sizes: Sizes
+    binary: ctypes.CDLL, name: str, plan: Plan, numbers: Sequence[float], config: Config, sizes: Sizes
 ) -> BoundRoutine:
     kernel = plan.kernel
-    settings = Settings(
-        *_cut(plan, config, sizes),
-        config.threaded,
-        (ctypes.c_int64 * len(kernel.symbols))(*(sizes.values[symbol] for symbol in kernel.symbols)),
+    settings = _followed_by_symbols(len(kernel.symbols))(
+        *(*_cut(plan, config), config.threaded, torch.get_num_threads(), plan.scatter is not None),
+        *(points(plan.batch), points(plan.rows), plan.free_lane.extent if plan.free_lane else 1),
         (ctypes.c_double * len(numbers))(*numbers),
+        tuple(symbol.size for symbol in kernel.symbols),
     )
-    complaints = [(each.error, each.about("{}", sizes(each.size))) for each in kernel.complaints]
-    return binaries.in_passes([binaries.Pass(function, settings, range(len(kernel.parameters)))], complaints)
+    launch = binaries.Pass(binary[name], binary.prepare_kernel, settings, range(len(kernel.parameters)))
+    return binaries.in_passes([launch], kernel.complaints)(sizes)

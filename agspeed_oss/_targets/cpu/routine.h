@@ -1,5 +1,5 @@
 // Exports `void name(const Problem&, Scratch*, pointers...)` with the signature that the executor calls.
-// The routine also defines `name_scratch`, which says how many bytes it needs.
+// The routine also defines `name_prepare`, as kernel.h describes.
 
 namespace ag {
 

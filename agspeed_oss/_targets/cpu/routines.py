@@ -23,7 +23,15 @@ from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Buffer, Call, View, leaves
 from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
-from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Pending, Sizes, by_torch, in_python
+from agspeed_oss._compiler.routine import (
+    BoundRoutine,
+    Candidates,
+    Pending,
+    Routine,
+    Sizes,
+    by_torch,
+    in_python,
+)
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._torch.compat.cpu_library import cpu_computes_natively
 from agspeed_oss._torch.dynamo.utils import summary
@@ -64,11 +72,9 @@ class Binary:
     name: str
     loaded: ctypes.CDLL
 
-    def pass_of(self, function: str, problem: ctypes.Structure, *tensors: int | None) -> binaries.Pass:
-        scratch_bytes = getattr(self.loaded, f"{function}_scratch")
-        scratch_bytes.restype = ctypes.c_int64
-        entry = getattr(self.loaded, f"{function}_entry")
-        return binaries.Pass(entry, problem, tensors, scratch_bytes(ctypes.byref(problem)))
+    def pass_of(self, function: str, problem: binaries.Structure, *tensors: int | None) -> binaries.Pass:
+        entry, prepare = (getattr(self.loaded, f"{function}_{part}") for part in ("entry", "prepare"))
+        return binaries.Pass(entry, prepare, problem, tensors)
 
 
 _builds: WeakKeyDictionary[Cache, dict[tuple[Source, DType], Future[Binary]]] = WeakKeyDictionary()
@@ -90,15 +96,18 @@ def start_early(source: Source, dtype: DType, cache: Cache) -> None:
 
 
 def compiled(
-    source: Source, call: Call, cache: Cache, prepare: Callable[[Binary, Call, Sizes], BoundRoutine]
+    source: Source, call: Call, cache: Cache, describe: Callable[[Binary, Call], Routine]
 ) -> Pending:
     """Compiles the source in the background. If that fails, only this routine is lost."""
     key = source, call.operands[0].dtype
     build, builds = _build(*key, cache), _builds[cache]
 
-    def wait() -> Callable[[Sizes], BoundRoutine] | None:
+    def routine(sizes: Sizes) -> BoundRoutine:
+        return describe(build.result(), call)(sizes)  # only now, since it asks for the number of threads
+
+    def wait() -> Routine | None:
         if not (error := build.exception()):
-            return partial(prepare, build.result(), call)
+            return routine
         is_news = builds.pop(key, None) is not None  # Ctrl-C reaches the compiler too, so try again later
         if not isinstance(error, Exception):
             raise error
