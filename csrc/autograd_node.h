@@ -19,6 +19,7 @@ struct Differentiable : torch::CustomClassHolder {
   std::vector<int64_t> differentiable;  // A flag for each of the caller's outputs. Exactly one is set.
   std::vector<int64_t> saved;     // Positions among forward's outputs. Backward takes these, and then the gradient.
   std::vector<int64_t> detached;  // Those among them that must not follow `x.data = other`.
+  std::vector<int64_t> copied;    // Positions of the inputs that a rerun needs copies of.
   at::Tensor token;               // Its Python object holds the function that `rerun` calls.
 
   Differentiable(
@@ -29,6 +30,7 @@ struct Differentiable : torch::CustomClassHolder {
         differentiable(Field(wiring)[0].each<int64_t>()),
         saved(Field(wiring)[1].each<int64_t>()),
         detached(Field(wiring)[2].each<int64_t>()),
+        copied(Field(wiring)[3].each<int64_t>()),
         token(std::move(token)) {}
 };
 
@@ -51,6 +53,8 @@ struct Compiled : torch::autograd::Function<Compiled> {
     context->save_for_backward(std::move(saved));
     context->mark_non_differentiable(constant);
     context->set_materialize_grads(false);
+    context->saved_data["copies"] =
+        c10::fmap(graph->copied, [&](int64_t position) { return inputs[position].clone(); });
     context->saved_data["graph"] = std::move(graph);
     context->saved_data["inputs"] = c10::fmap(inputs, [](const at::Tensor& input) { return input.detach(); });
     context->saved_data["versions"] =
@@ -72,6 +76,7 @@ struct Compiled : torch::autograd::Function<Compiled> {
     variable_list results = is_usual ? run(graph->backward, arguments) : rerun(*context, *graph, gradients);
     if (!torch::autograd::get_current_graph_task_keep_graph()) {
       context->saved_data.erase("inputs");
+      context->saved_data.erase("copies");
     }
     results.emplace_back();  // for `graph`
     return results;
@@ -113,8 +118,9 @@ struct Compiled : torch::autograd::Function<Compiled> {
       given.push_back(or_none(gradient));
     }
     // In a tuple, the dispatcher does not look at the tensors, and so leaves a batch of gradients whole.
+    auto& kept = context.saved_data;
     torch::jit::Stack stack{
-        graph.token, c10::ivalue::Tuple::create(context.saved_data["inputs"], context.saved_data["versions"], given)};
+        graph.token, c10::ivalue::Tuple::create(kept["inputs"], kept["versions"], kept["copies"], given)};
     c10::Dispatcher::singleton().findSchemaOrThrow("agspeed_executor::rerun", "").callBoxed(stack);
     return undefined_for_none(stack.front().toOptionalTensorList());
   }

@@ -9,10 +9,12 @@
 // autograd_node.h  a forward and a backward program, as a node of autograd's graph
 // step.h           a whole training step, and its guards
 // native_calls.cpp those two, as Python sees them
+// checksums.h      what a call keeps of a batch that is too large to copy
 
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include "checksums.h"
 #include "run.h"
 
 namespace agspeed {
@@ -54,6 +56,7 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
       .def("provide", [](const BindingPointer&, const RunPointer& run, const Tensors& results) {
         run->provide(results);
       });
+  m.def("checksums(Tensor tensor) -> Tensor", torch::dispatch(c10::DispatchKey::CPU, &checksums));
   register_native_calls(m);
 }
 

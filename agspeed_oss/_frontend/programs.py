@@ -143,7 +143,7 @@ class Programs:
         backward = self._backwards.get(Part())
         return self._forward.is_settled and backward is not None and backward.is_settled
 
-    def as_native_node(self, rerun: Rerun) -> Callable[..., Any] | None:
+    def as_native_node(self, copied: Sequence[int], rerun: Rerun) -> Callable[..., Any] | None:
         """Joins the two autotuned programs as one node in C++, if the graph is small and simple."""
         differentiable, backward = self.inputs.differentiable_outputs or [], self._backwards[Part()]
         assert self.backward_module is not None
@@ -160,7 +160,8 @@ class Programs:
         ):
             return None
         saved = [outputs.index(name, len(differentiable)) for name in names]
-        return autograd_node(self._forward, backward, Wiring(differentiable, saved, self._detached), rerun)
+        wiring = Wiring(differentiable, saved, self._detached, copied)
+        return autograd_node(self._forward, backward, wiring, rerun)
 
     @property
     def sizes_seen(self) -> int:

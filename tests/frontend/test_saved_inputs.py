@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from harness import Net, kernel_names, ours_at_any_size
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import optimize
+from agspeed_oss._frontend.autograd import kept_inputs
 
 
 def assert_same_gradients(eager, step):
@@ -87,15 +89,70 @@ def test_statistics_that_move_after_a_frozen_call():
     assert_same_gradients(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, momentum=0.5), nn.SiLU()), step)
 
 
-def test_a_saved_batch_that_is_refilled_before_a_second_derivative_gives_eagers_result():
-    def gradients(function):
-        x, weight = torch.linspace(-1, 1, 12).view(3, 4), torch.eye(4, requires_grad=True)
-        loss = function(x, weight)
-        x.numpy()[:] = 0.5
-        (slope,) = torch.autograd.grad(loss, weight, create_graph=True)
-        return slope, torch.autograd.grad(slope.square().sum(), weight)
+# A batch that is refilled through NumPy before a second derivative
 
-    def loss_of(x, weight):
-        return (x @ weight).tanh().sum()
+LOSSES = {
+    "saved": lambda x, weight: (x @ weight).tanh().sum(),
+    "not saved": lambda x, weight: ((x - 0.5) @ weight).tanh().sum(),
+}
 
-    torch.testing.assert_close(gradients(optimize(loss_of, backend="cpp", strict=True)), gradients(loss_of))
+
+def fill(array):
+    array[:] = 0.5
+
+
+def swap_two_elements(array):
+    array[-1, [-3, -1]] = array[-1, [-1, -3]]
+
+
+def after_a_refill(function, x, refill=fill, order=2):
+    """Returns the name of the loss's node, and its derivatives up to that order."""
+    x, weight = x.clone(), torch.eye(x.shape[1], 4, requires_grad=True)
+    loss = function(x, weight)
+    refill(x.numpy())
+    (slope,) = torch.autograd.grad(loss, weight, create_graph=order == 2)
+    return loss.grad_fn.name(), slope, order == 2 and torch.autograd.grad(slope.square().sum(), weight)
+
+
+def assert_same_after_a_refill(ours, eager, x):
+    """Returns the name of our node."""
+    (name, *found), (_, *expected) = (after_a_refill(function, x) for function in (ours, eager))
+    torch.testing.assert_close(found, expected)
+    return name
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_refilled_batch_gives_eagers_second_derivative(loss, is_native):
+    ours, x = optimize(LOSSES[loss], backend="cpp", strict=True), torch.linspace(-1, 1, 12).view(3, 4)
+    for _ in range(8 * is_native):
+        after_a_refill(ours, x, order=1)
+    name = assert_same_after_a_refill(ours, LOSSES[loss], x)
+    assert name.endswith("agspeed::Compiled>" if is_native else "CompiledFunctionBackward")
+
+
+@pytest.mark.parametrize("hooks", ["that keep the tensor", "that copy it", "of a checkpoint"])
+def test_a_refilled_batch_under_hooks_on_saved_tensors(hooks):
+    def hooked(function):
+        def call(*inputs):
+            if hooks == "of a checkpoint":
+                return checkpoint(function, *inputs, use_reentrant=False)
+            pack = torch.clone if hooks == "that copy it" else torch.detach
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+                return function(*inputs)
+
+        return call
+
+    ours, x = optimize(LOSSES["saved"], backend="cpp", strict=True), torch.linspace(-1, 1, 12).view(3, 4)
+    assert assert_same_after_a_refill(hooked(ours), hooked(LOSSES["saved"]), x) == "CompiledFunctionBackward"
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("refill", [fill, swap_two_elements])
+def test_a_refilled_batch_that_is_too_large_to_copy_is_an_error_and_then_copied(loss, refill, monkeypatch):
+    monkeypatch.setattr(kept_inputs, "LEAST_ALLOWANCE", 0)
+    ours, x = optimize(LOSSES[loss], backend="cpp", strict=True), torch.randn(21, 4099)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        after_a_refill(ours, x, refill)
+    after_a_refill(ours, x, order=1)  # the call after a rerun is eager
+    assert assert_same_after_a_refill(ours, LOSSES[loss], x) == "CompiledFunctionBackward"

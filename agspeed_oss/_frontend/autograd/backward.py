@@ -118,12 +118,14 @@ class Backward:
 
     @property
     def may_become_native(self) -> bool:
-        """The native node keeps only references to the inputs, and gives no result a node of its own."""
-        is_simple = self._keeper is not None and self._keeper.needs_only_references and not self._results
+        """The native node keeps only the inputs and copies of them, and gives no result a node of its own."""
+        is_simple = self._keeper is not None and self._keeper.needs_only_inputs and not self._results
         return is_simple and self._programs.is_linear and len(self._edges) == self._inputs
 
     def as_native_node(self) -> Callable[..., Any] | None:
-        return self._programs.as_native_node(torch.compiler.disable(self._rerun.for_native_node))
+        assert self._keeper
+        rerun = torch.compiler.disable(self._rerun.for_native_node)
+        return self._programs.as_native_node(self._keeper.copied, rerun)
 
     def around(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps AOTAutograd's `run`, so that each result gets its node."""

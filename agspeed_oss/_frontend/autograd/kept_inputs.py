@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -25,21 +26,32 @@ from agspeed_oss._torch.aot.tracing import TracedInputs
 # An input is cheap to copy up to the larger of these.
 LEAST_ALLOWANCE = 4 << 20  # bytes
 SHARE_OF_SAVED = 1 / 16
-SAMPLED_FROM, SAMPLES = 1 << 14, 256  # elements; they show a write that no version counts
+SAMPLED_FROM, SAMPLES = 1 << 14, 256  # elements; they show most writes to a result that no version counts
 
 States = dict[torch.device, Tensor | None]
+
+
+class Keep(Enum):
+    """What a call keeps of one input. A *batch* is data on the host, which NumPy may refill unseen."""
+
+    REFERENCE = auto()  # a module's tensor, or an activation that eager saves
+    UNCHECKED = auto()  # a reference to a running statistic, whose old value goes only into the new one
+    WATCHED = auto()  # a reference to an activation that eager does not save, and so may be overwritten
+    COPY = auto()  # of an input that forward writes to, or of a batch that eager does not save
+    BOTH = auto()  # a reference and a copy, of a batch that eager's backward may read
+    CHECKSUM = auto()  # and a reference, of a batch that is too large to copy
 
 
 @dataclass(slots=True)
 class Kept:
     inputs: list[Any]
-    versions: Sequence[int]
-    samples: dict[int, Tensor]
-    generators_before: States
-    generators_after: States
+    versions: dict[int, int]
+    originals: dict[int, Tensor]  # the copies, where both are kept
+    checksums: dict[int, Tensor] = field(default_factory=dict)
+    generators_before: States = field(default_factory=dict)
+    generators_after: States = field(default_factory=dict)
     results: Sequence[tuple[Tensor, int, Tensor | None]] = ()  # exposed ones, with a version and a sample
-    holder: Any = None  # under hooks on saved tensors, it has the inputs that belong to no module
-    originals: dict[int, Tensor] = field(default_factory=dict)  # copies of the data that eager saves
+    holder: Any = None  # under hooks on saved tensors, it has the originals, and the inputs of no module
 
 
 class Keeper:
@@ -74,26 +86,22 @@ class Keeper:
 
         self._tensors = [n for n, value in enumerate(inputs) if isinstance(value, Tensor)]
         self._passing = [n for n in self._tensors if not belongs_to_a_module(inputs[n])]
-        written = {n for n in self._tensors if traced.mutated[n]}
-        # The old value of a running statistic goes only into the new one.
-        self._copied = {n for n in self._read_for(range(visible)) if n in written}
-        self._ignored = written - self._copied
-        unsaved = [
-            n
-            for n in self._passing
-            if n not in written and not (self._nodes and self._nodes[n].name in saved_by_eager)
-        ]
-        # Data on the host may be refilled through NumPy, which no version shows.
-        data = [n for n in unsaved if inputs[n].is_leaf and _is_on_the_host(inputs[n]) and self._nodes]
-        self._copied |= {n for n in data if _bytes(inputs[n]) <= allowance}
-        self._sampled = [n for n in data if n not in self._copied]
-        self._suspects = [n for n in unsaved if n not in self._copied]
-        # Eager's backward reads such data as it is by then, beside activations that came from its old values.
-        self._saved_data = [
-            n
-            for n in set(self._passing) - written - set(unsaved)
-            if inputs[n].is_leaf and _is_on_the_host(inputs[n]) and _bytes(inputs[n]) <= allowance
-        ]
+        read = set(self._read_for(range(visible)))
+
+        def policy(n: int) -> Keep:
+            if traced.mutated[n]:
+                return Keep.COPY if n in read else Keep.UNCHECKED
+            if belongs_to_a_module(inputs[n]):
+                return Keep.REFERENCE
+            is_saved = self._nodes and self._nodes[n].name in saved_by_eager
+            if not _is_a_batch(inputs[n]):
+                return Keep.REFERENCE if is_saved else Keep.WATCHED
+            if _bytes(inputs[n]) > allowance:
+                return Keep.CHECKSUM
+            return Keep.BOTH if is_saved or not self._nodes else Keep.COPY
+
+        self._policies = {n: policy(n) for n in self._tensors}
+        self._backward_passes = 0
 
         nodes = forward.graph.nodes
         uses_rng = _torch.has_opaque_ops(forward) or any(map(is_rng_op, nodes))
@@ -101,27 +109,44 @@ class Keeper:
         self._devices = [device for device in devices if uses_rng and device and device.type in TARGETS]
 
     @property
-    def needs_only_references(self) -> bool:
-        """It is true if the inputs and their versions are all that a call ever has to keep."""
-        return not (self._copied or self._sampled or self._suspects or self._exposed or self._devices)
+    def needs_only_inputs(self) -> bool:
+        """It is true if the inputs, their versions and copies of `copied` are all that any call keeps."""
+        may_change = not {Keep.WATCHED, Keep.CHECKSUM}.isdisjoint(self._policies.values())
+        return not (may_change or self._exposed or self._devices)
+
+    @property
+    def copied(self) -> list[int]:
+        return self._kept_as(Keep.COPY, Keep.BOTH)
 
     def before_forward(self, inputs: Sequence[Any]) -> Kept:
-        kept, is_hooked = list(inputs), _torch.saved_tensor_hooks_are_active()
+        values = list(inputs)
         for n in self._tensors:
-            kept[n] = kept[n].detach()
-        for n in self._copied:
-            kept[n] = kept[n].clone()
-        versions = versions_of([kept[n] for n in self._tensors])
-        samples = {} if is_hooked else {n: _sample(kept[n]) for n in self._sampled}
-        holder = None
-        if is_hooked and self._passing:  # a checkpoint, or offloading, must see every activation that is kept
+            values[n] = values[n].detach()
+        versions = versions_of([values[n] for n in self._tensors])
+        kept = self._with_copies(values, versions, {n: values[n].clone() for n in self.copied})
+        large = (n for n in self._kept_as(Keep.CHECKSUM) if not _torch.is_fake(values[n]))
+        kept.checksums = {n: _checksums(values[n]) for n in large}
+        kept.generators_before = self.generator_states()
+        # A checkpoint, or offloading, must see every activation that is kept.
+        if self._passing and _torch.saved_tensor_hooks_are_active():
             with torch.enable_grad():
                 anchor = torch.empty(0, device="cpu", requires_grad=True)
-                holder = _Holder.apply(anchor, *(kept[n] for n in self._passing))
-            for n in self._passing:
-                kept[n] = None
-        originals = {} if is_hooked else {n: kept[n].clone() for n in self._saved_data}
-        return Kept(kept, versions, samples, self.generator_states(), {}, holder=holder, originals=originals)
+                kept.holder = _Holder.apply(anchor, *(held[n] for held, n in self._held_by_hooks(kept)))
+            for held, n in self._held_by_hooks(kept):
+                held[n] = None
+        return kept
+
+    def from_native_node(self, inputs: list[Tensor], versions: list[int], copies: list[Tensor]) -> Kept:
+        return self._with_copies(list(inputs), versions, dict(zip(self.copied, copies, strict=True)))
+
+    def _with_copies(self, inputs: list[Any], versions: list[int], copies: dict[int, Tensor]) -> Kept:
+        kept = Kept(inputs, dict(zip(self._tensors, versions, strict=True)), {})
+        for n, copy in copies.items():
+            if self._policies[n] is Keep.BOTH:
+                kept.originals[n] = copy
+            else:
+                inputs[n], (kept.versions[n],) = copy, versions_of([copy])
+        return kept
 
     def after_forward(self, kept: Kept, outputs: Sequence[Any]) -> None:
         kept.generators_after = self.generator_states()
@@ -138,9 +163,13 @@ class Keeper:
 
         An input that the caller has overwritten by now, as in `x += f(x)`, is copied in later calls.
         """
-        if self._suspects and kept.holder is None and (changed := self._changed(kept, self._suspects)):
-            self._copied = self._copied.union(changed)
-            self._suspects = [n for n in self._suspects if n not in changed]
+        self._backward_passes += 1
+        if kept.holder is None:
+            # Checksums read a whole batch, so the usual pass compares them ever more seldom.
+            if self._backward_passes.bit_count() == 1 or torch.is_grad_enabled():
+                self._policies |= dict.fromkeys(_refilled(kept), Keep.BOTH)
+            watched = self._kept_as(Keep.WATCHED, Keep.CHECKSUM, Keep.BOTH)
+            self._policies |= dict.fromkeys(_overwritten(kept, watched), Keep.COPY)
         return any(
             versions_of([result]) != [version] or not (sample is None or sample.equal(_sample(result)))
             for result, version, sample in kept.results
@@ -149,13 +178,14 @@ class Keeper:
     def inputs_of(self, kept: Kept, outputs: Collection[int]) -> list[Any]:
         """Returns the inputs as forward found them, for a run in which only these outputs matter."""
         if kept.holder is not None:  # a checkpoint gives each tensor out only once
-            versions = dict(zip(self._tensors, kept.versions, strict=True))
-            for n, tensor in zip(self._passing, kept.holder.grad_fn.saved_tensors, strict=True):
-                kept.inputs[n] = tensor.detach()
-                (versions[n],) = versions_of([kept.inputs[n]])
-            kept.holder, kept.versions = None, list(versions.values())
-        read = self._read_for(outputs)
-        if changed := self._changed(kept, [n for n in read if n not in self._ignored]):
+            places = self._held_by_hooks(kept)
+            for (held, n), tensor in zip(places, kept.holder.grad_fn.saved_tensors, strict=True):
+                held[n] = tensor.detach()
+            versions = versions_of([kept.inputs[n] for n in self._passing])
+            kept.holder = None
+            kept.versions.update(zip(self._passing, versions, strict=True))
+        read = [n for n in self._read_for(outputs) if self._policies[n] is not Keep.UNCHECKED]
+        if changed := _overwritten(kept, read) or [n for n in _refilled(kept) if n in read]:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace "
                 f"operation: a tensor of shape {list(kept.inputs[changed[0]].shape)}, since an optimized "
@@ -169,11 +199,24 @@ class Keeper:
         needed = _torch.needed_for((self._outputs[n] for n in outputs), self._nodes[0].graph)
         return [n for n in self._tensors if self._nodes[n] in needed]
 
-    def _changed(self, kept: Kept, among: Sequence[int]) -> list[int]:
-        before = dict(zip(self._tensors, kept.versions, strict=True))
-        refilled = {n for n, sample in kept.samples.items() if not sample.equal(_sample(kept.inputs[n]))}
-        now = versions_of([kept.inputs[n] for n in among])
-        return [n for n, version in zip(among, now, strict=True) if version != before[n] or n in refilled]
+    def _kept_as(self, *policies: Keep) -> list[int]:
+        return [n for n, policy in self._policies.items() if policy in policies]
+
+    def _held_by_hooks(self, kept: Kept) -> list[tuple[Any, int]]:
+        return [*((kept.inputs, n) for n in self._passing), *((kept.originals, n) for n in kept.originals)]
+
+
+def _overwritten(kept: Kept, among: Sequence[int]) -> list[int]:
+    now = versions_of([kept.inputs[n] for n in among])
+    return [n for n, version in zip(among, now, strict=True) if version != kept.versions[n]]
+
+
+def _refilled(kept: Kept) -> list[int]:
+    return [n for n, sums in kept.checksums.items() if not sums.equal(_checksums(kept.inputs[n]))]
+
+
+def _checksums(tensor: Tensor) -> Tensor:
+    return torch.ops.agspeed_executor.checksums.default(tensor)
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -185,6 +228,13 @@ def _sample(tensor: Tensor) -> Tensor:
         else tensor.take(torch.arange(0, tensor.numel(), step, device="cpu"))
     )
     return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _is_a_batch(tensor: Tensor) -> bool:
+    base = _torch.base_of(tensor)
+    is_data = tensor.is_leaf or (base.is_leaf and not belongs_to_a_module(base))
+    is_a_wrapper = hasattr(tensor, "__tensor_flatten__")
+    return is_data and _is_on_the_host(tensor) and not is_a_wrapper
 
 
 def _is_on_the_host(tensor: Tensor) -> bool:

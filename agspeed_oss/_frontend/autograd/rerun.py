@@ -99,11 +99,17 @@ class Rerun:
         )
 
     def for_native_node(
-        self, inputs: list[Tensor], versions: list[int], gradients: Sequence[Tensor | None]
+        self,
+        inputs: list[Tensor],
+        versions: list[int],
+        copies: list[Tensor],
+        gradients: Sequence[Tensor | None],
     ) -> list[Tensor | None]:
         """Serves the native node, which keeps nothing else and has an edge for each input."""
+        assert self._keeper
         edges = {n: n for n in self._differentiable if any(gradient is not None for gradient in gradients)}
-        found = self.whole(Kept(list(inputs), versions, {}, {}, {}), edges, gradients) if edges else ()
+        kept = self._keeper.from_native_node(inputs, versions, copies)
+        found = self.whole(kept, edges, gradients) if edges else ()
         return [*map(dict(zip(edges, found, strict=True)).get, range(len(inputs)))]
 
     def segment(
@@ -135,6 +141,7 @@ class Rerun:
             raise RuntimeError(engine.SECOND_TIME)
         self._policy.note_rerun()
         inputs = self._keeper.inputs_of(kept, outputs)
+        # Eager's backward reads a batch as it is by now, beside activations that came from its old values.
         refilled = {n: inputs[n] for n, original in kept.originals.items() if not original.equal(inputs[n])}
         for position in refilled:
             inputs[position] = kept.originals[position].clone()

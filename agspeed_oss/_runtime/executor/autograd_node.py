@@ -29,10 +29,11 @@ class Wiring:
     differentiable: Sequence[bool]  # for each of the caller's outputs
     saved: Sequence[int]  # backward's first inputs, as positions among forward's outputs
     detached: Sequence[int]  # those among them that must not follow `x.data = other`
+    copied: Sequence[int]  # the inputs that a rerun needs copies of
 
 
-# From the inputs, their versions in forward, and the gradients of the outputs, to those of the inputs.
-Rerun = Callable[[list[Tensor], list[int], list[Tensor | None]], Sequence[Tensor | None]]
+# From the inputs, their versions in forward, the copies and the outputs' gradients, to those of the inputs.
+Rerun = Callable[[list[Tensor], list[int], list[Tensor], list[Tensor | None]], Sequence[Tensor | None]]
 
 
 def autograd_node(
