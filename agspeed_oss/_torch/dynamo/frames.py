@@ -73,6 +73,7 @@ _WHILE_TRACING = (
     needless_breaks.LOGGING,
     needless_breaks.UNOBSERVED_LEAVES,
     passed_along.UNGUARDED,
+    piling_hooks.IDEMPOTENT,
     bookkeeping.OPTIMIZERS_UNCHANGED,
     dynamic_floats.DYNAMIC_FLOATS,
     fake_impls.EXAMPLE_VALUES,
