@@ -76,9 +76,9 @@ class BypassWatch:
             self.stop()
             self._complain(REASON)
 
-    def _on_found(self, module: nn.Module, method: str) -> None:
-        if module in self.parts:
-            self._follow(module, method)
+    def _on_found(self, caller: search.Caller) -> None:
+        if caller.module in self.parts:
+            self._follow(caller)
 
 
 _watches = weakref.WeakSet[BypassWatch]()

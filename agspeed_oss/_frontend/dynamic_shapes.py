@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._support.cache import Cache, digest
 from agspeed_oss._torch.dynamo.dynamic_shapes import DynamicShape
 from agspeed_oss._trace import tracing
@@ -14,6 +17,8 @@ from agspeed_oss._trace import tracing
 STATIC_AFTER_CALLS = 100  # at the same sizes
 ROUND_LENGTHS = 8  # nobody picks a fixed length that is no multiple of this,
 SHORT_LENGTHS = 64  # or only a short one
+
+Shapes = dict[int, tuple[int, ...]]  # of the tensors in a call, by their positions among its values
 
 
 class DynamicShapes:
@@ -24,6 +29,17 @@ class DynamicShapes:
         self._model, self._cache = model, cache
         self._shapes: dict[str, tuple[int, ...]] = {}  # by key, as tracing last met them
         self._noted: dict[str, DynamicShape] = {}
+        self._seen: dict[tuple[int, int], DynamicShape] = {}  # by a tensor's position and rank
+
+    def see(self, call: Shapes) -> dict[tuple[int, ...], DynamicShape]:
+        """Returns guesses for the call. A size that has varied while calls ran eagerly is dynamic at once."""
+        guesses = {}
+        for position, shape in call.items():
+            key = position, len(shape)
+            self._seen[key] = pattern = merged(self._seen.get(key, shape), shape)
+            if None in pattern:
+                guesses[shape] = pattern
+        return guesses
 
     def expect(self, place: str, shape: tuple[int, ...]) -> DynamicShape:
         self._shapes[key := self._key(place)] = shape
@@ -60,6 +76,11 @@ def _fits(shape: tuple[int, ...], pattern: DynamicShape) -> bool:
 
 def merged(pattern: DynamicShape, shape: tuple[int, ...]) -> DynamicShape:
     return tuple(old if old == new else None for old, new in zip(pattern, shape, strict=True))
+
+
+def shapes_in(*values: Any) -> Shapes:
+    tensors = ((n, value) for n, value in enumerate(leaves(values)) if _torch.is_plain_tensor(value))
+    return {position: tuple(tensor.shape) for position, tensor in tensors if not tensor.is_nested}
 
 
 def padded_lengths(tensors: Sequence[Tensor]) -> dict[tuple[int, ...], DynamicShape]:

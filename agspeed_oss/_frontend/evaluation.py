@@ -11,14 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from agspeed_oss import _torch
-from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._support import logs
 from agspeed_oss._support.record import Record
-from agspeed_oss._torch.dynamo.dynamic_shapes import DynamicShape
 
 from .call import Call
-from .dynamic_shapes import merged
+from .dynamic_shapes import shapes_in
 from .session import Session
 
 log = logging.getLogger(__name__)
@@ -49,7 +46,6 @@ class Evaluation:
         self.session = _OptionalSession(training.options, training.record, identity=training.identity)
         self._has_begun = self._has_run_compiled = self._is_hopeless = False
         self._eager_calls, self._eager_seconds = 0, 0.0  # since the last compilation
-        self._shapes: dict[tuple[int, int], DynamicShape] = {}  # by a tensor's position and rank
 
     def has_paid(self, call: Call) -> bool:
         """Says whether the call goes to Dynamo, and tells the session whether it may trace one more graph."""
@@ -58,7 +54,7 @@ class Evaluation:
         if self._is_hopeless or torch.are_deterministic_algorithms_enabled():
             session.may_trace = False
             return False
-        session.shapes.guesses = self._guesses(call)
+        session.shapes.guesses = session.shapes.see(shapes_in(call.args, call.kwargs))
         has_saved_enough = self._eager_seconds * _saving(record) >= _cost(record)
         session.may_trace = self._eager_calls >= LEAST_CALLS and has_saved_enough
         if session.may_trace and not self._has_begun:
@@ -82,15 +78,6 @@ class Evaluation:
             self._eager_calls += 1
             self._eager_seconds += time.perf_counter() - start
         self._has_run_compiled |= not was_eager
-
-    def _guesses(self, call: Call) -> dict[tuple[int, ...], DynamicShape]:
-        """Sizes that have varied while it ran eagerly are dynamic from the first graph on."""
-        guesses = {}
-        for position, value in enumerate(leaves((call.args, call.kwargs))):
-            if _torch.is_plain_tensor(value) and not value.is_nested:
-                key, shape = (position, value.dim()), tuple(value.shape)
-                guesses[shape] = self._shapes[key] = merged(self._shapes.get(key, shape), shape)
-        return guesses
 
 
 def _cost(record: Record) -> float:

@@ -45,9 +45,10 @@ class Everything:
         for model in [*self._models]:
             restore(model)
 
-    def _on_found(self, module: nn.Module, method: str) -> None:
+    def _on_found(self, caller: search.Caller) -> None:
+        module = caller.module
         is_unfit = isinstance(module, nn.DataParallel) or hasattr(module, "_is_replica")
-        if not is_unfit and (record := follow(module, method, self._options)) not in self._records:
+        if not is_unfit and (record := follow(caller, self._options)) not in self._records:
             self._records.append(record)
             self._models.add(module)
 

@@ -13,7 +13,7 @@ from agspeed_oss._torch.compat.state import under_ddp
 from agspeed_oss._torch.dynamo.direct_calls import DirectCalls
 
 from .call import Call
-from .dynamic_shapes import padded_lengths
+from .dynamic_shapes import padded_lengths, shapes_in
 from .eager_checkpoints import EagerCheckpoints
 from .evaluation import Evaluation
 from .session import Session
@@ -45,7 +45,8 @@ class CallHistory:
         """Under DDP, Dynamo splits the graph so that all-reduces overlap backward. That needs a new trace."""
         if (key := (session, under_ddp())) not in self._captured:
             if not self._captured and session is self.session:
-                session.shapes.guesses = padded_lengths(call.tensors())
+                varied = session.shapes.see(shapes_in(call.args, call.kwargs))
+                session.shapes.guesses = padded_lengths(call.tensors()) | varied
             self._captured[key] = self._capture(session)
         return partial(self._captured[key], call.function)
 

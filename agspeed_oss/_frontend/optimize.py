@@ -23,6 +23,7 @@ from .attachment import attach, detach
 from .backend import compile_graph
 from .entry import Entry, Owner
 from .headline import outcome
+from .search import Caller
 from .session import Session
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -62,18 +63,19 @@ def optimize(
     return model
 
 
-def follow(module: nn.Module, method: str, options: Options) -> Record:
+def follow(caller: Caller, options: Options) -> Record:
     """Optimizes one method of a module that was found in training."""
-    if (session := _sessions.get(module)) is None:
+    if (session := _sessions.get(module := caller.module)) is None:
         session = _sessions[module] = _new_session(type(module).__name__, options, _identity(module))
         _announce(session, "its next step")
     if not options.disabled:
-        attach(module, session, [method])
+        _follow_within(session, caller)
     return session.record
 
 
-def _follow_within(session: Session, part: nn.Module, method: str) -> None:
-    attach(part, session, [method])
+def _follow_within(session: Session, caller: Caller) -> None:
+    attach(caller.module, session, [caller.method])
+    session.shapes.see(caller.shapes)
 
 
 def _announce(session: Session, when: str) -> None:

@@ -11,9 +11,10 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,8 +25,19 @@ from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._torch.compat import engine
 
 from . import eager_checkpoints
+from .dynamic_shapes import Shapes, shapes_in
 
-OnFound = Callable[[nn.Module, str], None]
+
+@dataclass(frozen=True)
+class Caller:
+    """A method of a module that was on the stack above a layer."""
+
+    module: nn.Module
+    method: str
+    shapes: Shapes = field(compare=False)  # of its arguments, if it was the module itself that was called
+
+
+OnFound = Callable[[Caller], None]
 
 searches: list[OnFound] = []
 _hook: RemovableHandle | None = None
@@ -33,13 +45,8 @@ _pauses = 0
 _lock = threading.RLock()
 
 
-class _Caller(NamedTuple):
-    module: nn.Module
-    method: str
-
-
 def start(on_found: OnFound) -> None:
-    """`on_found(module, method)` is called during backward, once for each layer that leads to that method."""
+    """`on_found` is called during backward, once for each layer that leads to its method."""
     with _changing():
         if on_found not in searches:
             searches.append(on_found)
@@ -89,7 +96,7 @@ def _see_layer(layer: nn.Module, _inputs: Any, output: Any) -> None:
         node.register_prehook(partial(_see_gradient, callers, threading.get_ident()))
 
 
-def _see_gradient(callers: list[_Caller], thread: int, _gradients: Any) -> None:
+def _see_gradient(callers: list[Caller], thread: int, _gradients: Any) -> None:
     """A method that is still running holds the training loop, or the call of backward, and is passed over."""
     running = set(_callers(sys._current_frames().get(thread)))
     finished = [caller for caller in reversed(callers) if caller not in running]
@@ -99,23 +106,26 @@ def _see_gradient(callers: list[_Caller], thread: int, _gradients: Any) -> None:
         layers = _layers_in(finished[0].module)
         module = [caller.module for caller in finished if _layers_in(caller.module) == layers][-1]
         for on_found in [*searches]:
-            on_found(*next(caller for caller in finished if caller.module is module))
+            on_found(next(caller for caller in finished if caller.module is module))
 
 
-def _callers(frame: FrameType | None) -> Iterator[_Caller]:
+def _callers(frame: FrameType | None) -> Iterator[Caller]:
     """Yields the methods of modules that are on the stack, the innermost first."""
     while frame:
         if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
-            module = _self_in(frame)
+            module, args, kwargs = _locals_of(frame, "self", "args", "kwargs")
             if isinstance(module, nn.Module) and (method := _method_with(frame.f_code, module)):
-                yield _Caller(module, method)
+                is_the_call = (
+                    frame.f_code is nn.Module.__call__.__code__
+                )  # other code may assign to its arguments
+                yield Caller(module, method, shapes_in(args, kwargs) if is_the_call else {})
         frame = frame.f_back
 
 
-def _self_in(frame: FrameType) -> Any:
+def _locals_of(frame: FrameType, *names: str) -> list[Any]:
     """Before Python 3.13, the frame keeps the copy of its locals that we read, and so all that they were."""
     variables, code = frame.f_locals, frame.f_code
-    found = variables.get("self")
+    found = [*map(variables.get, names)]
     if type(variables) is dict and sys.getrefcount(variables) == 3:  # the frame, we and this call hold it
         for name in *code.co_varnames, *code.co_cellvars, *code.co_freevars:
             variables.pop(name, None)

@@ -154,6 +154,19 @@ def test_the_search_keeps_no_local_variable_alive():
     assert Trainer().fit() is None
 
 
+def test_a_size_that_differs_from_the_eager_steps_is_dynamic_at_once():
+    def gradients(model):
+        torch.manual_seed(1)
+        for length in 5, 6, 7, 9:
+            model(torch.randn(4, length, 8)).square().mean().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    expected = gradients(copy.deepcopy(model := layers()))
+    optimize_all(backend="cpp", strict=True)
+    assert_close(gradients(model), expected)
+    assert len(report().to_dict()["graphs"]) == 1 and compiled_calls(model) == 3
+
+
 def test_a_module_that_gets_no_gradient_is_left_alone():
     optimize_all(backend="cpp")
     teacher, student = layers(), layers()
