@@ -53,10 +53,10 @@ class Everything:
             self._models.add(module)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
-        if any(steps.bit_count() == 1 for steps in self._steps.values()):
+        self._steps[optimizer] = steps = self._steps.get(optimizer, 0) + 1
+        if steps.bit_count() == 1:
             search.start(self._on_found)
-        elif self._on_found in search.searches:
+        elif self._on_found in search.searches and 1 not in map(int.bit_count, self._steps.values()):
             search.stop(self._on_found)
             self.after_search()
 
