@@ -171,8 +171,8 @@ IDEMPOTENT = Patch(
     "idempotent hooks",
     loss="the graph breaks at a module that keeps getting the same forward hook, as in TRL's trainers",
     wraps={
-        f"{_MODULE}.call_function(self, tx)": _noting_calls,
         f"{_MODULE}.{_GETATTR}(self, tx, name)": _guarding_runs,
+        f"{_MODULE}.call_function(self, tx)": _noting_calls,
     },
     needs=(
         "torch._dynamo.guards:install_guard",
