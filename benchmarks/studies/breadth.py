@@ -8,6 +8,7 @@ import argparse
 import copy
 import multiprocessing
 import re
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -76,14 +77,18 @@ def tiny_model(architecture: str) -> nn.Module:
 
 def second_step(model: nn.Module) -> tuple[Tensor, int]:
     """Returns all gradients as one vector, and how many autograd nodes computed them."""
-    for _ in range(2):
-        torch.manual_seed(0)
-        tokens = torch.randint(3, VOCABULARY, (3, 32))
-        is_text = torch.arange(32) < torch.tensor([[32], [21], [11]])
+    torch.manual_seed(0)
+    tokens = torch.randint(3, VOCABULARY, (3, 32))
+    is_text = torch.arange(32) < torch.tensor([[32], [21], [11]])
+
+    def loss() -> Tensor:
         model.zero_grad()
-        loss = model(input_ids=tokens, attention_mask=is_text.long(), labels=tokens.where(is_text, -100)).loss
-        with torch.profiler.profile() as profile:
-            loss.backward()
+        return model(input_ids=tokens, attention_mask=is_text.long(), labels=tokens.where(is_text, -100)).loss
+
+    loss().backward()
+    second = loss()
+    with torch.profiler.profile() as profile:
+        second.backward()
     names = (event.name for event in profile.events())
     nodes = sum("evaluate_function" in name and "AccumulateGrad" not in name for name in names)
     gradients = (torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters())
@@ -147,9 +152,12 @@ def main() -> None:
     counts = {arm: Counter[Outcome]() for arm in args.arms}
     for architecture in args.architectures or sorted(ARCHITECTURES)[:: args.every]:
         for arm in args.arms:
-            if outcome := outcome_of(architecture, arm, args.checkpointing):
-                counts[arm][outcome] += 1
-                print(f"{architecture}, {arm}: {outcome.value}", flush=True)
+            start = time.perf_counter()
+            if not (outcome := outcome_of(architecture, arm, args.checkpointing)):
+                print(f"{architecture}: left out, since eager cannot train it at this size", flush=True)
+                break
+            counts[arm][outcome] += 1
+            print(f"{architecture}, {arm}: {outcome.value} ({time.perf_counter() - start:.0f} s)", flush=True)
     print("\n| |", *(f"{outcome.value} |" for outcome in Outcome))
     print("| --- |" + " ---: |" * len(Outcome))
     for arm, count in counts.items():
