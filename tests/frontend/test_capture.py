@@ -121,7 +121,15 @@ def test_a_huge_graph_is_refused_before_its_trace_ends(monkeypatch):
         compiled(Net(forward))(torch.randn(8))
 
 
-@pytest.mark.parametrize("turns", [range, lambda count: [None] * count], ids=["range", "list"])
+TURNS = {
+    "range": range,
+    "list": lambda count: [None] * count,
+    "enumerate": lambda count: enumerate(range(count)),
+    "zip": lambda count: zip(range(1000), [None] * count, strict=False),
+}
+
+
+@pytest.mark.parametrize("turns", TURNS.values(), ids=TURNS)
 def test_a_loop_that_will_pass_the_limit_is_refused_early_and_one_within_it_is_not(turns, monkeypatch):
     def looping(x, count):
         for _ in turns(count):

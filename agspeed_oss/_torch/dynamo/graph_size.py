@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
 from typing import Any
 
+from .utils import traced_frames
+
 LOOKS = 20  # at the loops, on the way to the limit
+_ITERATOR = re.compile("Iterator|GeneratorObject|ZipVariable")
 
 
 class GraphSize:
@@ -20,7 +23,8 @@ class GraphSize:
         self._nodes += 1
         if self._nodes % max(self._limit // LOOKS, 1):
             return self._nodes > self._limit
-        return self._nodes + max(map(self._nodes_to_come, _iterators()), default=0) > self._limit
+        iterators = [each for tx in traced_frames() for each in _iterators(tx)]
+        return self._nodes + max(map(self._nodes_to_come, iterators), default=0) > self._limit
 
     def _nodes_to_come(self, iterator: Any) -> int:
         left = _items_left(iterator)
@@ -30,14 +34,8 @@ class GraphSize:
         return left * (self._nodes - nodes) // (left_then - left + 1)  # both looks fell inside an iteration
 
 
-def _iterators() -> Iterator[Any]:
-    from torch._dynamo.symbolic_convert import tls
-
-    output: Any = getattr(getattr(tls, "current_tx", None), "output", None)
-    tx = output and output.current_tx
-    while tx is not None:
-        yield from (each for each in tx.stack if "Iterator" in type(each).__name__)
-        tx = tx.parent
+def _iterators(tx: Any) -> list[Any]:
+    return [each for each in tx.stack if _ITERATOR.search(type(each).__name__)]
 
 
 def _items_left(iterator: Any) -> int:
@@ -47,4 +45,8 @@ def _items_left(iterator: Any) -> int:
             return left
         case {"items": list(items), "index": int(index)}:
             return len(items) - index
+        case {"inline_tracer": generator}:  # such as `enumerate`
+            return max(map(_items_left, _iterators(generator)), default=0)
+        case {"iterable": object(items=list(zipped))}:
+            return min(map(_items_left, zipped), default=0)
     return 0

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import nn
 
+from .utils import traced_frames
+
 _MISSING = object()
 
 
@@ -26,11 +28,7 @@ def break_is_in_a_set_up() -> bool:
 
     The frames around it would stay broken for good, since Dynamo keeps no guard of a call that it gave up.
     """
-    from torch._dynamo.symbolic_convert import tls
-
-    output: Any = getattr(getattr(tls, "current_tx", None), "output", None)
-    tx = output and output.current_tx
-    while tx is not None:
+    for tx in traced_frames():
         variables = [each.realize() for each in tx.symbolic_locals.values() if each.is_realized()]
         modules = [each for each in variables if _is_an_existing_module(each)]
         assigned = [each.argval for each in dis.get_instructions(tx.f_code) if each.opname == "STORE_ATTR"]
@@ -38,9 +36,8 @@ def break_is_in_a_set_up() -> bool:
         for module in modules:
             names = [name for name in assigned if _is_empty(_attribute(module.value, name))]
             names += [name for name in asked_for if _attribute(module.value, name, _MISSING) is _MISSING]
-            if any(_is_guarded(module.source, name, output) for name in names):
+            if any(_is_guarded(module.source, name, tx.output) for name in names):
                 return True
-        tx = tx.parent
     return False
 
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -23,6 +24,17 @@ def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
 
     vars(run)["_dynamo_marked_constant"] = True  # `assume_constant_result`, without importing Dynamo
     return run
+
+
+def traced_frames() -> Iterator[Any]:
+    """Yields Dynamo's translator of each frame that this thread is tracing, from the innermost outwards."""
+    from torch._dynamo.symbolic_convert import tls
+
+    output: Any = getattr(getattr(tls, "current_tx", None), "output", None)
+    tx = output and output.current_tx
+    while tx is not None:
+        yield tx
+        tx = tx.parent
 
 
 def is_compiled_by_torch(model: object) -> bool:
