@@ -7,8 +7,8 @@
 // memory.h         a program at known sizes, and its buffers
 // run.h            one run of it
 // autograd_node.h  a forward and a backward program, as a node of autograd's graph
+// native_calls.cpp that node, as Python sees it
 // step.h           a whole training step, and its guards
-// native_calls.cpp those two, as Python sees them
 // checksums.h      what a call keeps of a batch that is too large to copy
 
 #include <torch/custom_class.h>
@@ -16,6 +16,7 @@
 
 #include "checksums.h"
 #include "run.h"
+#include "step.h"
 
 namespace agspeed {
 
@@ -57,6 +58,10 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
         run->provide(results);
       });
   m.def("checksums(Tensor tensor) -> Tensor", torch::dispatch(c10::DispatchKey::CPU, &checksums));
+  m.class_<Guards>("Guards").def(torch::init<TensorList, c10::IValue>()).def("gather", &Guards::gather);
+  m.class_<NativeStep>("NativeStep")
+      .def(torch::init<c10::intrusive_ptr<Guards>, BindingPointer, c10::IValue>())
+      .def("take", &NativeStep::take);
   register_native_calls(m);
 }
 

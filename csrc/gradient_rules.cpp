@@ -7,12 +7,13 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/silu.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include <limits>
 #include <numbers>
 #include <numeric>
+
+#include "lean_node.h"
 
 namespace agspeed {
 namespace {
@@ -174,6 +175,17 @@ struct RmsNorm : Function<RmsNorm> {
     return {grad_input, grad_weight, Tensor(), Tensor()};
   }
 };
+
+}  // namespace
+}  // namespace agspeed
+
+AG_WITHOUT_COMPILED_AUTOGRAD(agspeed::Silu)
+AG_WITHOUT_COMPILED_AUTOGRAD(agspeed::SwiGlu)
+AG_WITHOUT_COMPILED_AUTOGRAD(agspeed::Gelu)
+AG_WITHOUT_COMPILED_AUTOGRAD(agspeed::RmsNorm)
+
+namespace agspeed {
+namespace {
 
 Tensor silu(const Tensor& input) {
   check_floating("silu", input);

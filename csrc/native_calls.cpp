@@ -4,7 +4,9 @@
 #include <torch/library.h>
 
 #include "autograd_node.h"
-#include "step.h"
+#include "lean_node.h"
+
+AG_WITHOUT_COMPILED_AUTOGRAD(agspeed::Compiled)
 
 namespace agspeed {
 
@@ -15,10 +17,6 @@ void register_native_calls(torch::Library& m) {
       .def("apply", [](const c10::intrusive_ptr<Differentiable>& self, const variable_list& inputs) {
         return Compiled::apply(at::TensorList(inputs), self);
       });
-  m.class_<Guards>("Guards").def(torch::init<TensorVector, c10::IValue>()).def("gather", &Guards::gather);
-  m.class_<NativeStep>("NativeStep")
-      .def(torch::init<c10::intrusive_ptr<Guards>, BindingPointer, c10::IValue>())
-      .def("take", &NativeStep::take);
 }
 
 }  // namespace agspeed

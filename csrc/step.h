@@ -3,44 +3,54 @@
 
 #pragma once
 
-#include <ATen/ops/empty.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/variable.h>
+#include <ATen/EmptyTensor.h>
 
+#include "hooks.h"
 #include "run.h"
 
 namespace agspeed {
 
+using TensorList = c10::List<at::Tensor>;  // As Python sends it. A vector would be a copy.
 using TensorVector = std::vector<at::Tensor>;
 
 // All that a trace assumes about one tensor.
 class TensorGuard {
  public:
   explicit TensorGuard(const at::Tensor& example)
-      : kind_(kind_of(example)), sizes_(example.sizes()), strides_(example.strides()) {}
+      : kind_(kind_of(example)),
+        sizes_(example.sizes()),
+        strides_(example.strides()),
+        bytes_(at::detail::computeStorageNbytes(sizes_, strides_, example.itemsize())) {}
 
   bool accepts(const at::Tensor& tensor) const {
     return kind_of(tensor) == kind_ && tensor.sizes().equals(sizes_) && tensor.strides().equals(strides_);
   }
 
+  // From the first element of a tensor that it accepts to the end of the last.
+  size_t bytes() const {
+    return bytes_;
+  }
+
  private:
-  using Kind = std::tuple<uint64_t, at::ScalarType, at::Device, bool, bool, bool, bool>;
+  struct Kind {
+    c10::DispatchKeySet keys;
+    at::ScalarType dtype;
+    at::Device device;
+    bool requires_grad, is_trained;
+    HookTables hooks;
+
+    bool operator==(const Kind&) const = default;
+  };
 
   static Kind kind_of(const at::Tensor& tensor) {
-    namespace impl = torch::autograd::impl;
-    const bool is_trained = tensor.requires_grad() && tensor.is_leaf();
-    return {
-        tensor.key_set().raw_repr(),
-        tensor.scalar_type(),
-        tensor.device(),
-        tensor.requires_grad(),
-        is_trained,
-        is_trained && !impl::hooks(tensor).empty(),
-        is_trained && impl::post_acc_grad_hooks(tensor)};
+    const bool requires_grad = tensor.requires_grad(), is_trained = requires_grad && tensor.is_leaf();
+    const HookTables hooks = is_trained ? hook_tables_of(tensor) : HookTables();
+    return {tensor.key_set(), tensor.scalar_type(), tensor.device(), requires_grad, is_trained, hooks};
   }
 
   Kind kind_;
   Sizes sizes_, strides_;
+  size_t bytes_;
 };
 
 // The guards of a specialization: which tensors a step has, and which of them are the same object.
@@ -48,15 +58,21 @@ class Guards : public torch::CustomClassHolder {
  public:
   const std::vector<int64_t> leaves, written;
 
-  Guards(const TensorVector& examples, const c10::IValue& encoded)
+  Guards(const TensorList& examples, const c10::IValue& encoded)
       : leaves(Field(encoded)[0].each<int64_t>()),
         written(Field(encoded)[1].each<int64_t>()),
         places_(Field(encoded)[2].each<int64_t>()),
-        hooks_would_run_(Field(encoded)[3]),
-        tensor_guards_(examples.begin(), examples.end()) {}
+        hooks_would_run_(Field(encoded)[3]) {
+    for (size_t place = 0; place < examples.size(); ++place) {
+      tensor_guards_.emplace_back(examples[place]);
+    }
+  }
 
   // Returns the distinct tensors, with the leaves' gradients, if the guards pass.
-  std::optional<TensorVector> gather(const TensorVector& listed) const {
+  std::optional<TensorVector> gather(const TensorList& listed) const {
+    if (listed.size() + leaves.size() != places_.size()) {
+      return std::nullopt;
+    }
     TensorVector tensors(tensor_guards_.size());
     auto place = places_.begin();
     const auto fits = [&](const at::Tensor& tensor) {
@@ -69,35 +85,30 @@ class Guards : public torch::CustomClassHolder {
       }
       return tensor_guards_[here].accepts(tensors[here] = tensor);
     };
-    const auto gradient_fits = [&](int64_t leaf) {
-      return !(hooks_would_run_ && is_hooked(tensors[leaf])) && fits(tensors[leaf].grad());
-    };
-    const bool all_fit = listed.size() + leaves.size() == places_.size() && std::ranges::all_of(listed, fits) &&
-                         std::ranges::all_of(leaves, gradient_fits) && !overlap(tensors);
-    return all_fit ? std::optional(std::move(tensors)) : std::nullopt;
+    for (size_t n = 0; n < listed.size(); ++n) {
+      if (!fits(listed[n])) {
+        return std::nullopt;
+      }
+    }
+    for (const int64_t leaf : leaves) {
+      if ((hooks_would_run_ && accumulator_has_hooks(tensors[leaf])) || !fits(tensors[leaf].grad())) {
+        return std::nullopt;
+      }
+    }
+    return overlap(tensors) ? std::nullopt : std::optional(std::move(tensors));
   }
 
  private:
-  // Whether the node that accumulates the leaf's gradient has hooks, as under DDP.
-  static bool is_hooked(const at::Tensor& leaf) {
-    const auto node = torch::autograd::impl::try_get_grad_accumulator(leaf);
-    return node && !(node->pre_hooks().empty() && node->post_hooks().empty());
-  }
-
   // Whether a tensor that changes, or whose gradient may, shares memory with another.
   bool overlap(const TensorVector& tensors) const {
     struct Span {
       const char *begin, *end;
       bool changes;
     };
-    std::vector<Span> spans;
-    for (const at::Tensor& tensor : tensors) {
-      int64_t elements = tensor.numel() > 0;
-      for (int64_t dim = 0; elements && dim < tensor.dim(); ++dim) {
-        elements += (tensor.size(dim) - 1) * tensor.stride(dim);
-      }
-      const auto* begin = static_cast<const char*>(tensor.const_data_ptr());
-      spans.push_back({begin, begin + elements * tensor.itemsize(), false});
+    std::vector<Span> spans(tensors.size());
+    for (size_t place = 0; place < tensors.size(); ++place) {
+      const auto* begin = static_cast<const char*>(tensors[place].const_data_ptr());
+      spans[place] = {begin, begin + tensor_guards_[place].bytes(), false};
     }
     for (const int64_t place : written) {
       spans[place].changes = true;
@@ -122,7 +133,7 @@ class Guards : public torch::CustomClassHolder {
 
   const std::vector<int64_t> places_;
   const bool hooks_would_run_;
-  const std::vector<TensorGuard> tensor_guards_;
+  std::vector<TensorGuard> tensor_guards_;
 };
 
 // Does what `StepProgram.take` does, for a program that needs no Python. It has no deadline, since a step is small
@@ -139,7 +150,7 @@ class NativeStep : public torch::CustomClassHolder {
         last_refuser_(Field(encoded)[4]) {}
 
   // Takes one training step. If it returns no results, nothing has changed.
-  std::optional<TensorVector> take(const TensorVector& listed, const std::vector<double>& numbers) const {
+  std::optional<TensorVector> take(const TensorList& listed, const std::vector<double>& numbers) const {
     std::optional<TensorVector> gathered = guards_->gather(listed);
     if (!gathered) {
       return std::nullopt;
@@ -149,7 +160,7 @@ class NativeStep : public torch::CustomClassHolder {
       return std::nullopt;
     }
     for (const int64_t place : guards_->written) {
-      torch::autograd::impl::bump_version(values[place]);
+      values[place].unsafeGetTensorImpl()->bump_version();
     }
     for (size_t n = 0; n < reassigned_.size(); ++n) {
       values[reassigned_[n]].mutable_grad() = gradients_[n] == kNone ? at::Tensor() : values[gradients_[n]];
@@ -164,7 +175,7 @@ class NativeStep : public torch::CustomClassHolder {
  private:
   // Appends the program's outputs to its inputs, unless it refuses them.
   bool run(TensorVector& values, const std::vector<double>& numbers) const {
-    const at::Tensor vector = at::empty({static_cast<int64_t>(numbers.size()) + 1}, at::kDouble);
+    const at::Tensor vector = at::detail::empty_cpu({std::ssize(numbers) + 1}, at::kDouble);
     *std::ranges::copy(numbers, vector.mutable_data_ptr<double>()).out = 0;
     Tensors inputs;
     inputs.reserve(values.size() + 1);
@@ -176,6 +187,7 @@ class NativeStep : public torch::CustomClassHolder {
     try {
       const auto [position, outputs] = run.advance(false, Clock::kNever);
       TORCH_INTERNAL_ASSERT(position == kNone);
+      values.reserve(values.size() + outputs.size());
       for (size_t n = 0; n < outputs.size(); ++n) {
         values.push_back(outputs.get(n).value());
       }

@@ -290,6 +290,21 @@ def test_the_extension_is_tried_once_when_the_installed_build_is_unusable(cache,
     assert len(attempts) == 1
 
 
+def test_a_unit_that_fails_with_the_shortcuts_is_compiled_without(tmp_path, monkeypatch):
+    compiled = []
+
+    def compile_object(source, _output, flags):
+        if "native_calls" in source.name and "-DAG_LEAN_NODES" in flags:
+            raise CompileError("torch's headers have changed")
+        compiled.append((source.name, "-DAG_LEAN_NODES" in flags))
+
+    monkeypatch.setattr(toolchain, "compile_object", compile_object)
+    monkeypatch.setattr(toolchain, "compile_library", lambda _objects, output, _flags: output.touch())
+    _extension.build.build_library(tmp_path / "built.so")
+    assert (tmp_path / "built.so").exists()
+    assert {("unit_of_native_calls.cpp", False), ("unit_of_executor.cpp", True)} < set(compiled)
+
+
 def test_a_build_of_the_extension_suits_one_torch(monkeypatch):
     name = _extension.build.library_name()
     monkeypatch.setattr("torch.__version__", "2.0.0")
