@@ -15,7 +15,6 @@ from .schedule import Refusal, schedule
 
 def settle_overwrites(program: Program, all_or_nothing: bool = False) -> Program:
     """With `all_or_nothing`, no input is written while a later instruction may yet refuse its values."""
-    program = _with_counters_last(program) if all_or_nothing else program
     barrier = last_refuser(program) if all_or_nothing else -1
     last_reader = {v: number for number, inst in enumerate(program.instructions) for v in inst.reads}
     for view in reversed([inst for inst in program.instructions if isinstance(inst, Call) and inst.is_view]):
@@ -32,17 +31,6 @@ def settle_overwrites(program: Program, all_or_nothing: bool = False) -> Program
                 else:
                     copies.append(copy_into(old.whole, new.whole, origins_of([inst])[-1]))
     return replace(program, instructions=program.instructions + copies, overwrites=in_place)
-
-
-def _with_counters_last(program: Program) -> Program:
-    """Fusion joins an optimizer's step counts with each other, often ahead of the updates that read them."""
-    read = {variable for instruction in program.instructions for variable in instruction.reads}
-
-    def only_counts(inst: Instruction) -> bool:
-        olds = [program.overwrites.get(new) for new in inst.writes if isinstance(new, Buffer)]
-        return bool(olds) and all(old and not old.sizes for old in olds) and read.isdisjoint(inst.writes)
-
-    return replace(program, instructions=sorted(program.instructions, key=only_counts))
 
 
 def last_refuser(program: Program) -> int:

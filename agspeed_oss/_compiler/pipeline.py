@@ -44,7 +44,7 @@ def compile_graph(
     """`all_or_nothing` goes to `settle_overwrites`, and `how` to `lower`."""
     with _torch.autocast_disabled():  # lowering evaluates constants
         program, layouts = lower(module, symbols, **how)
-    program = fuse(program, fusion_limit)
+    program = fuse(program, fusion_limit, counters_last=all_or_nothing)
     program = settle_overwrites(program, all_or_nothing)
     for target in TARGETS.values():
         program = target.batch_launches(program)

@@ -2,15 +2,17 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import distributions, nn, optim
 from torch.optim import lr_scheduler
-from training import Run, assert_same, frozen, labelled, network, train_as_one_program
+from training import Run, assert_same, frozen, labelled, network, train, train_as_one_program
 
 import agspeed_oss
+from agspeed_oss._compiler import overwrite
 from agspeed_oss._step import dry_run
 from agspeed_oss._step.program import StepProgram
 
@@ -331,6 +333,51 @@ def test_a_recurrent_layer_is_one_call_whatever_the_length():
     report = train_as_one_program(job, calls=4, tolerance=1e-5).report
     calls = {call["op"]: call["calls"] for call in report["library_calls"] if "recurr" in call["op"]}
     assert sorted(calls.values()) == [4, 4], report["library_calls"]
+
+
+def test_step_counts_that_wait_for_a_check_are_updated_in_place():
+    def job():
+        model = network(nn.Linear(7, 7), nn.Linear(7, 7))
+        optimizer = optim.Adam(model.parameters())
+
+        def step(x, y):
+            optimizer.zero_grad()
+            (-distributions.Categorical(logits=model(x)).log_prob(y).mean()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+
+        return locals()
+
+    with mock.patch.object(overwrite, "copy_into", wraps=overwrite.copy_into) as copying:
+        train_as_one_program(job)
+    assert copying.call_count == 0
+
+
+class Sluggish(torch.Tensor):
+    """Only Python knows how it differs from a tensor."""
+
+    def mul_(self, factor):
+        return super().mul_(factor / 2)
+
+
+def test_a_native_step_sees_that_its_state_has_become_a_subclass():
+    def job():
+        model = network()
+        optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.5)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+        def between(number):
+            state = optimizer.state[model[0].bias]
+            kind = Sluggish if number == 5 else torch.Tensor
+            state["momentum_buffer"] = state["momentum_buffer"].as_subclass(kind)
+
+        return locals()
+
+    assert train(job, calls=7).compiled_calls == 4
 
 
 def test_a_steady_step_is_one_native_call_once_it_has_beaten_eager(monkeypatch):

@@ -23,11 +23,24 @@ BROADCAST_FROM = 16  # times as many points in the consumer
 MERGE_REACH = 48  # how many instructions back to look for a partner; farther ones would stretch lifetimes
 
 
-def fuse(program: Program, limit: int | None = None) -> Program:
+def fuse(program: Program, limit: int | None = None, counters_last: bool = False) -> Program:
     """`limit` stops after that many fusions, so that a wrong result can be bisected to one of them."""
     fuser = _Fuser([*variables_in(program.outputs), *program.overwrites], limit)
     inlined = fuser.pruned(fuser.inlined(fuser.pruned(program.instructions)))
-    return replace(program, instructions=fuser.pruned(fuser.merged(inlined)))
+    counters = _counters(inlined, program) if counters_last else {}
+    others = [instruction for instruction in inlined if instruction not in counters]
+    return replace(program, instructions=fuser.pruned(fuser.merged(others) + fuser.merged([*counters])))
+
+
+def _counters(instructions: list[Instruction], program: Program) -> dict[Instruction, None]:
+    """Returns those that only replace scalars, such as an optimizer's step counts.
+
+    Merged into a kernel ahead of the updates that read the old counts, each would need a copy at the end.
+    """
+    read = {variable for instruction in instructions for variable in instruction.reads}
+    scalars = {new for new, old in program.overwrites.items() if not old.sizes} - read
+    launches = (inst for inst in instructions if isinstance(inst, Launch) and not inst.kernel.checks)
+    return dict.fromkeys(launch for launch in launches if scalars.issuperset(launch.writes))
 
 
 class _Fuser:
