@@ -27,6 +27,7 @@ from .history import CallHistory
 from .session import Session, this_thread
 
 _UNCOUNTED = (Reason.INSIDE_EAGER, Reason.RESTORED)
+_EVALUATING = (Reason.EVALUATION, Reason.EVALUATION_PAYS)
 # TorchScript and `torch.export` read these.
 _AS_THE_PLAIN_METHODS = ("__self__", "__qualname__", "__code__", "__globals__", "__closure__", "__defaults__")
 
@@ -113,13 +114,10 @@ class Entry:
             if torch.is_grad_enabled() and not session.observer:
                 step_timer.note_call(session.record)
             session.note(session.record, route, reason)
-            if session.bypass.is_watching:
-                session.bypass.note_reached()
+            session.bypass.note_reached()
             # If one autocast block holds the whole training loop, its cached casts predate the last update.
             torch.clear_autocast_cache()
-        if route is Route.DIRECT:
-            return run(*call.args, **call.kwargs)
-        if reason is Reason.EVALUATION or reason is Reason.EVALUATION_PAYS:
+        if reason in _EVALUATING:
             with history.evaluation.accounted():
                 return run(*call.args, **call.kwargs)
         return self._under_dynamo(run, call) if route is Route.DYNAMO else run(*call.args, **call.kwargs)

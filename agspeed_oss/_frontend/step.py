@@ -171,7 +171,8 @@ class WholeStep:
 
 
 def _take_natively(programs: Sequence[StepProgram], arguments: Arguments) -> list[Any] | None:
+    """Programs with the same settings differ in their shapes or gradients, which their guards tell."""
     for program in programs:
-        if (results := program.take_natively(arguments)) is not None:
+        if program.is_native and (results := program.take_natively(arguments)) is not None:
             return results
     return None

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from .capture import optimizers
@@ -15,6 +15,7 @@ from .graph import StepGraph
 
 _AS_THEY_ARE = (bool, type(None), int)
 _IMMUTABLE = frozenset((*_AS_THEY_ARE, float, str, tuple))
+_PLAIN = frozenset((Tensor, Parameter))
 
 
 class Arguments:
@@ -23,35 +24,39 @@ class Arguments:
     An optimizer's options are among the `numbers` unless they are zero, since torch's code asks only that.
     """
 
+    __slots__ = ("counted", "fixed", "listed", "numbers", "passed", "settings", "step_graph")
+
     def __init__(self, step_graph: StepGraph, inputs: Sequence[Any]) -> None:
-        self.step_graph, self.objects = step_graph, step_graph.objects
-        self.fixed, self.passed, self.counted = step_graph.count(*inputs)
-        self.listed: list[Any] = [*map(inputs.__getitem__, step_graph.tensor_inputs)]
+        self.step_graph = step_graph
+        given, self.fixed, self.passed, self.counted = step_graph.count(*inputs)
+        self.listed: list[Any] = [*given]
         self.numbers: list[float] = [*self.passed]
-        settings: list[Any] = [self.fixed]
-        for each in self.objects:
+        settings: list[Any] = [self.fixed, *map(type, self.passed)] if self.passed else [self.fixed]
+        for reference, is_stepped in step_graph.references:
+            each: Any = reference()
             if isinstance(each, Optimizer):
-                settings += self._read_optimizer(each)
+                self._read_optimizer(each, is_stepped, settings)
             else:
                 tensors, its_settings = optimizers.scaler_state(each)
                 self.listed += tensors
                 settings.append(its_settings)
-        self.settings: Hashable = (*settings, *map(type, self.passed), *map(type, self.listed))
+        # No program has a subclass or a number in a tensor's place, and C++ could not tell.
+        settings.append(_PLAIN.issuperset(map(type, self.listed)))
+        self.settings: Hashable = tuple(settings)
 
-    def _read_optimizer(self, optimizer: Optimizer) -> list[Any]:
-        settings: list[Any] = []
-        is_stepped = id(optimizer) in self.step_graph.stepped
+    def _read_optimizer(self, optimizer: Optimizer, is_stepped: bool, settings: list[Any]) -> None:
+        listed = self.listed
         for group in optimizer.param_groups:
-            self.listed += group["params"]
-            settings.append(len(self.listed))
+            listed += group["params"]
+            settings.append(len(listed))
             if is_stepped:
                 settings.append(self._read_group(id(group), [*map(group.get, optimizer.defaults)]))
         if is_stepped:
-            state = optimizer.state
-            settings += optimizers.has_hooks(optimizer), id(vars(optimizer).get("step"))
-            settings += map(tuple, state.values())
-            self.listed += chain(state, *map(dict.values, state.values()))
-        return settings
+            settings += optimizers.has_hooks(optimizer), id(optimizer.__dict__.get("step"))
+            listed += optimizer.state
+            for entries in optimizer.state.values():
+                settings.append((*entries,))
+                listed += entries.values()
 
     def _read_group(self, group: int, options: list[Any]) -> tuple[Any, ...]:
         """Options that cannot change in place are read again only when one of them has been replaced."""

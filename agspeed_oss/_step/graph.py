@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,8 +34,7 @@ class StepGraph:
 
         inputs = graph.find_nodes(op="placeholder")
         self._in_python = _on_numbers_alone(graph)
-        self.tensor_inputs = [n for n, node in enumerate(inputs) if node not in self._in_python]
-        self._tensors = [inputs[n] for n in self.tensor_inputs]
+        self._tensors = [node for node in inputs if node not in self._in_python]
         self.are_leaves = [_example(node).is_leaf for node in self._tensors]
 
         outputs: Any = graph.output_node().args[0]
@@ -53,17 +53,18 @@ class StepGraph:
             user.target = numbers.FILLS.get(numbers.bare_name(user.target), user.target)  # for Dynamo's own
         self.counted_outputs = [n for n, node in enumerate(outputs) if node in self._in_python]
         self.spent_outputs = [n for n, node in enumerate(outputs) if _is_differentiable(node)]
-        wanted = self._fixed, self._passed, [outputs[n] for n in self.counted_outputs]
+        wanted = self._tensors, self._fixed, self._passed, [outputs[n] for n in self.counted_outputs]
         self.count = _function_of(graph, self._in_python, wanted)
 
         calls = [node.target for node in graph.nodes if isinstance(node.target, ObjectCall)]
-        self._calls = [*{id(obj): (call, n) for call in calls for n, obj in enumerate(call.objects)}.values()]
         self.stepped = {id(call.objects[-1]) for call in calls if call.action == "step"}
+        objects = {id(each): each for call in calls for each in call.objects}
+        self.references = [(weakref.ref(each), key in self.stepped) for key, each in objects.items()]
 
     @property
     def objects(self) -> list[Any]:
         """The optimizers and scalers that the step calls."""
-        return [call.objects[n] for call, n in self._calls]
+        return [reference() for reference, _ in self.references]
 
     def interpret(
         self,

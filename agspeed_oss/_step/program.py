@@ -16,6 +16,7 @@ from agspeed_oss._runtime.dry_run import blank_like
 
 from .arguments import Arguments
 from .capture import training_calls
+from .graph import StepGraph
 from .specialization import Guards
 from .tracing import Traced
 
@@ -34,7 +35,8 @@ class StepProgram:
         self._written_scalars = traced.scalars.written if traced.scalars else []
         self._results, self._constants = traced.results, traced.constants
         self._gradients, self._verdict = traced.gradients, traced.verdict
-        self._native: Callable[..., list[Tensor] | None] | None = None
+        self.is_native = self._is_complete = False
+        self._native: Callable[..., list[Tensor] | None]
         self._may_become_native = target_of(self.device).is_host
         self._generators = traced.generators if max(self._verdict, self._last_refuser) >= 0 else []
 
@@ -54,22 +56,18 @@ class StepProgram:
         for leaf, gradient in self._gradients.items():
             tensors[leaf].grad = values[gradient]
         if self._may_become_native and self._executable.is_settled:
-            self._may_become_native, self._native = False, self._native_step()
+            self._become_native(arguments.step_graph)
         return self._completed([values[place] for place in self._results], arguments)
 
-    @property
-    def is_native(self) -> bool:
-        return self._native is not None
-
     def take_natively(self, arguments: Arguments) -> list[Any] | None:
-        """Takes the step in one C++ call. It also returns None if a guard fails or Python is needed."""
-        if self._native is None or self.guards.meets_hooks(arguments.listed):
+        """Takes the step in one C++ call. It also returns None if a guard fails."""
+        if self.guards.hookable and self.guards.meets_hooks(arguments.listed):
             return None
         states = self._generator_states() if self._generators else []
-        if (results := self._native(arguments.listed, arguments.numbers)) is not None:
-            return self._completed(results, arguments)
-        _rewind(states)
-        return None
+        if (results := self._native(arguments.listed, arguments.numbers)) is None:
+            _rewind(states)
+            return None
+        return results if self._is_complete else self._completed(results, arguments)
 
     def run(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Any] | None:
         """Returns the value at each place, or None if an assumption of the trace failed."""
@@ -117,12 +115,15 @@ class StepProgram:
             results[position] = number
         return results
 
-    def _native_step(self) -> Callable[..., list[Tensor] | None] | None:
+    def _become_native(self, step_graph: StepGraph) -> None:
+        self._may_become_native = False
         if not self._executable.runs_without_python():
-            return None
+            return
         places = map(tuple, (self._results, self._gradients, self._gradients.values()))
         encoded, binding = (*places, self._verdict, self._last_refuser), self._executable.binding()
-        return torch.classes.agspeed_executor.NativeStep(self.guards.native, binding.native, encoded).take
+        native = torch.classes.agspeed_executor.NativeStep(self.guards.native, binding.native, encoded)
+        self._is_complete = not (self._constants or step_graph.spent_outputs or step_graph.counted_outputs)
+        self._native, self.is_native = native.take, True
 
 
 def _rewind(states: list[tuple[torch.device, Tensor | None]]) -> None:

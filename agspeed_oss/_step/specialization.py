@@ -21,10 +21,10 @@ class Guards:
 
     def __init__(self, native: Any, hookable: list[int]) -> None:
         """A table of hooks stays when it is emptied, and only Python can look into it."""
-        self.native, self._hookable, self._gather = native, hookable, native.gather
+        self.native, self.hookable, self._gather = native, hookable, native.gather
 
     def meets_hooks(self, listed: list[Tensor]) -> bool:
-        return any(any(hook_tables(listed[n])) for n in self._hookable)
+        return any(any(hook_tables(listed[n])) for n in self.hookable)
 
     def gather(self, listed: list[Tensor]) -> list[Tensor] | None:
         """Returns the distinct tensors if they fit, have no hooks, and no written one overlaps another."""
@@ -35,13 +35,10 @@ class Specialization:
     """A tensor's *place* is its position among `tensors`, which are all distinct. None's is -1."""
 
     def __init__(self, arguments: Arguments) -> None:
-        self.step_graph, self.objects, self.numbers = (
-            arguments.step_graph,
-            arguments.objects,
-            arguments.numbers,
-        )
+        self.step_graph, self.numbers = arguments.step_graph, arguments.numbers
+        self.objects = self.step_graph.objects
         self._fixed, self._passed = arguments.fixed, len(arguments.passed)
-        self.given = arguments.listed[: len(self.step_graph.tensor_inputs)]
+        self.given = arguments.listed[: len(self.step_graph.are_leaves)]
         # By identity: a parameter is both an input and an optimizer's.
         distinct = {id(each): each for each in arguments.listed}
         self.leaves = [each for each in distinct.values() if isinstance(each, Tensor) and each.is_leaf]

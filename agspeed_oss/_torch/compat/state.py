@@ -61,7 +61,7 @@ def watcher() -> Reason | None:
     """Says who wants to see this thread's work from inside. Of several, it names the most demanding."""
     if torch.is_anomaly_enabled():
         return Reason.ANOMALY_MODE
-    if _top_hooks(True) is not None:
+    if saved_tensor_hooks_are_active():
         return Reason.SAVED_TENSOR_HOOKS
     if _len_torch_dispatch_stack() or _are_functorch_transforms_active():
         return Reason.DISPATCH_MODE
