@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from agspeed_oss import _torch
 from agspeed_oss._step.capture import training_calls
+from agspeed_oss._support import collector
 from agspeed_oss._support.record import GraphRecord
 from agspeed_oss._support.routes import Reason, Route
 from agspeed_oss._torch.compat.signals import interruptible
@@ -23,6 +24,7 @@ from .dispatch import dispatch_graph, dispatch_step, refusal_before_tracing
 from .graph import MOST_NODES, Graph
 from .session import Session
 from .step import WholeStep
+from .stored_captures import StoredCaptures
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +33,9 @@ Function = Callable[..., Any]
 
 def capture(session: Session) -> Function:
     """Returns a `run(function, *args, **kwargs)` under Dynamo, which has no graphs yet."""
-    with interruptible():
-        return frames.capture(partial(compile_graph, session), session, MOST_NODES, session.steps)
+    with interruptible(), collector.paused():  # the first call imports much of torch
+        backend = partial(compile_graph, session)
+        return frames.capture(backend, session, MOST_NODES, session.steps, StoredCaptures(session))
 
 
 def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> Function:

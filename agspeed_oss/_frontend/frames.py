@@ -23,6 +23,7 @@ from agspeed_oss._torch.dynamo import eager_layers, frames
 from agspeed_oss._torch.dynamo.dynamic_shapes import ShapeHints
 from agspeed_oss._torch.dynamo.frames import Backend, give_up
 from agspeed_oss._torch.dynamo.node_watch import NodeWatch
+from agspeed_oss._torch.dynamo.stored.captures import STORED, Conversion, Shelf
 from agspeed_oss._torch.dynamo.utils import recompile_limit, summary
 
 from .custom_functions import CustomFunctions
@@ -75,10 +76,12 @@ class StepCapture(Protocol):
     def is_a_step(self, graph: Graph) -> bool: ...
 
 
-def capture(backend: Backend, listener: Listener, most_nodes: int, steps: StepCapture) -> Callable[..., Any]:
+def capture(
+    backend: Backend, listener: Listener, most_nodes: int, steps: StepCapture, shelf: Shelf | None = None
+) -> Callable[..., Any]:
     """Returns a `call(function, *args, **kwargs)` that runs the function under Dynamo."""
     caller = frames.new_caller()
-    policy = _Frames(caller.__code__, backend, listener, most_nodes, steps)
+    policy = _Frames(caller.__code__, backend, listener, most_nodes, steps, shelf)
     try:
         return frames.hooked(caller, policy.compile_graph, policy.admit, listener.note_recompile)
     except CompileError as error:
@@ -90,10 +93,16 @@ class _Frames:
     """Admits frames by how earlier ones fared. A frame is fruitless if none of its graphs did useful work."""
 
     def __init__(
-        self, root: CodeType, backend: Backend, listener: Listener, most_nodes: int, steps: StepCapture
+        self,
+        root: CodeType,
+        backend: Backend,
+        listener: Listener,
+        most_nodes: int,
+        steps: StepCapture,
+        shelf: Shelf | None,
     ) -> None:
         self._root, self._backend, self._listener = root, backend, listener
-        self._most_nodes, self._steps = most_nodes, steps
+        self._most_nodes, self._steps, self._shelf = most_nodes, steps, shelf
         self._current = threading.local()
         self._traces, self._failures = Counter[CodeType](), Counter[CodeType]()
         self._fruitful = {root}
@@ -177,8 +186,16 @@ class _Frames:
         floats_keep_changing = max(self._traces.values(), default=0) >= _TRACES_FOR_FLOATS
         self._current.watch = watch = NodeWatch(self._most_nodes, breaks_at_floats=floats_keep_changing)
         known_breaks = len(frames.graph_breaks())
+
+        def may_store() -> bool:
+            """A replay would tell us of neither."""
+            return not watch.sets_up and len(frames.graph_breaks()) == known_breaks
+
+        stored: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if self._shelf and code is self._root:
+            stored = STORED.applied(Conversion(code, self._shelf, may_store))
         try:
-            with listener.tracing(), frames.patched(watch, listener.shapes, _METRICS):
+            with listener.tracing(), frames.patched(watch, listener.shapes, _METRICS), stored:
                 converted = self._steps.convert(trace)
             self._stop_at_a_set_up()  # a frame without a graph never reaches the back end
             self._traces[code] += converted.guarded_code is not None

@@ -57,6 +57,16 @@ def changes_something(effects: Any) -> bool:
     return any(each.source and effects.is_modified(each) for each in effects.id_to_variable.values())
 
 
+def may_hand_back(output: Any) -> bool:
+    return getattr(output, "hands_back_to", None) is not None
+
+
+def install_runner(output: Any) -> str:
+    """Returns the name of a new global that runs the frame in Python."""
+    frame = output.root_tx
+    return output.install_global("__eager_frame", output.hands_back_to.runner(frame.f_code, frame.f_globals))
+
+
 def _parameters(code: CodeType) -> tuple[str, ...]:
     count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _COLLECTS).bit_count()
     return code.co_varnames[:count]
@@ -65,26 +75,27 @@ def _parameters(code: CodeType) -> tuple[str, ...]:
 def _rolling_back(stock: Callable[..., Any], frames: EagerFrames) -> Callable[..., Any]:
     def compile_graph(output: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if frames.is_atomic(module.graph):
-            output.may_hand_back = True
+            output.hands_back_to = frames
             return stock(output, module, *args, **kwargs)
-        guard = rolled_back_on_error(module, changes_something(output.side_effects))
-        output.may_hand_back = guard is not None
+        # A stored capture has answered this already.
+        has_side_effects = vars(output).setdefault("has_side_effects", changes_something(output.side_effects))
+        guard = rolled_back_on_error(module, has_side_effects)
+        output.hands_back_to = frames if guard else None
         graph = stock(output, module, *args, **kwargs)
         return guard(graph) if guard else graph
 
     return compile_graph
 
 
-def _handing_back(stock: Callable[..., None], frames: EagerFrames) -> Callable[..., None]:
+def _handing_back(stock: Callable[..., None], _frames: EagerFrames) -> Callable[..., None]:
     """After the graph's call comes `if results is NotImplemented: return run(*parameters, *cells)`."""
     from torch._dynamo.bytecode_transformation import create_call_function, create_dup_top, create_instruction
 
     def call_graph(codegen: Any, *args: Any, **kwargs: Any) -> None:
         stock(codegen, *args, **kwargs)
-        if not getattr(output := codegen.tx.output, "may_hand_back", False):
+        if not may_hand_back(output := codegen.tx.output):
             return
-        code, go_on = output.root_tx.f_code, create_instruction("NOP")
-        runner = output.install_global("__eager_frame", frames.runner(code, output.root_tx.f_globals))
+        code, runner, go_on = output.root_tx.f_code, install_runner(output), create_instruction("NOP")
         values = [
             codegen.create_load_deref(name) if name in code.co_cellvars else codegen.create_load(name)
             for name in _parameters(code)

@@ -139,7 +139,7 @@ def _with_history(call: Node, forward: GraphModule, backward: GraphModule, code:
     involved = [c for c in code if any((c.co_filename, line) in lines for *_, line in c.co_lines())]
     if _ONCE in involved:
         return _through(_once, forward, backward)
-    if any({*_GRAD_MODES, "apply"} & {*each.co_names} or each is _DECORATOR for each in involved):
+    if any({*_GRAD_MODES, "apply"} & {*each.co_names} or each == _DECORATOR for each in involved):
         return _through(_without_history, forward, backward)
     return backward
 

@@ -27,6 +27,7 @@ from . import (
     dynamic_shapes,
     fake_impls,
     global_scopes,
+    guard_building,
     memoization,
     missing_guards,
     needless_breaks,
@@ -78,6 +79,7 @@ _WHILE_TRACING = (
     dynamic_floats.DYNAMIC_FLOATS,
     fake_impls.EXAMPLE_VALUES,
     memoization.ARITHMETIC,
+    guard_building.SPARED,
 )
 _CALL_HANDLERS = (
     argument_checks.assert_in_the_graph,
@@ -127,13 +129,13 @@ def patched(
     """Applies our patches while Dynamo traces one frame."""
     with contextlib.ExitStack() as stack:
         for context in (
+            old_objects_frozen(),
             _SETTINGS.set(fail_on_recompile_limit_hit=True, record_runtime_overhead=False, **_ALL_GUARDS),
             *(patch.applied() for patch in _WHILE_TRACING),
             translator.CALLS.applied(*_CALL_HANDLERS),
             bookkeeping.NEVER_INLINED.applied(not_inlined),
             dynamic_shapes.HINTED.applied(hints),
             WATCH.applied(watch),
-            old_objects_frozen(),
         ):
             stack.enter_context(context)
         (log := logging.getLogger("torch._dynamo.variables.tensor")).addFilter(_is_no_advice)

@@ -25,12 +25,11 @@ _SEES_GRADIENTS = ("hook", "autograd", "backward", "retain_grad", "function grad
 Sources = dict[Node, list[Node]]
 
 
-def _logger_call(tx: Any, logger: logging.Logger, method: str, args: list[Any]) -> Callable[[], None]:
-    """The call's record names the file, the function and the line that Dynamo is tracing."""
+def logger_call(place: tuple[str, str, int], logger: logging.Logger, method: str, args: list[Any]) -> Any:
+    """The call's record names this file, function and line."""
     call: Any = lambda: getattr(logger, method)(*args)  # noqa: E731
-    call.__code__ = call.__code__.replace(
-        co_filename=tx.f_code.co_filename, co_name=tx.f_code.co_name, co_firstlineno=tx.lineno
-    )
+    call.__code__ = call.__code__.replace(co_filename=place[0], co_name=place[1], co_firstlineno=place[2])
+    call.message = place, logger, method, args  # for a stored capture
     torch._dynamo.eval_frame.skip_code(call.__code__)
     return call
 
@@ -48,7 +47,8 @@ def _deferring_messages(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not (is_message and is_constant and logger.source):
             return stock(logger, tx, name, args, kwargs, *more, **named)
         install_guard(logger.source.make_guard(GuardBuilder.ID_MATCH))
-        call = _logger_call(tx, logger.value, name, [arg.as_python_constant() for arg in args])
+        place = tx.f_code.co_filename, tx.f_code.co_name, tx.lineno
+        call = logger_call(place, logger.value, name, [arg.as_python_constant() for arg in args])
         source = GlobalSource(tx.output.install_global("__logger_call", call))
         tx.output.root_tx.debug_locals.append((DebuggingVariable(call, source=source), []))
         return ConstantVariable.create(None)

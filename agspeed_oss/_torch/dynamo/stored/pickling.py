@@ -1,0 +1,82 @@
+"""Pickles plain data, and names for modules, classes and functions. It refuses everything else."""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import io
+import logging
+import operator
+import pickle
+import sys
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
+from typing import Any
+
+import torch
+
+Name = tuple[str, str]  # a module, and a path of attributes in it
+
+_NAMED = (type, FunctionType, BuiltinFunctionType, MethodDescriptorType)
+_VALUES = (slice, range, complex, type(...), type(NotImplemented), enum.Enum, logging.Logger)
+_TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size)
+# Their objects make up a capture, and their versions stand for their code.
+_OUR_MATERIAL = (
+    *(__package__, "agspeed_oss._torch.compat", "torch._guards", "torch._dynamo.source"),
+    *("torch.fx.immutable_collections", "torch.return_types", "torch.utils._sympy", "sympy", "mpmath"),
+)
+
+
+class NotStorable(Exception):
+    pass
+
+
+def dumps(value: object) -> tuple[bytes, list[Name]]:
+    """Also returns the names in the pickle. Another process may have bound them to something else."""
+    pickler = _Pickler(stream := io.BytesIO())
+    pickler.dump(value)
+    return stream.getvalue(), pickler.names
+
+
+def find(module: str, path: str = "") -> Any:
+    """It imports no new package, since the script that is running may have no use for that."""
+    if module not in sys.modules and module.partition(".")[0] in sys.modules:
+        importlib.import_module(module)
+    return operator.attrgetter(path)(sys.modules[module]) if path else sys.modules[module]
+
+
+def name_of(value: Any) -> Name | None:
+    """Returns a name under which `find` gives this very object."""
+    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return "torch", f"ops.{value}"
+    if isinstance(value, torch._ops.HigherOrderOperator):
+        return "torch", f"ops.higher_order.{value.__name__}"
+    if isinstance(value, ModuleType):
+        return (value.__name__, "") if sys.modules.get(value.__name__) is value else None
+    module = getattr(getattr(value, "__objclass__", value), "__module__", None)
+    for path in value.__qualname__, value.__name__, f"_VF.{value.__name__}":
+        found: Any = sys.modules.get(str(module))
+        for attribute in path.split("."):
+            found = getattr(found, attribute, None)
+        if found is value:
+            return str(module), path
+    return None
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self.names: list[Name] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (*_NAMED, ModuleType, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
+            if isinstance(value, _NAMED) and str(getattr(value, "__module__", "")).startswith(_OUR_MATERIAL):
+                return NotImplemented
+            if value in (type(...), type(NotImplemented), type(None)):
+                return NotImplemented
+            if (name := name_of(value)) is None:
+                raise NotStorable(f"{value} has no name")
+            self.names.append(name)
+            return find, name
+        if isinstance(value, _VALUES + _TORCH_VALUES) or type(value).__module__.startswith(_OUR_MATERIAL):
+            return NotImplemented
+        raise NotStorable(f"it holds a {type(value).__name__}")
