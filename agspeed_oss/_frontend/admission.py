@@ -56,10 +56,16 @@ def _gain(node: Node) -> float:
     """Fusing an op away saves a call, and a pass over its largest tensor."""
     results = _tensors(node)
     operands = [tensor for source in node.all_input_nodes for tensor in _tensors(source)]
-    is_a_view = all(_torch.base_of(tensor) is not tensor for tensor in results)
+    is_a_view = all(any(_is_a_view_of(operand, tensor) for operand in operands) for tensor in results)
     touched = [] if is_a_view else [t for t in (*results, *operands) if not isinstance(t, torch.nn.Parameter)]
     seconds = GAIN_PER_OP + GAIN_PER_BYTE * max(map(_bytes, touched), default=0)
     return seconds * (PASSES_WITH_BACKWARD if any(tensor.requires_grad for tensor in results) else 1)
+
+
+def _is_a_view_of(operand: torch.Tensor, result: torch.Tensor) -> bool:
+    """The examples of a stored capture share their memory, but know no base."""
+    are_dense = operand.layout is result.layout is torch.strided
+    return are_dense and result is not operand and result.untyped_storage() is operand.untyped_storage()
 
 
 def _tensors(node: Node) -> list[Any]:

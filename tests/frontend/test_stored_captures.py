@@ -34,12 +34,15 @@ def shift(x, by=1.0, *, times=1):
     return x + by * times
 """
 SCRIPT = """
-import dataclasses, enum, functools, logging, os, torch, library
+import abc, dataclasses, enum, logging, os, torch, library
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 SCALE, NAMES = 3.0, ["a", "b"]
+
+class Gated(abc.ABC):
+    pass
 
 class Mode(enum.Enum):
     SOFT = 0.5
@@ -77,7 +80,7 @@ class Model(Base):
         pair = Pair(library.shift(x) * library.GAIN * getattr(library, "EXTRA", 1.0))
         x = self.halve(pair.first * pair.weight) * self.slope * Mode.SOFT.value
         x = x * len(NAMES) * abs(-2) * float(os.environ.get("TEST_GAIN", "1"))
-        return self.finish(self.two(x))
+        return self.finish(self.two(x)) * (2 if isinstance(self.one, Gated) else 1)
 
 def build():
     model = Model()
@@ -156,6 +159,7 @@ EDITS = {
     "a new override": at_the_end("Model.finish = lambda self, x: -x"),
     "a new __post_init__": ("0.25\n\n", "0.25\n    def __post_init__(self): self.weight = 2\n"),
     "a global that hides a builtin": at_the_end("abs = lambda x: 5"),
+    "a virtual subclass": at_the_end("Gated.register(nn.Linear)"),
     "a helper from exec": at_the_end("exec('def helper(x): return x.cos()')"),
     "a new attribute of a module": at_the_end("library.EXTRA = 3.0"),
     "a library's global": ("GAIN = 2.0", "GAIN = 2.5"),

@@ -106,13 +106,13 @@ class Conversion:
         if self._replayed and bool(self._replayed.runner_name) != eager_frames.may_hand_back(output):
             raise torch._dynamo.exc.RestartAnalysis(restart_reason="the stored code has no way back")
         recording, is_whole = self.recording, not module.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
-        if recording and is_whole and self._shelf.wants(sum(1 for _ in nodes_in(module))):
+        if recording and is_whole and self._may_store() and self._shelf.wants(len([*nodes_in(module)])):
             with _ignoring_errors("a capture is not stored"):
                 recording.graph = StoredGraph.of(module, recording.inputs, output, recording.sources)
 
     def finish(self, new_code: CodeType) -> CodeType:
         recording, self.recording = self.recording, None
-        if recording and recording.graph and self._key and self._may_store():
+        if recording and recording.graph and self._key:
             with _ignoring_errors("a capture is not stored"):
                 self._shelf.write(self._key, _stored(recording, recording.graph, new_code))
         return self._new_code if self._replayed else new_code
@@ -178,7 +178,7 @@ def _key(output: Any) -> str:
     # Dynamo folds these to constants.
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     key.add((torch.accelerator.current_accelerator(), torch.accelerator.device_count()))
-    key.add(tuple(map(torch.cuda.get_device_name, gpus)))
+    key.add((*map(torch.cuda.get_device_name, gpus), torch.cuda.current_device() if gpus else None))
     if distributed.is_available() and distributed.is_initialized():
         key.add((distributed.get_rank(), distributed.get_world_size(), str(distributed.get_backend())))
 

@@ -272,9 +272,13 @@ class _Reader:
         if stored.number not in self._tensors:
             shape = torch.empty(0, dtype=stored.dtype, device="meta")
             storage = self._storages.setdefault(stored.storage, shape.untyped_storage())
-            shape.set_(storage, *self._layouts(stored.layout)).requires_grad_(stored.requires_grad)
-            fake = torch._subclasses.FakeTensor(self._mode, shape, stored.device)
-            self._keep(stored, fake)
+            offset, sizes, strides = self._layouts(stored.layout)
+            if any(map(is_symbolic, (offset, *sizes, *strides))):  # `set_` would work out the storage's size
+                shape = shape.set_(storage, 0, (0,), (1,)).as_strided(sizes, strides, offset)
+            else:
+                shape.set_(storage, offset, sizes, strides)
+            shape.requires_grad_(stored.requires_grad)
+            self._keep(stored, torch._subclasses.FakeTensor(self._mode, shape, stored.device))
         return self._tensors[stored.number]
 
     def _keep(self, stored: _Tensor, fake: Tensor) -> None:

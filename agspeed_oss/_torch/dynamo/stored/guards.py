@@ -8,6 +8,7 @@ fingerprint, and Dynamo builds it there as it would after tracing.
 from __future__ import annotations
 
 import dataclasses
+from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -180,6 +181,10 @@ class StoredGuards:
             fingerprint.add(_keys(values[id(source)]))
         for source in self.constants:
             fingerprint.add(values[id(source)])
+        # Neither class shows that one was registered with the other.
+        kinds = dict.fromkeys(x if issubclass(type(x), type) else type(x) for x in values.values())
+        for base in (kind for kind in kinds if type(kind) is ABCMeta):
+            fingerprint.add(tuple(issubclass(kind, base) for kind in kinds))
         return fingerprint
 
     def check_coverage(
