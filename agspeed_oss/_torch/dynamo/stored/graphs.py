@@ -156,6 +156,7 @@ class _Writer:
         self._tensors: dict[int, _Tensor] = {}
         self._storages: dict[torch.UntypedStorage, int] = {}
         self._equal: dict[Any, Any] = {}  # so that each is pickled once
+        self._is_torchs_own = cache(_is_torchs_own)
 
     def module(self, module: GraphModule, meta: dict[str, Any]) -> _Module:
         references = {node: _Reference(n) for n, node in enumerate(module.graph.nodes)}
@@ -170,7 +171,7 @@ class _Writer:
         )
 
     def _node(self, node: Node, references: dict[Node, Any]) -> _Node:
-        if node.op.startswith("call") and not _is_torchs_own(node.op, node.target):
+        if node.op.startswith("call") and not self._is_torchs_own(node.op, node.target):
             raise NotStorable(f"it calls {node.target}")
         meta = {key: value for key, value in node.meta.items() if key not in _DROPPED}
         if "stack_trace" in meta:
@@ -207,7 +208,6 @@ def _layout(tensor: Tensor) -> tuple[Any, Any, Any]:
     return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
 
 
-@cache
 def _is_torchs_own(op: str, target: Any) -> bool:
     """Anybody else's op gave its example values by code that no guard leads to."""
     if op == "call_module":

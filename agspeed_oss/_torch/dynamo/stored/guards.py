@@ -7,7 +7,6 @@ fingerprint, and Dynamo builds it there as it would after tracing.
 
 from __future__ import annotations
 
-import dataclasses
 from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +20,7 @@ import torch
 from torch._guards import ChainedSource, Guard, Source
 
 from .fingerprints import Fingerprint
-from .pickling import NotStorable
+from .pickling import NotStorable, fields_of
 
 Values = dict[int, Any]  # by the id of their source
 _Line = tuple[str, int, str]  # a file, a line and a function
@@ -47,6 +46,11 @@ def _has_key(container: Any, key: Any, **_: Any) -> bool:
     return dict.__contains__(container, key) if isinstance(container, dict) else key in container
 
 
+def _has_attribute(value: Any, attr: str | None = None) -> bool:
+    """In torch 2.11, the guard's source is the attribute itself."""
+    return value is not _ABSENT and (attr is None or hasattr(value, attr))
+
+
 def _tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Its layout is compared once it is an input of the graph."""
     keys = torch._C._dispatch_keys(tensor).raw_repr()
@@ -62,7 +66,7 @@ _FACTS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"), _length),
     **dict.fromkeys(("DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"), _has_key),
     **dict.fromkeys(("DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"), _keys),
-    "HASATTR": lambda value, attr: hasattr(value, attr),
+    "HASATTR": _has_attribute,
     "NOT_PRESENT_IN_GENERIC_DICT": lambda value, attr: attr in value.__dict__,
     "DUPLICATE_INPUT": lambda value, source_b: value is source_b,
     "TENSOR_MATCH": _tensor,
@@ -98,17 +102,12 @@ class Sources:
             return source
         if (kept := self._kept.get(source)) is None:
             kind: Any = type(source)
-            fields = [self.keep(getattr(source, name)) for name in _fields_of(kind)]
+            fields = [*map(self.keep, fields_of(source))]
             if kind is torch._dynamo.source.GlobalSource:
                 fields = [self._rename(*fields)]
             self.all.append(kept := kind(*fields))
             self._kept[source] = kept
         return kept
-
-
-@cache
-def _fields_of(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind) if field.init]
 
 
 @dataclass
@@ -173,7 +172,7 @@ class StoredGuards:
             fingerprint.add_identity(value)
         for source, kind, options, _ in self.guards:
             if kind in _FACTS:
-                if (value := values[id(source)]) is _ABSENT:
+                if (value := values[id(source)]) is _ABSENT and kind != "HASATTR":
                     raise NotStorable(f"{source.name} cannot be read")
                 given = {name: values[id(x)] if isinstance(x, Source) else x for name, x in options}
                 fingerprint.add(_FACTS[kind](value, **given))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import importlib
 import io
@@ -62,12 +63,19 @@ def name_of(value: Any) -> Name | None:
     return None
 
 
+def fields_of(source: Any) -> tuple[Any, ...]:
+    """Returns the arguments that make an equal source."""
+    return tuple(getattr(source, field.name) for field in dataclasses.fields(source) if field.init)
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self.names: list[Name] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch._guards.Source):  # torch 2.11 pickles some with too many arguments
+            return type(value), fields_of(value)
         if isinstance(value, (*_NAMED, ModuleType, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
             if isinstance(value, _NAMED) and str(getattr(value, "__module__", "")).startswith(_OUR_MATERIAL):
                 return NotImplemented
