@@ -5,6 +5,9 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator
 
+from torch.fx import GraphModule
+
+from agspeed_oss import _torch
 from agspeed_oss._support.cache import code_version, digest
 from agspeed_oss._trace import tracing
 
@@ -17,8 +20,10 @@ class StoredCaptures:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def wants(self, nodes: int) -> bool:
-        return nodes >= tracing.WORTH_STORING_FROM
+    def wants(self, module: GraphModule) -> bool:
+        """A whole step is also reviewed while it is traced, and a replay would skip that."""
+        is_large = len([*_torch.nodes_in(module)]) >= tracing.WORTH_STORING_FROM
+        return is_large and not self._session.steps.is_a_step(module.graph)
 
     def read(self, key: str) -> Iterator[bytes]:
         """Yields the newest first."""

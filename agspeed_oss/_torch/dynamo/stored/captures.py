@@ -22,7 +22,6 @@ import torch
 from torch.fx import GraphModule
 
 from agspeed_oss._torch.aot.tracing import tracing_settings
-from agspeed_oss._torch.compat.graphs import nodes_in
 from agspeed_oss._torch.dynamo import eager_frames, needless_breaks
 from agspeed_oss._torch.dynamo.utils import summary
 from agspeed_oss._torch.patches import Patch
@@ -45,7 +44,7 @@ class Shelf(Protocol):
 
     def read(self, key: str) -> Iterator[bytes]: ...
     def write(self, key: str, capture: bytes) -> None: ...
-    def wants(self, nodes: int) -> bool: ...
+    def wants(self, module: GraphModule) -> bool: ...
 
 
 @dataclass
@@ -106,7 +105,7 @@ class Conversion:
         if self._replayed and bool(self._replayed.runner_name) != eager_frames.may_hand_back(output):
             raise torch._dynamo.exc.RestartAnalysis(restart_reason="the stored code has no way back")
         recording, is_whole = self.recording, not module.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
-        if recording and is_whole and self._may_store() and self._shelf.wants(len([*nodes_in(module)])):
+        if recording and is_whole and self._may_store() and self._shelf.wants(module):
             with _ignoring_errors("a capture is not stored"):
                 recording.graph = StoredGraph.of(module, recording.inputs, output, recording.sources)
 
