@@ -174,10 +174,7 @@ def _key(output: Any) -> str:
     key.add((output.dual_level, output.current_device, tuple(g.create_fn_name() for g in output.guards)))
     for config in torch._dynamo.config, torch.compiler.config, torch.fx.experimental._config:
         key.add({name: value for name, value in config.get_config_copy().items() if name != "debug_dir_root"})
-    # Dynamo folds these to constants.
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    key.add((torch.accelerator.current_accelerator(), torch.accelerator.device_count()))
-    key.add((*map(torch.cuda.get_device_name, gpus), torch.cuda.current_device() if gpus else None))
+    key.add(_accelerators())  # Dynamo folds these, and the rank, to constants
     if distributed.is_available() and distributed.is_initialized():
         key.add((distributed.get_rank(), distributed.get_world_size(), str(distributed.get_backend())))
 
@@ -187,6 +184,15 @@ def _key(output: Any) -> str:
     if isinstance(model := getattr(function, "__self__", None), torch.nn.Module):
         key.add((model.training, *(weight.shape for weight in torch.nn.Module.parameters(model))))
     return key.digest()
+
+
+def _accelerators() -> tuple[Any, ...]:
+    """It starts no device that the script has not started."""
+    kind, count = torch.accelerator.current_accelerator(), torch.accelerator.device_count()
+    devices: Any = torch.get_device_module(kind) if count else None
+    if not (hasattr(devices, "is_initialized") and devices.is_initialized()):
+        return kind, count
+    return kind, devices.current_device(), *map(devices.get_device_name, range(count))
 
 
 def _lasting_name(name: str) -> str:
