@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from agspeed_oss._compiler.ir.program import leaves
+from agspeed_oss import _torch
 
 _PURE_NAMESPACES = ("aten", "prims", "agspeed_graph")
 _RANDOM = torch.Tag.nondeterministic_seeded
@@ -19,10 +19,11 @@ _CHECKPOINT_TAGS = ("recompute", "ac_graph_id")
 
 def eliminate_common_subexpressions(graph: Graph) -> None:
     # Two results must not come to share their memory.
-    returned = {storage for node in graph.output_node().all_input_nodes for storage in _storages(node)}
+    owners = {*map(_torch.memory_owner, graph.output_node().all_input_nodes)}
+    returned = owners.union(node.all_input_nodes[0] for node in owners if node.target is operator.getitem)
     first: dict[Hashable, Node] = {}
     for node in list(graph.nodes):
-        if _is_pure(node) and returned.isdisjoint(_storages(node)):
+        if _is_pure(node) and _torch.memory_owner(node) not in returned:
             tags = tuple(node.meta.get(tag) for tag in _CHECKPOINT_TAGS)
             key = node.target, _spelled(node.args), _spelled(sorted(node.kwargs.items())), tags
             if first.setdefault(key, node) is not node:
@@ -35,11 +36,6 @@ def _is_pure(node: Node) -> bool:
     is_known = getattr(target, "namespace", None) in _PURE_NAMESPACES
     is_pure = is_known and _RANDOM not in target.tags and not node.is_impure()
     return node.op == "call_function" and (is_pure or target is operator.getitem)
-
-
-def _storages(node: Node) -> list[torch.UntypedStorage]:
-    tensors = (leaf for leaf in leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor))
-    return [tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided]
 
 
 def _spelled(argument: Any) -> Hashable:

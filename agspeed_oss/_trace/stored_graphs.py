@@ -66,10 +66,13 @@ class StoredGraph:
         if any(type(constant) is not torch.Tensor for constant in constants.values()):
             raise NotStorable("it holds a constant that is no plain tensor")
         equal: dict[Any, Any] = {}  # so that each is pickled once: sympy is slow to rebuild a formula
+        by_identity: dict[int, Any] = {}  # repeated blocks share their examples
 
         def example(value: Any) -> Any:
-            described = _described(value)
-            return equal.setdefault((type(described), described), described)
+            if id(value) not in by_identity:
+                described = _described(value)
+                by_identity[id(value)] = equal.setdefault((type(described), described), described)
+            return by_identity[id(value)]
 
         return StoredGraph([_stored(node, example) for node in module.graph.nodes], constants)
 

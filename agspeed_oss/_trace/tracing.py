@@ -30,8 +30,10 @@ from agspeed_oss._torch.aot.tracing import (
     tracing_settings,
 )
 from agspeed_oss._torch.compat.symbols import Assumptions, Symbols
-from agspeed_oss._torch.dynamo.utils import summary
+from agspeed_oss._torch.dynamo.utils import is_restart, summary
 
+from .blocks.inline import inline_repeats
+from .blocks.outline import outline_repeats
 from .results import Results, note_results
 from .stored_graphs import StoredGraph
 
@@ -107,25 +109,9 @@ def trace(
         except Exception as error:  # torch changes its wrappers freely, and tracing again is always right
             log.debug("a stored trace could not be used: %s", summary(error))
 
-    module, wrappers = copy_of(module), list[Any]()
-    rules = order.before_autograd(module)
-    programs.results = note_results(module)
-
-    def before_partition(joint: Graph, visible_outputs: int | None, written: list[Node]) -> float:
-        programs.saved_inputs = SavedInputs.of(joint, written)
-        order.before_partition(joint)
-        return order.share_to_save(joint, visible_outputs, written, memory_budget) if visible_outputs else 1.0
-
+    wrappers = list[Any]()
     with keeping_wrappers(wrappers) if key else contextlib.nullcontext():
-        function = trace_with_autograd(
-            module,
-            inputs,
-            decompositions=order.decompositions(),
-            before_partition=before_partition,
-            after_partition=order.after_partition,
-            forward=programs.set_forward,
-            backward=programs.set_backward,
-        )
+        function, rules = _trace_anew(module, inputs, programs, memory_budget)
     programs.inputs = programs.inputs.with_whole_subclasses()
     # For inputs that overlap and are written to, tracing also adds guards, which a stored trace would lack.
     if key and wrappers and not _writes_to_shared_memory(inputs, programs.inputs.mutated):
@@ -140,6 +126,37 @@ def trace(
             cache.write(next((p for p in places if not cache.read(p)), places[-1]), pickle.dumps(made))
         except Exception as error:
             log.debug("a trace could not be stored: %s", summary(error))
+    return function, rules
+
+
+def _trace_anew(
+    original: GraphModule, inputs: Sequence[Any], programs: Programs, budget: float, outlines: bool = True
+) -> tuple[Callable[..., Any], list[str]]:
+    rules = order.before_autograd(module := copy_of(original))
+    blocks = outline_repeats(module) if outlines else 0
+    programs.results = note_results(module)
+
+    def before_partition(joint: Graph, visible_outputs: int | None, written: list[Node]) -> float:
+        inline_repeats(joint)
+        programs.saved_inputs = SavedInputs.of(joint, written)
+        order.before_partition(joint)
+        return order.share_to_save(joint, visible_outputs, written, budget) if visible_outputs else 1.0
+
+    try:
+        function = trace_with_autograd(
+            module,
+            inputs,
+            decompositions=order.decompositions(),
+            before_partition=before_partition,
+            after_partition=order.after_partition,
+            forward=programs.set_forward,
+            backward=programs.set_backward,
+        )
+    except Exception as error:
+        if not blocks or is_restart(error):
+            raise
+        log.debug("each of %d repeated blocks is traced by itself: %s", blocks, summary(error))
+        return _trace_anew(original, inputs, programs, budget, outlines=False)
     return function, rules
 
 

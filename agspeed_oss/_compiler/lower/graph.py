@@ -103,6 +103,7 @@ class _Lowering:
         self.constants = Constants()
         self.values: dict[Node, Any] = {}
         self.traced: dict[Node, Any] = {}
+        self.descriptions: dict[int, Any] = {}  # by the identity of an example, which repeated blocks share
         self.writes: list[Any] = []
         self.copies: dict[tuple[View, Any], View] = {}  # of scalars, on other devices
         self.given_sizes: dict[Size, Given] = {}
@@ -112,7 +113,9 @@ class _Lowering:
         example = node.meta.get("val")
         if node.op == "get_attr":
             example = operator.attrgetter(str(node.target))(self.module)
-        self.traced[node] = traced = mapped(self._describe, example)
+        if id(example) not in self.descriptions:
+            self.descriptions[id(example)] = mapped(self._describe, example)
+        self.traced[node] = traced = self.descriptions[id(example)]
         origin = Origin(position, _op_name(node), _torch.source_line(node))
         operands = [(self.values[n], self.traced[n]) for n in node.all_input_nodes]
         site = Site(node, origin, traced, [pair for pair in operands if isinstance(pair[0], View)], [])

@@ -64,16 +64,11 @@ def recompute_gathered_rows(joint: Graph) -> None:
     """Backward gathers again from a table that is smaller than its result, as nodes are fewer than edges."""
     for node in joint.find_nodes(op="call_function", target=aten.index_select.default):
         table: Any = node.args[0]
-        if _elements(node) > 2 * _elements(table) and not _is_of_an_input(table):  # which may be written to
+        is_an_input = _torch.memory_owner(table).op == "placeholder"  # which may be written to
+        if _elements(node) > 2 * _elements(table) and not is_an_input:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
             node.meta.setdefault("ac_graph_id", 0)
 
 
 def _elements(node: Node) -> int:
     return math.prod(map(_torch.example_size_of, node.meta["val"].shape))
-
-
-def _is_of_an_input(node: Node) -> bool:
-    memory = node.meta["val"].untyped_storage()
-    inputs = (each.meta.get("val") for each in node.graph.find_nodes(op="placeholder"))
-    return any(_torch.is_plain_example(x) and x.untyped_storage() is memory for x in inputs)

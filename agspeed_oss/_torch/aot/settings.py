@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from agspeed_oss._torch.compat.graphs import example_of
+from agspeed_oss._torch.compat.graphs import example_of, module_of
 from agspeed_oss._torch.patches import Patch, Settings
 
 _CONFIG = "torch._functorch.config"
@@ -60,6 +62,33 @@ _SHARED_BASES = Patch(
 )
 
 
+def _only_if_logged(nothing: Any) -> Callable[..., Any]:
+    """Torch prints each graph in full before it asks whether anybody listens."""
+    return lambda stock: stock if {"TORCH_LOGS", "TORCH_TRACE"} & {*os.environ} else lambda *_, **__: nothing
+
+
+def _making_a_lazy_module(
+    stock: Callable[[GraphModule], GraphModule],
+) -> Callable[[GraphModule], GraphModule]:
+    def reorder(gm: GraphModule) -> GraphModule:
+        with mock.patch.object(torch.fx, "GraphModule", module_of):
+            return stock(gm)
+
+    return reorder
+
+
+_WITHOUT_TEXT = Patch(
+    "graphs without text",
+    loss="deriving a backward pass takes longer",
+    wraps={
+        f"{_INNER}.graph_compile:_log_joint_graph(fx_g)": _only_if_logged(None),
+        f"{_INNER}.graph_compile:_log_fw_bw_graphs(fw_module, bw_module)": _only_if_logged((None, None)),
+        "torch._functorch.partitioners:reordering_to_mimic_autograd_engine(gm)": _making_a_lazy_module,
+    },
+    since=(2, 14),
+)
+
+
 @contextmanager
 def applied_for(module: GraphModule) -> Iterator[None]:
     results = map(example_of, module.graph.output_node().all_input_nodes)
@@ -68,6 +97,7 @@ def applied_for(module: GraphModule) -> Iterator[None]:
     given = map(example_of, module.graph.find_nodes(op="placeholder"))
     storages = [t.untyped_storage() for t in given if isinstance(t, Tensor) and t.layout is torch.strided]
     with (
+        _WITHOUT_TEXT.applied(),
         _SHARED_BASES.applied(required=len(set(storages)) < len(storages)),
         SETTINGS.set(
             cse=False,  # our joint pass does that, and knows which of our ops are random

@@ -210,6 +210,13 @@ def _written_inputs(joint: Graph) -> list[Node]:
     return [node for node in inputs if node in inside or node.meta["desc"] in written]
 
 
+def was_written(traced: torch.Tensor) -> bool:
+    """Whether the code that is being traced has written to the tensor, even where no version shows it."""
+    from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+
+    return has_data_mutation(traced)
+
+
 def _boxed(function: Boxed) -> Boxed:
     def call(arguments: list[Any]) -> Sequence[Any]:
         return function(arguments)

@@ -6,6 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +36,33 @@ def source_line(node: Node) -> str | None:
     """Returns the innermost line outside torch that the node came from."""
     if "source_line" in node.meta:  # restored from the cache
         return node.meta["source_line"]
+    return _innermost_line(node.meta.get("stack_trace") or "")
+
+
+@lru_cache(maxsize=4096)
+def _innermost_line(stack_trace: str) -> str | None:
     ours = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
-    return next(
-        (f"{file}:{line}" for file, line in reversed(frames_of(node)) if not file.startswith(ours)), None
-    )
+    frames = reversed(_FRAME.findall(stack_trace))
+    return next((f"{file}:{line}" for file, line in frames if not file.startswith(ours)), None)
 
 
 def frames_of(node: Node) -> list[tuple[str, int]]:
     """Returns the files and lines that the node came from, outermost first."""
     return [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+
+
+def module_calls_of(node: Node) -> tuple[str, ...]:
+    """Names the calls of modules that a node of Dynamo's came from, outermost first."""
+    return tuple(node.meta.get("nn_module_stack") or ())
+
+
+def is_a_checkpoint(node: Node) -> bool:
+    return getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
+
+
+def is_never_written(example: torch.Tensor) -> bool:
+    """Dynamo has run the whole graph on its examples."""
+    return not (example.is_inference() or example._version)
 
 
 def has_opaque_ops(module: GraphModule) -> bool:

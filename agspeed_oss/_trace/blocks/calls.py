@@ -1,0 +1,126 @@
+"""Runs the calls of outlined blocks while AOTAutograd traces them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter
+from torch.fx.node import has_side_effect
+
+from agspeed_oss._compiler.target import autocast_state
+from agspeed_oss._ops.registry import define
+from agspeed_oss._torch.aot.tracing import tracing_settings, was_written
+
+
+class NotRepeatable(Exception):
+    """A block cannot stand for its repeats, so the graph must be traced in full."""
+
+
+class Role(IntEnum):
+    ENTER, LEAVE = 0, 1  # around a block that is traced, and they pass their tensors on
+    REPEAT = 2  # in the place of one that is not
+    WITHOUT_GRADIENT = 3  # any of those in backward, if autograd has no gradient for it
+
+
+def _laid_out_like(_tensors: Any, like: list[Tensor], *_: Any) -> list[Tensor]:
+    return [x.new_empty_strided(x.shape, x.stride()) for x in like]
+
+
+# `call` counts all calls, and `first` is the one that was traced. No such op outlives `inline`.
+boundary = has_side_effect(
+    define(
+        "block_boundary(Tensor[] tensors, Tensor[] like, int role, int call, int first, bool in_backward) "
+        "-> Tensor[]",
+        None,
+        _laid_out_like,
+    )
+)
+
+
+class _Boundary(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, place: tuple[int, ...], like: Sequence[Tensor], *tensors: Tensor) -> Any:
+        outputs = boundary(tensors, like, *place, False)
+        context.place = place
+        context.set_materialize_grads(False)
+        context.differentiable = [x.requires_grad for x in like]
+        context.mark_non_differentiable(*compress(outputs, (not x.requires_grad for x in like)))
+        context.save_for_backward(*tensors, *outputs)  # so that a write to any of them raises
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> Any:
+        wanted, saved = context.needs_input_grad[2:], context.saved_tensors
+        given, (role, *calls) = [*compress(gradients, context.differentiable)], context.place
+        if any(gradient is None for gradient in given):  # AOTAutograd would print what is raised here
+            given, role = [], int(Role.WITHOUT_GRADIENT)
+        found = iter(boundary(given, [*compress(saved, wanted)], role, *calls, True))
+        return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+@dataclass
+class _Traced:
+    call: int
+    outputs: Sequence[Tensor]
+
+
+class BlockCalls:
+    """It serves one run of the outlined graph. Calls are of one kind if tracing cannot tell them apart."""
+
+    def __init__(self, bodies: list[GraphModule]) -> None:
+        self._bodies, self._calls = bodies, 0
+        self._traced: dict[Hashable, _Traced] = {}
+
+    @staticmethod
+    def maker(bodies: list[GraphModule]) -> Callable[[], BlockCalls]:
+        def new_block_calls() -> BlockCalls:
+            return BlockCalls(bodies)
+
+        return new_block_calls
+
+    def run(self, block: int, *inputs: Any) -> Sequence[Tensor]:
+        self._calls += 1
+        call, settings = self._calls, _settings()
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        kind = block, settings, *map(_described, inputs)
+        if first := self._traced.get(kind):
+            return _cross(Role.REPEAT, call, first.call, tensors, like=first.outputs)
+
+        entered = _cross(Role.ENTER, call, call, tensors, like=tensors)
+        before, rest = [*map(_described, entered)], iter(entered)
+        arguments = [next(rest) if isinstance(x, Tensor) else x for x in inputs]
+        outputs = Interpreter(self._bodies[block]).run(*arguments)
+        is_pure = not any(map(was_written, entered)) and before == [*map(_described, entered)]
+        if not (is_pure and are_apart(outputs, entered) and _settings() == settings):
+            raise NotRepeatable("it does more than to return new tensors")
+        self._traced[kind] = _Traced(call, outputs)
+        return _cross(Role.LEAVE, call, call, outputs, like=outputs)
+
+
+@torch.enable_grad()  # a block that is called under `no_grad` may switch it on again
+def _cross(role: Role, call: int, first: int, tensors: Sequence[Tensor], like: Sequence[Tensor]) -> Any:
+    return _Boundary.apply((int(role), call, first), like, *tensors)
+
+
+def _described(value: Any) -> Hashable:
+    return (layout_of(value), value.requires_grad) if isinstance(value, Tensor) else str(value)
+
+
+def layout_of(tensor: Tensor) -> str:
+    """Symbolic sizes go by their text, since comparing them would add guards."""
+    return str((tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device))
+
+
+def are_apart(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+    memory = {output.untyped_storage() for output in outputs}
+    return len(memory) == len(outputs) and memory.isdisjoint(x.untyped_storage() for x in inputs)
+
+
+def _settings() -> str:
+    return str((tracing_settings(), autocast_state()))
