@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -93,6 +93,17 @@ def example_bytes(node: Node) -> int:
     if not isinstance(value, torch.Tensor):
         return 0
     return math.prod(map(example_size_of, value.shape)) * value.itemsize
+
+
+def layout_of(tensor: torch.Tensor) -> str:
+    """Symbolic sizes go by their text, since comparing them would add guards."""
+    return str((tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device))
+
+
+def are_apart(outputs: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor]) -> bool:
+    """Whether each output has memory of its own."""
+    memory = {output.untyped_storage() for output in outputs}
+    return len(memory) == len(outputs) and memory.isdisjoint(x.untyped_storage() for x in inputs)
 
 
 def memory_owner(node: Node) -> Node:

@@ -40,6 +40,7 @@ from . import (
     translator,
 )
 from .node_watch import WATCH, NodeWatch
+from .repeats.calls import CAPTURED_ONCE
 from .utils import exit_quietly, old_objects_frozen
 
 _FRAME_HOOK = Patch(
@@ -80,6 +81,7 @@ _WHILE_TRACING = (
     fake_impls.EXAMPLE_VALUES,
     memoization.ARITHMETIC,
     guard_building.SPARED,
+    CAPTURED_ONCE,
 )
 _CALL_HANDLERS = (
     argument_checks.assert_in_the_graph,

@@ -16,6 +16,7 @@ from torch.fx.node import has_side_effect
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._ops.registry import define
 from agspeed_oss._torch.aot.tracing import tracing_settings, was_written
+from agspeed_oss._torch.compat.graphs import are_apart, layout_of
 
 
 class NotRepeatable(Exception):
@@ -110,16 +111,6 @@ def _cross(role: Role, call: int, first: int, tensors: Sequence[Tensor], like: S
 
 def _described(value: Any) -> Hashable:
     return (layout_of(value), value.requires_grad) if isinstance(value, Tensor) else str(value)
-
-
-def layout_of(tensor: Tensor) -> str:
-    """Symbolic sizes go by their text, since comparing them would add guards."""
-    return str((tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device))
-
-
-def are_apart(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
-    memory = {output.untyped_storage() for output in outputs}
-    return len(memory) == len(outputs) and memory.isdisjoint(x.untyped_storage() for x in inputs)
 
 
 def _settings() -> str:

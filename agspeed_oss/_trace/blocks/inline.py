@@ -12,8 +12,9 @@ import torch
 from torch.fx import Graph, Node
 
 from agspeed_oss import _torch
+from agspeed_oss._torch.compat.graphs import layout_of
 
-from .calls import NotRepeatable, Role, boundary, layout_of
+from .calls import NotRepeatable, Role, boundary
 
 aten = torch.ops.aten
 

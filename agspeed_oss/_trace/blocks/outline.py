@@ -17,10 +17,16 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from agspeed_oss import _torch
-from agspeed_oss._torch.compat.graphs import example_of, is_a_checkpoint, is_never_written, module_calls_of
+from agspeed_oss._torch.compat.graphs import (
+    are_apart,
+    example_of,
+    is_a_checkpoint,
+    is_never_written,
+    module_calls_of,
+)
 from agspeed_oss._trace.linearity import may_bend_gradients
 
-from .calls import BlockCalls, are_apart
+from .calls import BlockCalls
 
 WORTH_OUTLINING_FROM = 8  # nodes; a call takes about as long to trace as five
 

@@ -1,0 +1,60 @@
+"""Follows the frame's side effects, which Dynamo holds back, and which a block could read or add to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass
+class Snapshot:
+    stores: dict[tuple[int, str], Any]  # what each attribute now holds: a variable's id, or a constant's text
+    owners: set[int]  # the ids of the objects that have those attributes
+    reachable: dict[int, Any]  # the variables that they lead to, by id
+    changes: int
+
+
+class Effects:
+    def __init__(self, output: Any) -> None:
+        self.are_unknown = False  # a container or a tensor from outside the frame has been changed
+        self._output = output
+        self._owners: dict[int, Any] = {}
+        self._changes: list[Any] = []  # of objects that the frame has made
+
+    def note(self, item: Any, is_an_attribute: bool) -> None:
+        if isinstance(item, torch._dynamo.variables.TensorVariable):
+            self.are_unknown = True
+        elif type(item.mutation_type).__name__.endswith("New"):
+            self._changes.append(item)
+        elif is_an_attribute:
+            self._owners[id(item)] = item
+        else:
+            self.are_unknown = True
+
+    def snapshot(self) -> Snapshot:
+        reachable: dict[int, Any] = {}
+        values = [value for *_, value in self._stores()]
+        torch._dynamo.variables.VariableTracker.visit(
+            lambda each: reachable.update({id(each): each}), values, side_effects=self._output.side_effects
+        )
+        owners = {id(vars(owner).get("value")) for owner in self._owners.values()}
+        return Snapshot(self._spelled_stores(), owners, reachable, len(self._changes))
+
+    def are_as_in(self, snapshot: Snapshot) -> bool:
+        """A block may assign an attribute and put it back, as a context manager does."""
+        is_changed = any(id(item) in snapshot.reachable for item in self._changes[snapshot.changes :])
+        return not (self.are_unknown or is_changed) and self._spelled_stores() == snapshot.stores
+
+    def _stores(self) -> list[tuple[int, str, Any]]:
+        table = self._output.side_effects.store_attr_mutations
+        owners = self._owners.items()
+        return [(key, name, value) for key, owner in owners for name, value in table.get(owner, {}).items()]
+
+    def _spelled_stores(self) -> dict[tuple[int, str], Any]:
+        constant = torch._dynamo.variables.ConstantVariable
+        return {
+            (key, name): repr(value.value) if type(value) is constant else id(value.unwrap())
+            for key, name, value in self._stores()
+        }
