@@ -6,6 +6,9 @@ import os
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+# Tests assert what a call has compiled, so none may end before that is built.
+os.environ.setdefault("AGSPEED_BACKGROUND", "0")
+
 import pytest
 import torch
 

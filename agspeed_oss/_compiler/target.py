@@ -83,6 +83,10 @@ class Target(ABC):
     ) -> list[BuiltKernel]:
         """Builds a kernel for each name. All are passed at once, so that they can compile side by side."""
 
+    @abstractmethod
+    def precompile(self, plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]) -> None:
+        """Starts workers that fill the cache for `build`, which is the one to tell of any failure."""
+
     def batch_launches(self, program: Program) -> Program:
         """A target whose launches are costly may join many small instructions on its devices into one."""
         return program

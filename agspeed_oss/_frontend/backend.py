@@ -88,6 +88,7 @@ def _step_runner(step: WholeStep) -> Function:
         if results is None and route is Route.COMPILED:
             route, reason = Route.EAGER, Reason.WOULD_RAISE
         step.session.note(step.record, route, reason)
+        step.record.building_in_call = step.session.record.calls if reason is Reason.BUILDING else None
         return NotImplemented if results is None else results
 
     return run_step

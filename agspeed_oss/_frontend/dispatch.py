@@ -61,22 +61,30 @@ def dispatch_call(history: CallHistory, call: Call) -> Dispatch:
             )
     if session.options.may_prefer_eager and not session.observer and history.is_a_rare_short_batch(call):
         return Route.EAGER, Reason.SHORT_BATCH, eager
+    if not history.first_calls.are_over and history.first_calls.hold_back(call):
+        return Route.EAGER, Reason.BUILDING, eager
     return Route.DYNAMO, Reason.USUAL, history.under_dynamo(session, call)
 
 
 def dispatch_graph(graph: Graph, inputs: Sequence[Any]) -> Dispatch:
-    """The function takes the graph's inputs. The first real call compiles the graph, and benchmarks it."""
+    """The function takes the graph's inputs. The first real calls compile the graph, and benchmark it."""
     session, record = graph.session, graph.record
     if not graph.is_ready:
         if _torch.fake_mode_is_active():  # DDP's graph splitter asks for example outputs
             return Route.COMPILED, Reason.OTHER_TRACER, graph.traced
-        graph.get_ready(partial(_refusal_in_first_call, graph, inputs))
+        graph.get_ready(inputs, partial(_refusal_once_built, graph, inputs))
+        if not graph.is_ready:
+            return Route.FX_GRAPH, Reason.BUILDING, graph.eager
     graph.count_call()
     if record.eager_because:
         return Route.FX_GRAPH, record.eager_because, graph.eager
     # A checkpoint must save the same tensors when it recomputes, so under one the route stays as it was.
-    if graph.reruns.are_usual and not (session.observer or _torch.saved_tensor_hooks_are_active()):
-        return Route.FX_GRAPH, Reason.RERUNS_ARE_USUAL, graph.eager
+    is_doubtful = graph.reruns.are_usual or record.calls >= graph.next_benchmark
+    if is_doubtful and not (session.observer or _torch.saved_tensor_hooks_are_active()):
+        if graph.reruns.are_usual:
+            return Route.FX_GRAPH, Reason.RERUNS_ARE_USUAL, graph.eager
+        if graph.keeps_losing(inputs):
+            return Route.FX_GRAPH, Reason.KEEPS_LOSING, graph.eager
     if not (native := graph.native()):
         return Route.COMPILED, Reason.USUAL, graph.compiled
     if watcher := session.watcher():
@@ -95,7 +103,7 @@ def refusal_before_tracing(graph: Graph) -> Reason | None:
     return None
 
 
-def _refusal_in_first_call(graph: Graph, inputs: Sequence[Any]) -> Reason | None:
+def _refusal_once_built(graph: Graph, inputs: Sequence[Any]) -> Reason | None:
     # The clock decides when evaluation is compiled, and that differs from rank to rank.
     if graph.session.is_for_evaluation and not graph.allows_dry_runs(inputs):
         return Reason.EVALUATION_COMMUNICATES
@@ -126,6 +134,8 @@ def dispatch_step(step: WholeStep, inputs: Sequence[Any], tried_natively: bool =
         return Route.NATIVE, Reason.USUAL, native
     if compiled := step.compiled_for(arguments):
         return Route.COMPILED, watcher or Reason.USUAL, compiled
+    if step.is_building:
+        return Route.EAGER, Reason.BUILDING, _nothing
     return Route.EAGER, Reason.TAKEN_APART if step.is_taken_apart else Reason.FIRST_OF_ITS_KIND, _nothing
 
 

@@ -126,6 +126,7 @@ class Entry:
         """Runs the call, and learns from how its graphs were dispatched."""
         session, record = self.session, self.session.record
         graphs, start, oldest = len(record.graphs), time.perf_counter(), engine.next_sequence_number()
+        spent = record.start_up_seconds
         try:
             with session.collecting_decisions() as decisions:
                 result = run(*call.args, **call.kwargs)
@@ -135,7 +136,7 @@ class Entry:
         finally:
             session.is_setting_up = False
             if len(record.graphs) > graphs:
-                record.start_up_seconds += time.perf_counter() - start
+                record.start_up_seconds = spent + time.perf_counter() - start
         session.confirm_suspicions()
         session.custom_functions.follow(result, oldest, lambda backward: Entry(backward, session, None))
         if not (record.graphs or record.fallbacks or decisions):
@@ -155,4 +156,4 @@ class Entry:
 
 def _is_eager_for_good(decision: Decision) -> bool:
     route, reason = decision
-    return route is Route.FX_GRAPH and reason is not Reason.RERUNS_ARE_USUAL
+    return route is Route.FX_GRAPH and reason not in (Reason.RERUNS_ARE_USUAL, Reason.BUILDING)

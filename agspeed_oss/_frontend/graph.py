@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,8 +16,9 @@ from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._ops.precompile import precompile_routines
 from agspeed_oss._passes.dynamic_floats import pass_floats_as_tensors
-from agspeed_oss._runtime.autotune.autotuner import Times, winner
+from agspeed_oss._runtime.autotune.autotuner import OutOfTime, Times, winner
 from agspeed_oss._runtime.autotune.benchmark import benchmark_against_eager
+from agspeed_oss._support import workers
 from agspeed_oss._support.cache import digest
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord
@@ -27,7 +30,7 @@ from agspeed_oss._torch.dynamo.utils import old_objects_frozen, summary
 from agspeed_oss._trace.linearity import takes_zeros
 from agspeed_oss._trace.tracing import trace
 
-from . import hidden_writes
+from . import background, hidden_writes
 from .autograd.backward import Backward
 from .autograd.rerun import RerunPolicy
 from .dynamic_shapes import STATIC_AFTER_CALLS
@@ -37,6 +40,8 @@ from .session import COMPILING, Session
 log = logging.getLogger(__name__)
 
 MOST_NODES = 50_000  # a Llama of 126 layers has a quarter of that
+BENCHMARK_GAP = 16  # with dynamic shapes, each benchmark comes after so many times the calls of the last
+LOSSES_IN_A_ROW = 3
 
 Function = Callable[..., Any]
 
@@ -51,6 +56,8 @@ class Graph:
         self.is_ready = False
         self._backward: Backward | None = None
         self._native: Function | None = None
+        self._is_new: bool | None = None  # to the cache, and fit to be built in the background
+        self.next_benchmark, self._losses = math.inf, 0  # in which call; in a row
 
     def leave_to_eager(self, reason: Reason) -> None:
         self.record.eager_because, self.is_ready = reason, True
@@ -60,6 +67,7 @@ class Graph:
         session, module = self.session, self.module
         if (nodes := sum(1 for _ in _torch.nodes_in(module))) > MOST_NODES:
             raise CompileError(f"it has {nodes} operations, and the limit is {MOST_NODES}")
+        background.has_time(session)
         with session.stage(f"deriving the backward pass of {self.record.name}"):
             pass_floats_as_tensors(module)
             self._dynamic_shapes = session.shapes.remember(nodes)
@@ -79,10 +87,31 @@ class Graph:
         )
         return programs.inputs.mutated
 
-    def get_ready(self, refusal: Callable[[], Reason | None]) -> None:
-        with COMPILING, old_objects_frozen(), interruptible():
-            if not self.is_ready:  # another thread may have got there first
-                self.record.eager_because, self.is_ready = refusal(), True
+    def get_ready(self, inputs: Sequence[Any], refusal: Callable[[], Reason | None]) -> None:
+        """Builds the graph, or takes one step towards that if the call may run eagerly meanwhile."""
+        session, record = self.session, self.record
+        is_gradual = background.is_allowed(session) and self._is_new_to_the_cache(inputs)
+        if is_gradual:
+            record.building_in_call = session.record.calls
+            if not background.has_time(session) or (self._programs.is_lowered and workers.are_busy()):
+                return
+        with COMPILING, old_objects_frozen(), interruptible(), session.starting_up():
+            if self.is_ready:  # another thread may have got there first
+                return
+            if is_gradual and not self._programs.is_lowered:
+                return self._programs.precompile()
+            with contextlib.suppress(OutOfTime):
+                with session.autotuner.limited_to(background.SECONDS_A_CALL if is_gradual else math.inf):
+                    record.eager_because = refusal()
+                self.is_ready, record.building_in_call = True, None
+                background.note_built(session)
+
+    def _is_new_to_the_cache(self, inputs: Sequence[Any]) -> bool:
+        """The verdict against eager is stored last, so with it the cache has all the rest."""
+        if self._is_new is None:
+            is_fit = self.allows_dry_runs(inputs)
+            self._is_new = is_fit and not self.session.autotuner.has_chosen(*self._contest(inputs))
+        return self._is_new
 
     def compile_forward(self) -> bool:
         """Returns whether it could."""
@@ -122,21 +151,35 @@ class Graph:
     def is_slower(self, inputs: Sequence[Any]) -> bool:
         """Benchmarks forward and backward against eager, or recalls the verdict from the cache."""
         session, record = self.session, self.record
-        tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-        device = max(tensors, key=torch.Tensor.numel).device
-        layouts = self._programs.example_layouts, [tensor.requires_grad for tensor in tensors]
-        key = (self._code, layouts, autocast_state(), torch.is_grad_enabled())
-        measure = partial(self._benchmark, inputs, device)
+        key, device, candidates = self._contest(inputs)
         try:
             record.benchmark = session.autotuner.choose(
-                record.name, key, device, ("compiled", "eager"), measure
+                record.name, key, device, candidates, partial(self._benchmark, inputs, device)
             )
-        except CompileError:  # `strict` must hear of it
+        except (CompileError, OutOfTime):  # `strict` must hear of the first
             raise
         except Exception as error:  # no memory for two, say; if the input is at fault, the real run will tell
             log.debug("%s was not benchmarked: %s", record.name, summary(error))
+            self.next_benchmark = math.inf
             return False
-        return record.benchmark.winner == "eager"
+        is_slower = record.benchmark.winner == "eager"
+        if self._programs.has_dynamic_shapes:
+            self.next_benchmark = record.calls + 1 if is_slower else BENCHMARK_GAP * max(record.calls, 1)
+        return is_slower
+
+    def keeps_losing(self, inputs: Sequence[Any]) -> bool:
+        """Benchmarks again, since the sizes that a graph gets may be far from its first ones."""
+        if self._losses < LOSSES_IN_A_ROW and self._programs.sizes_seen > 1:
+            with COMPILING, interruptible():
+                self._losses = self._losses + 1 if self.is_slower(inputs) else 0
+        return self._losses >= LOSSES_IN_A_ROW
+
+    def _contest(self, inputs: Sequence[Any]) -> tuple[object, torch.device, tuple[str, ...]]:
+        """Returns the key, the device and the candidates of the benchmark in this call."""
+        tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+        layouts = self._programs.example_layouts, [tensor.requires_grad for tensor in tensors]
+        key = self._code, layouts, autocast_state(), torch.is_grad_enabled(), self.record.calls
+        return key, max(tensors, key=torch.Tensor.numel).device, ("compiled", "eager")
 
     def _benchmark(self, inputs: Sequence[Any], device: torch.device) -> Times:
         """CUDA graphs take memory, so they are tried only if eager would win without them."""

@@ -12,6 +12,7 @@ from agspeed_oss import _torch
 from agspeed_oss._torch.compat.state import under_ddp
 from agspeed_oss._torch.dynamo.direct_calls import DirectCalls
 
+from .background import FirstCalls
 from .call import Call
 from .dynamic_shapes import padded_lengths, shapes_in
 from .eager_checkpoints import EagerCheckpoints
@@ -31,6 +32,7 @@ class CallHistory:
         self.session, self.evaluation = session, Evaluation(session)
         self.unprofitable: set[Hashable] = set()  # signatures of calls in which no graph ran compiled
         self.eager_checkpoints = EagerCheckpoints()
+        self.first_calls = FirstCalls(session)
         self._capture = capture
         self._usual_batch = self._calls = self._short_batches = 0
         self._spares_short_batches = True

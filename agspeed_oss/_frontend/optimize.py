@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -134,7 +135,7 @@ def _shared_record() -> Record:
 @functools.cache
 def _shared_session(options: Options) -> Session:
     logs.set_up(options.log_level)
-    return Session(options, _shared_record())
+    return Session(replace(options, background=False), _shared_record())  # it does not show us the calls
 
 
 def _identity(model: Callable[..., Any]) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch.fx import GraphModule, Node
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.lower import Layouts, SymbolTable, require_functional
-from agspeed_oss._compiler.pipeline import compile_graph
+from agspeed_oss._compiler.pipeline import Compiled, compile_graph
 from agspeed_oss._compiler.target import Target, target_of
 from agspeed_oss._passes.order import when_backward_runs
 from agspeed_oss._passes.saved_inputs import SavedInputs
@@ -57,6 +58,8 @@ class Programs:
         self._read_by_segments: dict[int, list[int]] = {}
         self._checks: dict[Executable, FirstRunCheck] = {}
         self._use_kernels = True
+        self._lowered: dict[Part | None, Compiled] = {}  # but not yet linked; None is forward
+        self.is_lowered = self._has_forward = False
         self.cuda_graphs = manager.CudaGraphManager(session.autotuner)
         self.backward_module: GraphModule | None = None
         self.gradient_positions: list[int] = []
@@ -83,15 +86,38 @@ class Programs:
         ]
         return self.run_backward
 
+    def precompile(self) -> None:
+        """Lowers forward and the likeliest backward, and starts their compilers."""
+        self.is_lowered = True
+        # Compiling meets the same error again, and tells of it.
+        with self._session.stage(f"lowering {self._record.name}"), contextlib.suppress(Exception):
+            self._lowered[None] = forward = self._lower_forward()
+            self._session.linker.precompile(forward)
+            if self.backward_module is not None:
+                part = self._likely_part()
+                self._lowered[part] = self._lower(self._backward_module_for(part), saved=forward.layouts)
+                self._session.linker.precompile(self._lowered[part])
+
+    def _likely_part(self) -> Part:
+        """As in the benchmark against eager, a scalar result is taken for the loss."""
+        assert self.backward_module is not None
+        placeholders = self.backward_module.graph.find_nodes(op="placeholder")
+        others = tuple(n for n in self.gradient_positions if placeholders[n].meta["val"].dim())
+        return Part(others if len(others) < len(self.gradient_positions) else ())
+
+    def _lower_forward(self) -> Compiled:
+        volatile = self.saved_inputs.volatile_in(self.forward_module.graph)
+        return self._lower(self.forward_module, visible_outputs=self.visible_outputs, volatile=volatile)
+
     def compile_forward(self) -> None:
+        if self._has_forward:
+            return
         if self.backward_module is not None:
             require_functional(self.backward_module)  # while eager is still an option
             self._lenders = {target_of(node.meta["val"].device) for node in self._large_results()}
         graph, by_eager = self.forward_module.graph, self.saved_inputs
-        volatile = by_eager.volatile_in(graph)
-        self._forward, self._saved = self._compile(
-            "forward", self.forward_module, visible_outputs=self.visible_outputs, volatile=volatile
-        )
+        self._forward, self._saved = self._compile(None, self._lower_forward)
+        self._has_forward = True
         # Where eager saves a view, its backward does not follow `x.data = other`.
         outputs = [*enumerate(leaves(graph.output_node().args))][self.visible_outputs :]
         viewed = by_eager.memory - by_eager.objects if self.backward_module else ()
@@ -164,6 +190,10 @@ class Programs:
         return autograd_node(self._forward, backward, wiring, rerun)
 
     @property
+    def has_dynamic_shapes(self) -> bool:
+        return bool(self._forward.program.symbols)
+
+    @property
     def sizes_seen(self) -> int:
         return self._forward.sizes_seen
 
@@ -177,24 +207,25 @@ class Programs:
             if isinstance(example, Tensor)
         ]
 
-    def _compile(self, direction: str, module: GraphModule, **how: Any) -> tuple[Executable, Layouts]:
-        record = ProgramRecord(direction)
+    def _compile(self, part: Part | None, lower: Callable[[], Compiled]) -> tuple[Executable, Layouts]:
+        record = ProgramRecord(direction := "forward" if part is None else "backward")
         manager.release_all()  # this may take another graph's place, and autotuning needs the memory
         with self._session.stage(f"building the {direction} kernels of {self._record.name}"):
-            built = self._build(record, module, **how)
+            compiled = self._lowered.pop(part, None) or lower()
+            executable = self._link(compiled, record)
         self._record.programs.append(record)
-        self._register_cuda_graph(built[0], record, module)
-        return built
+        self._register_cuda_graph(executable, record)
+        return executable, compiled.layouts
 
-    def _register_cuda_graph(
-        self, executable: Executable, record: ProgramRecord, module: GraphModule
-    ) -> None:
+    def _register_cuda_graph(self, executable: Executable, record: ProgramRecord) -> None:
         """Only training is replayed: a graph for evaluation would keep its memory all the while."""
+        if self.backward_module is None or not (self._use_kernels and self.inputs.are_plain):
+            return
+        module = self.forward_module if record.direction == "forward" else self.backward_module
         # `as_strided` may read beside an input, where a copy of that has nothing.
         strided = (node for node in module.graph.nodes if "as_strided" in str(node.target))
         sources = (source for node in strided for source in node.all_input_nodes[:1])
-        reads_storage = any(_torch.memory_owner(source).op == "placeholder" for source in sources)
-        if self.backward_module is None or reads_storage or not (self._use_kernels and self.inputs.are_plain):
+        if any(_torch.memory_owner(source).op == "placeholder" for source in sources):
             return
         name = f"the {record.direction} of {self._record.name}"
         key = record.contents
@@ -204,13 +235,15 @@ class Programs:
             written = {n for n, is_written in enumerate(self.inputs.mutated) if is_written}
             self.cuda_graphs.register_forward(executable, name, key, self.visible_outputs, written)
 
-    def _build(self, record: ProgramRecord, module: GraphModule, **how: Any) -> tuple[Executable, Layouts]:
+    def _lower(self, module: GraphModule, **how: Any) -> Compiled:
         session, how = self._session, {"use_kernels": self._use_kernels, **how}
-        compiled = compile_graph(module, self._symbols, session.cache, session.options.fusion_limit, **how)
-        executable = session.linker.link(compiled, record)
+        return compile_graph(module, self._symbols, session.cache, session.options.fusion_limit, **how)
+
+    def _link(self, compiled: Compiled, record: ProgramRecord) -> Executable:
+        executable = self._session.linker.link(compiled, record)
         if (check := FirstRunCheck(compiled.program, self._distrust)).unchecked:
             self._checks[executable] = check
-        return executable, compiled.layouts
+        return executable
 
     def _run(self, executable: Executable, inputs: list[Any]) -> Sequence[Any]:
         check, observer = self._checks.get(executable), self._session.observer
@@ -225,7 +258,8 @@ class Programs:
     def _distrust(self, reason: str) -> None:
         """Goes on with library calls alone. Unlike eager, they save the tensors that a checkpoint expects."""
         if self._use_kernels:
-            self._use_kernels = False
+            self._use_kernels = self._has_forward = False
+            self._lowered.clear()
             self._backwards.clear()
             self.cuda_graphs.give_up()
             self._record.programs.clear()
@@ -253,12 +287,7 @@ class Programs:
         # A collective cannot be repeated by one rank alone. Autograd then reports the graph as a whole.
         if anomaly.holds_nan(gradients) and not self._communicates(part):
             with COMPILING:
-                unfused, _ = self._build(
-                    ProgramRecord("backward"),
-                    self._backward_module_for(part),
-                    saved=self._saved,
-                    use_kernels=False,
-                )
+                unfused = self._link(self._lower_backward(part, use_kernels=False), ProgramRecord("backward"))
             raise RuntimeError(anomaly.explain(unfused, self.cuda_graphs.as_plain(inputs)))
         return gradients
 
@@ -282,11 +311,13 @@ class Programs:
             without_gradients(self.backward_module, part.absent, self.is_linear, part.unwanted)
         )
 
+    def _lower_backward(self, part: Part, **how: Any) -> Compiled:
+        return self._lower(self._backward_module_for(part), saved=self._saved, **how)
+
     def _compile_backward(self, part: Part) -> Executable:
-        module = self._backward_module_for(part)
         try:
-            return self._compile("backward", module, saved=self._saved)[0]
+            return self._compile(part, partial(self._lower_backward, part))[0]
         except Exception as error:
             # Forward has run, so it is too late to go back to eager's autograd.
             self._session.fall_back(f"the backward of {self._record.name}", summary(error), error)
-            return self._compile("backward", module, saved=self._saved, use_kernels=False)[0]
+            return self._compile(part, partial(self._lower_backward, part, use_kernels=False))[0]

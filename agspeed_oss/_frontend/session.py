@@ -88,6 +88,10 @@ class Session:
         self.steps = StepGraphBuilder()
         self.steps.eager_frames.context = self._handed_back
         self.must_capture_anew = False
+        self.first_work = (
+            -1,
+            0.0,
+        )  # the latest call that did any of our work in the background, and when it began
         self._on_tuned = on_tuned
         self._warned: set[str] = set()
         self._watch = _Watch()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,10 @@ from torch.fx import GraphModule
 
 from agspeed_oss import _extension
 from agspeed_oss._compiler.lower import SymbolTable
-from agspeed_oss._compiler.pipeline import compile_graph
+from agspeed_oss._compiler.pipeline import Compiled, compile_graph
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._passes.dynamic_floats import pass_floats_as_tensors
-from agspeed_oss._runtime import Executable, Linker
+from agspeed_oss._runtime import Linker
 from agspeed_oss._runtime.autotune.first_run import FirstRunCheck
 from agspeed_oss._runtime.cuda_graphs.manager import CudaGraphManager
 from agspeed_oss._step import dry_run
@@ -27,12 +28,14 @@ from agspeed_oss._step.graph import StepGraph
 from agspeed_oss._step.program import StepProgram
 from agspeed_oss._step.specialization import Guards, Specialization
 from agspeed_oss._step.tracing import Traced, trace
+from agspeed_oss._support import workers
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord, ProgramRecord
 from agspeed_oss._support.routes import Reason
 from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.dynamo.utils import old_objects_frozen, recompile_limit, summary
 
+from . import background
 from .session import COMPILING, Session
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,15 @@ class _NotOneProgram(Exception):
     pass
 
 
+@dataclass(eq=False)
+class _Lowered:
+    traced: Traced
+    guards: Guards
+    compiled: Compiled
+    contest: tuple[object, torch.device, tuple[str, ...]]  # the key, device and candidates of its benchmark
+    is_new: bool  # to the cache
+
+
 class WholeStep:
     """It finds or compiles the function for each route. `dispatch.py` chooses among them."""
 
@@ -56,8 +68,10 @@ class WholeStep:
         self.session, self.record, self._module = session, record, module
         self.schedule_ends = module.meta.get("schedule_ends")
         self.is_taken_apart, record.is_a_step = False, True
+        self.is_building = False  # the program for its latest call
         self._programs = defaultdict[Hashable, list[StepProgram]](list)  # by their settings
         self._seen = defaultdict[Hashable, list[Guards]](list)
+        self._lowered = defaultdict[Hashable, list[_Lowered]](list)  # but not yet linked
         try:
             self.graph = StepGraph(module)
             record.gradient_rules = self.graph.gradient_rules
@@ -76,12 +90,17 @@ class WholeStep:
         for program in programs:
             if tensors := program.guards.gather(arguments.listed):
                 return partial(program.take, arguments, tensors)
-        specialization = Specialization(arguments)
+        specialization, self.is_building = Specialization(arguments), False
         with interruptible():
             try:
                 if not self._is_due(arguments, specialization):
                     return None
-                programs.append(self._compile(arguments, specialization))
+                lowered = self._lower(arguments, specialization)
+                if lowered.is_new and background.is_allowed(self.session) and workers.are_busy():
+                    self.is_building = True
+                    return None
+                self._lowered[arguments.settings].remove(lowered)
+                programs.append(self._compile(lowered, specialization))
             except Exception as error:
                 log.debug("%s is not one program", self.record.name, exc_info=True)
                 self._take_apart(str(error) if isinstance(error, _NotOneProgram) else summary(error))
@@ -101,35 +120,47 @@ class WholeStep:
         self._seen[arguments.settings].append(guards)
         return False
 
-    def _compile(self, arguments: Arguments, specialization: Specialization) -> StepProgram:
-        session, record = self.session, self.record
+    def _lower(self, arguments: Arguments, specialization: Specialization) -> _Lowered:
+        """Starts the compilers too. An earlier call may have done all that."""
+        session, record, waiting = self.session, self.record, self._lowered[arguments.settings]
+        for lowered in waiting:
+            if lowered.guards.gather(arguments.listed):
+                return lowered
         if reason := specialization.obstacle():
             raise _NotOneProgram(reason)
-        if len(record.programs) >= recompile_limit():
+        if len(record.programs) + sum(map(len, self._lowered.values())) >= recompile_limit():
             raise _NotOneProgram(_KEEPS_CHANGING)
         with COMPILING, old_objects_frozen(), session.starting_up():
             with session.stage(f"tracing the step in {record.name}"):
                 traced = trace(specialization)
             if not (guards := specialization.guards(traced.written)).gather(arguments.listed):
                 raise _NotOneProgram("a tensor that it writes to shares its memory with another")
+            key = traced.module.code, [(t.shape, t.dtype) for t in specialization.tensors], autocast_state()
+            contest, compiled = (key, traced.device, ("compiled", "eager")), self._compiled(traced.module)
+            if is_new := background.is_allowed(session) and not session.autotuner.has_chosen(*contest):
+                session.linker.precompile(compiled)
+        waiting.append(_Lowered(traced, guards, compiled, contest, is_new))
+        return waiting[-1]
+
+    def _compiled(self, module: GraphModule) -> Compiled:
+        cache, limit = self.session.cache, self.session.options.fusion_limit
+        return compile_graph(module, SymbolTable(), cache, limit, all_or_nothing=True)
+
+    def _compile(self, lowered: _Lowered, specialization: Specialization) -> StepProgram:
+        session, record = self.session, self.record
+        with COMPILING, old_objects_frozen(), session.starting_up():
             with session.stage(f"building the kernels of {record.name}"):
-                program, cuda_graphs = self._build(traced, guards, built := ProgramRecord("step"))
+                program, cuda_graphs = self._build(lowered, built := ProgramRecord("step"))
             with session.stage(f"autotuning {record.name}"), session.observed_by(None), cuda_graphs.paused():
-                if not self._autotune(program, specialization, built):
-                    raise _NotOneProgram(Reason.EAGER_IS_FASTER.value)
+                is_faster = self._autotune(program, specialization, lowered)
+        background.note_built(session)
+        if not is_faster:
+            raise _NotOneProgram(Reason.EAGER_IS_FASTER.value)
         record.programs.append(built)
         return program
 
-    def _build(
-        self, traced: Traced, guards: Guards, record: ProgramRecord
-    ) -> tuple[StepProgram, CudaGraphManager]:
-        session, cuda_graphs = self.session, CudaGraphManager(self.session.autotuner)
-
-        def link(module: GraphModule, linker: Linker) -> Executable:
-            limit = session.options.fusion_limit
-            return linker.link(
-                compile_graph(module, SymbolTable(), session.cache, limit, all_or_nothing=True), record
-            )
+    def _build(self, lowered: _Lowered, record: ProgramRecord) -> tuple[StepProgram, CudaGraphManager]:
+        session, traced, cuda_graphs = self.session, lowered.traced, CudaGraphManager(self.session.autotuner)
 
         def distrust(reason: str) -> None:
             raise CompileError(reason)
@@ -138,27 +169,29 @@ class WholeStep:
             observer = check.inside(session.observer) if check.unchecked else session.observer
             return cuda_graphs.run(executable, inputs, observer)
 
-        executable, written, run_scalars = link(traced.module, session.linker), set(traced.written), None
+        executable, written, run_scalars = (
+            session.linker.link(lowered.compiled, record),
+            set(traced.written),
+            None,
+        )
         check = FirstRunCheck(executable.program, distrust)
         if scalars := traced.scalars:  # they are the host's, and the chosen back end is the device's
-            run_scalars = link(scalars.module, Linker("auto", session.cache, session.autotuner)).run
+            linker = Linker("auto", session.cache, session.autotuner)
+            run_scalars = linker.link(self._compiled(scalars.module), record).run
             written -= set(scalars.written)
         cuda_graphs.register_forward(
             executable, f"the step in {self.record.name}", record.contents, None, written
         )
-        return StepProgram(traced, guards, executable, run, run_scalars), cuda_graphs
+        return StepProgram(traced, lowered.guards, executable, run, run_scalars), cuda_graphs
 
-    def _autotune(self, program: StepProgram, specialization: Specialization, record: ProgramRecord) -> bool:
+    def _autotune(self, program: StepProgram, specialization: Specialization, lowered: _Lowered) -> bool:
         """Autotunes the program in a dry run, and returns whether it is to be used."""
-        key = record.contents, [(t.shape, t.dtype) for t in specialization.tensors], autocast_state()
         try:
             dry_run.autotune(program, specialization)
             if not self.session.options.may_prefer_eager:
                 return True
             measure = partial(dry_run.benchmark_against_eager, program, specialization)
-            self.record.benchmark = self.session.autotuner.choose(
-                self.record.name, key, program.device, ("compiled", "eager"), measure
-            )
+            self.record.benchmark = self.session.autotuner.choose(self.record.name, *lowered.contest, measure)
         except (IndexError, torch.linalg.LinAlgError):  # the batch is at fault, as the real run will tell
             return True
         return self.record.benchmark.winner == "compiled"

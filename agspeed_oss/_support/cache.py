@@ -118,6 +118,9 @@ class Cache:
                 raise
         return self._find_or_build(key, suffix, build)
 
+    def has_artifact(self, key: str, suffix: str) -> bool:
+        return self._path(key, suffix).is_file()
+
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Holds off this host's other processes that ask for a turn. A suspended one is not waited for."""

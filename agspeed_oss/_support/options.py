@@ -30,12 +30,18 @@ class Options:
     disabled: bool
     cache_directory: Path | None
     log_level: int | None
+    background: bool
     fusion_limit: int | None = None  # for developers: see `_compiler.fuse.fuse`
 
     @property
     def may_prefer_eager(self) -> bool:
         """A chosen back end must run its kernels, and eager would not keep to a memory budget."""
         return self.backend == "auto" and self.memory_budget == 1
+
+    @property
+    def builds_in_background(self) -> bool:
+        """`strict` must raise in the first step."""
+        return self.background and self.may_prefer_eager and not self.strict
 
     @staticmethod
     def read(backend: str = "auto", strict: bool = False, memory_budget: float = 1.0) -> Options:
@@ -55,6 +61,7 @@ class Options:
             disabled=_SWITCH[_setting("AGSPEED_DISABLE", list(_SWITCH))],
             cache_directory=Path(directory).expanduser() if directory else None,
             log_level=_log_level(_setting("AGSPEED_LOG", [*_LEVELS, *_SWITCH])),
+            background=_SWITCH[_setting("AGSPEED_BACKGROUND", list(_SWITCH)) or "on"],
         )
 
 

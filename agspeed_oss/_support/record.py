@@ -61,6 +61,7 @@ class GraphRecord:
     has_backward: bool = False
     is_a_step: bool = False  # its first call is eager's, which sets up the optimizer
     calls: int = 0
+    building_in_call: int | None = None  # the model's latest call that ran it eagerly while it was built
     decisions: dict[Decision, int] = field(default_factory=dict)  # how many calls and passes took each route
     benchmark: Choice | None = None  # against eager
     eager_because: Reason | None = None  # for good
@@ -73,6 +74,8 @@ class GraphRecord:
     @property
     def settled(self) -> bool:
         """Each program is autotuned in its first run, so nothing more will be timed."""
+        if self.building_in_call is not None:
+            return False
         awaits_backward = self.has_backward and all(
             program.direction == "forward" for program in self.programs
         )
@@ -139,7 +142,7 @@ class Record:
         whole.timed_steps = deque(dict.fromkeys(step for record in records for step in record.timed_steps))
         whole.decisions = sum((Counter(record.decisions) for record in records), Counter())
         for record in records:
-            whole.graphs += (replace(g, name=f"{g.name} of {record.name}") for g in record.graphs)
+            whole.graphs += (replace(g, name=f"{g.name} of {record.name}") for g in record.live_graphs)
             whole.choices += record.choices
             whole.start_up_seconds += record.start_up_seconds
             whole.fallbacks |= {f"{what} of {record.name}": why for what, why in record.fallbacks.items()}
@@ -154,8 +157,19 @@ class Record:
         return ranked[len(ranked) // 2] if ranked else None
 
     @property
+    def calls(self) -> int:
+        return sum(self.decisions.values())
+
+    @property
     def tuning_done(self) -> bool:
-        return bool(self.graphs or self.fallbacks) and all(graph.settled for graph in self.graphs)
+        graphs = self.live_graphs
+        return bool(graphs or self.fallbacks) and all(graph.settled for graph in graphs)
+
+    @property
+    def live_graphs(self) -> list[GraphRecord]:
+        """A graph is built only as it is called, and one for the first sizes may never be called again."""
+        oldest = self.calls - SETTLED_AFTER_CALLS
+        return [g for g in self.graphs if g.building_in_call is None or g.building_in_call > oldest]
 
     @property
     def has_eager_graphs(self) -> bool:

@@ -42,6 +42,9 @@ class Reason(str, Enum):
     EAGER_CHECKPOINT = "a checkpoint that ran it eagerly may still recompute"
     SHORT_BATCH = "a rare short batch would not repay compiling"
 
+    # This is about a call, a graph or a whole step.
+    BUILDING = "its code is still being built"
+
     # These are about a graph.
     FAILED = "it could not be compiled"
     TOO_SMALL = "it is too small to repay its start-up"
@@ -49,6 +52,7 @@ class Reason(str, Enum):
     HOOKS_A_RESULT = "it puts a hook on a result, which must run before any that the caller adds"
     EVALUATION_COMMUNICATES = "it is evaluation, and calls custom ops or collectives"
     EAGER_IS_FASTER = "eager is faster"
+    KEEPS_LOSING = "eager keeps being faster at the sizes that it gets"
     RERUNS_ARE_USUAL = "its backward has lately needed forward to run again"
 
     # These are about a backward pass.

@@ -9,6 +9,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,12 @@ _TIMEOUT_SECONDS = 900
 _MAX_DIAGNOSTIC_CHARS = 4000
 # The fields of /proc/cpuinfo that name the model and its features, on x86 and on Arm.
 _CPUINFO_FIELDS = ("model name", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
+
+# A data loader's worker that was forked meanwhile would inherit the compiler's pipes, and hold them open.
+_spawning = threading.RLock()
+os.register_at_fork(
+    before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_spawning.release
+)
 
 
 def compiler() -> tuple[str, ...]:
@@ -91,13 +98,14 @@ def _identify(command: tuple[str, ...]) -> str:
 
 def _run(command: Sequence[str]) -> str:
     try:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-        )
+        with _spawning:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+            )
     except OSError as error:
         raise CompileError(f"the C++ compiler {command[0]} could not be run: {error}") from error
     with process:

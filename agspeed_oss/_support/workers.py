@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
-from collections.abc import Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+from . import ranks
+
+Result = TypeVar("Result")
 
 POLL_SECONDS = 0.2
 
@@ -22,6 +29,33 @@ def pool(size: int | None = None) -> Iterator[ThreadPoolExecutor]:
         yield threads
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
+
+
+def start(job: Callable[..., Result], *args: Any) -> Future[Result]:
+    """Runs a job that nobody may ever wait for. If the process exits first, it is dropped."""
+
+    def run() -> Result:
+        give_up_at_exit()
+        return job(*args)
+
+    _unfinished.add(future := _background().submit(run))
+    future.add_done_callback(_unfinished.discard)
+    return future
+
+
+def are_busy() -> bool:
+    return bool(_unfinished)
+
+
+@cache
+def _background() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(ranks.own_cores(), "agspeed builder")
+
+
+_unfinished: set[Future[Any]] = set()
+# A forked child has none of the threads.
+os.register_at_fork(after_in_child=_unfinished.clear)
+os.register_at_fork(after_in_child=_background.cache_clear)
 
 
 def give_up_at_exit() -> None:

@@ -2,17 +2,20 @@
 
 import multiprocessing
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
 from harness import block, kernel_names, run
 
-from agspeed_oss import optimize
-from agspeed_oss._support import toolchain
+from agspeed_oss import optimize, report
+from agspeed_oss._frontend.optimize import record_of
+from agspeed_oss._support import locks, toolchain
 
 
 def play(scene, tmp_path):
@@ -60,6 +63,54 @@ def interrupt_a_compiler_that_never_ends(folder):
         patch.setenv("CXX", str(script))
         train(model)
     train(model)  # and then the process exits, while that compiler still runs
+
+
+def train_until_built(model):
+    while not report(model).to_dict()["tuning"]["done"]:
+        run(model, [torch.randn(8, 37)])
+        time.sleep(0.05)
+    assert record_of(model).graphs[0].benchmark and not record_of(model).fallbacks
+
+
+def leave_a_build_in_the_background(folder):
+    """The first compilers stall. A child trains on, Ctrl-C ends them, and the process exits during more."""
+    del os.environ["AGSPEED_BACKGROUND"]
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    locks.LONGEST_WAIT_SECONDS = 0.5  # for the stalled ones
+    (script := folder / "cxx").write_text(
+        f'#!/bin/sh\n[ -e {folder}/stall-$PPID ] && [ "$1" != --version ] && touch {folder}/stalled '
+        f'&& exec sleep 1000\nexec {shlex.join(toolchain.compiler())} "$@"\n'
+    )
+    script.chmod(0o700)
+    os.environ["CXX"], stall = str(script), folder / f"stall-{os.getpid()}"
+
+    def stalled(model):
+        stall.touch(), (folder / "stalled").unlink(missing_ok=True)
+        while not ((folder / "stalled").exists() and record_of(model).calls > 3):
+            run(model, [torch.randn(8, 37)])
+        return model
+
+    model = stalled(optimize(torch.nn.LayerNorm(37)))
+    (child := multiprocessing.get_context("fork").Process(target=train_until_built, args=[model])).start()
+    child.join()
+    assert child.exitcode == 0
+    stall.unlink()
+    with pytest.raises(KeyboardInterrupt):
+        os.killpg(0, signal.SIGINT), time.sleep(60)
+    train_until_built(model)
+    stalled(optimize(torch.nn.RMSNorm(37)))
+
+
+def use_the_cache_that_it_left(folder):
+    os.environ["CXX"] = str(folder / "cxx")
+    train_until_built(optimize(torch.nn.RMSNorm(37)))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, autograd's threads rule out a fork")
+def test_a_fork_ctrl_c_and_an_exit_during_a_background_build_do_no_harm(tmp_path):
+    assert play(leave_a_build_in_the_background, tmp_path) == 0
+    assert play(use_the_cache_that_it_left, tmp_path) == 0
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, autograd's threads rule out a fork")

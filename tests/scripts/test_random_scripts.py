@@ -4,8 +4,10 @@ A failure prints the script and its seed. `AGSPEED_TEST_SEEDS="17 23"` runs the 
 """
 
 import linecache
+import math
 import os
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,10 +17,15 @@ from torch import nn
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 import agspeed_oss
+from agspeed_oss._frontend import background
+from agspeed_oss._runtime import Autotuner
+from agspeed_oss._support import workers
+from agspeed_oss._support.options import Options
 from agspeed_oss._support.routes import Reason
 
 USUAL_SEEDS = range(44)
 SEEDS_THAT_FOUND_FAULTS = 37706412, 180596443, 218496812, 931117756, 600894887, 707860692
+SEEDS_FOR_THE_BACKGROUND = range(44, 56)
 NEW_SEEDS_A_ROUND = 40
 TOLERANCES = {"float32": 2e-4, "float64": 1e-9}  # as a share of a tensor's largest element
 
@@ -30,6 +37,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", [*map(int, chosen.split())])
     elif metafunc.config.getoption("--exhaustive"):
         metafunc.parametrize("seed", [None] * NEW_SEEDS_A_ROUND)  # all workers must collect the same tests
+    elif "build_ends_late" in metafunc.fixturenames:
+        metafunc.parametrize("seed", SEEDS_FOR_THE_BACKGROUND)
     else:
         metafunc.parametrize("seed", [*USUAL_SEEDS, *SEEDS_THAT_FOUND_FAULTS])
 
@@ -119,6 +128,7 @@ def assert_runs_as_in_eager(source, backend, dtype):
     # Graphs this small may measure slower than eager under "auto", but they are compiled for that.
     report = agspeed_oss.report(*optimized).to_dict()
     assert report["kernels" if backend == "cpp" else "graphs"] or is_eager_by_design(report), report
+    return report
 
 
 def is_eager_by_design(report):
@@ -128,12 +138,36 @@ def is_eager_by_design(report):
     return reasons == {Reason.HOOKS_A_RESULT} or (reasons == {Reason.FIRST_OF_ITS_KIND} and at_the_limit)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_random_script_runs_as_in_eager(seed):
+def script_of(seed):
     seed = random.SystemRandom().randrange(10**9) if seed is None else seed
     script = Script(seed)
     print(f"# AGSPEED_TEST_SEEDS={seed}: backend {script.backend}, {script.dtype}\n{script.source}")
+    return script
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_random_script_runs_as_in_eager(seed):
+    script = script_of(seed)
     assert_runs_as_in_eager(script.source, script.backend, script.dtype)
+
+
+@pytest.fixture
+def build_ends_late(monkeypatch, tmp_path):
+    """Returns a function of how often the compilers are found busy. Each graph asks in each forward pass."""
+    monkeypatch.setattr(Options, "builds_in_background", True)  # with any back end, so that kernels run
+    monkeypatch.setattr(background, "has_time", lambda _: True)
+    monkeypatch.setattr(background, "_key", lambda _: str(tmp_path))
+    monkeypatch.setattr(Autotuner, "has_chosen", lambda *_: False)
+    monkeypatch.setattr(background, "SECONDS_A_CALL", math.inf)
+    return lambda times: monkeypatch.setattr(workers, "are_busy", partial(next, iter([True] * times), False))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_random_script_runs_as_in_eager_whenever_its_build_ends(seed, build_ends_late):
+    script = script_of(seed)
+    build_ends_late(script.random.randrange(7))
+    report = assert_runs_as_in_eager(script.source, script.backend, script.dtype)
+    assert Reason.BUILDING in {found["reason"] for found in report["routes"]}
 
 
 def test_the_usual_seeds_cover_every_habit_and_route():

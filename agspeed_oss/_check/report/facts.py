@@ -95,7 +95,7 @@ def _graph(graph: GraphRecord) -> dict[str, Any]:
     timed = graph.benchmark.seconds if graph.benchmark else {}
     return {
         "name": graph.name,
-        "compiled": graph.eager_because is None,
+        "compiled": graph.eager_because is None and (graph.building_in_call is None or bool(graph.programs)),
         "gradient_rules": list(graph.gradient_rules),
         "location": graph.location,
         "recompiled_because": graph.recompiled_because,

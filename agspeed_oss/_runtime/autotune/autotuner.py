@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from typing import Any
 
@@ -16,6 +19,7 @@ Times = dict[str, float | None]
 Clock = Callable[[Callable[[], Any], torch.device], float]
 
 NOISE = 0.04  # a challenger must beat the favourite by this share
+MEASURING_SHARE = 0.75  # of a run that is given up
 OUR_ROUTINES = ("winograd", "ours")  # how their names begin, the likelier winner first; others are ATen's ops
 
 
@@ -23,10 +27,34 @@ def device_time(function: Callable[[], Any], device: torch.device) -> float:
     return target_of(device).device_time(function, device)
 
 
+class OutOfTime(Exception):
+    """What has been chosen stays, so the run that this ends can be repeated later and will get further."""
+
+
 class Autotuner:
     def __init__(self, cache: Cache, choices: list[Choice], clock: Clock = device_time) -> None:
         self._cache, self._choices, self.clock = cache, choices, clock
         self._made: dict[str, Choice] = {}
+        self._measuring_seconds = 0.0
+        self._limit = threading.local()
+
+    @contextlib.contextmanager
+    def limited_to(self, seconds: float) -> Iterator[None]:
+        """Raises `OutOfTime` after so long of measuring, unless too much else would have to be repeated."""
+        began, before = time.perf_counter(), self._measuring_seconds
+
+        def is_reached() -> bool:
+            measuring = self._measuring_seconds - before
+            return measuring > max(seconds, MEASURING_SHARE * (time.perf_counter() - began))
+
+        self._limit.is_reached = is_reached
+        try:
+            yield
+        finally:
+            del self._limit.is_reached
+
+    def has_chosen(self, key: object, device: torch.device, candidates: Collection[str]) -> bool:
+        return self._recall(_full_key(key, device, candidates), candidates) is not None
 
     def choose(
         self,
@@ -39,7 +67,7 @@ class Autotuner:
         """Returns the cached choice for this key, or a new one from `measure`. The default comes first."""
         if torch.are_deterministic_algorithms_enabled():
             return Choice(name, dict.fromkeys(candidates), next(iter(candidates)))
-        key = digest(key, list(candidates), _machine(device), torch.get_num_threads(), code_version())
+        key = _full_key(key, device, candidates)
         if key not in self._made:
             times = self._recall(key, candidates) or self._measure_alone(key, candidates, measure, device)
             self._made[key] = Choice(name, times, winner(times))
@@ -50,10 +78,13 @@ class Autotuner:
         self, key: str, candidates: Collection[str], measure: Callable[[], Times], device: torch.device
     ) -> Times:
         """The ranks of one host take turns, and one that has waited often finds its answer stored."""
+        if getattr(self._limit, "is_reached", bool)():
+            raise OutOfTime
         target_of(device).synchronize(device)  # a collective in flight may need a rank that awaits its turn
         with self._cache.turn():
             if (times := self._recall(key, candidates)) is None:
-                measured = measure()
+                began, measured = time.perf_counter(), measure()
+                self._measuring_seconds += time.perf_counter() - began
                 # If we were suspended meanwhile, another process may have chosen, and used its choice.
                 times = self._recall(key, candidates) or measured
                 self._cache.store(key, times)
@@ -61,7 +92,7 @@ class Autotuner:
 
     def _recall(self, key: str, candidates: Collection[str]) -> Times | None:
         stored = self._cache.load(key) or {}
-        if set(stored) == set(candidates) and all(isinstance(time, float | None) for time in stored.values()):
+        if set(stored) == set(candidates) and all(isinstance(each, float | None) for each in stored.values()):
             return {candidate: stored[candidate] for candidate in candidates}
         return None
 
@@ -79,6 +110,10 @@ def likely_winner(candidates: Collection[str], operand: torch.Tensor) -> str:
     if not target_of(operand.device).favours_our_routines(operand.dtype):
         return next(iter(candidates))
     return next((name for name in OUR_ROUTINES if name in candidates), next(iter(candidates)))
+
+
+def _full_key(key: object, device: torch.device, candidates: Collection[str]) -> str:
+    return digest(key, list(candidates), _machine(device), torch.get_num_threads(), code_version())
 
 
 @cache

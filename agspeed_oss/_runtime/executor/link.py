@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 _NOT_DESCRIPTIVE = {"to_copy", "clone", "convert_element_type", "full", "scalar_tensor"}
 OPS_IN_A_NAME = 3
 
+Uses = dict[Kernel, list[Launch]]
+
 
 class Linker:
     def __init__(self, backend: str, cache: Cache, autotuner: Autotuner) -> None:
@@ -45,19 +47,28 @@ class Linker:
         self._cache, self._autotuner = cache, autotuner
 
     def link(self, compiled: Compiled, record: ProgramRecord) -> Executable:
-        launches = defaultdict[Target, list[Launch]](list)
         for inst in compiled.program.instructions:
-            if isinstance(inst, Launch):
-                launches[self._target_for(inst)].append(inst)
-            else:
+            if isinstance(inst, Call):
                 _note(inst, record)
         sites: dict[Instruction, AutotuneSite] = {}
-        for target, its_launches in launches.items():
-            sites |= self._kernel_sites(target, its_launches, compiled.plans, record)
+        for target, uses in self._kernels_in(compiled).items():
+            sites |= self._kernel_sites(target, uses, compiled.plans, record)
         sites |= self._routine_sites(compiled)
         if log.isEnabledFor(logging.DEBUG):
             log.debug("%s program:\n%s", record.direction, _listing(compiled, sites))
         return Executable(compiled.program, compiled.memory, sites, record)
+
+    def precompile(self, compiled: Compiled) -> None:
+        """Starts the compilers that `link` would wait for."""
+        for target, uses in self._kernels_in(compiled).items():
+            target.precompile(_named(uses, compiled.plans), self._cache, _devices(uses))
+
+    def _kernels_in(self, compiled: Compiled) -> dict[Target, Uses]:
+        kernels = defaultdict[Target, Uses](dict)
+        for inst in compiled.program.instructions:
+            if isinstance(inst, Launch):
+                kernels[self._target_for(inst)].setdefault(inst.kernel, []).append(inst)
+        return kernels
 
     def _target_for(self, launch: Launch) -> Target:
         """A model on an accelerator may do a little on the host, where the chosen back end cannot run."""
@@ -65,14 +76,10 @@ class Linker:
         return own if chosen is None or (own.is_host and chosen.current_device()) else chosen
 
     def _kernel_sites(
-        self, target: Target, launches: list[Launch], plans: dict[Kernel, Plan], record: ProgramRecord
+        self, target: Target, uses: Uses, plans: dict[Kernel, Plan], record: ProgramRecord
     ) -> dict[Instruction, AutotuneSite]:
         """Each distinct kernel is built and autotuned once, however many layers launch it."""
-        uses = defaultdict[Kernel, list[Launch]](list)
-        for launch in launches:
-            uses[launch.kernel].append(launch)
-        named = {_name(same[0], plans[kernel]): plans[kernel] for kernel, same in uses.items()}
-        kernels = target.build(named, self._cache, {launch.buffers[0].device for launch in launches})
+        kernels = target.build(_named(uses, plans), self._cache, _devices(uses))
         sites: dict[Instruction, AutotuneSite] = {}
         for built, same in zip(kernels, uses.values(), strict=True):
             key = built.source, _magnitudes(same[0].buffers)
@@ -101,6 +108,14 @@ class Linker:
                 shared[identity] = AutotuneSite(self._autotuner, name, key, candidates, is_kernel=False)
             sites[call] = shared[identity]
         return sites
+
+
+def _named(uses: Uses, plans: dict[Kernel, Plan]) -> dict[str, Plan]:
+    return {_name(same[0], plans[kernel]): plans[kernel] for kernel, same in uses.items()}
+
+
+def _devices(uses: Uses) -> set[Any]:
+    return {launch.buffers[0].device for same in uses.values() for launch in same}
 
 
 def _magnitudes(tensors: Iterable[Buffer | View]) -> list[int]:

@@ -53,6 +53,9 @@ class Cpu(Target):
             raise CompileError(f'backend="cpp" cannot run on {min(others)} tensors: use "auto" or "triton"')
         return kernels.build(plans, cache)
 
+    def precompile(self, plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]) -> None:
+        kernels.precompile(plans, cache)
+
     def remedy(self) -> str:
         return "mend the problems above, or run `cache clear`"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -16,7 +17,7 @@ from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.ir.values import cost
 from agspeed_oss._compiler.routine import BoundRoutine, Routine, Sizes
 from agspeed_oss._compiler.target import BuiltKernel
-from agspeed_oss._support import ranks, workers
+from agspeed_oss._support import workers
 from agspeed_oss._support.cache import Cache
 
 from . import binaries
@@ -53,18 +54,19 @@ def _followed_by_symbols(count: int) -> type[Settings]:
     return type("Settings", (Settings,), {"_fields_": [("symbols", ctypes.c_int64 * count)]})
 
 
-def build(plans: Mapping[str, Plan], cache: Cache) -> list[BuiltKernel]:
-    def load(group: list[Family]) -> ctypes.CDLL:
-        return binaries.load("\n".join(family.source for family in group), [Settings], cache)
-
+def precompile(plans: Mapping[str, Plan], cache: Cache) -> list[tuple[list[Family], Future[ctypes.CDLL]]]:
     shared = families({name: render(plan) for name, plan in plans.items()})
     count = -(-len(shared) // FUNCTIONS_PER_BINARY)
     groups = [shared[start::count] for start in range(count)]
-    with workers.pool(ranks.own_cores()) as pool:
-        loaded = list(pool.map(load, groups))
+    sources = ("\n".join(family.source for family in group) for group in groups)
+    builds = [workers.start(binaries.load, source, [Settings], cache) for source in sources]
+    return [*zip(groups, builds, strict=True)]
 
+
+def build(plans: Mapping[str, Plan], cache: Cache) -> list[BuiltKernel]:
     built = {}
-    for group, binary in zip(groups, loaded, strict=True):
+    for group, building in precompile(plans, cache):
+        binary = building.result()
         for family in group:
             for name, numbers in family.numbers.items():
                 prepare = partial(_prepare, binary, family.name, plans[name], numbers)

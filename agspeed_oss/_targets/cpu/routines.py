@@ -9,7 +9,7 @@ import ctypes
 import logging
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,7 @@ from agspeed_oss._compiler.routine import (
     by_torch,
     in_python,
 )
+from agspeed_oss._support import workers
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._torch.compat.cpu_library import cpu_computes_natively
 from agspeed_oss._torch.dynamo.utils import summary
@@ -84,9 +85,7 @@ os.register_at_fork(after_in_child=_builds.clear)  # the threads that would fini
 def _build(source: Source, dtype: DType, cache: Cache) -> Future[Binary]:
     builds = _builds.setdefault(cache, {})
     if (source, dtype) not in builds:
-        builder = ThreadPoolExecutor(1)
-        builds[source, dtype] = builder.submit(source.compile, dtype, cache)
-        builder.shutdown(wait=False)
+        builds[source, dtype] = workers.start(source.compile, dtype, cache)
     return builds[source, dtype]
 
 

@@ -54,6 +54,12 @@ class Gpu(Target):
 
         return builder.build(plans, cache, devices)
 
+    def precompile(self, plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]) -> None:
+        if importlib.util.find_spec("triton") is not None:
+            from . import builder
+
+            builder.precompile(plans, cache, devices)
+
     def batch_launches(self, program: Program) -> Program:
         return batching.batch_launches(program, self.kind)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import wait
+from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -14,7 +16,7 @@ from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.values import Constant, identity
 from agspeed_oss._compiler.routine import BoundRoutine, Routine, Sizes
 from agspeed_oss._compiler.target import BuiltKernel
-from agspeed_oss._support import ranks, workers
+from agspeed_oss._support import workers
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._torch.dynamo.utils import summary
@@ -40,6 +42,13 @@ def build(plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.dev
     ]
 
 
+def precompile(plans: Mapping[str, Plan], cache: Cache, devices: Collection[torch.device]) -> None:
+    if not triton.knobs.runtime.interpret and all(device.type == "cuda" for device in devices):
+        kernels = [TritonKernel(name, plan, cache) for name, plan in plans.items()]
+        for job in _compilations(kernels, next(iter(devices)).index)[1]:
+            workers.start(job)
+
+
 def _routine(kernel: TritonKernel, launch: Callable[..., None]) -> Routine:
     plan = kernel.tiling.plan
     start = plan.scatter and identity(plan.scatter.combine, plan.closing[0].value.dtype)
@@ -57,17 +66,21 @@ def _routine(kernel: TritonKernel, launch: Callable[..., None]) -> Routine:
     return prepare
 
 
-def _compiled(kernels: list[TritonKernel], devices: list[int]) -> list[dict[str, Callable[..., None]]]:
-    """Every candidate is compiled now, side by side, so that the autotuner never times a compiler."""
-    with torch.cuda.device(devices[0]):
+def _compilations(kernels: list[TritonKernel], device: int) -> tuple[list[Any], list[Callable[[], Any]]]:
+    """Returns each kernel's configurations, and jobs that only fill Triton's cache with them."""
+    with torch.cuda.device(device):
         target = driver.active.get_current_target()
     wanted = budget.configurations([kernel.tiling for kernel in kernels], target.warp_size)
     for kernel in kernels:
         kernel.fix_cache_key()
-    # The threads only fill Triton's cache. If one fails, `load` tries again.
-    with workers.pool(ranks.own_cores()) as pool:  # torchrun leaves torch one thread
-        jobs = ((k, config) for k, configs in zip(kernels, wanted, strict=True) for config in configs)
-        wait([pool.submit(k.compile, config, k.assumptions(k.example_sizes), target) for k, config in jobs])
+    pairs = ((k, config) for k, configs in zip(kernels, wanted, strict=True) for config in configs)
+    return wanted, [partial(k.compile, config, k.assumptions(k.example_sizes), target) for k, config in pairs]
+
+
+def _compiled(kernels: list[TritonKernel], devices: list[int]) -> list[dict[str, Callable[..., None]]]:
+    """Every candidate is compiled now, side by side, so that the autotuner never times a compiler."""
+    wanted, jobs = _compilations(kernels, devices[0])
+    wait([*map(workers.start, jobs)])  # if one fails, `load` tries again
 
     found = []
     for kernel, configs in zip(kernels, wanted, strict=True):

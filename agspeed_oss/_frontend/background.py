@@ -1,0 +1,66 @@
+"""Lets training go on eagerly while we build, and spreads our own work over its steps.
+
+Compilers run beside the training. Tracing and lowering cannot, since they patch torch and hold the GIL, and
+autotuning needs the cores. So each call does about a second of those, or one stage that takes longer.
+"""
+
+from __future__ import annotations
+
+import time
+
+import torch
+
+from agspeed_oss import _extension, _torch
+from agspeed_oss._support import ranks
+from agspeed_oss._support.cache import code_version, digest
+
+from .call import Call
+from .dynamic_shapes import shapes_in
+from .session import Session
+
+SECONDS_A_CALL = 1.0
+
+
+def is_allowed(session: Session) -> bool:
+    """The clock then says in which call the rounding changes. A checkpoint's two runs must take one route."""
+    return (
+        session.options.builds_in_background
+        and not (session.is_for_evaluation or session.observer or _torch.saved_tensor_hooks_are_active())
+        and not torch.are_deterministic_algorithms_enabled()
+    )
+
+
+def has_time(session: Session) -> bool:
+    """Whether another stage may begin. A call's time runs from when it first asks."""
+    call, began = session.first_work
+    if call != session.record.calls:
+        session.first_work = call, began = session.record.calls, time.perf_counter()
+    return time.perf_counter() - began < SECONDS_A_CALL
+
+
+class FirstCalls:
+    """A model that the cache has never seen begins eagerly, which also shows whether its sizes vary."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._calls = session, 0
+        self.are_over = False
+
+    def hold_back(self, call: Call) -> bool:
+        session = self._session
+        # No graph has shown yet that the model calls no collective, which all ranks must run alike.
+        if is_allowed(session) and not ranks.is_distributed():
+            self._calls += 1
+            is_loadable = _extension.build_in_background(session.cache)
+            if not is_loadable or (self._calls == 1 and session.cache.read(_key(session)) is None):
+                session.shapes.see(shapes_in(call.args, call.kwargs))
+                return True
+        self.are_over = True
+        return False
+
+
+def note_built(session: Session) -> None:
+    session.cache.write(_key(session), b"")
+
+
+def _key(session: Session) -> str:
+    return digest("has been built", session.identity, torch.__version__, code_version())

@@ -1,0 +1,191 @@
+"""Training goes on eagerly while a graph is built, unless the cache has it or a setting forbids that."""
+
+import copy
+import itertools
+import threading
+import time
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from harness import Net, block, compiled_calls, kernel_names, run
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from agspeed_oss import _extension, optimize, report
+from agspeed_oss._frontend import background, graph
+from agspeed_oss._frontend.optimize import record_of
+from agspeed_oss._runtime.autotune import autotuner
+from agspeed_oss._support import toolchain, workers
+from agspeed_oss._support.cache import Cache
+from agspeed_oss._support.routes import Reason, Route
+
+
+@pytest.fixture(autouse=True)
+def by_default_and_ours_wins(monkeypatch):
+    monkeypatch.delenv("AGSPEED_BACKGROUND")
+    monkeypatch.setattr(autotuner, "winner", lambda times: next(iter(times)))
+
+
+@pytest.fixture
+def new(request):
+    """Makes the same model each time, which no other test has."""
+    width = 20 + [item.nodeid for item in request.session.items].index(request.node.nodeid) % 1000
+
+    def new():
+        torch.manual_seed(0)
+        return type(request.node.name, (Net,), {})(lambda net, x: net.block(x).tanh(), block=block(width))
+
+    return new
+
+
+def is_done(model):
+    return report(model).to_dict()["tuning"]["done"]
+
+
+def calls_while_building(model):
+    record = record_of(model)
+    decisions = sum((Counter(each.decisions) for each in (record, *record.graphs)), Counter())
+    return sum(count for (_, reason), count in decisions.items() if reason is Reason.BUILDING)
+
+
+def wait_for_the_compilers():
+    while workers.are_busy():
+        time.sleep(0.01)
+
+
+def train_until_done(model, eager, rows=lambda _: 4):
+    for call in range(60):
+        x = torch.randn(rows(call), 37)
+        assert_close(run(model, [x]), run(eager, [x]))
+        if is_done(model):
+            return
+        wait_for_the_compilers()
+    raise AssertionError("it is never done")
+
+
+def test_steps_go_on_while_a_compiler_runs(new, monkeypatch, tmp_path):
+    monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
+    _extension.load(Cache.open(None))
+    may_end, compile_library = threading.Event(), toolchain.compile_library
+    monkeypatch.setattr(toolchain, "compile_library", lambda *args: (may_end.wait(), compile_library(*args)))
+    model, eager = optimize(new()), new()
+    try:
+        for _ in range(12):
+            x = torch.randn(4, 37)
+            assert_close(run(model, [x]), run(eager, [x]))
+            assert not (is_done(model) or compiled_calls(model))
+    finally:
+        may_end.set()
+    train_until_done(model, eager)
+    assert compiled_calls(model) == 1 and kernel_names(model)
+
+
+def test_what_the_cache_has_never_starts_eagerly_and_repeats_its_bits(new):
+    train_until_done(first := optimize(new()), new())
+    later, x = optimize(new()), torch.randn(4, 37)
+    assert_close(run(later, [x]), run(first, [x]), rtol=0, atol=0)
+    assert calls_while_building(first) and not calls_while_building(later) and is_done(later)
+
+
+@pytest.mark.parametrize("options", [{"strict": True}, {"backend": "cpp"}, {"memory_budget": 0.5}, {}])
+def test_some_settings_compile_before_the_first_step(options, new, monkeypatch):
+    if not options:
+        monkeypatch.setenv("AGSPEED_BACKGROUND", "0")
+    run(model := optimize(new(), **options), [torch.randn(4, 37)])
+    assert compiled_calls(model) == 1 and not calls_while_building(model)
+
+
+def test_so_does_deterministic_mode(new):
+    torch.use_deterministic_algorithms(True)
+    try:
+        run(model := optimize(new()), [torch.randn(4, 37)])
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert compiled_calls(model) == 1 and not calls_while_building(model)
+
+
+def test_a_checkpoint_recomputes_on_the_route_of_its_forward(new):
+    model, eager, x = optimize(new()), new(), torch.randn(4, 37)
+    for side in model, eager:
+        outside = side(x) + side(x)
+        (outside + checkpoint(side, x, use_reentrant=False)).sum().backward()
+    assert_close(*([p.grad for p in side.parameters()] for side in (model, eager)))
+    assert calls_while_building(model) == 2 and compiled_calls(model) == 2
+
+
+def test_sizes_that_vary_from_the_start_get_one_graph(new):
+    train_until_done(model := optimize(new()), new(), rows=lambda call: 4 + call)
+    assert len(record_of(model).graphs) == 1
+
+
+def test_a_graph_for_sizes_that_never_return_is_not_waited_for(new):
+    train_until_done(model := optimize(new()), new(), rows=lambda call: max(call + 3, 4))
+    assert [bool(each.programs) for each in record_of(model).graphs] == [False, True]
+
+
+def test_autotuning_is_spread_over_calls(monkeypatch):
+    monkeypatch.setattr(background, "has_time", lambda _: True)
+    monkeypatch.setattr(background, "SECONDS_A_CALL", 0)
+    monkeypatch.setattr(autotuner, "MEASURING_SHARE", 0)
+    eager = nn.Sequential(nn.Linear(37, 203), nn.Tanh(), nn.Linear(203, 61))
+    model, choices = optimize(copy.deepcopy(eager)), [0]
+    while not is_done(model):
+        assert_close(run(model, [x := torch.randn(8, 37)]), run(eager, [x]))
+        wait_for_the_compilers()
+        choices.append(len(record_of(model).choices))
+    assert choices[-1] > 4 and max(b - a for a, b in itertools.pairwise(choices[:-1])) == 1
+
+
+def test_a_whole_step_goes_on_too(new, monkeypatch):
+    def training(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        return step
+
+    models, is_busy = (new(), new()), itertools.chain([True] * 4, itertools.repeat(False))
+    monkeypatch.setattr(workers, "are_busy", is_busy.__next__)
+    ours, eager = optimize(training(models[0])), training(models[1])
+    for _ in range(8):
+        assert not is_done(ours) or compiled_calls(ours)
+        ours(x := torch.randn(4, 37)), eager(x)
+        assert_close(*(model.state_dict() for model in models))
+    assert calls_while_building(ours) == 1 + 4 and compiled_calls(ours) == 2 and is_done(ours)
+
+
+def test_the_extension_is_built_beside_the_training(new, monkeypatch, tmp_path):
+    monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path / "cache"))
+    may_end = threading.Event()
+    with (
+        mock.patch.multiple(_extension, _is_loaded=False, _INSTALL_DIRECTORY=tmp_path),
+        mock.patch.object(_extension, "build_library", lambda output: (may_end.wait(), output.touch())),
+    ):
+        model = optimize(new())
+        for _ in range(3):
+            run(model, [torch.randn(4, 37)])
+        may_end.set()
+        wait_for_the_compilers()
+        assert _extension.build_in_background(Cache.open(tmp_path / "cache"))
+    assert record_of(model).decisions == {(Route.EAGER, Reason.BUILDING): 3}
+    train_until_done(model, new())
+
+
+@pytest.mark.parametrize(("verdicts", "compiled"), [("wlll", 17), ("wllw", 24)])
+def test_a_graph_that_keeps_losing_goes_back_to_eager(verdicts, compiled, new, monkeypatch):
+    monkeypatch.setenv("AGSPEED_BACKGROUND", "0")
+    monkeypatch.setattr(autotuner, "winner", lambda times: min(times, key=lambda name: times[name] or 9))
+    times = [{"compiled": 1.0, "eager": 2.0 if verdict == "w" else 0.5} for verdict in "w" + verdicts]
+    model, eager = optimize(new()), new()
+    with mock.patch.object(graph, "benchmark_against_eager", side_effect=times):
+        for rows in range(4, 29):
+            assert_close(run(model, [x := torch.randn(rows, 37)]), run(eager, [x]))
+    dynamic = record_of(model).graphs[1]
+    assert dynamic.count(Route.COMPILED) == compiled
+    assert dynamic.decisions.get((Route.FX_GRAPH, Reason.KEEPS_LOSING), 0) == 24 - compiled
