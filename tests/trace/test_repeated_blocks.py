@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from agspeed_oss import optimize
+from agspeed_oss._compiler.lower import nest
 from agspeed_oss._frontend.programs import Programs
 from agspeed_oss._trace import tracing
 from agspeed_oss._trace.blocks import inline, outline
@@ -207,3 +208,12 @@ def test_a_result_that_is_only_looked_at_gives_no_gradient():
         return net.blocks[0](x).detach() * net.blocks[1](x)
 
     assert copied(stack(residual, residual, forward=forward)) == 0
+
+
+def test_a_deeper_model_applies_no_more_lowering_rules():
+    def kernels_made(depth):
+        with mock.patch.object(nest, "canonical", wraps=nest.canonical) as made:
+            copied(stack(*[residual] * depth))
+        return made.call_count
+
+    assert 0 < kernels_made(6) == kernels_made(3)

@@ -22,6 +22,7 @@ from . import library_calls
 from .constants import Constants
 from .ending import Ending
 from .layout import DTYPES, Sizes, Traced, has_strides
+from .repeats import RuleMemo
 from .site import NO_KERNEL, RULES, Declined, Site
 from .symbols import SymbolTable
 
@@ -100,7 +101,7 @@ class _Lowering:
         self.pinned = pinned  # these must be laid out exactly as in eager
         self.use_kernels = use_kernels
         self.program = Program()
-        self.constants = Constants()
+        self.constants, self.memo = Constants(), RuleMemo()
         self.values: dict[Node, Any] = {}
         self.traced: dict[Node, Any] = {}
         self.descriptions: dict[int, Any] = {}  # by the identity of an example, which repeated blocks share
@@ -198,7 +199,8 @@ class _Lowering:
             if rule is None or schema is None:
                 raise Declined(NO_KERNEL)
             rest = schema.arguments[len(args) :]
-            return rule(site, *args, *(kwargs.get(each.name, each.default_value) for each in rest))
+            named = (kwargs.get(each.name, each.default_value) for each in rest)
+            return self.memo.apply(rule, site, [*args, *named])
         except Declined as reason:
             site.instructions.clear()
             if site.node not in self.pinned and (constant := self.constants.value(site.node)) is not None:
