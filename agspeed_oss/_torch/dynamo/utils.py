@@ -53,9 +53,12 @@ def old_objects_frozen() -> Iterator[None]:
         yield
         return
     gc.freeze()
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000 * old)  # nor need they walk the growing graphs again and again
     try:
         yield
     finally:
+        gc.set_threshold(young, middle, old)
         gc.collect()  # of new objects only. Tracing leaves cycles that hold the model.
         gc.unfreeze()
 
