@@ -6,8 +6,6 @@ autotuning needs the cores. So each call does about a second of those, or one st
 
 from __future__ import annotations
 
-import time
-
 import torch
 
 from agspeed_oss import _extension, _torch
@@ -22,20 +20,17 @@ SECONDS_A_CALL = 1.0
 
 
 def is_allowed(session: Session) -> bool:
-    """The clock then says in which call the rounding changes. A checkpoint's two runs must take one route."""
+    """The clock then says in which call the rounding changes."""
     return (
         session.options.builds_in_background
-        and not (session.is_for_evaluation or session.observer or _torch.saved_tensor_hooks_are_active())
+        and not (session.is_for_evaluation or session.observer or _torch.route_must_stay())
         and not torch.are_deterministic_algorithms_enabled()
     )
 
 
 def has_time(session: Session) -> bool:
-    """Whether another stage may begin. A call's time runs from when it first asks."""
-    call, began = session.first_work
-    if call != session.record.calls:
-        session.first_work = call, began = session.record.calls, time.perf_counter()
-    return time.perf_counter() - began < SECONDS_A_CALL
+    """Whether another stage may begin in this call."""
+    return session.seconds_worked_in_this_call() < SECONDS_A_CALL
 
 
 class FirstCalls:

@@ -78,9 +78,8 @@ def dispatch_graph(graph: Graph, inputs: Sequence[Any]) -> Dispatch:
     graph.count_call()
     if record.eager_because:
         return Route.FX_GRAPH, record.eager_because, graph.eager
-    # A checkpoint must save the same tensors when it recomputes, so under one the route stays as it was.
     is_doubtful = graph.reruns.are_usual or record.calls >= graph.next_benchmark
-    if is_doubtful and not (session.observer or _torch.saved_tensor_hooks_are_active()):
+    if is_doubtful and not (session.observer or _torch.route_must_stay()):
         if graph.reruns.are_usual:
             return Route.FX_GRAPH, Reason.RERUNS_ARE_USUAL, graph.eager
         if graph.keeps_losing(inputs):

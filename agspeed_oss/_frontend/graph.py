@@ -16,7 +16,7 @@ from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._ops.precompile import precompile_routines
 from agspeed_oss._passes.dynamic_floats import pass_floats_as_tensors
-from agspeed_oss._runtime.autotune.autotuner import OutOfTime, Times, winner
+from agspeed_oss._runtime.autotune.autotuner import Times, TuningPaused, winner
 from agspeed_oss._runtime.autotune.benchmark import benchmark_against_eager
 from agspeed_oss._support import workers
 from agspeed_oss._support.cache import digest
@@ -67,7 +67,6 @@ class Graph:
         session, module = self.session, self.module
         if (nodes := sum(1 for _ in _torch.nodes_in(module))) > MOST_NODES:
             raise CompileError(f"it has {nodes} operations, and the limit is {MOST_NODES}")
-        background.has_time(session)
         with session.stage(f"deriving the backward pass of {self.record.name}"):
             pass_floats_as_tensors(module)
             self._dynamic_shapes = session.shapes.remember(nodes)
@@ -100,7 +99,7 @@ class Graph:
                 return
             if is_gradual and not self._programs.is_lowered:
                 return self._programs.precompile()
-            with contextlib.suppress(OutOfTime):
+            with contextlib.suppress(TuningPaused):
                 with session.autotuner.limited_to(background.SECONDS_A_CALL if is_gradual else math.inf):
                     record.eager_because = refusal()
                 self.is_ready, record.building_in_call = True, None
@@ -156,7 +155,7 @@ class Graph:
             record.benchmark = session.autotuner.choose(
                 record.name, key, device, candidates, partial(self._benchmark, inputs, device)
             )
-        except (CompileError, OutOfTime):  # `strict` must hear of the first
+        except CompileError:  # `strict` must hear of it
             raise
         except Exception as error:  # no memory for two, say; if the input is at fault, the real run will tell
             log.debug("%s was not benchmarked: %s", record.name, summary(error))

@@ -79,9 +79,8 @@ class CallHistory:
         self._calls += 1
         self._short_batches += batch < self._usual_batch
         allowed = min(SHORT_BATCHES_FORGIVEN + self._calls // ONE_SHORT_BATCH_IN, SHORT_BATCHES_THAT_PAY)
-        # A checkpoint must save the same tensors when it recomputes, so its calls all take one route.
         self._spares_short_batches = self._short_batches <= allowed and not (
-            _torch.saved_tensor_hooks_are_active()
+            _torch.route_must_stay()
             or _torch.backward_is_running()  # a custom function's rows need not be the batch
             or torch.are_deterministic_algorithms_enabled()
         )

@@ -88,10 +88,7 @@ class Session:
         self.steps = StepGraphBuilder()
         self.steps.eager_frames.context = self._handed_back
         self.must_capture_anew = False
-        self.first_work = (
-            -1,
-            0.0,
-        )  # the latest call that did any of our work in the background, and when it began
+        self._working_in_call, self._working_since = -1, 0.0
         self._on_tuned = on_tuned
         self._warned: set[str] = set()
         self._watch = _Watch()
@@ -160,7 +157,13 @@ class Session:
 
     def stage(self, message: str) -> contextlib.AbstractContextManager[None]:
         step_timer.discard()
+        if self._working_in_call != self.record.calls:
+            self._working_in_call, self._working_since = self.record.calls, time.perf_counter()
         return logs.stage(f"{self.record.name}: {message}")
+
+    def seconds_worked_in_this_call(self) -> float:
+        """They count from the call's first stage."""
+        return time.perf_counter() - self._working_since if self._working_in_call == self.record.calls else 0
 
     @contextlib.contextmanager
     def starting_up(self) -> Iterator[None]:

@@ -40,6 +40,7 @@ from .compat.state import (
     is_zero_tensor,
     memory_format_of,
     profiler_is_active,
+    route_must_stay,
     saved_tensor_hooks_are_active,
     unpack_hook,
     watcher,

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import _extension, optimize, report
+from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._frontend import background, graph
 from agspeed_oss._frontend.optimize import record_of
 from agspeed_oss._runtime.autotune import autotuner
@@ -116,6 +117,21 @@ def test_a_checkpoint_recomputes_on_the_route_of_its_forward(new):
     assert calls_while_building(model) == 2 and compiled_calls(model) == 2
 
 
+def test_a_static_ddp_graph_takes_one_route_from_the_start(tmp_path):
+    """Its reducer counts each parameter's hooks, and eager fires none for the threshold."""
+    gated = Net(
+        lambda net, x: net.block(x) * (x > net.limit), block=block(19), limit=nn.Parameter(torch.zeros(()))
+    )
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(optimize(gated), static_graph=True)
+        for _ in range(4):
+            wrapped(torch.randn(4, 37)).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert compiled_calls(gated) == 4
+
+
 def test_sizes_that_vary_from_the_start_get_one_graph(new):
     train_until_done(model := optimize(new()), new(), rows=lambda call: 4 + call)
     assert len(record_of(model).graphs) == 1
@@ -126,17 +142,21 @@ def test_a_graph_for_sizes_that_never_return_is_not_waited_for(new):
     assert [bool(each.programs) for each in record_of(model).graphs] == [False, True]
 
 
-def test_autotuning_is_spread_over_calls(monkeypatch):
+@pytest.mark.parametrize("checks_first_launch", [False, True], ids=["as on a CPU", "as on a GPU"])
+def test_autotuning_is_spread_over_calls(checks_first_launch, monkeypatch):
+    monkeypatch.setattr(TARGETS["cpu"], "checks_first_launch", checks_first_launch)
     monkeypatch.setattr(background, "has_time", lambda _: True)
     monkeypatch.setattr(background, "SECONDS_A_CALL", 0)
     monkeypatch.setattr(autotuner, "MEASURING_SHARE", 0)
-    eager = nn.Sequential(nn.Linear(37, 203), nn.Tanh(), nn.Linear(203, 61))
+    width = 203 + 200 * checks_first_launch
+    eager = nn.Sequential(nn.Linear(37, width), nn.Tanh(), nn.Linear(width, 61))
     model, choices = optimize(copy.deepcopy(eager)), [0]
     while not is_done(model):
         assert_close(run(model, [x := torch.randn(8, 37)]), run(eager, [x]))
         wait_for_the_compilers()
         choices.append(len(record_of(model).choices))
     assert choices[-1] > 4 and max(b - a for a, b in itertools.pairwise(choices[:-1])) == 1
+    assert kernel_names(model) and not record_of(model).fallbacks
 
 
 def test_a_whole_step_goes_on_too(new, monkeypatch):

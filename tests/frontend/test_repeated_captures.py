@@ -1,5 +1,6 @@
 """Dynamo traces a repeated block once, and no block is taken for another that would have traced otherwise."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from agspeed_oss import optimize
+from agspeed_oss._frontend import entry
 from agspeed_oss._frontend.graph import Graph
 from agspeed_oss._torch.dynamo.repeats import calls, template
 from agspeed_oss._trace import tracing
@@ -53,9 +55,14 @@ def stack(function=plain, forward=in_turn):
     return Net(forward, blocks=nn.ModuleList(blocks)).double()
 
 
+@contextlib.contextmanager
 def captured_only():
-    """These tests are about Dynamo's graph and guards, so the graph runs as it was captured."""
-    return mock.patch.object(Graph, "compile_forward", return_value=False)
+    """These tests are about Dynamo's graph and guards, so each call runs the graph as it was captured."""
+    with (
+        mock.patch.object(Graph, "compile_forward", return_value=False),
+        mock.patch.object(entry, "_is_eager_for_good", return_value=False),
+    ):
+        yield
 
 
 def assert_like_eager(new, *changes):
@@ -134,6 +141,41 @@ def test_a_block_that_differs_is_traced_at_once_or_later(change, repeats):
     assert repeats.call_count == 2
     assert_like_eager(stack, lambda model: change(model.blocks[3]))
     assert repeats.call_count >= 2 + 3
+
+
+def test_a_float_that_keeps_changing_stays_each_blocks_own():
+    def anneal(model):
+        for block in model.blocks:
+            block.scale = 0.25
+
+    assert_like_eager(stack, anneal, lambda model: setattr(model.blocks[3], "scale", 2.0))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: y.t_().t() / y.shape[0],
+        lambda y: y.unsqueeze_(0)[0],
+        lambda y: y * (1 if y._base is None else 2),
+    ],
+    ids=["transposed", "unsqueezed", "asked for its base"],
+)
+def test_a_result_is_as_the_block_returns_it(use):
+    def forward(net, x):
+        for block in net.blocks:
+            x = use(block(x)) * 1
+        return x
+
+    assert_like_eager(lambda: stack(forward=forward))
+
+
+def test_a_block_may_know_another_through_a_closure():
+    def new():
+        model = stack(lambda block, x: plain(block, x) * (2 if block is last else 1))
+        last = model.blocks[-1]
+        return model
+
+    assert_like_eager(new)
 
 
 def test_a_number_that_is_read_tells_blocks_apart(repeats):

@@ -203,6 +203,17 @@ def test_a_block_that_is_no_plain_function_is_traced_each_time(function):
     assert copied(model) == 0
 
 
+@pytest.mark.parametrize("written", [lambda _, y: y, lambda block, _: block.first.weight])
+def test_backward_sees_a_later_write_through_data(written):
+    def forward(net, x):
+        for block in net.blocks:
+            x = block(x)
+            written(block, x).data.clamp_(-0.2, 0.2)
+        return x * 2
+
+    assert copied(stack(*[lambda block, x: residual(block, x).tanh()] * 3, forward=forward)) == 0
+
+
 def test_a_result_that_is_only_looked_at_gives_no_gradient():
     def forward(net, x):
         return net.blocks[0](x).detach() * net.blocks[1](x)

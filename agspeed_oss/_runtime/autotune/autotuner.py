@@ -27,8 +27,8 @@ def device_time(function: Callable[[], Any], device: torch.device) -> float:
     return target_of(device).device_time(function, device)
 
 
-class OutOfTime(Exception):
-    """What has been chosen stays, so the run that this ends can be repeated later and will get further."""
+class TuningPaused(BaseException):
+    """It ends a run, and is nobody's fault. The choices stay, so the next run gets further."""
 
 
 class Autotuner:
@@ -40,7 +40,7 @@ class Autotuner:
 
     @contextlib.contextmanager
     def limited_to(self, seconds: float) -> Iterator[None]:
-        """Raises `OutOfTime` after so long of measuring, unless too much else would have to be repeated."""
+        """Raises `TuningPaused` after so much measuring, unless too much else would be repeated."""
         began, before = time.perf_counter(), self._measuring_seconds
 
         def is_reached() -> bool:
@@ -79,7 +79,7 @@ class Autotuner:
     ) -> Times:
         """The ranks of one host take turns, and one that has waited often finds its answer stored."""
         if getattr(self._limit, "is_reached", bool)():
-            raise OutOfTime
+            raise TuningPaused
         target_of(device).synchronize(device)  # a collective in flight may need a rank that awaits its turn
         with self._cache.turn():
             if (times := self._recall(key, candidates)) is None:

@@ -47,6 +47,12 @@ def saved_tensor_hooks_are_active() -> bool:
     return _top_hooks(True) is not None
 
 
+def route_must_stay() -> bool:
+    """A checkpoint expects the same saved tensors twice, and a static DDP the same hooks in each step."""
+    ddp = DistributedDataParallel._active_ddp_module
+    return saved_tensor_hooks_are_active() or (ddp is not None and ddp.static_graph)
+
+
 def torchscript_is_compiling() -> bool:
     return not getattr(torch.jit._script, "_TOPLEVEL", True)
 

@@ -52,16 +52,16 @@ class _Boundary(torch.autograd.Function):
         context.set_materialize_grads(False)
         context.differentiable = [x.requires_grad for x in like]
         context.mark_non_differentiable(*compress(outputs, (not x.requires_grad for x in like)))
-        context.save_for_backward(*tensors, *outputs)  # so that a write to any of them raises
+        context.inputs = tensors
         return tuple(outputs)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> Any:
-        wanted, saved = context.needs_input_grad[2:], context.saved_tensors
+        wanted = context.needs_input_grad[2:]
         given, (role, *calls) = [*compress(gradients, context.differentiable)], context.place
         if any(gradient is None for gradient in given):  # AOTAutograd would print what is raised here
             given, role = [], int(Role.WITHOUT_GRADIENT)
-        found = iter(boundary(given, [*compress(saved, wanted)], role, *calls, True))
+        found = iter(boundary(given, [*compress(context.inputs, wanted)], role, *calls, True))
         return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
 
 
@@ -77,6 +77,7 @@ class BlockCalls:
     def __init__(self, bodies: list[GraphModule]) -> None:
         self._bodies, self._calls = bodies, 0
         self._traced: dict[Hashable, _Traced] = {}
+        self._crossed: list[Tensor] = []
 
     @staticmethod
     def maker(bodies: list[GraphModule]) -> Callable[[], BlockCalls]:
@@ -91,22 +92,30 @@ class BlockCalls:
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         kind = block, settings, *map(_described, inputs)
         if first := self._traced.get(kind):
-            return _cross(Role.REPEAT, call, first.call, tensors, like=first.outputs)
+            return self._cross(Role.REPEAT, call, first.call, tensors, like=first.outputs)
 
-        entered = _cross(Role.ENTER, call, call, tensors, like=tensors)
+        entered = self._cross(Role.ENTER, call, call, tensors, like=tensors)
         before, rest = [*map(_described, entered)], iter(entered)
         arguments = [next(rest) if isinstance(x, Tensor) else x for x in inputs]
         outputs = Interpreter(self._bodies[block]).run(*arguments)
-        is_pure = not any(map(was_written, entered)) and before == [*map(_described, entered)]
+        is_pure = before == [*map(_described, entered)]
         if not (is_pure and are_apart(outputs, entered) and _settings() == settings):
             raise NotRepeatable("it does more than to return new tensors")
         self._traced[kind] = _Traced(call, outputs)
-        return _cross(Role.LEAVE, call, call, outputs, like=outputs)
+        return self._cross(Role.LEAVE, call, call, outputs, like=outputs)
 
+    def finish(self) -> None:
+        """A boundary passes on copies, so backward would miss a later write to what a block has saved."""
+        if any(map(was_written, self._crossed)):
+            raise NotRepeatable("an input or an output of a block is written to")
 
-@torch.enable_grad()  # a block that is called under `no_grad` may switch it on again
-def _cross(role: Role, call: int, first: int, tensors: Sequence[Tensor], like: Sequence[Tensor]) -> Any:
-    return _Boundary.apply((int(role), call, first), like, *tensors)
+    @torch.enable_grad()  # a block that is called under `no_grad` may switch it on again
+    def _cross(
+        self, role: Role, call: int, first: int, tensors: Sequence[Tensor], like: Sequence[Tensor]
+    ) -> Any:
+        outputs = _Boundary.apply((int(role), call, first), like, *tensors)
+        self._crossed += (*(tensors if role is not Role.LEAVE else ()), *outputs)
+        return outputs
 
 
 def _described(value: Any) -> Hashable:

@@ -88,6 +88,8 @@ def outline_repeats(module: GraphModule) -> int:
     bodies = [blocks[0].body() for blocks in repeats]
     with graph.inserting_before(nodes[0]):
         calls = graph.call_function(BlockCalls.maker(bodies))
+    with graph.inserting_before(graph.output_node()):
+        graph.call_method("finish", (calls,))
     replaced: dict[Node, Node] = {}
     position = {node: number for number, node in enumerate(nodes)}
     numbered = ((number, block) for number, blocks in enumerate(repeats) for block in blocks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 from collections import defaultdict
@@ -17,7 +18,7 @@ from agspeed_oss._torch.compat.state import is_plain_example
 from agspeed_oss._torch.dynamo import rollback, translator
 from agspeed_oss._torch.patches import Patch
 
-from .effects import Effects
+from .effects import Effects, is_new
 from .template import Differs, Template, TracedCall
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ _CALLS = "agspeed_module_calls"  # on the graph of one attempt at a frame
 class _Calls:
     def __init__(self, output: Any) -> None:
         self.reads: list[tuple[Any, Any]] = []
+        self.cells: list[Any] = []  # the sources of their contents, which Dynamo reads only once
         self.effects = Effects(output)
         self._traced = defaultdict[Hashable, list[Template]](list)
         self._repeats = itertools.count()
@@ -40,7 +42,7 @@ class _Calls:
         return vars(output).get(_CALLS) or vars(output).setdefault(_CALLS, _Calls(output))
 
     def call(self, trace: Callable[[], Any], tx: Any, module: Any, given: Any) -> Any:
-        output, arguments = tx.output, _Arguments(given)
+        output, arguments = tx.output, _Arguments(given, self.effects)
         if not (module.source and arguments.are_known and _is_plain_code(tx)):
             return trace()
         state = _state(tx)
@@ -53,7 +55,8 @@ class _Calls:
             except Differs as difference:
                 log.debug("%s is no twin of %s: %s", module.source.name, template.root.name, difference)
 
-        last, first_read = next(iter(reversed(output.graph.nodes)), None), len(self.reads)
+        last = next(iter(reversed(output.graph.nodes)), None)
+        first_read, first_cell = len(self.reads), len(self.cells)
         before, effects = (state, _notes(output), arguments.described), self.effects.snapshot()
         result = trace()
         added = [*itertools.takewhile(lambda node: node is not last, reversed(output.graph.nodes))]
@@ -61,18 +64,20 @@ class _Calls:
         is_large = len(nodes) >= WORTH_REPEATING_FROM or any(node.op == "get_attr" for node in nodes)
         if not is_large or len(templates) >= TEMPLATES_OF_A_KIND:
             return result
-        after = _state(tx), _notes(output), _Arguments(given).described
+        after = _state(tx), _notes(output), _Arguments(given, self.effects).described
         if after == before and self.effects.are_as_in(effects):
-            taken = arguments.nodes, arguments.sources, self.reads[first_read:], effects
-            call = TracedCall(module, len(tx.nn_module_stack), *taken, nodes, result)
-            templates.append(Template(output, call))
+            taken = arguments.nodes, arguments.sources + self.cells[first_cell:], self.reads[first_read:]
+            call = TracedCall(module, len(tx.nn_module_stack), *taken, effects, nodes, result)
+            with contextlib.suppress(Differs):
+                templates.append(Template(output, call))
         return result
 
 
 class _Arguments:
     """Describes a call's arguments. One from outside the frame goes by its source, and may stay unread."""
 
-    def __init__(self, given: tuple[Any, dict[str, Any]]) -> None:
+    def __init__(self, given: tuple[Any, dict[str, Any]], effects: Effects) -> None:
+        self._effects = effects
         self.nodes: list[Node] = []
         self.sources: list[Any] = []
         self.are_known = True
@@ -94,7 +99,7 @@ class _Arguments:
             self.nodes.append(node)
         if not isinstance(x := example_of(node), torch.Tensor):
             return self.nodes.index(node), str(x)
-        if not is_plain_example(x) or x.is_inference():
+        if not is_plain_example(x) or x.is_inference() or self._effects.has_attributes(variable):
             self.are_known = False
             return None
         return self.nodes.index(node), layout_of(x), x.requires_grad, x.is_leaf, x._version
@@ -155,6 +160,15 @@ def _noting_lazy_reads(stock: Callable[..., Any]) -> Any:
     return staticmethod(create)
 
 
+def _noting_cells(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def load_cell(effects: Any, cellvar: Any) -> Any:
+        if (contents := stock(effects, cellvar)).source and not is_new(cellvar):
+            _Calls.of(effects.output_graph_weakref()).cells.append(contents.source)
+        return contents
+
+    return load_cell
+
+
 def _noting_effects(is_an_attribute: bool, stock: Callable[..., Any]) -> Callable[..., Any]:
     def change(effects: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
         _Calls.of(effects.output_graph_weakref()).effects.note(item, is_an_attribute)
@@ -172,6 +186,7 @@ CAPTURED_ONCE = Patch(
         f"{_VARIABLES}:UnspecializedNNModuleVariable.call_function(self, tx, args, kwargs)": _calling,
         f"{_VARIABLES}.builder:VariableBuilder.__call__(self, value)": _noting_reads,
         f"{_VARIABLES}.lazy:LazyVariableTracker.create(value, source, tx)": _noting_lazy_reads,
+        f"{_EFFECTS}.load_cell(self, cellvar)": _noting_cells,
         f"{_EFFECTS}.store_attr(self, item)": partial(_noting_effects, True),
         f"{_EFFECTS}.mutation(self, var)": partial(_noting_effects, False),
     },

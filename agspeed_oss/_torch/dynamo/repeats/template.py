@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node, Proxy, map_arg
 from torch.utils._pytree import tree_leaves
 
 from agspeed_oss._torch.compat.graphs import are_apart, example_of, is_never_written, layout_of
-from agspeed_oss._torch.compat.state import is_plain_example
+from agspeed_oss._torch.compat.state import base_of, is_plain_example
 from agspeed_oss._torch.compat.symbols import depends_on_data, is_symbolic
 
 from .effects import Snapshot
@@ -43,7 +43,7 @@ class TracedCall:
     module: Any  # Dynamo's variable
     depth: int  # of the calls of modules around it
     arguments: list[Node]  # those that the frame has computed
-    passed: list[Source]  # and the others
+    passed: list[Source]  # the others, and what it found in cells
     reads: list[tuple[Source, Any]]
     effects: Snapshot
     nodes: list[Node]
@@ -55,6 +55,8 @@ class Template:
         self._output, self.call, self.root = output, call, call.module.source
         self._inside: dict[Source, list[Any] | None] = {self.root: []}  # each one's fields, if it is
         self._values: dict[Source, Any] = {}
+        self._results = [variable.proxy.node for variable in _tensors_in(call.result)]
+        self._as_returned = [_facts(node) for node in self._results]
 
     def repeat(self, tx: Any, twin: Any, arguments: list[Node], number: int) -> Any:
         """Returns the result of calling `twin`. Whatever it adds before it raises is true, and harmless."""
@@ -66,6 +68,8 @@ class Template:
         outside = map(example_of, self._taken.difference(self.call.arguments))
         if not all(is_never_written(x) for x in outside if isinstance(x, Tensor)):
             raise Differs("the frame writes to an input that it reads")
+        if self._as_returned != [*map(_facts, self._results)]:
+            raise Differs("the frame has changed its result in place")
         self._check_reads(twins)
         moved = self._moved_to(twin.source)
         for guard in self._guards:
@@ -123,10 +127,6 @@ class Template:
     # Proof
 
     @cached_property
-    def _results(self) -> list[Node]:
-        return [variable.proxy.node for variable in _tensors_in(self.call.result)]
-
-    @cached_property
     def _taken(self) -> set[Node]:
         return {source for node in self.call.nodes for source in node.all_input_nodes} - {*self.call.nodes}
 
@@ -143,13 +143,13 @@ class Template:
             return "it has made a constant"
         if not all(map(_is_plain, tree_leaves([*map(example_of, own | taken)]))):
             return "a tensor is of a subclass, or a size depends on data"
-        for node in taken.difference(self.call.arguments):
-            if not isinstance(example_of(node), torch.SymInt if node.op != "placeholder" else object):
-                return "it reads a value that it was not given"
-            if is_symbolic(example_of(node)) and self._is_inside(_source_of(node)):
-                return "one of its own numbers is dynamic"
+        others = (node for node in taken.difference(self.call.arguments) if node.op != "placeholder")
+        if not all(isinstance(example_of(node), torch.SymInt) for node in others):
+            return "it reads a value that it was not given"
         given = [x for x in map(example_of, taken) if isinstance(x, Tensor)]
         is_new = own.issuperset(self._results) and are_apart([*map(example_of, self._results)], given)
+        if any(x.requires_grad and x.is_leaf for x in map(example_of, self._results)):
+            return "a result is a new leaf"
         return None if is_new else "its results are not new tensors"
 
     def _check_reads(self, twins: Twins) -> None:
@@ -157,7 +157,8 @@ class Template:
         effects = self._output.side_effects
         if any(x in effects and not self._is_inside(effects[x].source) for x in twins.own.values()):
             raise Differs("Dynamo knows a part of it by another name")
-        if not self.call.effects.owners.isdisjoint(twins.others | twins.own.keys()):
+        known = (effects.id_to_variable.get(key) for key in twins.others | twins.own.keys())
+        if not self.call.effects.owners.isdisjoint(map(id, known)):
             raise Differs("the frame has assigned to a part of it")
         foreign = [x for source, x in self.call.reads if not (id(x) in twins.own and self._is_inside(source))]
         stored = (variable.source for variable in self.call.effects.reachable.values())
@@ -190,9 +191,15 @@ class Template:
                 source = moved(guard.originating_source)
                 old = self._output.input_source_to_var.get(guard.originating_source)
                 new: Any = VariableBuilder(tx, source)(self._value(source))
-                if old is None or type(old) is not type(new) or _facts(old) != _facts(new):
+                if (
+                    old is None
+                    or type(old) is not type(new)
+                    or _facts(old.proxy.node) != _facts(new.proxy.node)
+                ):
                     raise Differs(f"{source.name} is of another kind")
                 inputs[old.proxy.node] = new.proxy.node
+        if any(self._is_inside(_source_of(node)) for node in self._taken.difference(inputs)):
+            raise Differs("one of its own numbers is dynamic")
         return inputs
 
     def _copy_nodes(self, tx: Any, copies: dict[Node, Node], number: int) -> None:
@@ -272,9 +279,9 @@ def _is_plain(example: Any) -> bool:
     return not (is_symbolic(example) and depends_on_data(example))
 
 
-def _facts(variable: Any) -> tuple[Any, ...]:
-    example = example_of(variable.proxy.node)
-    return layout_of(example), example.requires_grad, example.is_leaf, example._version
+def _facts(node: Node) -> tuple[Any, ...]:
+    example = example_of(node)
+    return is_plain_example(example) and layout_of(example), example.requires_grad, example.is_leaf
 
 
 def _placement(tensor: Tensor) -> tuple[Any, ...]:
@@ -282,10 +289,13 @@ def _placement(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _new_like(example: Tensor) -> Tensor:
-    """Later code may write to it, so it is no leaf."""
+    """It has a history, and is a view, where the example has and is."""
+    is_a_view = base_of(example) is not example
+    elements = example.untyped_storage().nbytes() // example.itemsize
     with torch.enable_grad():
-        memory = example.new_empty(example.untyped_storage().nbytes() // example.itemsize)
-        return memory.requires_grad_(example.requires_grad).clone().as_strided(*_placement(example))
+        memory = example.new_empty(elements).requires_grad_(example.requires_grad).clone()
+        view = memory.as_strided(*_placement(example))
+        return view if is_a_view else torch.ops.aten._unsafe_view(view, view.shape)
 
 
 def _tensors_in(variable: Any) -> list[Any]:
