@@ -39,7 +39,7 @@ def repeats():
 
 
 def plain(block, x):
-    return x + block.linear(x).tanh() * block.scale
+    return x + block.activation(block.linear(x)) * block.scale
 
 
 def in_turn(net, x):
@@ -51,7 +51,10 @@ def in_turn(net, x):
 def stack(function=plain, forward=in_turn):
     """The first block reads the model's input, so it is the second that the three later ones repeat."""
     torch.manual_seed(0)
-    blocks = (Net(function, linear=nn.Linear(8, 8), scale=0.5, number=n) for n in range(5))
+    blocks = (
+        Net(function, linear=nn.Linear(8, 8), activation=torch.Tensor.tanh, scale=0.5, number=n)
+        for n in range(5)
+    )
     return Net(forward, blocks=nn.ModuleList(blocks)).double()
 
 
@@ -123,6 +126,7 @@ def test_twins_train_like_eager_at_any_size(repeats):
 CHANGES = {
     "a number": lambda block: setattr(block, "scale", 2.0),
     "a function": lambda block: setattr(block, "function", lambda block, x: -plain(block, x)),
+    "a method of tensors": lambda block: setattr(block, "activation", torch.Tensor.sin),
     "a layer": lambda block: setattr(block, "linear", nn.LayerNorm(8).double()),
     "no bias": lambda block: setattr(block.linear, "bias", None),
     "a frozen weight": lambda block: block.linear.weight.requires_grad_(False),

@@ -40,6 +40,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 SCALE, NAMES = 3.0, ["a", "b"]
+ACTIVATION = torch.Tensor.sin
 
 class Gated(abc.ABC):
     pass
@@ -78,7 +79,7 @@ class Model(Base):
     def forward(self, x):
         x = F.silu(helper(self.one(x))) * SCALE + self.offset + self.eps
         pair = Pair(library.shift(x) * library.GAIN * getattr(library, "EXTRA", 1.0))
-        x = self.halve(pair.first * pair.weight) * self.slope * Mode.SOFT.value
+        x = self.halve(ACTIVATION(pair.first) * pair.weight) * self.slope * Mode.SOFT.value
         x = x * len(NAMES) * abs(-2) * float(os.environ.get("TEST_GAIN", "1"))
         return self.finish(self.two(x)) * (2 if isinstance(self.one, Gated) else 1)
 
@@ -149,6 +150,7 @@ EDITS = {
     "the model's code": ("+ self.offset", "- self.offset"),
     "a helper": ("x.tanh()", "x.sinh()"),
     "a global": ("= 3.0,", "= 4.0,"),
+    "a method of tensors": ("Tensor.sin", "Tensor.cos"),
     "a global list": ('"a", "b"', '"a"'),
     "a class attribute": ("0.125", "0.375"),
     "an attribute": ("0.01", "0.02"),
@@ -182,6 +184,13 @@ def test_each_edit_is_traced_and_nothing_else(runs, op_by_op, subtests):
             assert (old in SCRIPT) != (old in LIBRARY)
             assert runs.count_traces(SCRIPT.replace(old, new), LIBRARY.replace(old, new)) == 1
     assert runs.count_traces() == 0
+
+
+def test_what_is_installed_is_asked_in_each_run(runs, op_by_op):
+    script = "import importlib.util\n" + with_forward(
+        "return self.one(x) * bool(importlib.util.find_spec('json'))"
+    )
+    assert [runs.count_traces(script) for _ in range(2)] == [1, 1]
 
 
 def patched_function(patch):

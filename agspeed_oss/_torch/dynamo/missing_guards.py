@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -56,6 +56,20 @@ def _guarding_absent_keys(stock: Callable[..., Any]) -> Callable[..., Any]:
     return look_up
 
 
+def _guarding_tensor_methods(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A script may choose its activation as `torch.Tensor.relu`."""
+
+    def wrap(builder: Any, value: Any) -> Any:
+        if (
+            type(value) in (MethodDescriptorType, WrapperDescriptorType)
+            and value.__objclass__ is torch._C.TensorBase
+        ):
+            _guard(builder.source, "ID_MATCH")
+        return stock(builder, value)
+
+    return wrap
+
+
 def _with_process_group(guarded: dict[Any, None]) -> dict[Any, None]:
     """These functions take no argument, and Dynamo's guard calls them again."""
     return guarded | ({torch.distributed.is_initialized: None} if torch.distributed.is_available() else {})
@@ -76,7 +90,7 @@ MODULE_CALLS = Patch(
 )
 ENVIRONMENT = Patch(
     "guards of the environment",
-    loss="a model misses an environment variable, a key or a process group that appears after its first call",
+    loss="a model misses a change to the environment, a key, a method or the process group",
     wraps={
         f"{_VARIABLES}:ConstDictVariable.getitem_const_raise_exception_if_absent(self, tx, arg)": (
             _guarding_absent_keys
@@ -85,6 +99,7 @@ ENVIRONMENT = Patch(
         "torch._dynamo.symbolic_convert:is_stdlib": lambda stock: (
             lambda module: module is not os and stock(module)
         ),
+        f"{_VARIABLES}.builder:VariableBuilder._wrap(self, value)": _guarding_tensor_methods,
         f"{_VARIABLES}.torch:constant_fold_functions_need_guards": _with_process_group,
     },
     needs=("torch._dynamo.exc:ObservedKeyError",),

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,18 +16,17 @@ from torch.utils._pytree import tree_leaves
 from agspeed_oss._torch.compat.graphs import are_apart, example_of, is_never_written, layout_of
 from agspeed_oss._torch.compat.state import base_of, is_plain_example
 from agspeed_oss._torch.compat.symbols import depends_on_data, is_symbolic
+from agspeed_oss._torch.dynamo.sources import BY_IDENTITY, BY_VALUE, fields_of, read
 
 from .effects import Snapshot
 from .twins import LITERALS, Twins, are_equal
 
-# Two modules that are built alike give these guards the same answer, if the guarded literals are equal.
+# Two modules that are built alike give these guards the same answer.
 _BY_STRUCTURE = {
     *("TYPE_MATCH", "HASATTR", "NOT_PRESENT_IN_GENERIC_DICT", "NOT_NONE_MATCH", "TENSOR_MATCH"),
     *("SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT", "DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"),
     *("DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"),
-    *("EQUALS_MATCH", "CONSTANT_MATCH", "BOOL_MATCH", "NONE_MATCH"),
 }
-_BY_IDENTITY = {"ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "FUNCTION_MATCH", "BUILTIN_MATCH", "CLOSURE_MATCH"}
 _DUPLICATE = "DUPLICATE_INPUT"
 
 
@@ -53,7 +51,7 @@ class TracedCall:
 class Template:
     def __init__(self, output: Any, call: TracedCall) -> None:
         self._output, self.call, self.root = output, call, call.module.source
-        self._inside: dict[Source, list[Any] | None] = {self.root: []}  # each one's fields, if it is
+        self._inside: dict[Source, tuple[Any, ...] | None] = {self.root: ()}  # each one's fields, if it is
         self._values: dict[Source, Any] = {}
         self._results = [variable.proxy.node for variable in _tensors_in(call.result)]
         self._as_returned = [_facts(node) for node in self._results]
@@ -96,7 +94,7 @@ class Template:
         if not isinstance(source, Source):
             return False
         if source not in self._inside:
-            fields = [getattr(source, field.name) for field in dataclasses.fields(source) if field.init]
+            fields = fields_of(source)
             self._inside[source] = fields if any([*map(self._is_inside, fields)]) else None
         return self._inside[source] is not None
 
@@ -115,11 +113,10 @@ class Template:
     def _value(self, source: Any) -> Any:
         """Reads the source in the live frame."""
         if source not in self._values:
-            is_chained = isinstance(source, ChainedSource)
-            base = self._value(source.base) if is_chained else None
-            read = _reader(source._name_template.format("base") if is_chained else source.name)
             try:
-                self._values[source] = read(base, self._output.local_scope, self._output.global_scope)
+                self._values[source] = read(
+                    source, self._value, self._output.local_scope, self._output.global_scope
+                )
             except Exception as error:
                 raise Differs(f"{source.name} cannot be read") from error
         return self._values[source]
@@ -135,7 +132,7 @@ class Template:
         """Says why no twin can repeat the call, if so."""
         for guard in self._guards:
             kind, operands = _kind_of(guard), getattr(guard.create_fn, "args", ())
-            if operands or kind not in {*_BY_STRUCTURE, *_BY_IDENTITY, _DUPLICATE}:
+            if operands or kind not in {*_BY_STRUCTURE, *BY_IDENTITY, *BY_VALUE, _DUPLICATE}:
                 return f"it has a guard of the kind {kind}"
         own, taken = {*self.call.nodes}, self._taken
         attributes = (self._output.nn_modules.get(node.target) for node in own if node.op == "get_attr")
@@ -173,7 +170,7 @@ class Template:
         old, new, *others = map(self._value, (sources[0], *map(moved, sources)))
         if kind == _DUPLICATE:
             holds = new is others[0]
-        elif type(old) in LITERALS:
+        elif kind in BY_VALUE or type(old) in LITERALS:
             holds = are_equal(old, new)
         else:
             holds = type(old) is type(new) and (kind in _BY_STRUCTURE or old is new)
@@ -228,11 +225,6 @@ class Template:
                 copy.meta = node.meta | copy.meta | {"nn_module_stack": stack}
                 if "example_value" in node.meta:
                     copy.meta["example_value"] = example_for(node, example_of(node))
-
-
-@cache
-def _reader(expression: str) -> Callable[..., Any]:
-    return eval(f"lambda base, L, G: {expression}", dict(torch._dynamo.guards._get_closure_vars()))
 
 
 def _kind_of(guard: Guard) -> str:

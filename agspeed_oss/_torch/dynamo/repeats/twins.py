@@ -16,7 +16,7 @@ LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 class Twins:
     """Each object in one module is the other's too, or has a partner of its own there.
 
-    A module's literals may differ, as a layer's number does. Guards tell whether any of those was read.
+    Literals in attributes and dicts may differ, as a layer's number does. Guards tell which were read.
     """
 
     def __init__(self, first: nn.Module, second: nn.Module) -> None:
@@ -45,13 +45,13 @@ class Twins:
         if type(first) in (list, set):
             return self._match((*first,), (*second,))
         if type(first) in (dict, OrderedDict):
-            return self._match((*first.items(),), (*second.items(),))
+            return self._match_entries(first, second)
         if isinstance(first, nn.Module) or is_plain_tensor(first):
-            return self._match_attributes(vars(first), vars(second))
+            return type(vars(first)) is dict and self._match_entries(vars(first), vars(second))
         return False
 
-    def _match_attributes(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
-        if type(first) is not dict or type(second) is not dict or [*first] != [*second]:
+    def _match_entries(self, first: dict[Any, Any], second: dict[Any, Any]) -> bool:
+        if type(first) is not type(second) or not self._match((*first,), (*second,)):
             return False
         pairs = zip(first.values(), second.values(), strict=True)
         return all((type(a) is type(b) and type(a) in LITERALS) or self._match(a, b) for a, b in pairs)

@@ -7,20 +7,32 @@ fingerprint, and Dynamo builds it there as it would after tracing.
 
 from __future__ import annotations
 
+import importlib.metadata
+import importlib.util
 from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from traceback import FrameSummary, StackSummary
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, NoneType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    ModuleType,
+    NoneType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import torch
-from torch._guards import ChainedSource, Guard, Source
+from torch._guards import Guard, Source
+
+from agspeed_oss._torch.dynamo.sources import BY_IDENTITY, BY_VALUE, fields_of, read
 
 from .fingerprints import Fingerprint
-from .pickling import NotStorable, fields_of
+from .pickling import NotStorable
 
 Values = dict[int, Any]  # by the id of their source
 _Line = tuple[str, int, str]  # a file, a line and a function
@@ -57,11 +69,9 @@ def _tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
     return keys, tensor.is_leaf, tensor._is_view(), tensor.untyped_storage()
 
 
-_BY_IDENTITY = ("ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "FUNCTION_MATCH", "BUILTIN_MATCH", "CLOSURE_MATCH")
-_BY_VALUE = ("EQUALS_MATCH", "CONSTANT_MATCH", "CONSTANT_SUBCLASS_MATCH", "BOOL_MATCH", "NONE_MATCH")
 # What each kind of guard depends on, beside its value's class. A capture with another kind is not stored.
 _FACTS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_BY_IDENTITY + _BY_VALUE, _value),
+    **dict.fromkeys(BY_IDENTITY + BY_VALUE, _value),
     **dict.fromkeys(("TYPE_MATCH", "NOT_NONE_MATCH", "WEAKREF_ALIVE"), lambda _: None),
     **dict.fromkeys(("SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"), _length),
     **dict.fromkeys(("DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"), _has_key),
@@ -85,7 +95,10 @@ _CONSTANTS = (
     ModuleType,
     FunctionType,
     BuiltinFunctionType,
+    MethodDescriptorType,
+    WrapperDescriptorType,
 )
+_ASK_THE_DISK = (importlib.util.find_spec, importlib.metadata.version)  # Dynamo folds their answers
 
 
 class Sources:
@@ -138,7 +151,8 @@ class StoredGuards:
         constants: dict[Source, None] = {}
         for fields in map(vars, variables):
             source, value = fields.get("source"), fields.get("fn", fields.get("value", _ABSENT))
-            if fields.get("is_constant") is True or type(source) is torch._dynamo.source.ConstantSource:
+            is_folded = fields.get("is_constant") is True or any(value is each for each in _ASK_THE_DISK)
+            if is_folded or type(source) is torch._dynamo.source.ConstantSource:
                 raise NotStorable("it calls a function while it is traced")
             if type(value) is str and value.isidentifier():
                 words.add(value)
@@ -149,15 +163,10 @@ class StoredGuards:
         return StoredGuards(sources.all, rows, ordered, [*constants], frozenset(words))
 
     def values_in(self, local_scope: dict[str, Any], global_scope: dict[str, Any]) -> Values:
-        scope = {**torch._dynamo.guards._get_closure_vars(), "L": local_scope, "G": global_scope}
-        reader = cache(lambda expression: eval(f"lambda base: {expression}", scope))
         values: Values = {}
         for source in self.sources:
             try:
-                if isinstance(source, ChainedSource):
-                    value = reader(source._name_template.format("base"))(values[id(source.base)])
-                else:
-                    value = reader(source.name)(None)
+                value = read(source, lambda base: values[id(base)], local_scope, global_scope)
             except Exception:
                 value = _ABSENT
             values[id(source)] = value
@@ -193,7 +202,7 @@ class StoredGuards:
         guarded = {id(variable.value) for variable in variables if _guards_each_attribute(variable)}
         for source, kind, *_ in self.guards:
             value = values[id(source)]
-            is_compared = kind in _BY_VALUE or (kind in _BY_IDENTITY and id(value) not in guarded)
+            is_compared = kind in BY_VALUE or (kind in BY_IDENTITY and id(value) not in guarded)
             members = value if type(value) in (tuple, list, set, frozenset) else [value]
             if is_compared and not fingerprint.opaque.isdisjoint(map(id, members)):
                 raise NotStorable(f"{source.name} is known only by its identity")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import importlib
 import io
@@ -14,6 +13,8 @@ from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, Modul
 from typing import Any
 
 import torch
+
+from agspeed_oss._torch.dynamo.sources import fields_of
 
 Name = tuple[str, str]  # a module, and a path of attributes in it
 
@@ -61,11 +62,6 @@ def name_of(value: Any) -> Name | None:
         if found is value:
             return str(module), path
     return None
-
-
-def fields_of(source: Any) -> tuple[Any, ...]:
-    """Returns the arguments that make an equal source."""
-    return tuple(getattr(source, field.name) for field in dataclasses.fields(source) if field.init)
 
 
 class _Pickler(pickle.Pickler):
