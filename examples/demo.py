@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 import agspeed_oss
 
-TUNING_STEPS = 12  # agspeed_oss compiles and autotunes during these, so they are timed apart
+TUNING_STEPS = 12  # agspeed_oss traces during these, so they are timed apart
 
 
 class Run:
@@ -53,7 +53,7 @@ def main() -> None:
     model = seeded_model(device)
     size = sum(p.numel() for p in model.parameters())
     print(f"Training {size:,} parameters on Python's documentation ({device}).")
-    print("The first step compiles, which takes a while unless the cache is warm.")
+    print("Unless the cache is warm, the first steps run eagerly while the kernels are built.")
 
     eager = Run(copy.deepcopy(model))
     model = agspeed_oss.optimize(model)  # the only change

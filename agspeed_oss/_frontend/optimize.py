@@ -36,7 +36,7 @@ _sessions: WeakKeyDictionary[Callable[..., Any], Session] = WeakKeyDictionary()
 def optimize(
     model: Model, *, backend: str = "auto", strict: bool = False, memory_budget: float = 1.0
 ) -> Model:
-    """Make a model train faster. Kernels are compiled and autotuned in the first step.
+    """Make a model train faster. Kernels are compiled and autotuned during the first steps.
 
     A module is changed in place and returned: its class, parameters and `state_dict()` stay the same. For a
     function, the result is a new function.
@@ -60,7 +60,7 @@ def optimize(
         attach(target, session)
         session.bypass.start(target, partial(_follow_within, session), partial(session.fall_back, "training"))
     _sessions[target] = session
-    _announce(session, "its first step")
+    _announce(session, "its first steps")
     return model
 
 
@@ -68,7 +68,7 @@ def follow(caller: Caller, options: Options) -> Record:
     """Optimizes one method of a module that was found in training."""
     if (session := _sessions.get(module := caller.module)) is None:
         session = _sessions[module] = _new_session(type(module).__name__, options, _identity(module))
-        _announce(session, "its next step")
+        _announce(session, "its next steps")
     if not options.disabled:
         _follow_within(session, caller)
     return session.record

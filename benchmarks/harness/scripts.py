@@ -28,10 +28,12 @@ def run_example(name: str, optimized: bool, **flags: object) -> Run:
         arguments = [f"--{flag}={value}" for flag, value in (flags | {"json": result}).items()]
         is_widened = flags.get("precision") == "bf16" and not optimized
         prefix = ["-m", "benchmarks.harness.scripts"] if is_widened else []
+        settings = {"AGSPEED_CACHE_DIR": folder, "AGSPEED_DISABLE": str(int(not optimized))}
+        settings["AGSPEED_BACKGROUND"] = "0"  # or the first steps would be eager's
         done = subprocess.run(
             [sys.executable, *prefix, EXAMPLES / f"{name}.py", *arguments],
             cwd=EXAMPLES.parent,
-            env=os.environ | {"AGSPEED_CACHE_DIR": folder, "AGSPEED_DISABLE": str(int(not optimized))},
+            env=os.environ | settings,
             capture_output=True,
             text=True,
         )
