@@ -267,7 +267,9 @@ def test_a_checkpointed_block_is_recomputed():
     ours = optimize(as_module(function), backend="cpp", strict=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         ours(*(x.requires_grad_() for x in inputs))
-    assert {x.data_ptr() for x in saved if x.numel()} == {x.data_ptr() for x in inputs}
+    # Beside each input there may be a copy of it, in case it is refilled.
+    assert {x.data_ptr() for x in saved} >= {x.data_ptr() for x in inputs}
+    assert all(any(x.shape == given.shape and x.equal(given) for given in inputs) for x in saved if x.numel())
 
 
 def test_a_result_that_gets_no_gradient():

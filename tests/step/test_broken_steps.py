@@ -212,8 +212,8 @@ def test_sizes_that_keep_changing(monkeypatch):
     monkeypatch.setattr("agspeed_oss._frontend.step.MOST_SPECIALIZATIONS", 3)
     ours = train(lambda: job_with(usual)() | {"batch": lambda number: labelled(number, 2 + number)}, calls=10)
     assert any("keep changing" in found["reason"] for found in ours.report["graph_breaks"])
-    # Once it is taken apart, the model is compiled for its first sizes, and then for any.
-    assert sorted(ours.programs) == ["backward", "backward", "forward", "forward", "step"]
+    # Once it is taken apart, the model is compiled for any size, since they have differed from the first.
+    assert sorted(ours.programs) == ["backward", "forward", "step"]
 
 
 def test_a_large_step_is_partitioned_as_a_model_is(monkeypatch):

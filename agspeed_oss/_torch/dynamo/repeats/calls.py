@@ -183,12 +183,12 @@ CAPTURED_ONCE = Patch(
     "repeated blocks",
     loss="a deep model takes longer to capture",
     wraps={
-        f"{_VARIABLES}:UnspecializedNNModuleVariable.call_function(self, tx, args, kwargs)": _calling,
         f"{_VARIABLES}.builder:VariableBuilder.__call__(self, value)": _noting_reads,
         f"{_VARIABLES}.lazy:LazyVariableTracker.create(value, source, tx)": _noting_lazy_reads,
         f"{_EFFECTS}.load_cell(self, cellvar)": _noting_cells,
         f"{_EFFECTS}.store_attr(self, item)": partial(_noting_effects, True),
         f"{_EFFECTS}.mutation(self, var)": partial(_noting_effects, False),
+        f"{_VARIABLES}:UnspecializedNNModuleVariable.call_function(self, tx, args, kwargs)": _calling,
     },
     needs=(
         "torch._dynamo.guards:_get_closure_vars",
