@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from agspeed_oss import _torch
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
+from agspeed_oss._support.stack import on_a_large_stack
 
 from .fuse import fuse
 from .ir.kernel import Kernel
@@ -33,6 +34,7 @@ class Compiled:
     layouts: Layouts  # of what forward saves
 
 
+@on_a_large_stack
 def compile_graph(
     module: GraphModule,
     symbols: SymbolTable,

@@ -17,6 +17,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from agspeed_oss._support.errors import CompileError
+from agspeed_oss._support.stack import on_a_large_stack
 from agspeed_oss._torch.compat import engine
 from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.dynamo import eager_layers, frames
@@ -178,6 +179,7 @@ class _Frames:
         # Not for good, since other layers and other models must see it.
         return give_up("SKIP", for_good=False, callees="DEFAULT")
 
+    @on_a_large_stack
     def _convert(self, frame: Any, trace: Callable[[], Any]) -> Any:
         code, listener = frame.f_code, self._listener
         self._current.code, self._current.has_callables = code, any(map(callable, frame.f_locals.values()))

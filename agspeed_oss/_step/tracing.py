@@ -16,6 +16,7 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._passes import order
+from agspeed_oss._support.stack import on_a_large_stack
 from agspeed_oss._torch.compat.functional import functional_graph
 from agspeed_oss._torch.dynamo import rollback
 
@@ -41,6 +42,7 @@ class Traced:
     generators: list[torch.device] = field(default_factory=list)  # the devices whose RNG it uses
 
 
+@on_a_large_stack
 def trace(specialization: Specialization) -> Traced:
     device = max(specialization.tensors, key=Tensor.numel).device
     traced, views = Traced(GraphModule({}, torch.fx.Graph()), device), list[int]()
