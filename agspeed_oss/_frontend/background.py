@@ -9,7 +9,8 @@ from __future__ import annotations
 import torch
 
 from agspeed_oss import _extension, _torch
-from agspeed_oss._support import ranks
+from agspeed_oss._compiler.target import target_of
+from agspeed_oss._support import ranks, workers
 from agspeed_oss._support.cache import code_version, digest
 
 from .call import Call
@@ -31,6 +32,13 @@ def is_allowed(session: Session) -> bool:
 def has_time(session: Session) -> bool:
     """Whether another stage may begin in this call."""
     return session.seconds_worked_in_this_call() < SECONDS_A_CALL
+
+
+def compilers_are_busy(session: Session, device: torch.device) -> bool:
+    """Beside a compiler, a step that needs every core takes several times as long, so such a call waits."""
+    needs_every_core = target_of(device).is_host and torch.get_num_threads() >= ranks.own_cores()
+    with session.stage("building kernels"), session.starting_up():
+        return workers.are_busy(SECONDS_A_CALL * needs_every_core)
 
 
 class FirstCalls:

@@ -18,7 +18,6 @@ from agspeed_oss._ops.precompile import precompile_routines
 from agspeed_oss._passes.dynamic_floats import pass_floats_as_tensors
 from agspeed_oss._runtime.autotune.autotuner import Times, TuningPaused, winner
 from agspeed_oss._runtime.autotune.benchmark import benchmark_against_eager
-from agspeed_oss._support import workers
 from agspeed_oss._support.cache import digest
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord
@@ -92,7 +91,9 @@ class Graph:
         is_gradual = background.is_allowed(session) and self._is_new_to_the_cache(inputs)
         if is_gradual:
             record.building_in_call = session.record.calls
-            if not background.has_time(session) or (self._programs.is_lowered and workers.are_busy()):
+            if not background.has_time(session):
+                return
+            if self._programs.is_lowered and background.compilers_are_busy(session, _device_of(inputs)):
                 return
         with COMPILING, old_objects_frozen(), interruptible(), session.starting_up():
             if self.is_ready:  # another thread may have got there first
@@ -178,7 +179,7 @@ class Graph:
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         layouts = self._programs.example_layouts, [tensor.requires_grad for tensor in tensors]
         key = self._code, layouts, autocast_state(), torch.is_grad_enabled(), self.record.calls
-        return key, max(tensors, key=torch.Tensor.numel).device, ("compiled", "eager")
+        return key, _device_of(inputs), ("compiled", "eager")
 
     def _benchmark(self, inputs: Sequence[Any], device: torch.device) -> Times:
         """CUDA graphs take memory, so they are tried only if eager would win without them."""
@@ -198,3 +199,7 @@ class Graph:
                 finally:
                     cuda_graphs.release()  # they were captured on the benchmark's inputs
         return times
+
+
+def _device_of(inputs: Sequence[Any]) -> torch.device:
+    return max((value for value in inputs if isinstance(value, torch.Tensor)), key=torch.Tensor.numel).device

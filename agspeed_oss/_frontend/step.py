@@ -28,7 +28,6 @@ from agspeed_oss._step.graph import StepGraph
 from agspeed_oss._step.program import StepProgram
 from agspeed_oss._step.specialization import Guards, Specialization
 from agspeed_oss._step.tracing import Traced, trace
-from agspeed_oss._support import workers
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord, ProgramRecord
 from agspeed_oss._support.routes import Reason
@@ -96,7 +95,8 @@ class WholeStep:
                 if not self._is_due(arguments, specialization):
                     return None
                 lowered = self._lower(arguments, specialization)
-                if lowered.is_new and background.is_allowed(self.session) and workers.are_busy():
+                is_gradual = lowered.is_new and background.is_allowed(self.session)
+                if is_gradual and background.compilers_are_busy(self.session, lowered.traced.device):
                     self.is_building = True
                     return None
                 self._lowered[arguments.settings].remove(lowered)

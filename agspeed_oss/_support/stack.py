@@ -1,6 +1,6 @@
 """Gives deep recursion a stack that does not keep growing and shrinking.
 
-From 3.11 on, CPython keeps frames in chunks of 16 KB, and maps and unmaps one whenever a call crosses an edge.
+From 3.11 on, CPython keeps frames in chunks of 16 KB, and maps and unmaps one when a call crosses an edge.
 Tracing crosses them all the time, which took a fifth of its time in page faults.
 """
 

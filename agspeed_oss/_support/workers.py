@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any, TypeVar
 
@@ -43,7 +43,10 @@ def start(job: Callable[..., Result], *args: Any) -> Future[Result]:
     return future
 
 
-def are_busy() -> bool:
+def are_busy(patience: float = 0.0) -> bool:
+    """Waits up to so many seconds for the jobs to end."""
+    if patience:
+        wait(_unfinished.copy(), patience)
     return bool(_unfinished)
 
 

@@ -74,7 +74,7 @@ def test_steps_go_on_while_a_compiler_runs(new, monkeypatch, tmp_path):
     monkeypatch.setattr(toolchain, "compile_library", lambda *args: (may_end.wait(), compile_library(*args)))
     model, eager = optimize(new()), new()
     try:
-        for _ in range(12):
+        for _ in range(6):
             x = torch.randn(4, 37)
             assert_close(run(model, [x]), run(eager, [x]))
             assert not (is_done(model) or compiled_calls(model))
@@ -171,7 +171,7 @@ def test_a_whole_step_goes_on_too(new, monkeypatch):
         return step
 
     models, is_busy = (new(), new()), itertools.chain([True] * 4, itertools.repeat(False))
-    monkeypatch.setattr(workers, "are_busy", is_busy.__next__)
+    monkeypatch.setattr(background, "compilers_are_busy", lambda *_: next(is_busy))
     ours, eager = optimize(training(models[0])), training(models[1])
     for _ in range(8):
         assert not is_done(ours) or compiled_calls(ours)

@@ -7,7 +7,6 @@ import linecache
 import math
 import os
 import random
-from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +18,6 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 import agspeed_oss
 from agspeed_oss._frontend import background
 from agspeed_oss._runtime import Autotuner
-from agspeed_oss._support import workers
 from agspeed_oss._support.options import Options
 from agspeed_oss._support.routes import Reason
 
@@ -159,7 +157,12 @@ def build_ends_late(monkeypatch, tmp_path):
     monkeypatch.setattr(background, "_key", lambda _: str(tmp_path))
     monkeypatch.setattr(Autotuner, "has_chosen", lambda *_: False)
     monkeypatch.setattr(background, "SECONDS_A_CALL", math.inf)
-    return lambda times: monkeypatch.setattr(workers, "are_busy", partial(next, iter([True] * times), False))
+
+    def after(times):
+        answers = iter([True] * times)
+        monkeypatch.setattr(background, "compilers_are_busy", lambda *_: next(answers, False))
+
+    return after
 
 
 @pytest.mark.filterwarnings("ignore")
