@@ -39,7 +39,8 @@ from .session import COMPILING, Session
 log = logging.getLogger(__name__)
 
 MOST_NODES = 50_000  # a Llama of 126 layers has a quarter of that
-BENCHMARK_GAP = 16  # with dynamic shapes, each benchmark comes after so many times the calls of the last
+# With dynamic shapes, the second benchmark is in this call, and each later one after so many times as many.
+SECOND_BENCHMARK, BENCHMARK_GAP = 128, 16  # one takes about as long as four steps
 LOSSES_IN_A_ROW = 3
 
 Function = Callable[..., Any]
@@ -164,7 +165,8 @@ class Graph:
             return False
         is_slower = record.benchmark.winner == "eager"
         if self._programs.has_dynamic_shapes:
-            self.next_benchmark = record.calls + 1 if is_slower else BENCHMARK_GAP * max(record.calls, 1)
+            later = max(BENCHMARK_GAP * record.calls, SECOND_BENCHMARK)
+            self.next_benchmark = record.calls + 1 if is_slower else later
         return is_slower
 
     def keeps_losing(self, inputs: Sequence[Any]) -> bool:

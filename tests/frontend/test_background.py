@@ -201,6 +201,7 @@ def test_the_extension_is_built_beside_the_training(new, monkeypatch, tmp_path):
 def test_a_graph_that_keeps_losing_goes_back_to_eager(verdicts, compiled, new, monkeypatch):
     monkeypatch.setenv("AGSPEED_BACKGROUND", "0")
     monkeypatch.setattr(autotuner, "winner", lambda times: min(times, key=lambda name: times[name] or 9))
+    monkeypatch.setattr(graph, "SECOND_BENCHMARK", 16)
     times = [{"compiled": 1.0, "eager": 2.0 if verdict == "w" else 0.5} for verdict in "w" + verdicts]
     model, eager = optimize(new()), new()
     with mock.patch.object(graph, "benchmark_against_eager", side_effect=times):
