@@ -3,7 +3,7 @@
 from ._support import affinity as _affinity  # noqa: F401  # it must come before torch
 from ._support import collector as _collector
 
-with _collector.paused():
+with _collector.paused():  # so many new objects would set off a collection, which walks all of torch's
     from ._check.report import report
     from ._check.verify import verify
     from ._frontend.everything import optimize_all, restore_all

@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector out of imports, which make many objects and no garbage."""
+"""Pauses Python's garbage collector."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """So many new objects would set off a full collection, which walks all of torch's."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

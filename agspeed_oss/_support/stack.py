@@ -8,7 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 # A frame of just over 512 KB gets a chunk of 1 MB, and the calls that it makes get the rest.
 _SLOTS = 66_000

@@ -33,8 +33,7 @@ def small_blocks_count_and_none_is_stored(monkeypatch):
 @pytest.fixture
 def repeats():
     """It is called once for each block that was not traced."""
-    stock = template.Template._copy_nodes
-    with mock.patch.object(template.Template, "_copy_nodes", autospec=True, side_effect=stock) as spy:
+    with mock.patch.object(template, "copy_call", wraps=template.copy_call) as spy:
         yield spy
 
 
@@ -106,7 +105,7 @@ def test_a_llama_gets_the_graph_of_a_full_trace_and_all_its_guards(checkpointed,
     if checkpointed:
         model.gradient_checkpointing_enable()
     graph, guards = graph_and_guards(model, ids := torch.randint(50, (2, 6)))
-    layers = [call.args[0].call.module.value for call in repeats.call_args_list]
+    layers = [call.args[1].module.value for call in repeats.call_args_list]
     assert sum(type(layer) is type(model.model.layers[0]) for layer in layers) >= 2
     monkeypatch.setattr(calls, "TEMPLATES_OF_A_KIND", 0)
     full_graph, all_guards = graph_and_guards(model, ids)

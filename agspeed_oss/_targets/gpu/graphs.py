@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from agspeed_oss._compiler.target import GraphCapturer
+from agspeed_oss._support import collector
 from agspeed_oss._torch.compat.cuda_graphs import drop_blas_workspaces, stop_allocating_to
 from agspeed_oss._torch.dynamo.utils import summary
 
@@ -77,7 +77,8 @@ class Graphs(GraphCapturer):
 
     def _capture(self, function: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
         """It avoids `torch.cuda.graph`, which would stay on its stream if the capture failed."""
-        with _CAPTURING, _no_collection(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        # Garbage may hold a graph, and destroying that would spoil the capture.
+        with _CAPTURING, collector.paused(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             graph = torch.cuda.CUDAGraph()
             try:
                 graph.capture_begin(pool, capture_error_mode="thread_local")  # data loaders and NCCL go on
@@ -100,15 +101,3 @@ def _own_blas_workspace() -> Iterator[None]:
         yield
     finally:
         drop_blas_workspaces()
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Garbage may hold a graph, and destroying that would spoil the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

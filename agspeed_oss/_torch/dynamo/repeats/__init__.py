@@ -3,5 +3,6 @@
 calls      notes each call of a module, and finds an earlier one that it repeats
 effects    tells whether the side effects so far are those that the earlier call met
 twins      pairs the objects of two modules that are built alike
-template   what an earlier call has read and made, and how that is done again for a twin
+template   proves that a twin would be traced alike, and adds its guards and inputs
+copies     copies the nodes
 """

@@ -18,8 +18,9 @@ from agspeed_oss._torch.compat.state import is_plain_example
 from agspeed_oss._torch.dynamo import rollback, translator
 from agspeed_oss._torch.patches import Patch
 
+from .copies import Differs, TracedCall
 from .effects import Effects, is_new
-from .template import Differs, Template, TracedCall
+from .template import Template
 
 log = logging.getLogger(__name__)
 

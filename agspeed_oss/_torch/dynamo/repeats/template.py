@@ -1,24 +1,23 @@
-"""Does for a module's twin what Dynamo did for the module: it adds the same guards, inputs and nodes."""
+"""Proves that Dynamo would trace a module's twin as it did the module, and adds the twin's guards."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._guards import ChainedSource, Guard, Source
-from torch.fx import GraphModule, Node, Proxy, map_arg
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from agspeed_oss._torch.compat.graphs import are_apart, example_of, is_never_written, layout_of
-from agspeed_oss._torch.compat.state import base_of, is_plain_example
+from agspeed_oss._torch.compat.state import is_plain_example
 from agspeed_oss._torch.compat.symbols import depends_on_data, is_symbolic
 from agspeed_oss._torch.dynamo.sources import BY_IDENTITY, BY_VALUE, fields_of, read
 
-from .effects import Snapshot
+from .copies import Differs, TracedCall, copy_call
 from .twins import LITERALS, Twins, are_equal
 
 # Two modules that are built alike give these guards the same answer.
@@ -30,30 +29,12 @@ _BY_STRUCTURE = {
 _DUPLICATE = "DUPLICATE_INPUT"
 
 
-class Differs(Exception):
-    """The call must be traced."""
-
-
-@dataclass
-class TracedCall:
-    """Dynamo has traced this call of a module, and it has changed nothing."""
-
-    module: Any  # Dynamo's variable
-    depth: int  # of the calls of modules around it
-    arguments: list[Node]  # those that the frame has computed
-    passed: list[Source]  # the others, and what it found in cells
-    reads: list[tuple[Source, Any]]
-    effects: Snapshot
-    nodes: list[Node]
-    result: Any
-
-
 class Template:
     def __init__(self, output: Any, call: TracedCall) -> None:
         self._output, self.call, self.root = output, call, call.module.source
         self._inside: dict[Source, tuple[Any, ...] | None] = {self.root: ()}  # each one's fields, if it is
         self._values: dict[Source, Any] = {}
-        self._results = [variable.proxy.node for variable in _tensors_in(call.result)]
+        self._results = call.result_nodes
         self._as_returned = [_facts(node) for node in self._results]
 
     def repeat(self, tx: Any, twin: Any, arguments: list[Node], number: int) -> Any:
@@ -72,13 +53,12 @@ class Template:
         moved = self._moved_to(twin.source)
         for guard in self._guards:
             self._check_guard(guard, moved)
-        copies = dict(zip(self.call.arguments, arguments, strict=True)) | self._add_inputs(tx, moved)
+        inputs = dict(zip(self.call.arguments, arguments, strict=True)) | self._add_inputs(tx, moved)
         for guard in self._guards:
             if _kind_of(guard) != "TENSOR_MATCH":
                 self._output.guards.add(_moved_guard(guard, moved), collect_debug_stack=False)
         self._output.guard_on_key_order.update(map(moved, self._ordered))
-        self._copy_nodes(tx, copies, number)
-        return _rebuilt(tx, self.call.result, copies)
+        return copy_call(tx, self.call, inputs, number)
 
     # Sources
 
@@ -143,10 +123,10 @@ class Template:
         others = (node for node in taken.difference(self.call.arguments) if node.op != "placeholder")
         if not all(isinstance(example_of(node), torch.SymInt) for node in others):
             return "it reads a value that it was not given"
-        given = [x for x in map(example_of, taken) if isinstance(x, Tensor)]
-        is_new = own.issuperset(self._results) and are_apart([*map(example_of, self._results)], given)
         if any(x.requires_grad and x.is_leaf for x in map(example_of, self._results)):
             return "a result is a new leaf"
+        given = [x for x in map(example_of, taken) if isinstance(x, Tensor)]
+        is_new = own.issuperset(self._results) and are_apart([*map(example_of, self._results)], given)
         return None if is_new else "its results are not new tensors"
 
     def _check_reads(self, twins: Twins) -> None:
@@ -177,8 +157,6 @@ class Template:
         if not holds:
             raise Differs(f"{sources[0].name} is another")
 
-    # Copies
-
     def _add_inputs(self, tx: Any, moved: Callable[[Any], Any]) -> dict[Node, Node]:
         from torch._dynamo.variables.builder import VariableBuilder
 
@@ -198,33 +176,6 @@ class Template:
         if any(self._is_inside(_source_of(node)) for node in self._taken.difference(inputs)):
             raise Differs("one of its own numbers is dynamic")
         return inputs
-
-    def _copy_nodes(self, tx: Any, copies: dict[Node, Node], number: int) -> None:
-        """The copies share their examples, but for the results, and for views of what was given."""
-        pairs = ((example_of(old), example_of(new)) for old, new in copies.items())
-        given = {old.untyped_storage(): (old, new) for old, new in pairs if isinstance(old, Tensor)}
-        around = [*tx.nn_module_stack.items()]
-
-        def example_for(node: Node, example: Any) -> Any:
-            if not isinstance(example, Tensor):
-                return example
-            if node in self._results:
-                return _new_like(example)
-            old, new = given.get(example.untyped_storage(), (None, None))
-            if new is None or old is new:
-                return example
-            with torch.set_grad_enabled(example.requires_grad):
-                return new if old is example else new.as_strided(*_placement(example))
-
-        with tx.fake_mode:
-            for node in self.call.nodes:
-                args, kwargs = map_arg((node.args, node.kwargs), lambda source: copies.get(source, source))
-                copy = copies[node] = self._output.create_node(node.op, node.target, args, kwargs)
-                inner = [*node.meta.get("nn_module_stack", {}).items()][self.call.depth :]
-                stack = dict(around) | {f"{key} repeated {number}": module for key, module in inner}
-                copy.meta = node.meta | copy.meta | {"nn_module_stack": stack}
-                if "example_value" in node.meta:
-                    copy.meta["example_value"] = example_for(node, example_of(node))
 
 
 def _kind_of(guard: Guard) -> str:
@@ -274,40 +225,3 @@ def _is_plain(example: Any) -> bool:
 def _facts(node: Node) -> tuple[Any, ...]:
     example = example_of(node)
     return is_plain_example(example) and layout_of(example), example.requires_grad, example.is_leaf
-
-
-def _placement(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
-def _new_like(example: Tensor) -> Tensor:
-    """It has a history, and is a view, where the example has and is."""
-    is_a_view = base_of(example) is not example
-    elements = example.untyped_storage().nbytes() // example.itemsize
-    with torch.enable_grad():
-        memory = example.new_empty(elements).requires_grad_(example.requires_grad).clone()
-        view = memory.as_strided(*_placement(example))
-        return view if is_a_view else torch.ops.aten._unsafe_view(view, view.shape)
-
-
-def _tensors_in(variable: Any) -> list[Any]:
-    kinds = torch._dynamo.variables
-    if type(variable) is kinds.TupleVariable:
-        return [tensor for item in variable.items for tensor in _tensors_in(item)]
-    if type(variable) is kinds.TensorVariable:
-        return [variable]
-    if type(variable) is kinds.ConstantVariable and variable.source is None:
-        return []
-    raise Differs(f"it returns a {type(variable).__name__}")
-
-
-def _rebuilt(tx: Any, variable: Any, copies: dict[Node, Node]) -> Any:
-    from torch._dynamo.variables.builder import wrap_fx_proxy
-
-    kinds = torch._dynamo.variables
-    if type(variable) is kinds.TupleVariable:
-        return kinds.TupleVariable([_rebuilt(tx, item, copies) for item in variable.items])
-    if type(variable) is kinds.ConstantVariable:
-        return variable
-    node = copies[variable.proxy.node]
-    return wrap_fx_proxy(tx, Proxy(node, tx.output.current_tracer), node.meta.pop("example_value"))
