@@ -130,9 +130,11 @@ def assert_runs_as_in_eager(source, backend, dtype):
 
 
 def is_eager_by_design(report):
-    """Either every graph hooks a result, or the step changes in every call until the recompile limit."""
+    """Every graph hooks a result, or is traced anew or first called too late for its build to end."""
     reasons = {found["reason"] for found in report["routes"] if found["of"].startswith("graph")}
     at_the_limit = any("recompile limit" in found["reason"] for found in report["fallbacks"])
+    if Reason.BUILDING in reasons:
+        return reasons <= {Reason.BUILDING, Reason.FIRST_OF_ITS_KIND, Reason.HOOKS_A_RESULT}
     return reasons == {Reason.HOOKS_A_RESULT} or (reasons == {Reason.FIRST_OF_ITS_KIND} and at_the_limit)
 
 
@@ -171,6 +173,7 @@ def test_a_random_script_runs_as_in_eager_whenever_its_build_ends(seed, build_en
     build_ends_late(script.random.randrange(7))
     report = assert_runs_as_in_eager(script.source, script.backend, script.dtype)
     assert Reason.BUILDING in {found["reason"] for found in report["routes"]}
+    assert report["kernels"] or script.backend == "auto" or seed not in SEEDS_FOR_THE_BACKGROUND
 
 
 def test_the_usual_seeds_cover_every_habit_and_route():
