@@ -19,7 +19,7 @@ from agspeed_oss._torch.dynamo import rollback, translator
 from agspeed_oss._torch.patches import Patch
 
 from .copies import Differs, TracedCall
-from .effects import Effects, is_new
+from .effects import Effects, is_constant, is_new
 from .template import Template
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class _Arguments:
         if variable.source is not None:
             self.sources.append(variable.source)
             return variable.source
-        if type(variable) is kinds.ConstantVariable:
+        if is_constant(variable):
             return repr(variable.value)
         if type(variable) is kinds.TupleVariable:
             return tuple(map(self._describe, variable.items))

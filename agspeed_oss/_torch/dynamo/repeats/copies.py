@@ -13,7 +13,7 @@ from torch.fx import Node, Proxy, map_arg
 from agspeed_oss._torch.compat.graphs import example_of
 from agspeed_oss._torch.compat.state import base_of
 
-from .effects import Snapshot
+from .effects import Snapshot, is_constant
 
 
 class Differs(Exception):
@@ -87,7 +87,7 @@ def _tensors_in(variable: Any) -> list[Any]:
         return [tensor for item in variable.items for tensor in _tensors_in(item)]
     if type(variable) is kinds.TensorVariable:
         return [variable]
-    if type(variable) is kinds.ConstantVariable and variable.source is None:
+    if is_constant(variable) and variable.source is None:
         return []
     raise Differs(f"it returns a {type(variable).__name__}")
 
@@ -98,7 +98,7 @@ def _rebuilt(tx: Any, variable: Any, copies: dict[Node, Node]) -> Any:
     kinds = torch._dynamo.variables
     if type(variable) is kinds.TupleVariable:
         return kinds.TupleVariable([_rebuilt(tx, item, copies) for item in variable.items])
-    if type(variable) is kinds.ConstantVariable:
+    if is_constant(variable):
         return variable
     node = copies[variable.proxy.node]
     return wrap_fx_proxy(tx, Proxy(node, tx.output.current_tracer), node.meta.pop("example_value"))

@@ -17,6 +17,12 @@ class Snapshot:
     tensors_changed: int
 
 
+def is_constant(variable: Any) -> bool:
+    """`isinstance` would read a lazy variable, and so guard it."""
+    kind, kinds = type(variable), torch._dynamo.variables
+    return issubclass(kind, kinds.ConstantVariable) and not issubclass(kind, kinds.UserDefinedObjectVariable)
+
+
 def is_new(variable: Any) -> bool:
     """Whether the frame has made the object."""
     return type(variable.mutation_type).__name__.endswith("New")
@@ -66,8 +72,7 @@ class Effects:
         return [(key, name, value) for key, owner in owners for name, value in table.get(owner, {}).items()]
 
     def _spelled_stores(self) -> dict[tuple[int, str], Any]:
-        constant = torch._dynamo.variables.ConstantVariable
         return {
-            (key, name): repr(value.value) if type(value) is constant else id(value.unwrap())
+            (key, name): repr(value.value) if is_constant(value) else id(value.unwrap())
             for key, name, value in self._stores()
         }

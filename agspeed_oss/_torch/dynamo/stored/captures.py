@@ -169,6 +169,8 @@ def _key(output: Any) -> str:
     """Covers the state that tracing reads without a source, and enough of the call to tell models apart."""
     if output.torch_function_mode_stack or output.functorch_layers or output.nn_modules:
         raise NotStorable("a mode, a transform or a traced hook is active")
+    if getattr(output, "fx_annotation", None):  # from torch 2.16 on
+        raise NotStorable("its nodes are annotated")
     key, distributed = Fingerprint(), torch.distributed
     key.add((sys.version, str(tracing_settings()), output.global_state_guard.__getstate__()))
     key.add((output.dual_level, output.current_device, tuple(g.create_fn_name() for g in output.guards)))

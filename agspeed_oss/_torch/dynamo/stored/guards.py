@@ -83,7 +83,7 @@ _FACTS: dict[str, Callable[..., Any]] = {
 }
 # These have no source. The key of a capture covers what they check.
 _AMBIENT = ["SHAPE_ENV", "GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "DEFAULT_DEVICE"]
-_AMBIENT += ["TORCH_FUNCTION_STATE", "AUTOGRAD_SAVED_TENSORS_HOOKS", "DUAL_LEVEL"]
+_AMBIENT += ["TORCH_FUNCTION_STATE", "AUTOGRAD_SAVED_TENSORS_HOOKS", "DUAL_LEVEL", "FX_ANNOTATION"]
 _CONSTANTS = (
     NoneType,
     int,
