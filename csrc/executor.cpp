@@ -3,7 +3,8 @@
 // field.h          reads what Python sends
 // numbers.h        computes from a call's sizes all that depends on them
 // program.h        a program, as data
-// thunk.h          what runs an instruction: compiled code, an ATen op, or Python
+// launch.h         a Triton kernel's launch, through the driver
+// thunk.h          what runs an instruction: compiled code, a launch, an ATen op, or Python
 // memory.h         a program at known sizes, and its buffers
 // run.h            one run of it
 // autograd_node.h  a forward and a backward program, as a node of autograd's graph
@@ -30,6 +31,21 @@ constexpr auto kTimeSlice = std::chrono::milliseconds(50);
 using RunPointer = c10::intrusive_ptr<Run>;
 using BindingPointer = c10::intrusive_ptr<Binding>;
 
+// Python holds the run, and names it by its address. As an argument, the object itself would be asked for its
+// `__torch_function__`, and would answer with a C++ exception.
+std::tuple<RunPointer, int64_t> start(const BindingPointer& binding, const Tensors& inputs) {
+  const auto run = c10::make_intrusive<Run>(binding, inputs);
+  return {run, reinterpret_cast<int64_t>(run.get())};
+}
+
+std::tuple<int64_t, Tensors> advance(const BindingPointer&, int64_t run, bool is_observed) {
+  return reinterpret_cast<Run*>(run)->advance(is_observed, Clock::now() + kTimeSlice);
+}
+
+void provide(const BindingPointer&, int64_t run, const Tensors& results) {
+  reinterpret_cast<Run*>(run)->provide(results);
+}
+
 }  // namespace
 
 // Looking up a method costs Python more than calling it, so a run's methods are on its binding, which lasts.
@@ -37,9 +53,11 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
   m.class_<Thunk>("Thunk")
       .def_static("in_python", &Thunk::in_python)
       .def_static("calling", &Thunk::calling)
+      .def_static("copying", &Thunk::copying)
       .def_static("in_passes", &Thunk::in_passes)
+      .def_static("launching", &Thunk::launching)
       .def("at", &Thunk::at)
-      .def("run_passes", &Thunk::run_passes_on);
+      .def("run", &Thunk::run_on);
   m.class_<SharedProgram>("Program").def(torch::init<c10::IValue>());
   m.class_<Run>("Run").def_static("script_clock", &Clock::script);
   m.class_<Binding>("Binding")
@@ -48,15 +66,9 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
               c10::intrusive_ptr<SharedProgram>, std::vector<int64_t>, std::vector<c10::intrusive_ptr<Thunk>>>())
       .def("install", &Binding::install)
       .def("symbols", &Binding::symbols)
-      .def(
-          "start",
-          [](const BindingPointer& self, const Tensors& inputs) { return c10::make_intrusive<Run>(self, inputs); })
-      .def(
-          "advance", [](const BindingPointer&, const RunPointer& run,
-                        bool is_observed) { return run->advance(is_observed, Clock::now() + kTimeSlice); })
-      .def("provide", [](const BindingPointer&, const RunPointer& run, const Tensors& results) {
-        run->provide(results);
-      });
+      .def("start", start)
+      .def("advance", advance)
+      .def("provide", provide);
   m.def("checksums(Tensor tensor) -> Tensor", torch::dispatch(c10::DispatchKey::CPU, &checksums));
   m.class_<Guards>("Guards").def(torch::init<TensorList, c10::IValue>()).def("gather", &Guards::gather);
   m.class_<NativeStep>("NativeStep")

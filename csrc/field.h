@@ -35,6 +35,12 @@ class Field {
     return items;
   }
 
+  // Python sends an address as an integer.
+  template <class Pointer>
+  Pointer pointer() const {
+    return reinterpret_cast<Pointer>(value_.toInt());
+  }
+
   const c10::IValue& value() const {
     return value_;
   }

@@ -36,7 +36,7 @@ class Binding : public torch::CustomClassHolder {
 
   void install(int64_t position, c10::intrusive_ptr<Thunk> thunk) {
     const std::lock_guard lock(mutex_);
-    thunks_.at(position) = owned_.emplace_back(thunk->passes ? thunk->at(symbols_) : thunk).get();
+    thunks_.at(position) = owned_.emplace_back(thunk->depends_on_sizes() ? thunk->at(symbols_) : thunk).get();
   }
 
   Numbers symbols() const {
@@ -100,9 +100,10 @@ class Memory {
     return content.data;
   }
 
-  void* address(const View& view) {
-    const int64_t offset = binding_.numbers[view.offset] * c10::elementSize(buffers_[view.buffer].dtype);
-    return static_cast<char*>(address(view.buffer)) + offset;
+  // Returns where the buffer's element at that offset lies.
+  Operand operand(BufferId id, int64_t offset = 0) {
+    char* const first = static_cast<char*>(address(id));
+    return {first + offset * c10::elementSize(buffers_[id].dtype), base_of(id).storage().nbytes()};
   }
 
   at::Tensor tensor(BufferId id) const {
@@ -142,11 +143,15 @@ class Memory {
     return contents_[id].data && !contents_[id].tensor.defined();
   }
 
+  const at::Tensor& base_of(BufferId id) const {
+    return contents_[is_in_arena(id) ? buffers_[id].arena : id].tensor;
+  }
+
   // It shares the buffer's memory and its count of writes, but autograd does not know it as a view.
   at::Tensor part_of(
       BufferId id, const std::vector<Number>& sizes, const std::vector<Number>& strides, int64_t offset) const {
     const Buffer& buffer = buffers_[id];
-    const at::Tensor& base = contents_[is_in_arena(id) ? buffer.arena : id].tensor;
+    const at::Tensor& base = base_of(id);
     const auto dtype = c10::scalarTypeToTypeMeta(buffer.dtype);
     offset += base.storage_offset() + (is_in_arena(id) ? binding_.numbers[buffer.offset_bytes] / dtype.itemsize() : 0);
     if (base.key_set().has(c10::DispatchKey::Python)) {

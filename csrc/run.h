@@ -80,7 +80,11 @@ class Run : public torch::CustomClassHolder {
         is_with_python_ = true;
         return {position_, tensors_of(instruction, thunk)};
       }
-      thunk.passes ? run_passes(instruction, thunk) : call(instruction, thunk);
+      if (thunk.op) {
+        thunk.copies ? copy(instruction, thunk) : call(instruction, thunk);
+      } else {
+        run_compiled(instruction, thunk);
+      }
     }
     return {kNone, outputs()};
   }
@@ -115,15 +119,32 @@ class Run : public torch::CustomClassHolder {
     return tensors;
   }
 
-  void run_passes(const Instruction& instruction, const Thunk& thunk) {
-    Pointers pointers;
-    for (const View& operand : instruction.operands) {
-      pointers.push_back(memory_.address(operand));
+  void run_compiled(const Instruction& instruction, const Thunk& thunk) {
+    Operands operands;
+    for (const View& view : instruction.operands) {
+      operands.push_back(memory_.operand(view.buffer, binding_->numbers[view.offset]));
     }
     for (const BufferId result : instruction.results) {
-      pointers.push_back(memory_.address(result));
+      operands.push_back(memory_.operand(result));
     }
-    thunk.run_passes(pointers);
+    if (!thunk.launch) {
+      return thunk.run_passes(operands);
+    }
+    const BufferId last = instruction.results.back();
+    if (thunk.launch->initial) {
+      memory_.tensor(last).fill_(*thunk.launch->initial);
+    }
+    thunk.launch->run(operands, thunk.numbers, program_.buffers[last].device);
+  }
+
+  void copy(const Instruction& instruction, const Thunk& thunk) {
+    c10::List<at::Tensor> results, operands;
+    for (size_t position = 0; position < instruction.results.size(); ++position) {
+      results.push_back(memory_.tensor(instruction.results[position]));
+      operands.push_back(memory_.tensor(instruction.operands.at(position), true));
+    }
+    torch::jit::Stack stack{std::move(results), std::move(operands), /*non_blocking=*/false};
+    thunk.op->callBoxed(stack);
   }
 
   void call(const Instruction& instruction, const Thunk& thunk) {

@@ -1,4 +1,4 @@
-// A thunk is what runs an instruction: compiled code, an op of torch's, or Python.
+// A thunk is what runs an instruction: compiled code, a launch on a GPU, an op of torch's, or Python.
 
 #pragma once
 
@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 
+#include "launch.h"
 #include "pool.h"
 #include "program.h"
 
@@ -41,10 +42,8 @@ struct Pass {
   int64_t scratch_bytes = 0;
 
   static Pass read(Field f) {
-    const int64_t entry = f[0], prepare = f[1];
     return {
-        reinterpret_cast<Entry>(entry), reinterpret_cast<Prepare>(prepare), f[2].each<int64_t>(), f[3].each<Blank>(),
-        f[4].each<int64_t>()};
+        f[0].pointer<Entry>(), f[1].pointer<Prepare>(), f[2].each<int64_t>(), f[3].each<Blank>(), f[4].each<int64_t>()};
   }
 
   void bind(const Numbers& numbers) {
@@ -90,15 +89,15 @@ inline void* scratch_of_at_least(int64_t bytes) {
   return bytes ? block.mutable_data_ptr() : nullptr;
 }
 
-using Pointers = c10::SmallVector<void*, 16>;
-
-// A thunk of passes serves any sizes. What runs is the copy that `at` makes for one set of them.
+// A thunk of passes or of a launch serves any sizes. What runs is the copy that `at` makes for one set of them.
 struct Thunk : torch::CustomClassHolder {
   bool fills;  // It writes into results that it is given. If not, it returns its own.
   std::optional<c10::OperatorHandle> op;
+  bool copies = false;  // Its op takes a list of the results and a list of the operands, and not the call's arguments.
   std::optional<std::vector<Pass>> passes;
-  std::vector<Complaint> complaints;  // One for each check.
-  std::vector<Formula> formulas;      // For the numbers of both, from the program's symbols.
+  std::vector<Complaint> complaints;  // One for each check of the passes.
+  std::optional<Launch> launch;
+  std::vector<Formula> formulas;  // For the numbers of all three, from the program's symbols.
   Numbers numbers;
 
   static c10::intrusive_ptr<Thunk> in_python(bool fills) {
@@ -113,11 +112,25 @@ struct Thunk : torch::CustomClassHolder {
     return thunk;
   }
 
+  // Copies each operand to the result of its position, all in one launch.
+  static c10::intrusive_ptr<Thunk> copying() {
+    auto thunk = calling("aten::_foreach_copy_", "", true);
+    thunk->copies = true;
+    return thunk;
+  }
+
   static c10::intrusive_ptr<Thunk> in_passes(const c10::IValue& encoded) {
     auto thunk = in_python(true);
     thunk->passes = Field(encoded)[0].each<Pass>();
     thunk->complaints = Field(encoded)[1].each<Complaint>();
     thunk->formulas = Field(encoded)[2].each<Formula>();
+    return thunk;
+  }
+
+  static c10::intrusive_ptr<Thunk> launching(const c10::IValue& encoded) {
+    auto thunk = in_python(true);
+    thunk->launch = Launch::read(Field(encoded)[0]);
+    thunk->formulas = Field(encoded)[1].each<Formula>();
     return thunk;
   }
 
@@ -127,18 +140,25 @@ struct Thunk : torch::CustomClassHolder {
     for (size_t position = 0; passes && position < passes->size(); ++position) {
       (*bound->passes)[position].bind(bound->numbers);
     }
+    if (launch) {
+      launch->check_grid(bound->numbers);
+    }
     return bound;
   }
 
-  bool needs_python() const {
-    return !op && !passes;
+  bool depends_on_sizes() const {
+    return passes || launch;
   }
 
-  void run_passes(const Pointers& all) const {
+  bool needs_python() const {
+    return !op && !passes && !launch;
+  }
+
+  void run_passes(const Operands& all) const {
     for (const Pass& pass : passes.value()) {
-      Pointers chosen;
+      c10::SmallVector<void*, 16> chosen;
       for (const int64_t position : pass.tensors) {
-        chosen.push_back(position == kNone ? nullptr : all.at(position));
+        chosen.push_back(position == kNone ? nullptr : all.at(position).address);
       }
       void* const scratch = scratch_of_at_least(pass.scratch_bytes);
       const Pass::Failure failure = pass.entry(chosen.data(), pass.settings.data(), scratch);
@@ -148,12 +168,19 @@ struct Thunk : torch::CustomClassHolder {
     }
   }
 
-  void run_passes_on(const std::vector<at::Tensor>& tensors) const {
-    Pointers all;
+  // Does for Python what a run does with its own memory.
+  void run_on(const std::vector<at::Tensor>& tensors) const {
+    Operands operands;
     for (const at::Tensor& tensor : tensors) {
-      all.push_back(const_cast<void*>(tensor.const_data_ptr()));
+      operands.push_back({const_cast<void*>(tensor.const_data_ptr()), tensor.storage().nbytes()});
     }
-    run_passes(all);
+    if (!launch) {
+      return run_passes(operands);
+    }
+    if (launch->initial) {
+      tensors.back().fill_(*launch->initial);
+    }
+    launch->run(operands, numbers, tensors.back().device());
   }
 };
 

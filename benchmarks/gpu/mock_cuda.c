@@ -1,5 +1,5 @@
-// One GPU that computes nothing, for LD_PRELOAD. It stands below torch's allocator, autograd's threads and
-// Triton's launcher, which are the real ones. It counts what it is asked, and keeps the rules of stream capture.
+// Two GPUs that compute nothing, for LD_PRELOAD. They stand below torch's allocator, autograd's threads and the
+// launchers, which are the real ones. They count what they are asked, and keep the rules of contexts and of capture.
 
 #define _GNU_SOURCE
 #include <cuda.h>
@@ -13,9 +13,13 @@
 long launches, graph_launches, captures, captured_launches, live_graphs, waits;
 // For the tests to set.
 long capture_is_unsupported, flags_read_false;
+int (*on_launch)(const CUlaunchConfig* config, CUfunction function, void** arguments);  // It sees the driver's.
 
 static const size_t kMemory = 16UL << 30, kSharedMemory = 227 << 10;
 static const int kProcessors = 132;
+
+// A thread has no context until it sets its device. A context is its device's number plus one, and so is a function.
+static __thread long this_threads_context;
 
 // Capture
 
@@ -120,8 +124,9 @@ int cudaMalloc(void** out, size_t size) {
 
 int cudaHostAlloc() __attribute__((alias("cudaMalloc")));
 int cudaMemGetInfo(size_t* spare, size_t* total) { return *spare = *total = kMemory, 0; }
-int cudaGetDeviceCount(int* count) { return *count = 1, 0; }
-int cudaGetDevice(int* device) { return *device = 0; }
+int cudaGetDeviceCount(int* count) { return *count = 2, 0; }
+int cudaGetDevice(int* device) { return *device = this_threads_context ? this_threads_context - 1 : 0, 0; }
+int cudaSetDevice(int device) { return this_threads_context = device + 1, 0; }
 int cudaDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { return *least = 0, *greatest = -1, 0; }
 int cudaStreamCreateWithPriority(void** stream) { return *stream = malloc(1), 0; }
@@ -162,37 +167,85 @@ int cudaGetDriverEntryPointByVersion(const char* name, void** function, int vers
   return 0;
 }
 
-// The driver, for Triton. `cuda.h` declares these in full, so they get their names from the assembler.
+// The driver, for Triton and the executor. `cuda.h` declares these in full, so they get their names from the assembler.
 
 #define DRIVER(name, ...)                 \
   int mock_##name(__VA_ARGS__) asm(#name); \
   int mock_##name(__VA_ARGS__)
 
-DRIVER(cuLaunchKernelEx, const CUlaunchConfig* config) { return launch_on(config->hStream); }
-DRIVER(cuDeviceGet, int* device) { return *device = 0; }
+DRIVER(cuLaunchKernelEx, const CUlaunchConfig* config, CUfunction function, void** arguments) {
+  if ((long)function != this_threads_context) {
+    return this_threads_context ? CUDA_ERROR_INVALID_HANDLE : CUDA_ERROR_INVALID_CONTEXT;
+  }
+  const int error = on_launch ? on_launch(config, function, arguments) : 0;
+  return error ? error : launch_on(config->hStream);
+}
+
+DRIVER(cuLaunchKernel, CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+       unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void** arguments) {
+  const CUlaunchConfig config = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream};
+  return mock_cuLaunchKernelEx(&config, function, arguments);
+}
+
+DRIVER(cuGetErrorString, int error, const char** text) { return *text = cudaGetErrorString(), 0; }
+DRIVER(cuDeviceGet, int* device, int number) { return *device = number, 0; }
 DRIVER(cuDriverGetVersion, int* version) { return cudaDriverGetVersion(version); }
-DRIVER(cuCtxGetCurrent, void** context) { return *context = &capture, 0; }
-DRIVER(cuModuleLoadData, void** module) { return *module = &capture, 0; }
-DRIVER(cuModuleGetFunction, void** function) { return *function = &capture, 0; }
+DRIVER(cuCtxGetCurrent, long* context) { return *context = this_threads_context, 0; }
+DRIVER(cuCtxSetCurrent, long context) { return this_threads_context = context, 0; }
+DRIVER(cuCtxGetDevice, int* device) { return cudaGetDevice(device); }
+DRIVER(cuDevicePrimaryCtxRetain, long* context, int device) { return *context = device + 1, 0; }
+DRIVER(cuModuleLoadData, long* module) { return *module = this_threads_context, 0; }
+DRIVER(cuModuleLoad, long* module) { return mock_cuModuleLoadData(module); }
+DRIVER(cuModuleGetFunction, long* function, long module) { return *function = module, 0; }
 DRIVER(cuDevicePrimaryCtxGetState, int device, unsigned* flags, int* active) { return *flags = 0, *active = 1, 0; }
 
 DRIVER(cuDeviceGetAttribute, int* value, int attribute) {
   return *value = attribute == CU_DEVICE_ATTRIBUTE_WARP_SIZE ? 32 : kSharedMemory, 0;
 }
 
+DRIVER(cuPointerGetAttribute, void** value, int attribute, void* pointer) {
+  return attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER ? (*value = pointer, 0) : 0;
+}
+
 DRIVER(cuFuncGetAttribute, int* value, int attribute) {
   return *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0, 0;
+}
+
+// cuBLAS. A handle holds its stream.
+
+int cublasCreate_v2(cudaStream_t** handle) { return *handle = calloc(1, sizeof **handle), 0; }
+int cublasSetStream_v2(cudaStream_t* handle, cudaStream_t stream) { return *handle = stream, 0; }
+int cublasGemmEx(cudaStream_t* handle) { return launch_on(*handle); }
+
+#define LIKE_GEMM(name) int name() __attribute__((alias("cublasGemmEx")));
+
+LIKE_GEMM(cublasSgemm_v2) LIKE_GEMM(cublasDgemm_v2) LIKE_GEMM(cublasSgemmEx) LIKE_GEMM(cublasGemmStridedBatchedEx)
+LIKE_GEMM(cublasSgemmStridedBatched) LIKE_GEMM(cublasDgemmStridedBatched)
+
+int cublasLtMatmulAlgoGetHeuristic(void* handle, void* product, void* a, void* b, void* c, void* d, void* preference,
+                                   int wanted, void* results, int* found) {
+  return *found = 1, 0;
+}
+
+int cublasLtMatmul(void* handle, void* product, void* alpha, void* a, void* a_layout, void* b, void* b_layout,
+                   void* beta, void* c, void* c_layout, void* d, void* d_layout, void* algorithm, void* workspace,
+                   size_t workspace_bytes, cudaStream_t stream) {
+  return launch_on(stream);
 }
 
 #define IGNORED(name) \
   DRIVER(name) { return 0; }
 
-IGNORED(__cudaGetKernel) IGNORED(cudaSetDevice) IGNORED(cudaFree) IGNORED(cudaFreeHost) IGNORED(cudaGraphDestroy)
+IGNORED(__cudaGetKernel) IGNORED(cudaFree) IGNORED(cudaFreeHost) IGNORED(cudaGraphDestroy)
 IGNORED(cudaGetLastError) IGNORED(cudaPeekAtLastError) IGNORED(cudaFuncSetAttribute)
 IGNORED(cudaEventRecord) IGNORED(cudaEventRecordWithFlags) IGNORED(cudaEventQuery) IGNORED(cudaEventDestroy)
 IGNORED(cudaStreamQuery) IGNORED(cudaStreamWaitEvent)
-IGNORED(cuInit) IGNORED(cuGetErrorString) IGNORED(cuModuleUnload) IGNORED(cuDevicePrimaryCtxRetain)
-IGNORED(cuCtxGetDevice) IGNORED(cuCtxSetCurrent) IGNORED(cuCtxGetLimit) IGNORED(cuCtxSetLimit)
+IGNORED(cuInit) IGNORED(cuModuleUnload) IGNORED(cuCtxGetLimit) IGNORED(cuCtxSetLimit)
 IGNORED(cuFuncSetAttribute) IGNORED(cuFuncSetCacheConfig) IGNORED(cuOccupancyMaxActiveClusters)
-IGNORED(cuPointerGetAttribute) IGNORED(cuPointerGetAttributes)
+IGNORED(cuPointerGetAttributes)
 IGNORED(cuTensorMapEncodeTiled) IGNORED(cuTensorMapEncodeIm2col)
+IGNORED(cublasSetWorkspace_v2) IGNORED(cublasSetMathMode) IGNORED(cublasGetMathMode) IGNORED(cublasDestroy_v2)
+IGNORED(cublasLtMatmulDescCreate) IGNORED(cublasLtMatmulDescSetAttribute) IGNORED(cublasLtMatmulDescDestroy)
+IGNORED(cublasLtMatrixLayoutCreate) IGNORED(cublasLtMatrixLayoutSetAttribute) IGNORED(cublasLtMatrixLayoutDestroy)
+IGNORED(cublasLtMatmulPreferenceCreate) IGNORED(cublasLtMatmulPreferenceSetAttribute)
+IGNORED(cublasLtMatmulPreferenceDestroy)

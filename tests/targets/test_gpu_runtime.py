@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import agspeed_oss
 from agspeed_oss._runtime.cuda_graphs.validation import Validation
-from agspeed_oss._targets.gpu import kernel
+from agspeed_oss._targets.gpu import kernel, launch
 
 DEVICE = device_for("triton")
 
@@ -73,7 +73,8 @@ def test_unaligned_inputs_after_aligned_ones():
 
 
 def test_64_bit_indices_give_the_same_results(monkeypatch):
-    monkeypatch.setattr(kernel, "NARROW_REACH", 0)
+    for module in kernel, launch:
+        monkeypatch.setattr(module, "NARROW_REACH", 0)
     model = nn.Sequential(nn.ConstantPad1d((2, 1), 0.0), nn.LayerNorm(23))
     check_calls(model, [[torch.randn(70, 20)]], backend="triton")
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+from ctypes import CFUNCTYPE, POINTER, c_int, c_int32, c_int64, c_uint, c_void_p
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,11 +15,14 @@ from torch import nn
 from triton.runtime import driver
 
 import agspeed_oss
+from agspeed_oss import _extension
 from agspeed_oss._compiler import target as targets
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.values import COSTS, Checked, Complaint, Position, apply, where
+from agspeed_oss._compiler.routine import Sizes
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError, FallbackWarning
+from agspeed_oss._targets.gpu import driver as our_driver
 from agspeed_oss._targets.gpu import render
 from agspeed_oss._targets.gpu.assembly import TARGETS, access_widths, faults, spilled_bytes
 from agspeed_oss._targets.gpu.kernel import Assumptions, TritonKernel
@@ -128,7 +133,7 @@ def test_checked_scatters_compile(combine, dtype, target):
 @pytest.mark.parametrize("target", [TARGETS[name] for name in VENDORS], ids=VENDORS)
 def test_the_assembly_reader_sees_narrow_accesses_and_spills(target):
     kernel = kernel_of(doubling(2**20))
-    binary = kernel.compile(Config(1, 2048, 4), Assumptions((False, True), narrow=True), target)
+    binary = kernel.compile(Config(1, 2048, 4), Assumptions(narrow=True, unaligned=(0,)), target)
     assert access_widths(kernel, binary)["p0"] == 16
     assert access_widths(kernel, binary)["p1"] == 128
     assert spilled_bytes(binary) == 0
@@ -140,104 +145,129 @@ def test_the_assembly_reader_sees_narrow_accesses_and_spills(target):
 
 # Launching
 
+HOST = -1  # the index of a CPU tensor's device
+STREAM, CONFIG = 77, Config(1, 1024, 4)
+
 
 class Driver:
-    """A fake of a GPU's driver, below all of Triton's Python. It records launches."""
+    """A fake of a GPU's driver, below the executor and all of Triton's Python. It records launches."""
 
     def __init__(self):
-        self.target, self.device, self.most_threads, self.launches = TARGETS["sm_90"], 0, 1024, []
-        self.utils = SimpleNamespace(
-            get_device_properties=lambda _: {"max_shared_mem": 65536},
-            load_binary=lambda *args: (None, f"function on {args[-1]}", 0, 0, self.most_threads),
+        self.target, self.most_threads, self.error, self.launches = TARGETS["sm_90"], 1024, 0, []
+        self.binaries = [None]  # a function is a position here
+        self.utils = Utils(self)
+        self.functions = our_driver.Functions(
+            CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p)(self._launch),
+            CFUNCTYPE(c_int, c_int, c_void_p)(lambda *_: 1),
+            CFUNCTYPE(c_int, c_int, POINTER(c_void_p))(lambda _, stream: stream.__setitem__(0, STREAM) or 0),
         )
 
     def get_current_target(self):
         return self.target
 
     def get_current_device(self):
-        return self.device
+        return HOST
 
-    def get_current_stream(self, device):
-        return f"stream of {device}"
+    def get_current_stream(self, _device):
+        return STREAM
 
-    def launcher_cls(self, source, _metadata):
-        def launch(x, y, z, stream, function, packed, _launch_metadata, _enter, _exit, *arguments):
-            aligned = {position for (position,), attributes in source.attrs.items() if attributes}
-            where = (self.device, stream, function)
-            self.launches.append(
-                SimpleNamespace(
-                    grid=(x, y, z),
-                    where=where,
-                    packed=packed,
-                    types=source.signature,
-                    aligned=aligned,
-                    attributes={position: found for (position,), found in source.attrs.items() if found},
-                    arguments=arguments,
-                )
-            )
+    def launcher_cls(self, source, facts):
+        def launch(x, y, z, stream, _function, _packed, _launch_metadata, _enter, _exit, *arguments):
+            given = [each.data_ptr() if torch.is_tensor(each) else each for each in arguments]
+            passed = [
+                x for x, kind in zip(given, source.signature.values(), strict=True) if kind != "constexpr"
+            ]
+            block = facts.num_warps * self.target.warp_size, 1, 1
+            self._record(source, (x, y, z), block, facts.shared, stream, [*passed, 0, 0])
 
         return launch
 
-    @contextlib.contextmanager
-    def on(self, device):
-        before, self.device = self.device, device
-        try:
-            yield
-        finally:
-            self.device = before
+    def load(self, binary, device, load=our_driver._load):
+        self.binaries.append(binary)
+        return load(binary, device)._replace(function=len(self.binaries) - 1)
+
+    def _launch(self, function, *launch):
+        """Reads as many arguments, and as wide, as the binary's own code declares."""
+        *shape, shared, stream, arguments, _ = launch
+        binary = self.binaries[function]
+        declared = re.search(r"^define .*_kernel .*", binary.asm["llir"], re.MULTILINE)[0]
+        kinds = [
+            c_int32 if kind == "i32" else c_int64 for kind in re.findall(r"[(,] ?(ptr|i32|i64) ", declared)
+        ]
+        values = [kind.from_address(arguments[n]).value for n, kind in enumerate(kinds)]
+        self._record(binary.src, (*shape[:3],), (*shape[3:],), shared, stream, values)
+        return self.error
+
+    def _record(self, source, grid, block, shared, stream, arguments):
+        attributes = {position: found for (position,), found in source.attrs.items() if found}
+        how = {"grid": grid, "block": block, "shared": shared, "stream": stream, "arguments": arguments}
+        self.launches.append(SimpleNamespace(types=source.signature, attributes=attributes, **how))
+
+
+class Utils:
+    def __init__(self, gpu):
+        self.get_device_properties = lambda _: {"max_shared_mem": 65536}
+        self.load_binary = lambda *_: (None, None, 0, 0, gpu.most_threads)
 
 
 @pytest.fixture
 def gpu(monkeypatch):
+    _extension.load(Cache.open(None))
     monkeypatch.setattr(driver, "_active", fake := Driver())
-    monkeypatch.setattr(torch.cuda, "device", fake.on)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(our_driver, "functions", lambda _: fake.functions)
+    monkeypatch.setattr(our_driver, "_load", fake.load)
+    monkeypatch.setattr(our_driver, "_loaded", {})
     return fake
 
 
-def pointer(address=4096, device=0):
-    return SimpleNamespace(data_ptr=lambda: address, get_device=lambda: device)
+def launcher(gpu, kernel, config=CONFIG):
+    """Returns a function of the kernel's arguments."""
+    routine = Launcher(kernel, config, {HOST: gpu.target})
+
+    def launch(*arguments):
+        sizes = Sizes(dict(zip(kernel.symbols, arguments[kernel.pointers :], strict=True)))
+        routine(sizes).run(arguments[: kernel.pointers])
+
+    return launch
 
 
-def launcher(plan, config=None):
-    return Launcher(kernel_of(plan), config or Config(1, 1024, 4))
-
-
+@pytest.mark.parametrize("target", VENDORS)
 @pytest.mark.parametrize(("offset", "size"), [(0, 4096), (1, 4095)])
-def test_a_direct_launch_is_the_one_that_triton_would_make(gpu, offset, size):
-    kernel = kernel_of(plan_of((symbol(4096),), lambda nest, x: nest.store(x < 0, DType.BOOL), DType.F16))
-    config, gpu.device = Config(1, 1024, 4), -1  # where CPU tensors say they are
-    tensors = torch.empty(5000, dtype=torch.float16)[offset:], torch.empty(5000, dtype=torch.bool)
-    Launcher(kernel, config)(*tensors, size)
-    kernel.function[(4,)](*tensors, size, **kernel.constants(config, kernel.assumptions([size])), num_warps=4)
+def test_our_launch_is_the_one_that_triton_would_make(gpu, target, offset, size):
+    gpu.target, kernel = TARGETS[target], kernel_of(summing(512, symbol(4096), dims=[1]))
+    tensors = torch.empty(5000, dtype=torch.bfloat16)[offset:], torch.empty(5000)
+    launcher(gpu, kernel)(*tensors, size)
+    kernel.function[(512,)](
+        *tensors, size, **kernel.constants(CONFIG, kernel.assumptions([size])), num_warps=4
+    )
 
     ours, theirs = gpu.launches
-    theirs.arguments = (*(tensor.data_ptr() for tensor in theirs.arguments[:2]), *theirs.arguments[2:])
-    assert ours == theirs
+    assert ours == theirs and ours.shared
 
 
 @pytest.mark.parametrize("storage", [4096, 2**30], ids=["within 2 GB", "beyond"])
 def test_on_amd_pointers_get_the_range_that_triton_would_give_them(gpu, storage):
-    kernel, config = kernel_of(doubling(4096)), Config(1, 1024, 4)
-    gpu.target, gpu.device = TARGETS["gfx942"], -1
+    gpu.target, kernel = TARGETS["gfx942"], kernel_of(doubling(4096))
     tensors = [torch.empty(size, dtype=torch.bfloat16)[:4096] for size in (storage, 4096)]
-    Launcher(kernel, config)(*tensors)
-    kernel.function[(4,)](*tensors, **kernel.constants(config, kernel.assumptions([])), num_warps=4)
+    launcher(gpu, kernel)(*tensors)
+    kernel.function[(4,)](*tensors, **kernel.constants(CONFIG, kernel.assumptions([])), num_warps=4)
 
     ours, theirs = gpu.launches
-    assert ours.attributes == theirs.attributes
+    assert ours == theirs
     assert [["tt.pointer_range", 32] in ours.attributes[n] for n in (0, 1)] == [storage == 4096, True]
 
 
 def test_each_launch_gets_a_binary_whose_assumptions_hold(gpu):
-    launch = launcher(doubling(symbol(4096)))
-    for address, size in (4096, 4096), (4098, 4096), (4096, 4097), (4096, 2**31 + 16), (4096, 8192):
-        launch(pointer(address), pointer(), size)
-    assert [(each.aligned, each.types["s0"], each.grid[0]) for each in gpu.launches] == [
-        ({0, 1, 2}, "i32", 4),
-        ({1, 2}, "i32", 4),
-        ({0, 1}, "i32", 5),
-        ({0, 1, 2}, "i64", 2**21 + 1),
-        ({0, 1, 2}, "i32", 8),
+    launch, x = launcher(gpu, kernel_of(doubling(symbol(4096)))), torch.empty(9, dtype=torch.bfloat16)
+    for offset, size in (0, 4096), (1, 4096), (0, 4097), (0, 2**32 + 16), (0, 8192):
+        launch(x[offset:], x, size)
+    assert [({*x.attributes}, x.types["s0"], x.arguments[2], x.grid[0]) for x in gpu.launches] == [
+        ({0, 1, 2}, "i32", 4096, 4),
+        ({1, 2}, "i32", 4096, 4),
+        ({0, 1}, "i32", 4097, 5),
+        ({0, 1, 2}, "i64", 2**32 + 16, 2**22 + 1),
+        ({0, 1, 2}, "i32", 8192, 8),
     ]
 
 
@@ -249,24 +279,43 @@ def test_offsets_past_int32_are_computed_in_64_bits(plan):
     assert set(offsets) == {"i64"}
 
 
-def test_a_launch_goes_to_the_tensors_device_and_its_stream(gpu):
-    launch = launcher(doubling(4096))
-    for device in 1, 0:
-        launch(pointer(device=device), pointer(device=device))
-        assert gpu.launches[-1].where == (device, f"stream of {device}", f"function on {device}")
-        assert gpu.device == 0
-
-
 def test_an_empty_grid_is_not_launched(gpu):
-    launcher(doubling(symbol(4096)))(pointer(0), pointer(0), 0)
+    launcher(gpu, kernel_of(doubling(symbol(4096))))(torch.empty(0), torch.empty(0), 0)
     assert gpu.launches == []
 
 
 @pytest.mark.parametrize(("target", "size"), [("sm_90", 2**41), ("gfx942", 2**34)])
 def test_a_grid_that_is_too_large_is_refused(gpu, target, size):
     gpu.target = TARGETS[target]
-    with pytest.raises(CompileError, match="more than a grid can hold"):
-        launcher(doubling(size)).load(0)
+    with pytest.raises(RuntimeError, match="more than a grid can hold"):
+        launcher(gpu, kernel_of(doubling(size)))
+    launch = launcher(gpu, kernel_of(doubling(symbol(4096))))
+    with pytest.raises(RuntimeError, match="more than a grid can hold"):
+        launch(torch.empty(1), torch.empty(1), size)
+
+
+def test_the_drivers_error_is_raised(gpu):
+    gpu.error = 719
+    with pytest.raises(RuntimeError, match=r"the driver did not launch kernel: .* \(719\)"):
+        launcher(gpu, kernel_of(doubling(4096)))(torch.empty(1), torch.empty(1))
+
+
+def test_a_failure_to_compile_for_new_assumptions_is_raised_and_launches_nothing(gpu, monkeypatch):
+    launch, x = launcher(gpu, kernel := kernel_of(doubling(4096))), torch.empty(2)
+    monkeypatch.setattr(kernel, "compile", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        launch(x[1:], x)
+    assert gpu.launches == []
+
+
+@pytest.mark.parametrize(
+    ("fact", "value"), [("shared", 65537), ("global_scratch_size", 128), ("num_ctas", 2)], ids=str
+)
+def test_a_binary_that_needs_more_than_a_launch_gives_is_refused(gpu, fact, value):
+    binary = default_binary(doubling(4096), "sm_90")
+    binary.metadata = binary.metadata._replace(**{fact: value})
+    with pytest.raises(CompileError, match=f"needs {value}|compiled with {fact}"):
+        our_driver.load(binary, HOST)
 
 
 def test_a_candidate_that_the_device_cannot_hold_is_dropped(gpu):

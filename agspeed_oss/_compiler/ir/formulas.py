@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
@@ -37,6 +37,17 @@ def apply(name: Operator, *operands: Formula) -> Formula:
         return _OPERATORS[name](a, b) if isinstance(a, int) and isinstance(b, int) else Operation(name, a, b)
 
     return reduce(combine, operands)
+
+
+def ceil_divide(dividend: Formula, divisor: int) -> Formula:
+    return apply("floordiv", apply("add", dividend, divisor - 1), divisor)
+
+
+def value_of(formula: Formula, number: Callable[[Size], int]) -> int:
+    """Computes in Python what the executor would. `number` gives the value of a size."""
+    if not isinstance(formula, Operation):
+        return number(formula)
+    return _OPERATORS[formula.operator](value_of(formula.left, number), value_of(formula.right, number))
 
 
 class NumberTable:

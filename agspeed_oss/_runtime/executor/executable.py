@@ -107,7 +107,9 @@ class Executable:
         """Runs the program without counting or timing the call."""
         binding = self._bind(torch.get_num_threads(), *self.given_sizes(inputs))
         others = self._other_constants | {variable: inputs[n] for variable, n in self._other_inputs.items()}
-        run = binding.start([inputs[n] for n in self._tensor_inputs] if self._other_inputs else inputs)
+        _alive, run = binding.start(
+            [inputs[n] for n in self._tensor_inputs] if self._other_inputs else inputs
+        )
         inputs.clear()
         position, tensors = binding.advance(run, observer is not None)
         if position != NONE:
@@ -149,7 +151,7 @@ class Executable:
         inst: Instruction,
         tensors: list[Tensor],
         binding: _Binding,
-        run: Any,
+        run: int,
         others: dict[Variable, Any],
         observer: Observer | None,
     ) -> None:

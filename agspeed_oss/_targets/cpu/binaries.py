@@ -73,7 +73,7 @@ def in_passes(passes: Sequence[Pass], complaints: Sequence[Complaint] = ()) -> R
         bound = thunk.at([*sizes.values.values()])
 
         def run(tensors: Sequence[torch.Tensor], _kept_alive: object = passes) -> None:
-            bound.run_passes(tensors)
+            bound.run(tensors)
 
         return BoundRoutine(run, thunk=thunk, serves_any_sizes=True)
 

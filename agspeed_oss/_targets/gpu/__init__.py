@@ -4,7 +4,8 @@ tiling        a plan as two-dimensional tiles, and the tile shapes to try
 render        its source; `device` holds the functions that the source calls
 online        which sums of a softmax share their maximum's pass
 kernel        its binaries, one for each tile shape and set of assumptions
-launch        picks the binary that suits the arguments, and calls it
+launch        describes a launch to the executor, which picks the binary that suits the arguments
+driver        the driver's functions, and the loading of a binary
 budget        which kernels are worth autotuning
 builder       compiles a program's kernels, and drops the candidates that fail
 interpreter   patches Triton's interpreter to behave as a GPU does

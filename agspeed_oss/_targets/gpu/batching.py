@@ -26,7 +26,7 @@ from agspeed_oss._compiler.ir.program import (
 )
 from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.ir.values import Apply, Cast, Constant, Load, Value
-from agspeed_oss._compiler.routine import Candidates, filling, register_candidates
+from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Sizes, filling, register_candidates
 from agspeed_oss._support.cache import Cache
 
 FEWEST = 3  # in a batch
@@ -128,4 +128,8 @@ def cast_all(sources: Sequence[Tensor], out: Any) -> None:
 
 @register_candidates(cast_all, on="cuda")
 def _into_the_results(call: Call, _cache: Cache) -> Candidates:
-    return {"aten": filling(call, cast_all)}
+    def bind(sizes: Sizes) -> BoundRoutine:
+        thunk = torch.classes.agspeed_executor.Thunk.copying()
+        return replace(filling(call, cast_all)(sizes), thunk=thunk, serves_any_sizes=True)
+
+    return {"aten": bind}

@@ -17,7 +17,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._compiler.ir.formulas import Formula, value_of
 from agspeed_oss._compiler.ir.plan import Plan
+from agspeed_oss._compiler.ir.values import Constant, identity
 from agspeed_oss._compiler.routine import Sizes
 from agspeed_oss._support.cache import Cache, digest
 
@@ -32,30 +34,38 @@ _POINTERS = {DType.BOOL: "*u1", DType.F16: "*fp16", DType.F32: "*fp32", DType.F6
 
 
 class Assumptions(NamedTuple):
-    """What a binary takes for granted about its arguments."""
+    """What a binary takes for granted about its arguments, which are its pointers and then its sizes."""
 
-    aligned: tuple[bool, ...]  # for each pointer, then each size
     narrow: bool  # 32-bit indices suffice
+    unaligned: tuple[int, ...] = ()  # all other arguments are aligned
     vast: tuple[int, ...] = ()  # on AMD, the pointers whose storage is beyond a buffer instruction's reach
 
 
 class TritonKernel:
+    """It takes a pointer for each operand and result, then the values of `symbols`, then `constants`."""
+
     def __init__(self, name: str, plan: Plan, cache: Cache) -> None:
         self.name = name
         self.tiling = Tiling.of(plan)
         self.source = render(name, self.tiling)
         self.function = _load(name, f"{HEADER}\n\n{self.source}", cache)
-        self.pointers = len(plan.kernel.parameters)
-        self.example_sizes = tuple(symbol.hint for symbol in plan.kernel.symbols)
+        self.pointers, self.symbols = len(plan.kernel.parameters), plan.kernel.symbols
+        self.example_sizes = tuple(symbol.hint for symbol in self.symbols)
+        self.reach = self.tiling.reach
+        # The launch fills a scatter's result, since no program could tell when all others have done so.
+        start = plan.scatter and identity(plan.scatter.combine, plan.closing[0].value.dtype)
+        self.initial = start.number if isinstance(start, Constant) else None
+
+    def grid(self, config: Config) -> Formula:
+        return self.tiling.grid(config)
 
     def programs(self, config: Config, sizes: Sequence[int]) -> int:
-        return self.tiling.programs(config, self._at(sizes))
+        return value_of(self.grid(config), self._at(sizes))
 
     def assumptions(self, sizes: Sequence[int]) -> Assumptions:
         """Returns what holds at these sizes, if every pointer is aligned."""
-        reach = map(self._at(sizes), self.tiling.reach)
-        aligned = (True,) * self.pointers + tuple(size % ALIGNMENT == 0 for size in sizes)
-        return Assumptions(aligned, narrow=max(map(abs, reach)) <= NARROW_REACH)
+        unaligned = tuple(n for n, size in enumerate(sizes, self.pointers) if size % ALIGNMENT)
+        return Assumptions(max(map(abs, self._at(sizes)(self.reach))) <= NARROW_REACH, unaligned)
 
     def constants(self, config: Config, assumptions: Assumptions) -> dict[str, Any]:
         index = tl.int32 if assumptions.narrow else tl.int64
@@ -73,8 +83,8 @@ class TritonKernel:
         signature |= dict.fromkeys(constants, "constexpr")
         attributes = {
             (position,): [["tt.divisibility", ALIGNMENT]]
-            for position, aligned in enumerate(assumptions.aligned)
-            if aligned
+            for position in range(self.pointers + len(self.symbols))
+            if position not in assumptions.unaligned
         }
         if target.backend == "hip" and triton.knobs.amd.use_buffer_ops:
             for position in set(range(self.pointers)).difference(assumptions.vast):
@@ -89,7 +99,7 @@ class TritonKernel:
         return triton.compile(ASTSource(self.function, signature, constants, attributes), target, options)
 
     def _at(self, sizes: Sequence[int]) -> Sizes:
-        return Sizes(dict(zip(self.tiling.plan.kernel.symbols, sizes, strict=True)))
+        return Sizes(dict(zip(self.symbols, sizes, strict=True)))
 
 
 def _load(name: str, text: str, cache: Cache) -> Any:

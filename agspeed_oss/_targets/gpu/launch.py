@@ -1,86 +1,93 @@
-"""Launches one configuration of a kernel: directly on a GPU, or in Triton's interpreter."""
+"""Makes a routine of one configuration of a kernel, for the executor or for Triton's interpreter."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
-from operator import or_
-from typing import Any
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
 
 import numpy
 import torch
-from triton.runtime import driver
+from triton.backends.compiler import GPUTarget
 
-from agspeed_oss._support.errors import CompileError
+from agspeed_oss._compiler.ir.formulas import NumberTable
+from agspeed_oss._compiler.routine import BoundRoutine, Routine, Sizes
 
-from .kernel import ALIGNMENT, BUFFER_REACH, Assumptions, TritonKernel
+from . import driver
+from .kernel import ALIGNMENT, BUFFER_REACH, NARROW_REACH, Assumptions, TritonKernel
 from .tiling import Config
 
 MOST_PROGRAMS = 2**31 - 1
 MOST_THREADS_ON_AMD = 2**32 - 1  # there a grid is counted in threads
-REMEMBERED_SIZES = 1024
+UNLIMITED = 2**63 - 1
 
 
 class Launcher:
-    """Calls the compiled binary, without the binding and hashing that `triton.jit` repeats at every launch.
+    """The executor calls the driver (`csrc/launch.h`), and comes back only for a binary that it lacks."""
 
-    It allocates nothing and waits for nothing, so a CUDA graph can capture it.
-    """
+    def __init__(self, kernel: TritonKernel, config: Config, targets: dict[int, GPUTarget]) -> None:
+        """`targets` has the GPUs that it will run on. Whatever might fail at the traced sizes fails here."""
+        self._kernel, self._config, self._targets = kernel, config, targets
+        self._binaries: dict[tuple[int, Assumptions], driver.Loaded] = {}
+        _launchers[id(self)] = self
+        self(Sizes(dict(zip(kernel.symbols, kernel.example_sizes, strict=True))))
+        for device in targets:
+            self.binary(device, kernel.assumptions(kernel.example_sizes))
 
-    def __init__(self, kernel: TritonKernel, config: Config) -> None:
-        self._kernel, self._config = kernel, config
-        self._binaries: dict[tuple[int, Assumptions], Any] = {}
-        self._prepared = lru_cache(REMEMBERED_SIZES)(self._prepare)
-        self._on_amd = driver.active.get_current_target().backend == "hip"
-        self._current_device = driver.active.get_current_device
-        self._current_stream = driver.active.get_current_stream
+    def __call__(self, sizes: Sizes) -> BoundRoutine:
+        kernel, numbers, target = self._kernel, NumberTable(sizes.values), next(iter(self._targets.values()))
+        launch = (
+            *(kernel.name, driver.functions(target.backend).encoded(), self._limits_on(target)),
+            tuple(numbers.position(symbol.size) for symbol in kernel.symbols),
+            tuple(map(numbers.position, kernel.reach)),
+            *(numbers.position(kernel.grid(self._config)), kernel.initial, id(self)),
+        )
+        thunk = torch.classes.agspeed_executor.Thunk.launching((launch, numbers.encoded()))
+        bound = thunk.at([*sizes.values.values()])
 
-    def load(self, device: int) -> None:
-        """Does now whatever might fail in a launch at the traced sizes."""
-        self._prepared(device, self._kernel.example_sizes, None, ())
+        def run(tensors: Sequence[torch.Tensor], _kept_alive: object = self) -> None:
+            bound.run(tensors)
 
-    def __call__(self, *arguments: Any) -> None:
-        device, pointers = arguments[0].get_device(), self._kernel.pointers
-        if device != self._current_device():
-            with torch.cuda.device(device):
-                return self(*arguments)
-        addresses, sizes = [tensor.data_ptr() for tensor in arguments[:pointers]], arguments[pointers:]
-        aligned = tuple(a % ALIGNMENT == 0 for a in addresses) if reduce(or_, addresses) % ALIGNMENT else None
-        vast = _vast(arguments[:pointers]) if self._on_amd else ()
-        programs, run, handles, constants = self._prepared(device, sizes, aligned, vast)
-        if programs:
-            run(programs, 1, 1, self._current_stream(device), *handles, *addresses, *sizes, *constants)
+        return BoundRoutine(run, thunk=thunk, serves_any_sizes=True)
 
-    def _prepare(
-        self, device: int, sizes: tuple[int, ...], aligned: tuple[bool, ...] | None, vast: tuple[int, ...]
-    ) -> Any:
-        """`aligned` says which pointers are aligned. It is None if all are."""
-        kernel, config = self._kernel, self._config
-        assumptions = kernel.assumptions(sizes)._replace(vast=vast)
-        if aligned:
-            assumptions = assumptions._replace(aligned=aligned + assumptions.aligned[len(aligned) :])
-        with torch.cuda.device(device):
-            target, programs = driver.active.get_current_target(), kernel.programs(config, sizes)
-            threads = programs * config.warps * target.warp_size
-            if programs > MOST_PROGRAMS or (target.backend == "hip" and threads > MOST_THREADS_ON_AMD):
-                raise CompileError(f"{kernel.name} needs {programs} programs, more than a grid can hold")
-            if (device, assumptions) not in self._binaries:
-                self._binaries[device, assumptions] = kernel.compile(config, assumptions, target)
-            binary = self._binaries[device, assumptions]
-            run = binary.run  # loads it, or raises if it needs more than the device has
-        handles = binary.function, binary.packed_metadata, None, None, None  # the Nones are profiler hooks
-        return programs, run, handles, tuple(kernel.constants(config, assumptions).values())
+    def binary(self, device: int, assumptions: Assumptions) -> driver.Loaded:
+        if (device, assumptions) not in self._binaries:
+            compiled = self._kernel.compile(self._config, assumptions, self._targets[device])
+            self._binaries[device, assumptions] = driver.load(compiled, device)
+        return self._binaries[device, assumptions]
+
+    def _limits_on(self, target: GPUTarget) -> tuple[int, ...]:
+        """They are in the order of `Limits` in csrc/launch.h."""
+        if target.backend != "hip":
+            return ALIGNMENT, NARROW_REACH, UNLIMITED, MOST_PROGRAMS
+        most_programs = MOST_THREADS_ON_AMD // (self._config.warps * target.warp_size)
+        return ALIGNMENT, NARROW_REACH, BUFFER_REACH, most_programs
 
 
-def _vast(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    return tuple(n for n, tensor in enumerate(tensors) if tensor.untyped_storage().nbytes() > BUFFER_REACH)
+def _load_binary(
+    launcher: int, device: int, narrow: bool, unaligned: list[int], vast: list[int]
+) -> tuple[int, ...]:
+    return tuple(_launchers[launcher].binary(device, Assumptions(narrow, (*unaligned,), (*vast,))))
 
 
-def interpreted(kernel: TritonKernel, config: Config) -> Callable[..., None]:
-    def launch(*arguments: Any) -> None:
-        sizes = arguments[kernel.pointers :]
-        constants = kernel.constants(config, kernel.assumptions(sizes))
-        with numpy.errstate(all="ignore"):
-            kernel.function[(kernel.programs(config, sizes),)](*arguments, **constants)
+_launchers: WeakValueDictionary[int, Launcher] = WeakValueDictionary()
+_LIBRARY = torch.library.Library("agspeed_executor", "FRAGMENT")
+_LIBRARY.define(
+    "load_binary(int launcher, int device, bool narrow, int[] unaligned, int[] vast) -> (int, int, int, int)"
+)
+_LIBRARY.impl("load_binary", _load_binary, "CompositeImplicitAutograd")
 
-    return launch
+
+def interpreted(kernel: TritonKernel, config: Config) -> Routine:
+    def bind(sizes: Sizes) -> BoundRoutine:
+        values = [sizes.values[symbol] for symbol in kernel.symbols]
+        constants = kernel.constants(config, kernel.assumptions(values))
+
+        def run(tensors: Sequence[torch.Tensor]) -> None:
+            if kernel.initial is not None:
+                tensors[-1].fill_(kernel.initial)
+            with numpy.errstate(all="ignore"):
+                kernel.function[(kernel.programs(config, values),)](*tensors, *values, **constants)
+
+        return BoundRoutine(run)
+
+    return bind

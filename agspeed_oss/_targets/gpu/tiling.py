@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from agspeed_oss._compiler.ir.formulas import Formula, apply, ceil_divide, value_of
 from agspeed_oss._compiler.ir.index import Axis, points
 from agspeed_oss._compiler.ir.kernel import footprint
 from agspeed_oss._compiler.ir.plan import Plan
@@ -72,12 +72,16 @@ class Tiling:
         sizes += [store.partial.chunks * store.partial.stride for store in kernel.stores if store.partial]
         return list(dict.fromkeys(sizes))
 
-    def programs(self, config: Config, number: Callable[[Size], int] = hint) -> int:
-        """Returns the grid's size. It has one dimension, since the other two end at 65535."""
+    def grid(self, config: Config) -> Formula:
+        """Returns the number of programs. The grid has one dimension, since the other two end at 65535."""
         plan = self.plan
-        row_tiles = plan.chunks or -(-number(self.rows) // config.rows)
-        column_tiles = 1 if plan.reduced else -(-number(self.columns) // config.columns)
-        return number(points(plan.batch)) * row_tiles * column_tiles
+        row_tiles = plan.chunks or ceil_divide(self.rows, config.rows)
+        column_tiles = 1 if plan.reduced else ceil_divide(self.columns, config.columns)
+        return apply("mul", points(plan.batch), row_tiles, column_tiles)
+
+    def programs(self, config: Config) -> int:
+        """Returns the grid's size at the traced sizes."""
+        return value_of(self.grid(config), hint)
 
     def configs(self, warp_size: int = 32) -> list[Config]:
         """Returns the search space, the default first."""
