@@ -4,17 +4,17 @@ The partitioner has such a pass, but running it imports all of Inductor, which t
 """
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from agspeed_oss import _torch
 
 _PURE_NAMESPACES = ("aten", "prims", "agspeed_graph")
 _RANDOM = torch.Tag.nondeterministic_seeded
-_CHECKPOINT_TAGS = ("recompute", "ac_graph_id")
+CHECKPOINT_TAGS = ("recompute", "ac_graph_id")
 
 
 def eliminate_common_subexpressions(graph: Graph) -> None:
@@ -23,19 +23,25 @@ def eliminate_common_subexpressions(graph: Graph) -> None:
     returned = owners.union(node.all_input_nodes[0] for node in owners if node.target is operator.getitem)
     first: dict[Hashable, Node] = {}
     for node in list(graph.nodes):
-        if _is_pure(node) and _torch.memory_owner(node) not in returned:
-            tags = tuple(node.meta.get(tag) for tag in _CHECKPOINT_TAGS)
-            key = node.target, _spelled(node.args), _spelled(sorted(node.kwargs.items())), tags
+        if is_pure(node) and _torch.memory_owner(node) not in returned:
+            tags = tuple(node.meta.get(tag) for tag in CHECKPOINT_TAGS)
+            key = computation_of(node), tags
             if first.setdefault(key, node) is not node:
                 node.replace_all_uses_with(first[key])
                 graph.erase_node(node)
 
 
-def _is_pure(node: Node) -> bool:
+def is_pure(node: Node) -> bool:
     target: Any = node.target
     is_known = getattr(target, "namespace", None) in _PURE_NAMESPACES
-    is_pure = is_known and _RANDOM not in target.tags and not node.is_impure()
-    return node.op == "call_function" and (is_pure or target is operator.getitem)
+    is_pure_op = is_known and _RANDOM not in target.tags and not node.is_impure()
+    return node.op == "call_function" and (is_pure_op or target is operator.getitem)
+
+
+def computation_of(node: Node, stand_in: Callable[[Node], Any] | None = None) -> Hashable:
+    """Returns a key that pure nodes share if they compute the same. `stand_in` replaces each operand."""
+    args, kwargs = map_arg((node.args, node.kwargs), stand_in) if stand_in else (node.args, node.kwargs)
+    return node.target, _spelled(args), _spelled(sorted(kwargs.items()))
 
 
 def _spelled(argument: Any) -> Hashable:

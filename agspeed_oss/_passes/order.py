@@ -13,6 +13,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss import _torch
+from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._ops import registry
 from agspeed_oss._ops.complex_numbers.rewrite import split_complex_numbers
 from agspeed_oss._ops.eager_layouts import with_eager_layouts
@@ -29,6 +30,7 @@ from agspeed_oss._support.errors import CompileError
 from agspeed_oss._torch.aot.tracing import stock_decompositions
 
 from .cse import eliminate_common_subexpressions
+from .padding.masks import zero_dead_rows
 from .recomputation import prepare_for_budget
 from .rng import order_rng_ops, pin_rng_ops
 from .saved_inputs import save_frozen_statistics
@@ -60,13 +62,18 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return with_eager_layouts(stock_decompositions(registry.STOCK_DECOMPOSITIONS) | registry.DECOMPOSITIONS)
 
 
-def before_partition(joint: Graph) -> None:
-    """Stage 3, on the joint graph, steers what the partitioner saves for backward and what it recomputes."""
+def before_partition(joint: Graph, results: int | None, has_users_backward: bool) -> None:
+    """Stage 3, on the joint graph, steers what the partitioner saves for backward and what it recomputes.
+
+    The first `results` outputs are forward's, or all if that is None.
+    """
     pin_rng_ops(joint)
     save_frozen_statistics(joint)
     split_complex_numbers(joint)
     eliminate_common_subexpressions(joint)
     pick_before_normalising(joint)
+    if not has_users_backward:
+        zero_dead_rows(joint, [*leaves(joint.output_node().args)][:results])
     recompute_log_probabilities(joint)
     recompute_pooled_activations(joint)
     recompute_gathered_rows(joint)

@@ -30,6 +30,7 @@ from agspeed_oss._torch.aot.tracing import (
     tracing_settings,
 )
 from agspeed_oss._torch.compat.symbols import Assumptions, Symbols
+from agspeed_oss._torch.dynamo.eager_graphs import users_backwards
 from agspeed_oss._torch.dynamo.utils import is_restart, summary
 
 from .blocks.inline import inline_repeats
@@ -139,7 +140,7 @@ def _trace_anew(
     def before_partition(joint: Graph, visible_outputs: int | None, written: list[Node]) -> float:
         inline_repeats(joint)
         programs.saved_inputs = SavedInputs.of(joint, written)
-        order.before_partition(joint)
+        order.before_partition(joint, visible_outputs, has_users_backward=any(users_backwards(original)))
         return order.share_to_save(joint, visible_outputs, written, budget) if visible_outputs else 1.0
 
     try:

@@ -110,9 +110,9 @@ class _Graph:
         self._forward: Program | None = None
         self._backward: Program | None = None
 
-    def before_partition(self, joint: Graph, _visible: int | None, written: list[Node]) -> float:
+    def before_partition(self, joint: Graph, visible: int | None, written: list[Node]) -> float:
         self._volatile = SavedInputs.of(joint, written).volatile_in(joint)
-        before_partition(joint)
+        before_partition(joint, visible, has_users_backward=False)
         return 1.0
 
     def forward(self, module: GraphModule, visible: int | None, inputs: TracedInputs) -> Boxed:

@@ -127,6 +127,82 @@ def test_gemms_that_are_cut_into_blocks(build, sizes):
         check_gemm(build, (), *sizes, transposed, biased=True)
 
 
+def with_zero_rows(matrix, pattern):
+    rows = torch.arange(len(matrix))
+    dead = {
+        "padding": rows % 50 >= rows // 50 * 7 % 50,
+        "scattered": torch.rand(len(rows)) < 0.6,
+        "all but one": rows != 5,
+        "all": rows >= 0,
+    }[pattern]
+    matrix[dead] = 0
+    return matrix
+
+
+def by_sparse_gemm(binary, a, b, *bias, threads=3):
+    op, out = (
+        aten.addmm.default if bias else aten.mm.default,
+        torch.full((len(a), b.shape[1]), 7.0, dtype=a.dtype),
+    )
+    with (
+        mock.patch.object(gemm, "skips_zeros", lambda _: True),
+        mock.patch("torch.get_num_threads", lambda: threads),
+    ):
+        return by_routine(gemm._describe, binary(gemm.SOURCE), op, out, *bias, a, b)
+
+
+@settings(EXAMPLES, max_examples=20)
+@given(
+    st.sampled_from([401, 1000, 3333]),
+    *[st.sampled_from([77, 128, 601])] * 2,
+    st.sampled_from(["padding", "scattered", "all but one", "all"]),
+    st.sampled_from([1, 3, 64]),
+    st.booleans(),
+)
+def test_gemms_on_rows_of_zeros(build, rows, inputs, outputs, pattern, threads, transposed):
+    dtype, binary = build
+    grad = with_zero_rows(among_nans(rows, outputs, dtype=dtype), pattern)
+    x, bias = among_nans(rows, inputs, dtype=dtype), among_nans(inputs, dtype=dtype)
+    weight = (
+        among_nans(inputs, outputs, dtype=dtype).t()
+        if transposed
+        else among_nans(outputs, inputs, dtype=dtype)
+    )
+    for added in ([], [bias]):
+        with mock.patch("torch.get_num_threads", lambda: threads):
+            dense = gemm.multiply(binary(gemm.SOURCE), grad, weight, *added)
+        assert torch.equal(by_sparse_gemm(binary, grad, weight, *added, threads=threads), dense)
+    for a, b in [(grad.t(), x), (x.t(), grad)]:
+        assert_rounded(by_sparse_gemm(binary, a, b, threads=threads), a.double() @ b.double())
+
+
+@pytest.mark.parametrize("poison", [math.inf, math.nan])
+@pytest.mark.parametrize("place", ["grad", "input", "weight"])
+def test_an_overflow_spreads_through_rows_of_zeros(build, place, poison):
+    dtype, binary = build
+    grad = with_zero_rows(torch.randn(600, 70).to(dtype), "padding")
+    x, weight = torch.randn(600, 90).to(dtype), torch.randn(70, 90).to(dtype)
+    {"grad": grad, "input": x, "weight": weight}[place][49, -1] = poison
+    assert not grad[49, :-1].any()
+    spread = []
+    for a, b in [(grad, weight), (grad.t(), x), (x.t(), grad)]:
+        found, exact = by_sparse_gemm(binary, a, b), a.double() @ b.double()
+        assert torch.equal(found.isfinite(), exact.isfinite())
+        spread.append(not exact.isfinite().all())
+    assert any(spread)
+
+
+def test_rows_of_zeros_are_left_out(build):
+    """Only the last bits can show it: 0 + -0 is 0, and a shorter sum is cut into other blocks."""
+    dtype, binary = build
+    grad, x = with_zero_rows(torch.randn(6000, 64).to(dtype), "padding"), torch.randn(6000, 64).to(dtype)
+    found = by_sparse_gemm(binary, grad, x[:64], torch.full((64,), -0.0, dtype=dtype))
+    assert found[~grad.any(1)].signbit().all()
+    if dtype is torch.float32:
+        dense = gemm.multiply(binary(gemm.SOURCE), grad.t(), x)
+        assert not torch.equal(by_sparse_gemm(binary, grad.t(), x, threads=torch.get_num_threads()), dense)
+
+
 def check_convolution(
     build, batch, sizes, taps, stride, padding, dilation, groups, channels, transposed, source=gemm.SOURCE
 ):
@@ -224,8 +300,9 @@ def exact_attention(query, key, value, mask, kept, probability, causal, scale):
     st.booleans(),
     st.sampled_from([None, 0.1]),
     st.sampled_from([1, 3, 64]),
+    st.sampled_from([None, "padding", "scattered", "all but one", "all"]),
 )
-def test_attention(build, heads, lengths, widths, masked, probability, causal, scale, threads):
+def test_attention(build, heads, lengths, widths, masked, probability, causal, scale, threads, idle):
     dtype, binary = build
     shapes = [(heads[0], lengths[0], widths[0]), *((heads[1], lengths[1], width) for width in widths)]
     inputs = [among_nans(2, *shape, dtype=dtype) for shape in shapes]
@@ -246,6 +323,8 @@ def test_attention(build, heads, lengths, widths, masked, probability, causal, s
     leaves = [x.double().requires_grad_() for x in [*inputs, *([mask.expand(scores)] if masked else [])]]
     exact = exact_attention(*leaves[:3], masked and leaves[3], *rest[1:])
     grad = among_nans(*exact.shape, dtype=dtype)
+    if idle:
+        with_zero_rows(grad.movedim(2, 0), idle)
     exact = [exact.detach(), *torch.autograd.grad(exact, leaves, grad.double())]
     routine = attention.describe, binary(attention.SOURCE)
     results = [unwritten(x.contiguous(), dtype) for x in exact]
@@ -257,6 +336,21 @@ def test_attention(build, heads, lengths, widths, masked, probability, causal, s
     for candidate in results, in_aten[: len(exact)]:
         for found, wanted in zip(candidate, exact, strict=True):
             assert_rounded(found, wanted, roundings=8)
+
+
+@pytest.mark.parametrize("place", range(4), ids=["query", "key", "value", "mask"])
+def test_an_overflow_spreads_through_idle_queries(build, place):
+    dtype, binary = build
+    inputs = [torch.randn(1, 1, 40, size).to(dtype) for size in (16, 16, 16, 40)]
+    inputs[place][0, 0, 35, 3] = math.inf
+    grad = torch.zeros(1, 1, 40, 16, dtype=dtype)
+    arguments = grad, *inputs, None, 0.0, False, None, False
+    expected = attention.attention_backward(*arguments)[:3]
+    results = [*(torch.ones_like(grad) for _ in expected), None]
+    by_routine(
+        attention.describe, binary(attention.SOURCE), attention.attention_backward, results, *arguments
+    )
+    assert not expected[1].isfinite().all() and not results[1].isfinite().all()
 
 
 def test_either_flash_backward_follows_our_forward(build):

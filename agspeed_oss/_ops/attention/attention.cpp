@@ -61,7 +61,8 @@ struct Queries {
   T* in(const Heads& heads, T* data, i64 row = 0) const {
     return heads.at(data, batch, head, first + row);
   }
-  Queries strip(i64 row) const { return {batch, head, first + row, least(ROWS, count - row)}; }
+  Queries part(i64 row, i64 rows) const { return {batch, head, first + row, rows}; }
+  Queries strip(i64 row) const { return part(row, least(ROWS, count - row)); }
 };
 
 // The queries that attend to one head of keys come in blocks, which are dealt out to `parts` tasks. The deal
@@ -125,6 +126,12 @@ static f32x score(const Attention& p, f32* row, const Stored* mask, Span span) {
 AG_INLINE f32x weight_of(f32x distance) {
   const Mask vanishes = distance < -64.0f;
   return vanishes ? f32x{} : detail::exp_in_range(vanishes ? f32x{} : distance);
+}
+
+AG_INLINE bool is_all_below_infinity(const Stored* mask, i64 keys) {
+  Mask found{};
+  for_vectors(keys, [&](i64 at, int lanes) AG_ALWAYS { found |= ~(load<Element>(mask + at, 1, lanes) < INFINITE); });
+  return is_zero(found);
 }
 
 AG_INLINE f32 sum_of(f32x lanes) { return Reduction<f32x, add>{f32x{}, lanes}.across_lanes()[0]; }
@@ -323,15 +330,21 @@ struct Backward : Pass {
   void run(const Inputs& in, const Stored* grad, const Task& task, f32* sums, const Gradients& out) const {
     const i64 used = find_spans(in, task);
     const Matrix key_matrix = p.key.matrix(used, p.width);
-    const Stored* key = p.key.at(in.key, task.batch, task.key_head);
+    const Stored *key = p.key.at(in.key, task.batch, task.key_head),
+                 *value = p.value.at(in.value, task.batch, task.key_head);
     const Panels keys = as_columns(key_matrix, key, keys_as_columns),
                  deep_keys = as_depth(key_matrix, key, keys_as_depth);
-    const Panels values = as_columns(p.value.matrix(used, p.value_width),
-                                     p.value.at(in.value, task.batch, task.key_head), values_as_columns);
+    const Panels values = as_columns(p.value.matrix(used, p.value_width), value, values_as_columns);
     __builtin_memset(sums, 0, 2 * sums_size(p) * sizeof(f32));
 
-    const Span* span = spans;
-    task.for_blocks([&](const Queries& block) {
+    const bool may_skip = is_all_finite(key, p.width, used, p.key.row_stride) &&
+                          is_all_finite(value, p.value_width, used, p.value.row_stride);
+    const Span* next_span = spans;
+    task.for_blocks([&](const Queries& dealt) {
+      const Queries block = may_skip ? without_idle_ends(in, grad, dealt, out) : dealt;
+      const Span* span = next_span + (block.first - dealt.first) / ROWS;
+      next_span += pieces(dealt.count, ROWS);
+      if (!block.count) return;
       Span whole = *span;
       for (i64 n = 1; n < pieces(block.count, ROWS); ++n) whole = whole.with(span[n]);
       for (i64 row = 0; row < block.count; row += ROWS, ++span) {
@@ -350,6 +363,27 @@ struct Backward : Pass {
       add_transposed(weights, whole, p.out.matrix(block.count, p.value_width), block.in(p.out, grad),
                      sums + sums_size(p));
     });
+  }
+
+  // A query whose result has a gradient of zeros, as a padded one has, gets zeros and adds nothing to any key.
+  // This writes those zeros for such strips at either end of the block, and returns the rest.
+  Queries without_idle_ends(const Inputs& in, const Stored* grad, Queries block, const Gradients& out) const {
+    const auto skips = [&](const Queries& strip) {
+      for (i64 r = 0; r < strip.count; ++r)
+        if (!is_all_zeros(strip.in(p.out, grad, r), p.value_width)) return false;
+      if (!is_all_finite(strip.in(p.query, in.query), p.width, strip.count, p.query.row_stride)) return false;
+      for (i64 r = 0; r < strip.count; ++r)
+        if (in.mask && !is_all_below_infinity(in.mask_row(p, strip, r), p.keys)) return false;
+      for (i64 r = 0; r < strip.count; ++r) {
+        fill<Element>(strip.in(p.extra[0], out.query, r), 0, p.width, f32x{});
+        if (out.mask) fill<Element>(strip.in(p.extra[3], out.mask, r), 0, p.keys, f32x{});
+      }
+      return true;
+    };
+    i64 begin = 0, end = pieces(block.count, ROWS) * ROWS;
+    while (begin < end && skips(block.strip(end - ROWS))) end -= ROWS;
+    while (begin < end && skips(block.strip(begin))) begin += ROWS;
+    return block.part(begin, least(end, block.count) - begin);
   }
 
   // Fills `whole` in rows of `weights` and `score_gradients`, from `place` on.

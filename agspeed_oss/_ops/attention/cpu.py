@@ -48,7 +48,7 @@ class Attention(Structure):
     )
 
 
-SOURCE = Source((*HEADERS, Path(__file__).with_name("attention.cpp")), (Heads, Attention))
+SOURCE = Source("attention", (*HEADERS, Path(__file__).with_name("attention.cpp")), (Heads, Attention))
 
 
 class _Arguments(NamedTuple):

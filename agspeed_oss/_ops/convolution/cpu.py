@@ -31,8 +31,8 @@ aten = torch.ops.aten
 
 _HERE = Path(__file__).parent
 _HEADERS = *HEADERS, _HERE / "stacks.h"
-DEPTHWISE = Source((*_HEADERS, _HERE / "depthwise.cpp"), (Slabs, Depthwise))
-WINOGRAD = Source((*_HEADERS, _HERE / "winograd.cpp"), (Winograd,))
+DEPTHWISE = Source("depthwise", (*_HEADERS, _HERE / "depthwise.cpp"), (Slabs, Depthwise))
+WINOGRAD = Source("winograd", (*_HEADERS, _HERE / "winograd.cpp"), (Winograd,))
 
 
 class _Convolution(NamedTuple):

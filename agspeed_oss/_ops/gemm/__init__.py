@@ -6,6 +6,7 @@ cached. On a GPU, a GEMM is always ATen's, and is not autotuned.
 
 problem.py describes a GEMM to gemm.cpp
 gemm.cpp   has the cost model for its tasks, the loops around the micro-kernel, and the epilogue
+sparse_gemm.cpp leaves out an operand's rows of zeros, which zeros.h finds
 cuts.h     has what the cost models of all routines share
 tiles.h    has the packing and the micro-kernel, which convolutions, attention and RNNs share
 matrix.h   reads the operands, a convolution's implicit patch matrix included

@@ -14,8 +14,9 @@ from agspeed_oss._compiler import routine
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.program import Call, View
 from agspeed_oss._compiler.ir.sizes import hint
-from agspeed_oss._compiler.lower.layout import dense_strides, has_strides
+from agspeed_oss._compiler.lower.layout import TORCH_DTYPES, dense_strides, has_strides
 from agspeed_oss._compiler.routine import Candidates, Routine, Sizes, register_candidates
+from agspeed_oss._compiler.target import target_of
 from agspeed_oss._ops.precompile import precompiles
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
@@ -29,7 +30,8 @@ from .problem import Gemm, lies_in_lines, plain_gemm
 
 aten = torch.ops.aten
 
-SOURCE = Source((*HEADERS, Path(__file__).with_name("gemm.cpp")), (Matrix, Gemm))
+DENSE_FILES = *HEADERS, Path(__file__).with_name("gemm.cpp")
+SOURCE = Source("gemm", (*DENSE_FILES, Path(__file__).with_name("sparse_gemm.cpp")), (Matrix, Gemm))
 
 
 @precompiles(F.linear, torch.addmm, torch.matmul, operator.matmul, on="cpu")
@@ -79,7 +81,13 @@ def _describe(binary: Binary, call: Call) -> Routine:
     a, b, _ = _factors(call)
     problem = plain_gemm((a.sizes, a.strides), (b.sizes, b.strides))
     tensors = routines.positions(call, *_factors(call), call.results)
-    return in_passes([binary.pass_of("gemm", problem, *tensors)])
+    function = "sparse_gemm" if len(a.sizes) == 2 and skips_zeros(TORCH_DTYPES[a.dtype]) else "gemm"
+    return in_passes([binary.pass_of(function, problem, *tensors)])
+
+
+def skips_zeros(dtype: torch.dtype) -> bool:
+    """GEMMs of one shape share a choice, so one sparse operand must not make a far slower routine win."""
+    return target_of(torch.device("cpu")).favours_our_routines(dtype)
 
 
 # `a @ b + bias` on tensors, for routines that are written in Python

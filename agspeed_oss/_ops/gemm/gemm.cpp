@@ -136,8 +136,8 @@ static Lookahead part_of(const Matrix& matrix, bool across, const Stored* data, 
                          i64 depth) {
   if (!matrix.is_plain() || count <= 0 || depth <= 0) return {};
   const i64 stride = matrix.strides[3];
-  return across ? Lookahead::of(data + matrix.start + start * stride + first, depth, stride, count)
-                : Lookahead::of(data + matrix.start + first * stride + start, count, stride, depth);
+  data += matrix.start + matrix.place_of(across ? start : first) * stride;
+  return across ? Lookahead::of(data + first, depth, stride, count) : Lookahead::of(data + start, count, stride, depth);
 }
 
 // Sums over [begin, end) of the depth. With `partial`, they stay there, and else they go to the result.

@@ -39,10 +39,15 @@ struct Matrix {
   i64 taps;
   i64 steps[3], sizes[3], pitches[3];  // per pixel coordinate; and the image's own sizes and strides
   const i64 (*shifts)[3];              // of each tap
+  const i64* picked;                   // of a plain matrix, the lines that count, or null for all
 
   static Matrix plain(i64 lines, i64 stride, i64 run) {
     return {{1, 1, 1, lines}, {0, 0, 0, stride}, 0, 0, run};
   }
+
+  // A cursor looks one line past the last, so the list has room for another entry.
+  void pick(i64* lines, i64 count) { lines[count] = 0, picked = lines, extents[3] = count + 1; }
+  i64 place_of(i64 line) const { return picked ? picked[line] : line; }
 
   i64 lines() const { return extents[0] * extents[1] * extents[2] * extents[3]; }
   bool is_plain() const { return !taps && lines() == extents[3]; }
@@ -65,7 +70,8 @@ struct Cursor {
 
   void locate() {
     offset = matrix.start;
-    for (int d = 0; d < 4; ++d) offset += at[d] * matrix.strides[d];
+    for (int d = 0; d < 3; ++d) offset += at[d] * matrix.strides[d];
+    offset += matrix.place_of(at[3]) * matrix.strides[3];
     if (!matrix.taps) return;
     // Taps are sorted along each dimension, so the first and the last are opposite corners.
     const i64 *first = matrix.shifts[0], *last = matrix.shifts[matrix.taps - 1];
@@ -74,7 +80,7 @@ struct Cursor {
   }
 
   AG_ALWAYS void advance() {
-    offset += matrix.strides[3];
+    offset += matrix.strides[3] * (matrix.picked ? matrix.picked[at[3] + 1] - matrix.picked[at[3]] : 1);
     if (++at[3] < matrix.extents[3]) return;
     for (int d = 3; d > 0 && at[d] == matrix.extents[d]; --d) at[d] = 0, ++at[d - 1];
     locate();
@@ -111,6 +117,12 @@ class Reader {
       }
       done += piece.length;
     }
+  }
+
+  // Whether the next lines of a plain matrix are evenly spaced.
+  bool has_neighbours(i64 lines) const {
+    const Matrix& matrix = cursor_.matrix;
+    return matrix.place_of(cursor_.at[3] + lines - 1) - matrix.place_of(cursor_.at[3]) == lines - 1;
   }
 
   // The next line, where it lies or else gathered in `spare`, which has a vector's room to spare.

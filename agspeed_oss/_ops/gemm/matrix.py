@@ -9,7 +9,7 @@ from pathlib import Path
 from agspeed_oss._compiler.ir.sizes import Size
 from agspeed_oss._targets.cpu.binaries import Structure, integers
 
-HEADERS = tuple(Path(__file__).with_name(name) for name in ("matrix.h", "tiles.h", "cuts.h"))
+HEADERS = tuple(Path(__file__).with_name(name) for name in ("matrix.h", "tiles.h", "cuts.h", "zeros.h"))
 MOST_TAPS = 512  # as in matrix.h
 
 
@@ -18,7 +18,7 @@ class Matrix(Structure):
         *((name, ctypes.c_int64 * 4) for name in ("extents", "strides")),
         *integers("start", "batch_stride", "run", "taps"),
         *((name, ctypes.c_int64 * 3) for name in ("steps", "sizes", "pitches")),
-        ("shifts", ctypes.POINTER(ctypes.c_int64)),
+        *((name, ctypes.POINTER(ctypes.c_int64)) for name in ("shifts", "picked")),
     )
 
     @staticmethod

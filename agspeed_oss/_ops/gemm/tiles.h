@@ -187,7 +187,7 @@ __attribute__((noinline)) static Strip next_strip(Reader& reader, const Matrix& 
                                                   Stored* spare) {
   const bool whole_words =
       STORED_AS_WORDS && reader.count % PER_WORD == 0 && matrix.strides[3] % PER_WORD == 0;
-  if (whole_words && rows == ROWS && matrix.is_plain()) {
+  if (whole_words && rows == ROWS && matrix.is_plain() && reader.has_neighbours(ROWS)) {
     const Stored* first = reader.next(nullptr);
     for (int row = 1; row < ROWS; ++row) reader.next(nullptr);
     return {reinterpret_cast<const u32*>(first), matrix.strides[3] / PER_WORD, 1};

@@ -35,7 +35,7 @@ class Recurrence(Structure):
     )
 
 
-SOURCE = Source((*HEADERS, Path(__file__).with_name("recurrence.cpp")), (Recurrence,))
+SOURCE = Source("recurrence", (*HEADERS, Path(__file__).with_name("recurrence.cpp")), (Recurrence,))
 
 
 @lowers(recurrence, recurrence_backward)

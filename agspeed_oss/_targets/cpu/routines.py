@@ -53,13 +53,10 @@ _ELEMENTS = {DType.F32: "Number<f32>", DType.BF16: "BFloat16", DType.F16: "Float
 class Source:
     """Hand-written C++, which is compiled for one element type when it is first a candidate."""
 
+    name: str
     files: tuple[Path, ...]  # its headers, then itself
     structures: tuple[type[ctypes.Structure], ...]
     flags: tuple[str, ...] = ()
-
-    @property
-    def name(self) -> str:
-        return self.files[-1].stem
 
     def compile(self, dtype: DType, cache: Cache) -> Binary:
         texts = (path.read_text() for path in (Path(__file__).with_name("routine.h"), *self.files))
