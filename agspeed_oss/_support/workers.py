@@ -22,9 +22,9 @@ getattr(threading, "_register_atexit", lambda _: None)(_exiting.set)
 
 
 @contextlib.contextmanager
-def pool(size: int | None = None) -> Iterator[ThreadPoolExecutor]:
+def pool() -> Iterator[ThreadPoolExecutor]:
     """Jobs that have not begun when the block ends are dropped, and the others are left to finish."""
-    threads = ThreadPoolExecutor(size)
+    threads = ThreadPoolExecutor()
     try:
         yield threads
     finally:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from agspeed_oss._support import ranks
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._torch.compat.graphs import example_of, example_size_of, graphs_in, nodes_in, opens_transform
 from agspeed_oss._torch.compat.state import is_plain_example
@@ -206,8 +207,7 @@ def _is_repeatable(node: Node) -> bool:
         return True
     op: Any = node.target
     schemas = op._schemas.values() if isinstance(op, torch._ops.OpOverloadPacket) else [op._schema]
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return not (is_distributed or any(schema.is_mutable for schema in schemas))
+    return not (ranks.is_distributed() or any(schema.is_mutable for schema in schemas))
 
 
 def _is_custom(node: Node) -> bool:

@@ -11,6 +11,9 @@ import torch
 
 BY_IDENTITY = ("ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "FUNCTION_MATCH", "BUILTIN_MATCH", "CLOSURE_MATCH")
 BY_VALUE = ("EQUALS_MATCH", "CONSTANT_MATCH", "CONSTANT_SUBCLASS_MATCH", "BOOL_MATCH", "NONE_MATCH")
+# Their values never change, hold no other object, and are told apart by their `repr`.
+LITERALS = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
+LITERALS |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
 
 
 def fields_of(source: Any) -> tuple[Any, ...]:

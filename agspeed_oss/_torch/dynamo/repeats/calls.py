@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.fx import Node
 from agspeed_oss._torch.compat.graphs import example_of, layout_of
 from agspeed_oss._torch.compat.state import is_plain_example
 from agspeed_oss._torch.dynamo import rollback, translator
+from agspeed_oss._torch.dynamo.utils import traced_frames
 from agspeed_oss._torch.patches import Patch
 
 from .copies import Differs, TracedCall
@@ -46,8 +47,8 @@ class _Calls:
         output, arguments = tx.output, _Arguments(given, self.effects)
         if not (module.source and arguments.are_known and _is_plain_code(tx)):
             return trace()
-        state = _state(tx)
-        kind: Any = type(module.value), *_places(tx), state, *arguments.described
+        state, places = _state(tx), ((frame.f_code, frame.lineno) for frame in traced_frames())
+        kind: Any = type(module.value), *places, state, *arguments.described
         templates = self._traced[kind]
         for template in templates:
             try:
@@ -110,12 +111,6 @@ def _is_plain_code(tx: Any) -> bool:
     """A step's calls, a transform and a mode all keep a state that a copy of the nodes would not move."""
     has_modes = tx.symbolic_torch_function_state.mode_stack or torch._C._are_functorch_transforms_active()
     return tx.output.is_root_tracer() and not (has_modes or translator.is_capturing_a_step())
-
-
-def _places(tx: Any) -> Iterator[tuple[Any, int]]:
-    while tx is not None:
-        yield tx.f_code, tx.lineno
-        tx = tx.parent
 
 
 def _state(tx: Any) -> str:
@@ -194,6 +189,7 @@ CAPTURED_ONCE = Patch(
     needs=(
         "torch._dynamo.guards:_get_closure_vars",
         "torch._dynamo.output_graph:OutputGraph.create_node",
+        "torch._dynamo.symbolic_convert:tls",
         f"{_VARIABLES}:VariableTracker.visit(fn, value, cache, side_effects)",
         "torch._guards:ChainedSource._name_template",
         "torch._guards:Guard.inner_create_fn",

@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_leaves
 from agspeed_oss._torch.compat.graphs import are_apart, example_of, is_never_written, layout_of
 from agspeed_oss._torch.compat.state import is_plain_example
 from agspeed_oss._torch.compat.symbols import depends_on_data, is_symbolic
-from agspeed_oss._torch.dynamo.sources import BY_IDENTITY, BY_VALUE, fields_of, read
+from agspeed_oss._torch.dynamo.sources import BY_IDENTITY, BY_VALUE, LITERALS, fields_of, read
 
 from .copies import Differs, TracedCall, copy_call
-from .twins import LITERALS, Twins, are_equal
+from .twins import Twins, are_equal
 
 # Two modules that are built alike give these guards the same answer.
 _BY_STRUCTURE = {

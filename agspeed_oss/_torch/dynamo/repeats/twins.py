@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any
 
-import torch
 from torch import nn
 
 from agspeed_oss._torch.compat.state import is_plain_tensor
-
-LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+from agspeed_oss._torch.dynamo.sources import LITERALS
 
 
 class Twins:
@@ -34,7 +32,7 @@ class Twins:
             return False
         if type(first) in LITERALS:
             return are_equal(first, second)
-        if type(first) in (tuple, torch.Size):
+        if type(first) is tuple:
             return len(first) == len(second) and all(map(self._match, first, second))
         if id(first) in self._partners:
             return self._partners[id(first)] is second

@@ -21,6 +21,7 @@ from typing import Any, Protocol
 import torch
 from torch.fx import GraphModule
 
+from agspeed_oss._support import ranks
 from agspeed_oss._torch.aot.tracing import tracing_settings
 from agspeed_oss._torch.dynamo import eager_frames, needless_breaks
 from agspeed_oss._torch.dynamo.utils import summary
@@ -177,7 +178,7 @@ def _key(output: Any) -> str:
     for config in torch._dynamo.config, torch.compiler.config, torch.fx.experimental._config:
         key.add({name: value for name, value in config.get_config_copy().items() if name != "debug_dir_root"})
     key.add(_accelerators())  # Dynamo folds these, and the rank, to constants
-    if distributed.is_available() and distributed.is_initialized():
+    if ranks.is_distributed():
         key.add((distributed.get_rank(), distributed.get_world_size(), str(distributed.get_backend())))
 
     function, args, kwargs = (output.local_scope[name] for name in ("function", "args", "kwargs"))

@@ -24,12 +24,12 @@ from typing import Any
 
 import torch
 
+from agspeed_oss._torch.dynamo.sources import LITERALS
+
 from .pickling import NotStorable, name_of
 
 MOST_ITEMS = 200_000  # a closure may hold a whole data set
 
-LITERALS = {type(None), bool, int, float, complex, str, bytes, range, slice, type(...), type(NotImplemented)}
-LITERALS |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
 # Their `repr` says all that there is to them.
 _PRINTED = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
@@ -38,6 +38,7 @@ _PRINTED = (
 )
 _FIELDS: dict[type, tuple[str, ...]] = {
     object: (),
+    slice: ("start", "stop", "step"),
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
