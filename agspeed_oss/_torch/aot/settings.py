@@ -12,10 +12,12 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss._torch.compat.graphs import example_of, module_of
 from agspeed_oss._torch.patches import Patch, Settings
+
+from .min_cut import MIN_CUT
 
 _CONFIG = "torch._functorch.config"
 _INNER = "torch._functorch._aot_autograd"
@@ -89,6 +91,23 @@ _WITHOUT_TEXT = Patch(
 )
 
 
+def _asking_only_the_unused(stock: Callable[..., bool]) -> Callable[..., bool]:
+    """The partitioner copies the graph four times, and FX would ask every node of each about side effects."""
+
+    def eliminate_dead_code(graph: Graph, is_impure_node: Callable[[Node], bool] | None = None) -> bool:
+        is_impure = is_impure_node or Node.is_impure  # which keeps random ops, as `fallback_random` does
+        return stock(graph, lambda node: bool(node.users) or is_impure(node))
+
+    return eliminate_dead_code
+
+
+_DEAD_CODE = Patch(
+    "dead code",
+    loss="a deep model takes longer to partition",
+    wraps={"torch.fx.graph:Graph.eliminate_dead_code(self, is_impure_node)": _asking_only_the_unused},
+)
+
+
 @contextmanager
 def applied_for(module: GraphModule) -> Iterator[None]:
     results = map(example_of, module.graph.output_node().all_input_nodes)
@@ -98,6 +117,8 @@ def applied_for(module: GraphModule) -> Iterator[None]:
     storages = [t.untyped_storage() for t in given if isinstance(t, Tensor) and t.layout is torch.strided]
     with (
         _WITHOUT_TEXT.applied(),
+        _DEAD_CODE.applied(),
+        MIN_CUT.applied(),
         _SHARED_BASES.applied(required=len(set(storages)) < len(storages)),
         SETTINGS.set(
             cse=False,  # our joint pass does that, and knows which of our ops are random

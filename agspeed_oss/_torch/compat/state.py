@@ -83,7 +83,9 @@ def is_plain_example(value: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
     is_dense = is_fake(value) and value.layout is torch.strided and not value.is_nested
-    return is_dense and not (value.is_neg() or value.is_conj()) and not has_free_unbacked_symbols(value)
+    if not is_dense or value.is_neg() or value.is_conj():
+        return False
+    return not (value._has_symbolic_sizes_strides and has_free_unbacked_symbols(value))
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

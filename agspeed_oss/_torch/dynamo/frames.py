@@ -27,10 +27,10 @@ from . import (
     dynamic_shapes,
     fake_impls,
     global_scopes,
-    guard_building,
     memoization,
     missing_guards,
     needless_breaks,
+    needless_work,
     out_arguments,
     passed_along,
     piling_hooks,
@@ -80,7 +80,9 @@ _WHILE_TRACING = (
     dynamic_floats.DYNAMIC_FLOATS,
     fake_impls.EXAMPLE_VALUES,
     memoization.ARITHMETIC,
-    guard_building.SPARED,
+    needless_work.TEXTS,
+    needless_work.NODES,
+    needless_work.IMPORTS,
     CAPTURED_ONCE,
 )
 _CALL_HANDLERS = (
@@ -111,7 +113,7 @@ def hooked(
         refuse(obstacle)
     exit_quietly()
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-    with argument_checks.left_on():
+    with argument_checks.left_on(), needless_work.IMPORTS.applied():
         context: Any = torch._dynamo.optimize(
             backend,
             guard_fail_fn=lambda failure: on_recompile(_plain_cause(failure.reason)),
