@@ -21,7 +21,7 @@ from agspeed_oss._runtime.autotune.benchmark import benchmark_against_eager
 from agspeed_oss._support.cache import digest
 from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.record import GraphRecord
-from agspeed_oss._support.routes import Reason
+from agspeed_oss._support.routes import Reason, Route
 from agspeed_oss._torch.aot.batching import accept_batched_gradients
 from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.dynamo.eager_graphs import as_in_eager
@@ -186,8 +186,9 @@ class Graph:
     def _benchmark(self, inputs: Sequence[Any], device: torch.device) -> Times:
         """CUDA graphs take memory, so they are tried only if eager would win without them."""
         session, cuda_graphs = self.session, self._programs.cuda_graphs
+        mutated, eager_has_run = self._programs.inputs.mutated, self.record.count(Route.FX_GRAPH) > 0
         run = partial(
-            benchmark_against_eager, self.compiled, self.eager, inputs, self._programs.inputs.mutated, device
+            benchmark_against_eager, self.compiled, self.eager, inputs, mutated, device, eager_has_run
         )
         with (
             session.stage(f"autotuning {self.record.name}, and timing it against eager"),

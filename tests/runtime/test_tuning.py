@@ -82,17 +82,19 @@ def test_strict_hears_of_a_failure_to_compile_inside_a_benchmark(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("bound", "eager", "verdict", "runs"),
+    ("eager_has_run", "bound", "eager", "verdict", "runs"),
     [
-        (9, 9, 3, "b"),
-        (2, 9, 2, "bb"),
-        (1.2, 9, 1.2, "bb-oo"),
-        (1.05, 9, 1.05, "bb-oo-bb"),
-        (0.5, 0.8, 0.8, "bb-oo-bb-ee"),
+        (False, 9, 9, 3, "b"),
+        (False, 2, 9, 2, "bb"),
+        (False, 1.2, 9, 1.2, "bb-oo"),
+        (False, 1.05, 9, 1.05, "bb-oo-bb"),
+        (False, 0.5, 0.8, 0.8, "bb-oo-bb-ee"),
+        (True, 2, 9, 2, "b"),
+        (True, 0.5, 0.8, 0.8, "b-oo-bb-ee"),
     ],
 )
 def test_a_long_benchmark_frees_one_sides_memory_before_the_other_runs(
-    bound, eager, verdict, runs, monkeypatch
+    eager_has_run, bound, eager, verdict, runs, monkeypatch
 ):
     seen = []
     monkeypatch.setattr(benchmark, "BENCHMARK_GIVES_UP_AT", 3)
@@ -100,10 +102,8 @@ def test_a_long_benchmark_frees_one_sides_memory_before_the_other_runs(
         (lambda *_, n=name, s=seconds: seen.append(n) or s)
         for name, seconds in zip("oeb", (1, eager, bound), strict=True)
     )
-    assert (
-        benchmark._long_benchmark(1, *sides, lambda: seen.append("-")) == (1, verdict)
-        and "".join(seen) == f"-{runs}"
-    )
+    assert benchmark._long_benchmark(1, *sides, lambda: seen.append("-"), eager_has_run) == (1, verdict)
+    assert "".join(seen) == f"-{runs}"
 
 
 def test_a_benchmark_in_turns_frees_our_memory_before_eager_runs():

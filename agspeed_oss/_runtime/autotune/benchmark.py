@@ -22,6 +22,7 @@ from .autotuner import Times
 ENTRY_SECONDS = 3e-5  # Dynamo's guards, which the benchmark does not see and eager would not pay
 LEAST_SECONDS = 0.1  # quick graphs repeat for this long, since their times are the noisiest
 MOST_RUNS_IN_A_TURN = 20
+OBSERVER_SHOWS_BELOW = 1.0  # seconds
 DECISIVE_FACTORS = (1.25, 1.1, 1.0)  # by round
 
 Run = Callable[[], float]
@@ -37,6 +38,7 @@ def benchmark_against_eager(
     inputs: Sequence[Any],
     mutated: Sequence[bool],
     device: torch.device,
+    eager_has_run: bool,
     warm_ups: int = 1,
 ) -> Times:
     """Returns both times, and changes nothing of the user's. Eager's is a lower bound if it is far behind."""
@@ -68,7 +70,9 @@ def benchmark_against_eager(
     if target.benchmarks_in_turns:
         ours, theirs = _benchmark_in_turns(ours, run_ours, run_eager, release)
     elif ours > target.long_step_seconds:
-        ours, theirs = _long_benchmark(ours, run_ours, run_eager, lower_bound, release)
+        if ours < OBSERVER_SHOWS_BELOW:  # that run has also timed each instruction, for the report
+            ours = min(ours, run_ours())
+        ours, theirs = _long_benchmark(ours, run_ours, run_eager, lower_bound, release, eager_has_run)
     else:
         ours, theirs = short_benchmark(ours, run_ours, run_eager)
     release()
@@ -105,6 +109,7 @@ def _long_benchmark(
     run_eager: Run,
     lower_bound: Callable[[float], float],
     release: Callable[[], None],
+    eager_has_run: bool,
 ) -> tuple[float, float]:
     """The two sides never hold their memory at once, or the benchmark would set the process's peak."""
 
@@ -114,7 +119,7 @@ def _long_benchmark(
 
     release()
     hopeless = BENCHMARK_GIVES_UP_AT * ours
-    if lower_bound(3 * hopeless) >= 3 * hopeless:  # the first run also sets up libraries
+    if not eager_has_run and lower_bound(3 * hopeless) >= 3 * hopeless:  # a first run sets up libraries
         return ours, hopeless
     if (theirs := lower_bound(hopeless)) > DECISIVE_FACTORS[0] * ours:
         return ours, theirs
