@@ -87,6 +87,12 @@ def unpooled_for_the_sanitizer(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def programs_of_its_own(request, monkeypatch):
+    """Tests patch the compiler, which no key covers."""
+    monkeypatch.setattr("agspeed_oss._trace.stored_programs.code_version", lambda: request.node.nodeid)
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 

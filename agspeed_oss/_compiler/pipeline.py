@@ -34,20 +34,38 @@ class Compiled:
     layouts: Layouts  # of what forward saves
 
 
-@on_a_large_stack
+@dataclass(frozen=True)
+class Fused:
+    """The stages up to here take most of the time, and the cache can hold what they give."""
+
+    program: Program
+    layouts: Layouts
+    all_or_nothing: bool
+
+
 def compile_graph(
+    module: GraphModule, symbols: SymbolTable, cache: Cache, *args: Any, **how: Any
+) -> Compiled:
+    """Runs all stages. The other arguments are those of `lower_and_fuse`."""
+    return compile_fused(lower_and_fuse(module, symbols, *args, **how), cache)
+
+
+@on_a_large_stack
+def lower_and_fuse(
     module: GraphModule,
     symbols: SymbolTable,
-    cache: Cache,
     fusion_limit: int | None = None,
     all_or_nothing: bool = False,
     **how: Any,
-) -> Compiled:
+) -> Fused:
     """`all_or_nothing` goes to `settle_overwrites`, and `how` to `lower`."""
     with _torch.autocast_disabled():  # lowering evaluates constants
         program, layouts = lower(module, symbols, **how)
-    program = fuse(program, fusion_limit, counters_last=all_or_nothing)
-    program = settle_overwrites(program, all_or_nothing)
+    return Fused(fuse(program, fusion_limit, counters_last=all_or_nothing), layouts, all_or_nothing)
+
+
+def compile_fused(fused: Fused, cache: Cache) -> Compiled:
+    program = settle_overwrites(fused.program, fused.all_or_nothing)
     for target in TARGETS.values():
         program = target.batch_launches(program)
     plans = _schedule_kernels(program)
@@ -58,7 +76,7 @@ def compile_graph(
         if found := candidates_for(call, cache):
             candidates[call] = found
     memory = plan_memory(program, filling=candidates, borrowing=set(filter(is_left_to_the_library, calls)))
-    return Compiled(program, plans, candidates, memory, layouts)
+    return Compiled(program, plans, candidates, memory, fused.layouts)
 
 
 def _schedule_kernels(program: Program) -> dict[Kernel, Plan]:

@@ -78,7 +78,7 @@ class StepCapture(Protocol):
 
 
 def capture(
-    backend: Backend, listener: Listener, most_nodes: int, steps: StepCapture, shelf: Shelf
+    backend: Backend, listener: Listener, most_nodes: int, steps: StepCapture, shelf: Shelf | None
 ) -> Callable[..., Any]:
     """Returns a `call(function, *args, **kwargs)` that runs the function under Dynamo."""
     caller = frames.new_caller()
@@ -100,7 +100,7 @@ class _Frames:
         listener: Listener,
         most_nodes: int,
         steps: StepCapture,
-        shelf: Shelf,
+        shelf: Shelf | None,
     ) -> None:
         self._root, self._backend, self._listener = root, backend, listener
         self._most_nodes, self._steps, self._shelf = most_nodes, steps, shelf
@@ -194,7 +194,7 @@ class _Frames:
             return not watch.sets_up and len(frames.graph_breaks()) == known_breaks
 
         stored: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if code is self._root:
+        if self._shelf and code is self._root:
             stored = STORED.applied(Conversion(code, self._shelf, may_store))
         try:
             with listener.tracing(), frames.patched(watch, listener.shapes, _METRICS), stored:

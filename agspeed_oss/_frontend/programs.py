@@ -13,8 +13,8 @@ from torch.fx import GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
-from agspeed_oss._compiler.lower import Layouts, SymbolTable, require_functional
-from agspeed_oss._compiler.pipeline import Compiled, compile_graph
+from agspeed_oss._compiler.lower import Layouts, require_functional
+from agspeed_oss._compiler.pipeline import Compiled
 from agspeed_oss._compiler.target import Target, target_of
 from agspeed_oss._passes.order import when_backward_runs
 from agspeed_oss._passes.saved_inputs import SavedInputs
@@ -29,6 +29,7 @@ from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.dynamo.utils import old_objects_frozen, summary
 from agspeed_oss._trace.partial_backward import is_gradient, marks_in, segment_of, without_gradients
 from agspeed_oss._trace.results import Results
+from agspeed_oss._trace.stored_programs import StoredPrograms
 
 from . import step_timer
 from .session import COMPILING, Session
@@ -52,7 +53,7 @@ class Programs:
         self.is_linear = is_linear
         self._session = session
         self._record = record
-        self._symbols = SymbolTable()
+        self.stored_trace: str | None = None
         self._saved: Layouts = {}
         self._backwards: dict[Part, Executable] = {}
         self._read_by_segments: dict[int, list[int]] = {}
@@ -95,7 +96,7 @@ class Programs:
             self._session.linker.precompile(forward)
             if self.backward_module is not None:
                 part = self._likely_part()
-                self._lowered[part] = self._lower(self._backward_module_for(part), saved=forward.layouts)
+                self._lowered[part] = self._lower(part, saved=forward.layouts)
                 self._session.linker.precompile(self._lowered[part])
 
     def _likely_part(self) -> Part:
@@ -107,7 +108,7 @@ class Programs:
 
     def _lower_forward(self) -> Compiled:
         volatile = self.saved_inputs.volatile_in(self.forward_module.graph)
-        return self._lower(self.forward_module, visible_outputs=self.visible_outputs, volatile=volatile)
+        return self._lower(None, visible_outputs=self.visible_outputs, volatile=volatile)
 
     def compile_forward(self) -> None:
         if self._has_forward:
@@ -235,9 +236,17 @@ class Programs:
             written = {n for n, is_written in enumerate(self.inputs.mutated) if is_written}
             self.cuda_graphs.register_forward(executable, name, key, self.visible_outputs, written)
 
-    def _lower(self, module: GraphModule, **how: Any) -> Compiled:
-        session, how = self._session, {"use_kernels": self._use_kernels, **how}
-        return compile_graph(module, self._symbols, session.cache, session.options.fusion_limit, **how)
+    @cached_property
+    def _compiler(self) -> StoredPrograms:
+        cache, limit = self._session.cache, self._session.options.fusion_limit
+        return StoredPrograms(self.stored_trace, self.forward_module, cache, limit)
+
+    def _lower(self, part: Part | None, **how: Any) -> Compiled:
+        def module() -> GraphModule:
+            return self.forward_module if part is None else self._backward_module_for(part)
+
+        how = {"use_kernels": self._use_kernels, **how}
+        return self._compiler.compile((part, self.is_linear), module, **how)
 
     def _link(self, compiled: Compiled, record: ProgramRecord) -> Executable:
         executable = self._session.linker.link(compiled, record)
@@ -312,7 +321,7 @@ class Programs:
         )
 
     def _lower_backward(self, part: Part, **how: Any) -> Compiled:
-        return self._lower(self._backward_module_for(part), saved=self._saved, **how)
+        return self._lower(part, saved=self._saved, **how)
 
     def _compile_backward(self, part: Part) -> Executable:
         try:

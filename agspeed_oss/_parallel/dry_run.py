@@ -46,13 +46,14 @@ def optimize_dry_run(model: nn.Module, options: Options) -> None:
         keep_absent_gradients_absent(programs.inputs)
         return traced
 
-    model.forward = partial(capture(backend, session, MOST_NODES, session.steps), model.forward)
+    model.forward = partial(capture(backend, session, MOST_NODES, session.steps, shelf=None), model.forward)
 
 
 class _Programs:
     backward_module: GraphModule | None = None
     results: Results
     saved_inputs: SavedInputs
+    stored_trace: str | None
 
     def __init__(self, session: Session) -> None:
         self._symbols, self._cache = SymbolTable(), session.cache

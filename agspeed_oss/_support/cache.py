@@ -40,7 +40,7 @@ _BLOCK_BYTES = 4096
 
 def digest(*parts: object) -> str:
     """Returns a hex hash of the parts' `str`, which is the same in every process."""
-    return _checksum(json.dumps([str(part) for part in parts]).encode())
+    return checksum(json.dumps([str(part) for part in parts]).encode())
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def code_version() -> str:
     sources = sorted(
         path for root in roots for kind in ("py", "cpp", "h") for path in root.rglob(f"*.{kind}")
     )
-    return digest(*(_checksum(path.read_bytes()) for path in sources if path.is_file()))
+    return digest(*(checksum(path.read_bytes()) for path in sources if path.is_file()))
 
 
 def default_directory() -> Path:
@@ -144,10 +144,10 @@ class Cache:
         """Returns what is stored under `key`, or None if it is missing or damaged."""
         path = self._path(key, ".record")
         try:
-            checksum, _, body = path.read_bytes().partition(b"\n")
+            expected, _, body = path.read_bytes().partition(b"\n")
         except OSError:
             return None
-        if checksum != _checksum(body).encode():
+        if expected != checksum(body).encode():
             return None
         _mark_used(path)
         return body
@@ -156,7 +156,7 @@ class Cache:
         """Keeps `body` for later runs, if the disk allows. Losing it costs only a measurement or a trace."""
         try:
             with self._staged(self._path(key, ".record")) as staged:
-                staged.write_bytes(_checksum(body).encode() + b"\n" + body)
+                staged.write_bytes(checksum(body).encode() + b"\n" + body)
         except OSError:
             with contextlib.suppress(OSError):
                 self._leave_if_unusable()
@@ -177,7 +177,7 @@ class Cache:
                 if not _is_intact(path, seal):
                     with self._staged(seal) as staged_seal, self._staged(path) as staged:
                         build(staged)
-                        staged_seal.write_text(_checksum(staged.read_bytes()))
+                        staged_seal.write_text(checksum(staged.read_bytes()))
         _mark_used(path)
         _mark_used(seal)
         return path
@@ -252,13 +252,13 @@ class Cache:
         )
 
 
-def _checksum(data: bytes) -> str:
+def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
 def _is_intact(path: Path, seal: Path) -> bool:
     try:
-        return seal.read_bytes() == _checksum(path.read_bytes()).encode()
+        return seal.read_bytes() == checksum(path.read_bytes()).encode()
     except OSError:
         return False
 

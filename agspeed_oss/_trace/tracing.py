@@ -18,7 +18,7 @@ from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._passes import order
 from agspeed_oss._passes.saved_inputs import SavedInputs
-from agspeed_oss._support.cache import Cache, code_version, digest
+from agspeed_oss._support.cache import Cache, checksum, code_version, digest
 from agspeed_oss._torch.aot.tracing import (
     Boxed,
     TracedInputs,
@@ -29,6 +29,9 @@ from agspeed_oss._torch.aot.tracing import (
     traces_repeatably,
     tracing_settings,
 )
+from agspeed_oss._torch.compat import pickling
+from agspeed_oss._torch.compat.pickling import NotStorable
+from agspeed_oss._torch.compat.stored_graphs import Reader, StoredGraph, Writer
 from agspeed_oss._torch.compat.symbols import Assumptions, Symbols
 from agspeed_oss._torch.dynamo.eager_graphs import users_backwards
 from agspeed_oss._torch.dynamo.utils import is_restart, summary
@@ -36,7 +39,6 @@ from agspeed_oss._torch.dynamo.utils import is_restart, summary
 from .blocks.inline import inline_repeats
 from .blocks.outline import outline_repeats
 from .results import Results, note_results
-from .stored_graphs import StoredGraph
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,8 @@ SIMILAR_WITHIN = 8  # times; choices that were made for much smaller or larger i
 
 # The key covers the code of these: torch's version, and ours.
 _KNOWN_NAMESPACES = ("aten", "prims", "higher_order", "agspeed", "agspeed_graph", "agspeed_c10d")
+_ARITHMETIC_MODULES = ("_operator", "builtins", "math", "torch")  # of the functions that work on sizes
+_EXAMPLES = (torch.Tensor, int, float, type(None))  # flash and cuDNN attention return their lengths
 
 
 @dataclass
@@ -67,9 +71,8 @@ class _Trace:
         return assumptions.hold(self.assumed) and is_similar
 
     def restore(self, programs: Programs, assumptions: Assumptions) -> Callable[..., Any]:
-        with self.symbols.revived() as number:
-            forward = self.forward.restored(number)
-            backward = self.backward and self.backward.restored(number)
+        reader = Reader("val", self.symbols.revived())
+        forward, backward = reader.graph(self.forward), self.backward and reader.graph(self.backward)
         assumptions.make(self.assumed)
         programs.results, programs.saved_inputs = self.results, self.saved_inputs
         run_forward = programs.set_forward(forward, self.visible_outputs, inputs_seen_by(self.wrappers))
@@ -86,6 +89,7 @@ class Programs(Protocol):
     inputs: TracedInputs
     results: Results
     saved_inputs: SavedInputs
+    stored_trace: str | None  # its checksum
 
     def set_forward(
         self, module: GraphModule, visible_outputs: int | None, inputs: TracedInputs
@@ -106,7 +110,8 @@ def trace(
     for stored in filter(None, map(cache.read, places)):
         try:
             if (found := pickle.loads(stored)).suits(inputs, assumptions):
-                return found.restore(programs, assumptions), found.gradient_rules
+                function, programs.stored_trace = found.restore(programs, assumptions), checksum(stored)
+                return function, found.gradient_rules
         except Exception as error:  # torch changes its wrappers freely, and tracing again is always right
             log.debug("a stored trace could not be used: %s", summary(error))
 
@@ -117,14 +122,17 @@ def trace(
     # For inputs that overlap and are written to, tracing also adds guards, which a stored trace would lack.
     if key and wrappers and not _writes_to_shared_memory(inputs, programs.inputs.mutated):
         try:
-            forward = StoredGraph.of(programs.forward_module)
-            backward = StoredGraph.of(programs.backward_module) if programs.backward_module else None
+            writer = Writer("val", _read_by_lowering, keeps_aliases=False)
+            forward = writer.graph(programs.forward_module)
+            backward = writer.graph(programs.backward_module) if programs.backward_module else None
             made = _Trace(
                 *(forward, backward, wrappers[0], programs.visible_outputs),
                 *(programs.results, programs.saved_inputs, rules),
                 *(assumptions.symbols, assumptions.added(), _elements(inputs)),
             )
-            cache.write(next((p for p in places if not cache.read(p)), places[-1]), pickle.dumps(made))
+            stored = pickling.dumps(made)
+            cache.write(next((p for p in places if not cache.read(p)), places[-1]), stored)
+            programs.stored_trace = checksum(stored)
         except Exception as error:
             log.debug("a trace could not be stored: %s", summary(error))
     return function, rules
@@ -194,6 +202,17 @@ def _key(
         autocast_state(),
         code_version(),
     )
+
+
+def _read_by_lowering(node: Node) -> dict[str, Any]:
+    """Picks the metadata to store, or raises if the node would not mean the same in another process."""
+    target, example = node.target, node.meta.get("val")
+    is_an_op = hasattr(target, "overloadpacket") or _torch.is_rng_wrapper(target) or isinstance(target, str)
+    if not (is_an_op or getattr(target, "__module__", None) in _ARITHMETIC_MODULES):
+        raise NotStorable(f"it calls {target}")
+    if not all(isinstance(x, _EXAMPLES) or _torch.is_symbolic(x) for x in leaves(example)):
+        raise NotStorable("it holds a value that is no tensor and no number")
+    return {"val": example, "source_line": _torch.source_line(node)}
 
 
 def _elements(inputs: Sequence[Any]) -> list[int]:

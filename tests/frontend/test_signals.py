@@ -14,7 +14,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from agspeed_oss import optimize, report
-from agspeed_oss._frontend import programs, step
+from agspeed_oss._compiler import pipeline
+from agspeed_oss._frontend import step
 from agspeed_oss._frontend.optimize import session_of
 from agspeed_oss._torch.compat.signals import interruptible
 
@@ -53,8 +54,8 @@ PLACES = {
     "Dynamo": lambda: (torch._dynamo.output_graph.OutputGraph, "create_proxy"),
     "AOTAutograd": lambda: (torch.fx.Tracer, "create_args_for_root"),
     "a flag that torch would leave set": lambda: (torch.fx._symbolic_trace, "_autowrap_check"),
-    "forward": lambda: (programs, "compile_graph"),
-    "backward": lambda: (programs, "compile_graph", 1),
+    "forward": lambda: (pipeline, "lower"),
+    "backward": lambda: (pipeline, "lower", 1),
 }
 
 

@@ -12,12 +12,15 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import optimize, report
+from agspeed_oss._compiler import pipeline
+from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._frontend import graph
 from agspeed_oss._ops import registry
+from agspeed_oss._ops.loss_head import built_logits
 from agspeed_oss._runtime.autotune.site import AutotuneSite
 from agspeed_oss._support import toolchain
 from agspeed_oss._torch.aot.tracing import trace_with_autograd
-from agspeed_oss._trace import tracing
+from agspeed_oss._trace import stored_programs, tracing
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +52,7 @@ def graphs(model):
 def nothing_is_redone():
     with (
         mock.patch.object(tracing, "trace_with_autograd", side_effect=AssertionError),
+        mock.patch.object(pipeline, "lower", side_effect=AssertionError),
         mock.patch.object(toolchain, "compile_library", side_effect=AssertionError),
         mock.patch.object(AutotuneSite, "_measure", side_effect=AssertionError),
         mock.patch.object(graph, "benchmark_against_eager", side_effect=AssertionError),
@@ -140,6 +144,87 @@ def test_a_trace_does_not_serve_far_larger_sizes(make):
     with mock.patch.object(tracing, "trace_with_autograd", wraps=trace_with_autograd) as traced:
         run(later, [torch.randn(4, 400, 8)])
     assert traced.called
+
+
+@contextlib.contextmanager
+def threads(count):
+    earlier = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(earlier)
+
+
+CHANGES = {
+    "the threads": lambda: threads(torch.get_num_threads() + 1),
+    "the target": lambda: mock.patch.object(TARGETS["cpu"], "scatters_in_order", False),
+    "the processor": lambda: mock.patch.object(TARGETS["cpu"], "hardware", str),
+    "our code": lambda: mock.patch.object(stored_programs, "code_version", str),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_the_programs_of_a_stored_trace_are_lowered_anew_after_a_change(change, make):
+    x = torch.randn(4, 12, 8)
+    run(compiled(make(halves)), [x])
+    with (
+        mock.patch.object(tracing, "trace_with_autograd", side_effect=AssertionError),
+        mock.patch.object(pipeline, "lower", wraps=pipeline.lower) as lower,
+        change(),
+    ):
+        assert_close(run(compiled(make(halves)), [x]), run(make(halves), [x]))
+    assert lower.call_count == 2
+
+
+def test_each_piece_of_backward_has_a_stored_program_of_its_own(make):
+    def gradients(model, order):
+        x = torch.linspace(-1, 1, 4 * 12 * 8).view(4, 12, 8).requires_grad_()
+        return {n: torch.autograd.grad(model(x)[n].square().sum(), x) for n in order}
+
+    gradients(compiled(make(halves)), (0, 1))
+    with nothing_is_redone():
+        assert_close(gradients(compiled(make(halves)), (1, 0)), gradients(make(halves), (1, 0)))
+
+
+def test_a_program_that_relies_on_what_a_frame_learned_after_tracing_serves_no_other(make):
+    """Under DDP, a frame's later graphs share its symbols, and may fix them."""
+
+    def fixing_the_length(module, inputs, *rest):
+        traced = tracing.trace(module, inputs, *rest)
+        assert [int(x) for x in inputs if isinstance(x, torch.SymInt)] == [20]
+        return traced
+
+    first, later, eager = compiled(make(halves)), compiled(make(halves)), make(halves)
+    run(first, [torch.randn(4, 12, 8)])
+    with mock.patch.object(graph, "trace", fixing_the_length):
+        run(first, [torch.randn(4, 20, 8)])
+    with mock.patch.object(tracing, "trace_with_autograd", side_effect=AssertionError):
+        assert_close(run(later, [x := torch.randn(4, 14, 8)]), run(eager, [x]))
+
+
+def test_a_pass_can_edit_the_backward_of_a_stored_trace(make, monkeypatch):
+    def forward(net, x, labels):
+        logits = net.head(x)
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()), logits
+
+    def new():
+        return make(forward, head=lambda: nn.Linear(8, 1001))
+
+    def gradient(model, rows):
+        torch.manual_seed(rows)
+        loss, _ = model(torch.randn(3, rows, 8, requires_grad=True), torch.randint(1001, (3, rows)))
+        return torch.autograd.grad(loss, model.head.weight)
+
+    monkeypatch.setattr(built_logits, "CHUNK_BYTES", 8 << 10)
+    first, later = compiled(new()), compiled(new())
+    gradient(first, 9), first(torch.randn(3, 11, 8, requires_grad=True), torch.randint(1001, (3, 11)))
+    with (
+        mock.patch.object(tracing, "trace_with_autograd", side_effect=AssertionError),
+        mock.patch.object(built_logits, "_chunk", wraps=built_logits._chunk) as chunk,
+    ):
+        assert_close(gradient(later, 12), gradient(new(), 12))
+    assert chunk.called
 
 
 def graphs_for(model, *shapes):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ def call(site: Site, args: Any, kwargs: Any, *, declined: str | None = None, lay
     reason = declined if makes_tensors and not is_wanted else None
     results = mapped(variable_for, site.traced if layout is None else layout)
     if _torch.is_rng_wrapper(target) and site.results:
-        target = _with_generator_of(site.results[-1].device, target)
+        target = partial(_with_generator_of, site.results[-1].device, target)
     site.instructions.append(Call(target, (*args,), dict(kwargs), results, site.origin, reason, has_effects))
     return mapped(value_of, results)
 
@@ -92,11 +93,7 @@ def value_of(variable: Variable | None) -> Any:
     return variable.whole if isinstance(variable, Buffer) else variable
 
 
-def _with_generator_of(device: torch.device, op: Callable[..., Any]) -> Callable[..., Any]:
+def _with_generator_of(device: torch.device, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """torch's wrappers save and set the generator of the current device, whichever one the op draws on."""
-
-    def on_that_device(*args: Any, **kwargs: Any) -> Any:
-        with target_of(device).made_current(device):
-            return op(*args, **kwargs)
-
-    return on_that_device
+    with target_of(device).made_current(device):
+        return op(*args, **kwargs)

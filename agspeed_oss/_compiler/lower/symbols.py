@@ -29,6 +29,9 @@ class SymbolTable:
     def __init__(self) -> None:
         self._symbols: dict[sympy.Expr, Symbol] = {}
 
+    def __str__(self) -> str:
+        return str(self._symbols)
+
     def size(self, value: int | torch.SymInt) -> Size:
         return value if isinstance(value, int) else self._polynomial(value.node.expr, value.node.shape_env)
 

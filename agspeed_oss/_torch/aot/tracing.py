@@ -261,11 +261,18 @@ def attention_backends() -> list[Any]:
 
 def tracing_settings() -> list[Any]:
     """Returns the global state that tracing depends on."""
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return [*modes, torch._functorch.config.save_config_portable(), *settings_of_ops()]
+
+
+def settings_of_ops() -> list[Any]:
+    """Returns the global state that decides what an op computes, or how."""
     backends, kernels = torch.backends, ("flash", "mem_efficient", "math", "cudnn")
+    fills_memory = torch._C._get_deterministic_fill_uninitialized_memory()
     return [
-        (torch.__version__, torch.version.git_version, torch._functorch.config.save_config_portable()),
-        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
-        (torch.are_deterministic_algorithms_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled),
+        (torch.__version__, torch.version.git_version, torch.get_default_dtype()),
+        (torch.are_deterministic_algorithms_enabled(), fills_memory),
+        (backends.mkldnn.enabled, backends.cudnn.enabled),
         (backends.cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
         [getattr(backends.cuda, f"{kind}_sdp_enabled")() for kind in kernels],
     ]

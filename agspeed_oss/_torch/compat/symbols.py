@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +33,12 @@ class Formula:
         """A plain number stays as it is."""
         return Formula(number.node.expr, number.node.pytype) if is_symbolic(number) else number
 
+    def number_in(self, environment: Any) -> Any:
+        from torch.fx.experimental.sym_node import SymNode
+
+        example = self.kind(self.expression.xreplace(examples_in(environment)))
+        return _SYMBOLIC[self.kind](SymNode(self.expression, environment, self.kind, example))
+
 
 @dataclass(frozen=True)
 class Symbols:
@@ -42,29 +47,15 @@ class Symbols:
     examples: dict[sympy.Symbol, sympy.Number]
     ranges: dict[sympy.Symbol, tuple[sympy.Basic, sympy.Basic]]
 
-    @contextlib.contextmanager
-    def revived(self) -> Iterator[Any]:
-        """New tensors are fake within this block. It yields a function from a `Formula` to its number.
-
-        The symbols keep their examples, whatever the sizes of this run, so they give the same kernels.
-        """
-        from torch.fx.experimental.sym_node import SymNode
+    def revived(self) -> Any:
+        """Returns a fake mode in which the symbols keep their examples, and so give the same kernels."""
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
         from torch.utils._sympy.value_ranges import ValueRanges
 
         environment = ShapeEnv()
         examples_in(environment).update(self.examples)
         environment.var_to_range.update({name: ValueRanges(*ends) for name, ends in self.ranges.items()})
-
-        def number(stored: Any) -> Any:
-            if not isinstance(stored, Formula):
-                return stored
-            example = stored.kind(stored.expression.xreplace(self.examples))
-            return _SYMBOLIC[stored.kind](SymNode(stored.expression, environment, stored.kind, example))
-
-        # Nothing would check a guard that was added here, and lowering would rely on it.
-        with environment.suppress_guards(), torch._subclasses.FakeTensorMode(shape_env=environment):
-            yield number
+        return torch._subclasses.FakeTensorMode(shape_env=environment)
 
 
 class Assumptions:
@@ -116,3 +107,19 @@ def _is_finite(bound: sympy.Basic) -> bool:
 def examples_in(environment: Any) -> dict[sympy.Symbol, sympy.Number]:
     known = getattr(environment, "backed_var_to_val", None)
     return environment.var_to_val if known is None else known
+
+
+def what_is_known_of(examples: Iterable[Any]) -> list[Any]:
+    """Lists the symbolic numbers in the examples, each with the values and ranges of its symbols."""
+
+    def known(symbol: sympy.Symbol, environment: Any) -> tuple[Any, ...]:
+        return symbol, examples_in(environment).get(symbol), environment.var_to_range.get(symbol)
+
+    layouts: Any = (
+        (*x.shape, *x.stride(), x.storage_offset()) if torch.is_tensor(x) else (x,) for x in examples
+    )
+    nodes = (number.node for layout in layouts for number in layout if is_symbolic(number))
+    return [
+        (node.expr, *(known(symbol, node.shape_env) for symbol in sorted(node.expr.free_symbols, key=str)))
+        for node in nodes
+    ]

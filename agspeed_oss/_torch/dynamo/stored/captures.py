@@ -23,15 +23,15 @@ from torch.fx import GraphModule
 
 from agspeed_oss._support import ranks
 from agspeed_oss._torch.aot.tracing import tracing_settings
+from agspeed_oss._torch.compat.pickling import Name, NotStorable, find
 from agspeed_oss._torch.dynamo import eager_frames, needless_breaks
 from agspeed_oss._torch.dynamo.utils import summary
 from agspeed_oss._torch.patches import Patch
 
 from . import pickling
 from .fingerprints import Fingerprint
-from .graphs import WRAPPERS, Input, StoredGraph
+from .graphs import WRAPPERS, CapturedGraph, Input
 from .guards import Sources, StoredGuards, Values
-from .pickling import NotStorable
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Shelf(Protocol):
 @dataclass
 class _Capture:
     guards: StoredGuards
-    graph: StoredGraph
+    graph: CapturedGraph
     code: bytes  # marshalled, without its constants
     constants: tuple[Any, ...]
     traced_code: bytes
@@ -71,7 +71,7 @@ class _Recording:
     variables: list[Any] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)
     sources: Sources = field(default_factory=lambda: Sources(_lasting_name))
-    graph: StoredGraph | None = None
+    graph: CapturedGraph | None = None
 
 
 class Conversion:
@@ -108,7 +108,7 @@ class Conversion:
         recording, is_whole = self.recording, not module.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
         if recording and is_whole and self._may_store() and self._shelf.wants(module):
             with _ignoring_errors("a capture is not stored"):
-                recording.graph = StoredGraph.of(module, recording.inputs, output, recording.sources)
+                recording.graph = CapturedGraph.of(module, recording.inputs, output, recording.sources)
 
     def finish(self, new_code: CodeType) -> CodeType:
         recording, self.recording = self.recording, None
@@ -203,7 +203,7 @@ def _lasting_name(name: str) -> str:
     return name if name.startswith("__import_") else f"{name}_stored"
 
 
-def _stored(recording: _Recording, graph: StoredGraph, code: CodeType) -> bytes:
+def _stored(recording: _Recording, graph: CapturedGraph, code: CodeType) -> bytes:
     output, scope = recording.output, recording.output.global_scope
     guards = StoredGuards.of(output, recording.variables, recording.sources)
     roots = [
@@ -255,9 +255,9 @@ def _modules_of(capture: _Capture) -> dict[str, Any]:
     return {name: module or vars(builtins) for name, module in capture.modules.items()}
 
 
-def _fingerprint(capture: _Capture, values: Values, referred: list[pickling.Name]) -> Fingerprint:
+def _fingerprint(capture: _Capture, values: Values, referred: list[Name]) -> Fingerprint:
     fingerprint = capture.guards.fingerprint(values)
-    fingerprint.add(tuple(pickling.find(*name) for name in referred))
+    fingerprint.add(tuple(find(*name) for name in referred))
     return fingerprint
 
 

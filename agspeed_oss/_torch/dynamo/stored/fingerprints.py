@@ -24,9 +24,8 @@ from typing import Any
 
 import torch
 
+from agspeed_oss._torch.compat.pickling import NotStorable, name_of
 from agspeed_oss._torch.dynamo.sources import LITERALS
-
-from .pickling import NotStorable, name_of
 
 MOST_ITEMS = 200_000  # a closure may hold a whole data set
 

@@ -29,10 +29,10 @@ from typing import Any
 import torch
 from torch._guards import Guard, Source
 
+from agspeed_oss._torch.compat.pickling import NotStorable
 from agspeed_oss._torch.dynamo.sources import BY_IDENTITY, BY_VALUE, fields_of, read
 
 from .fingerprints import Fingerprint
-from .pickling import NotStorable
 
 Values = dict[int, Any]  # by the id of their source
 _Line = tuple[str, int, str]  # a file, a line and a function

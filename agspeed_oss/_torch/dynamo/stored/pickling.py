@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import enum
-import importlib
 import io
 import logging
-import operator
 import pickle
-import sys
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch
 
+from agspeed_oss._torch.compat.pickling import OPS, Name, NotStorable, find, name_of
 from agspeed_oss._torch.dynamo.sources import fields_of
-
-Name = tuple[str, str]  # a module, and a path of attributes in it
 
 _NAMED = (type, FunctionType, BuiltinFunctionType, MethodDescriptorType)
 _VALUES = (slice, range, complex, type(...), type(NotImplemented), enum.Enum, logging.Logger)
@@ -28,40 +24,11 @@ _OUR_MATERIAL = (
 )
 
 
-class NotStorable(Exception):
-    pass
-
-
 def dumps(value: object) -> tuple[bytes, list[Name]]:
     """Also returns the names in the pickle. Another process may have bound them to something else."""
     pickler = _Pickler(stream := io.BytesIO())
     pickler.dump(value)
     return stream.getvalue(), pickler.names
-
-
-def find(module: str, path: str = "") -> Any:
-    """It imports no new package, since the script that is running may have no use for that."""
-    if module not in sys.modules and module.partition(".")[0] in sys.modules:
-        importlib.import_module(module)
-    return operator.attrgetter(path)(sys.modules[module]) if path else sys.modules[module]
-
-
-def name_of(value: Any) -> Name | None:
-    """Returns a name under which `find` gives this very object."""
-    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        return "torch", f"ops.{value}"
-    if isinstance(value, torch._ops.HigherOrderOperator):
-        return "torch", f"ops.higher_order.{value.__name__}"
-    if isinstance(value, ModuleType):
-        return (value.__name__, "") if sys.modules.get(value.__name__) is value else None
-    module = getattr(getattr(value, "__objclass__", value), "__module__", None)
-    for path in value.__qualname__, value.__name__, f"_VF.{value.__name__}":
-        found: Any = sys.modules.get(str(module))
-        for attribute in path.split("."):
-            found = getattr(found, attribute, None)
-        if found is value:
-            return str(module), path
-    return None
 
 
 class _Pickler(pickle.Pickler):
@@ -72,7 +39,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch._guards.Source):  # torch 2.11 pickles some with too many arguments
             return type(value), fields_of(value)
-        if isinstance(value, (*_NAMED, ModuleType, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
+        if isinstance(value, (*_NAMED, ModuleType, *OPS)):
             if isinstance(value, _NAMED) and str(getattr(value, "__module__", "")).startswith(_OUR_MATERIAL):
                 return NotImplemented
             if value in (type(...), type(NotImplemented), type(None)):
