@@ -54,12 +54,16 @@ def _convert(node: Node, tensors: dict[Any, Node]) -> None:
     def as_tensor(value: Any) -> Node:
         return tensors.get(value) or _insert(node, torch.full_like, tensors[number], value)
 
+    def beside_result(tensor: Node, dtype: torch.dtype) -> Node:
+        """Its memory is not pinned, so it has been read when the copy returns, and the host need not wait."""
+        return _insert(node, Tensor.to, tensor, result.device, dtype, non_blocking=True)
+
     def give_tensors(dtype: torch.dtype) -> None:
         def operand(value: Any) -> Any:
             # A clamp's bounds are both tensors or both numbers.
             is_bound = name in dynamic.CLAMPS and isinstance(example_of(value), (int, float, *py_sym_types))
             if is_bound or (isinstance(value, Node) and value in tensors):
-                return _insert(node, Tensor.to, as_tensor(value), result.device, dtype)
+                return beside_result(as_tensor(value), dtype)
             return value
 
         node.args = tuple(map(operand, node.args))
@@ -74,7 +78,7 @@ def _convert(node: Node, tensors: dict[Any, Node]) -> None:
         return
     elif name in dynamic.FILLS:
         node.replace_input_with(number, 1.0)  # type: ignore[arg-type]
-        _follow(node, operator.mul, _insert(node, Tensor.to, tensors[number], result.device, result.dtype))
+        _follow(node, operator.mul, beside_result(tensors[number], result.dtype))
     elif name in dynamic.COMPARISONS:
         other = next(x for x in map(example_of, node.all_input_nodes) if isinstance(x, Tensor))
         give_tensors(torch.result_type(other, 1.0))
@@ -97,7 +101,7 @@ def _move_alpha(node: Node) -> None:
 def _insert(before: Node, function: Callable[..., Any], *args: Any, **constants: Any) -> Node:
     with before.graph.inserting_before(before):
         if function is Tensor.to:
-            node = before.graph.call_method("to", args)
+            node = before.graph.call_method("to", args, constants)
         else:
             node = before.graph.call_function(function, args, constants)
     examples: Any = map_arg(args, example_of)
