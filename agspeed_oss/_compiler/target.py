@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -31,6 +31,18 @@ class BuiltKernel:
     configurations: dict[str, Routine]  # the default first
 
 
+class Layout(NamedTuple):
+    sizes: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=device)
+
+
+ResultPool = Callable[[Sequence[Layout]], list[Tensor]]
+
+
 class DeviceGraph(Protocol):
     def replay(self) -> None:
         """Does the captured work again, on the same memory, with new random numbers."""
@@ -44,14 +56,18 @@ class GraphCapturer(ABC):
         """Returns what must be the same for a replay, or None while nothing may be captured or replayed."""
 
     @abstractmethod
-    def may_capture(self) -> bool:
-        """Whether one more graph would do no harm, as by the memory that it keeps."""
+    def obstacle(self) -> str | None:
+        """Says what harm one more graph would do, as by the memory that it keeps."""
+
+    @abstractmethod
+    def result_pool(self) -> ResultPool:
+        """Returns an allocator of ordinary tensors. Its memory is its own, so its addresses recur."""
 
     @abstractmethod
     def capture(self, function: Callable[[], Any], beside: Any = None) -> tuple[DeviceGraph, Any]:
         """Captures the function, and also returns its results, which hold nothing until a replay.
 
-        It may use the memory that the graph `beside` has no more use for. A failure leaves nothing behind.
+        It may use the free blocks in the pool of the graph `beside`. A failure leaves nothing behind.
         """
 
 

@@ -16,7 +16,7 @@ from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._ops.precompile import precompile_routines
 from agspeed_oss._passes.dynamic_floats import pass_floats_as_tensors
-from agspeed_oss._runtime.autotune.autotuner import Times, TuningPaused, winner
+from agspeed_oss._runtime.autotune.autotuner import Times, TuningPaused
 from agspeed_oss._runtime.autotune.benchmark import benchmark_against_eager
 from agspeed_oss._support.cache import digest
 from agspeed_oss._support.errors import CompileError
@@ -184,8 +184,7 @@ class Graph:
         return key, _device_of(inputs), ("compiled", "eager")
 
     def _benchmark(self, inputs: Sequence[Any], device: torch.device) -> Times:
-        """CUDA graphs take memory, so they are tried only if eager would win without them."""
-        session, cuda_graphs = self.session, self._programs.cuda_graphs
+        session = self.session
         mutated, eager_has_run = self._programs.inputs.mutated, self.record.count(Route.FX_GRAPH) > 0
         run = partial(
             benchmark_against_eager, self.compiled, self.eager, inputs, mutated, device, eager_has_run
@@ -194,14 +193,7 @@ class Graph:
             session.stage(f"autotuning {self.record.name}, and timing it against eager"),
             session.observed_by(None),
         ):
-            with cuda_graphs.paused():
-                times = run()
-            if cuda_graphs.are_possible and winner(times) == "eager":
-                try:
-                    times = run(cuda_graphs.calls_until_captured)
-                finally:
-                    cuda_graphs.release()  # they were captured on the benchmark's inputs
-        return times
+            return self._programs.cuda_graphs.benchmark(run)
 
 
 def _device_of(inputs: Sequence[Any]) -> torch.device:

@@ -37,6 +37,7 @@ from .session import COMPILING, Session
 Function = Callable[[list[Any]], Sequence[Any]]
 
 LARGE_RESULT_BYTES = 1 << 20  # the user's loss on such a result spends much of its time on page faults
+_NOT_PLAIN = "it has a tensor subclass, a side effect, or an input that is reshaped in place"
 
 
 class Part(NamedTuple):
@@ -61,7 +62,7 @@ class Programs:
         self._use_kernels = True
         self._lowered: dict[Part | None, Compiled] = {}  # but not yet linked; None is forward
         self.is_lowered = self._has_forward = False
-        self.cuda_graphs = manager.CudaGraphManager(session.autotuner)
+        self.cuda_graphs = manager.CudaGraphManager(session.autotuner, record)
         self.backward_module: GraphModule | None = None
         self.gradient_positions: list[int] = []
         self.results, self.saved_inputs = Results(), SavedInputs()
@@ -215,26 +216,35 @@ class Programs:
             compiled = self._lowered.pop(part, None) or lower()
             executable = self._link(compiled, record)
         self._record.programs.append(record)
-        self._register_cuda_graph(executable, record)
+        self._register_cuda_graph(executable, record, part)
         return executable, compiled.layouts
 
-    def _register_cuda_graph(self, executable: Executable, record: ProgramRecord) -> None:
-        """Only training is replayed: a graph for evaluation would keep its memory all the while."""
-        if self.backward_module is None or not (self._use_kernels and self.inputs.are_plain):
-            return
-        module = self.forward_module if record.direction == "forward" else self.backward_module
-        # `as_strided` may read beside an input, where a copy of that has nothing.
-        strided = (node for node in module.graph.nodes if "as_strided" in str(node.target))
-        sources = (source for node in strided for source in node.all_input_nodes[:1])
-        if any(_torch.memory_owner(source).op == "placeholder" for source in sources):
-            return
-        name = f"the {record.direction} of {self._record.name}"
-        key = record.contents
-        if record.direction == "backward":
-            self.cuda_graphs.register_backward(executable, name, key)
-        elif len(self.inputs.mutated) == len(executable.program.inputs):
+    def _register_cuda_graph(self, executable: Executable, record: ProgramRecord, part: Part | None) -> None:
+        if part is None:
             written = {n for n, is_written in enumerate(self.inputs.mutated) if is_written}
-            self.cuda_graphs.register_forward(executable, name, key, self.visible_outputs, written)
+            obstacle = self._obstacle_to_replays(executable) or _reads_beside_inputs(self.forward_module)
+            self.cuda_graphs.register_forward(
+                executable, record.contents, written, self.visible_outputs, obstacle
+            )
+        elif part.segment is None and self.backward_module:
+            outputs = [*enumerate(leaves(self.forward_module.graph.output_node().args))][
+                self.visible_outputs :
+            ]
+            saved = {node.name: n for n, node in reversed(outputs) if isinstance(node, Node)}
+            sources = [
+                saved.get(node.name) for node in self.backward_module.graph.find_nodes(op="placeholder")
+            ]
+            is_wired = [n for n, source in enumerate(sources) if source is None] == self.gradient_positions
+            obstacle = _reads_beside_inputs(self.backward_module) if is_wired else _NOT_PLAIN
+            self.cuda_graphs.register_backward(executable, record.contents, sources, obstacle)
+
+    def _obstacle_to_replays(self, forward: Executable) -> str | None:
+        if self.backward_module is None:
+            return "it has no backward, and a graph for evaluation would keep its memory all the while"
+        if not self._use_kernels:
+            return "one of its kernels failed its first-launch check"
+        is_plain = self.inputs.are_plain and len(self.inputs.mutated) == len(forward.program.inputs)
+        return None if is_plain else _NOT_PLAIN
 
     @cached_property
     def _compiler(self) -> StoredPrograms:
@@ -257,12 +267,12 @@ class Programs:
     def _run(self, executable: Executable, inputs: list[Any]) -> Sequence[Any]:
         check, observer = self._checks.get(executable), self._session.observer
         observer = check.inside(observer) if check and check.unchecked else observer
+        is_forward = executable is self._forward
+        run = self.cuda_graphs.run_forward if is_forward else self.cuda_graphs.run_backward
         if timer := step_timer.timer_for(self._session.record):
-            direction = "forward" if executable is self._forward else "backward"
-            return timer.time(
-                self._record, direction, lambda: self.cuda_graphs.run(executable, inputs, observer)
-            )
-        return self.cuda_graphs.run(executable, inputs, observer)
+            direction = "forward" if is_forward else "backward"
+            return timer.time(self._record, direction, partial(run, executable, inputs, observer))
+        return run(executable, inputs, observer)
 
     def _distrust(self, reason: str) -> None:
         """Goes on with library calls alone. Unlike eager, they save the tensors that a checkpoint expects."""
@@ -270,7 +280,6 @@ class Programs:
             self._use_kernels = self._has_forward = False
             self._lowered.clear()
             self._backwards.clear()
-            self.cuda_graphs.give_up()
             self._record.programs.clear()
             self.compile_forward()
             self._session.fall_back(self._record.name, reason)
@@ -330,3 +339,11 @@ class Programs:
             # Forward has run, so it is too late to go back to eager's autograd.
             self._session.fall_back(f"the backward of {self._record.name}", summary(error), error)
             return self._compile(part, partial(self._lower_backward, part, use_kernels=False))[0]
+
+
+def _reads_beside_inputs(module: GraphModule) -> str | None:
+    strided = (node for node in module.graph.nodes if "as_strided" in str(node.target))
+    sources = (source for node in strided for source in node.all_input_nodes[:1])
+    if any(_torch.memory_owner(source).op == "placeholder" for source in sources):
+        return "as_strided may read beside an input, where a copy of that has nothing"
+    return None

@@ -151,8 +151,8 @@ class WholeStep:
         with COMPILING, old_objects_frozen(), session.starting_up():
             with session.stage(f"building the kernels of {record.name}"):
                 program, cuda_graphs = self._build(lowered, built := ProgramRecord("step"))
-            with session.stage(f"autotuning {record.name}"), session.observed_by(None), cuda_graphs.paused():
-                is_faster = self._autotune(program, specialization, lowered)
+            with session.stage(f"autotuning {record.name}"), session.observed_by(None):
+                is_faster = self._autotune(program, cuda_graphs, specialization, lowered)
         background.note_built(session)
         if not is_faster:
             raise _NotOneProgram(Reason.EAGER_IS_FASTER.value)
@@ -160,14 +160,15 @@ class WholeStep:
         return program
 
     def _build(self, lowered: _Lowered, record: ProgramRecord) -> tuple[StepProgram, CudaGraphManager]:
-        session, traced, cuda_graphs = self.session, lowered.traced, CudaGraphManager(self.session.autotuner)
+        session, traced = self.session, lowered.traced
+        cuda_graphs = CudaGraphManager(session.autotuner, self.record)
 
         def distrust(reason: str) -> None:
             raise CompileError(reason)
 
         def run(inputs: list[Any]) -> Sequence[Any]:
             observer = check.inside(session.observer) if check.unchecked else session.observer
-            return cuda_graphs.run(executable, inputs, observer)
+            return cuda_graphs.run_forward(executable, inputs, observer)
 
         executable, written, run_scalars = (
             session.linker.link(lowered.compiled, record),
@@ -179,18 +180,24 @@ class WholeStep:
             linker = Linker("auto", session.cache, session.autotuner)
             run_scalars = linker.link(self._compiled(scalars.module), record).run
             written -= set(scalars.written)
-        cuda_graphs.register_forward(
-            executable, f"the step in {self.record.name}", record.contents, None, written
-        )
+        cuda_graphs.register_forward(executable, record.contents, written)
         return StepProgram(traced, lowered.guards, executable, run, run_scalars), cuda_graphs
 
-    def _autotune(self, program: StepProgram, specialization: Specialization, lowered: _Lowered) -> bool:
+    def _autotune(
+        self,
+        program: StepProgram,
+        cuda_graphs: CudaGraphManager,
+        specialization: Specialization,
+        lowered: _Lowered,
+    ) -> bool:
         """Autotunes the program in a dry run, and returns whether it is to be used."""
         try:
-            dry_run.autotune(program, specialization)
+            with cuda_graphs.paused():
+                dry_run.autotune(program, specialization)
             if not self.session.options.may_prefer_eager:
                 return True
-            measure = partial(dry_run.benchmark_against_eager, program, specialization)
+            run = partial(dry_run.benchmark_against_eager, program, specialization)
+            measure = partial(cuda_graphs.benchmark, run)
             self.record.benchmark = self.session.autotuner.choose(self.record.name, *lowered.contest, measure)
         except (IndexError, torch.linalg.LinAlgError):  # the batch is at fault, as the real run will tell
             return True

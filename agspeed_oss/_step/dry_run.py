@@ -17,10 +17,16 @@ def autotune(program: StepProgram, spec: Specialization) -> None:
     _seconds(program, spec, program.run)
 
 
-def benchmark_against_eager(program: StepProgram, spec: Specialization) -> Times:
-    def ours() -> float:
-        return _seconds(program, spec, program.run) + ENTRY_SECONDS
+def benchmark_against_eager(program: StepProgram, spec: Specialization, warm_ups: int = 0) -> Times:
+    """Warm-ups are for a CUDA graph, which needs our runs to share one set of copies."""
+    shared = program.with_copies(spec.tensors) if warm_ups else None
 
+    def ours() -> float:
+        step = partial(program.run, shared or program.with_copies(spec.tensors), spec.numbers)
+        return time_dry_run(step, program.device) + ENTRY_SECONDS
+
+    for _ in range(warm_ups):
+        ours()
     eager = partial(_seconds, program, spec, partial(spec.interpret, for_tracing=False))
     return dict(zip(("compiled", "eager"), short_benchmark(ours(), ours, eager), strict=True))
 

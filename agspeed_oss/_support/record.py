@@ -67,6 +67,8 @@ class GraphRecord:
     eager_because: Reason | None = None  # for good
     breaks_at: tuple[str, str] | None = None  # the reason and place of the graph break that ends it
     error: str | None = None  # if it could not be compiled
+    replays: int = 0  # of CUDA graphs
+    plain_because: dict[str, str | None] = field(default_factory=dict)  # why each pass was last not replayed
 
     def count(self, *routes: Route) -> int:
         return sum(count for (route, _), count in self.decisions.items() if route in routes)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from harness import Net, kernel_names
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -22,7 +23,7 @@ import agspeed_oss
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._runtime import Executable
 from agspeed_oss._runtime.autotune import benchmark
-from agspeed_oss._runtime.cuda_graphs import manager
+from agspeed_oss._runtime.cuda_graphs import capturable, manager
 from agspeed_oss._targets.gpu import graphs
 from agspeed_oss._torch.aot.tracing import trace_with_autograd
 from agspeed_oss._trace import tracing
@@ -69,6 +70,8 @@ def libraries():
 
     def call(op, *args, **kwargs):
         MOCK.launch_on(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+        if "out" in kwargs:
+            return kwargs["out"]
         results = on("cuda", op(*on("meta", args), **kwargs))
         # This one keeps its seed on the host, unless it is being captured.
         home = "cuda" if torch.cuda.is_current_stream_capturing() else "cpu"
@@ -79,7 +82,7 @@ def libraries():
         return results
 
     library = torch.library.Library("aten", "IMPL")
-    for op in (getattr(aten, name).default for name in ("mm", "addmm", *ATTENTION)):
+    for op in (aten.mm.out, *(getattr(aten, name).default for name in ("mm", "addmm", *ATTENTION))):
         library.impl(op, partial(call, op), "CUDA")
     yield
 
@@ -138,13 +141,19 @@ def replays_in(function, *args):
     return counts["graph_launches"]
 
 
+def why_not_replayed(model):
+    graph = agspeed_oss.report(model).to_dict()["graphs"][-1]
+    assert graph["replayed"] == (graph["not_replayed_because"] is None)
+    return graph["not_replayed_because"]
+
+
 def memory_in_pools():
     gc.collect()
     torch.cuda.empty_cache()
     return sum(s["total_size"] for s in torch.cuda.memory_snapshot() if s["segment_pool_id"] != (0, 0))
 
 
-def assert_nothing_is_left_of_a_capture(model):
+def assert_nothing_is_left_of_a_capture(model, because):
     warmed_up(model)  # the first timed step waits, for its line in the log
     offset = torch.cuda.default_generators[0].get_offset()
     counts = counted(step, model)
@@ -152,6 +161,7 @@ def assert_nothing_is_left_of_a_capture(model):
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert torch.cuda.default_generators[0].get_offset() > offset
     assert memory_in_pools() == variable("live_graphs").value == 0
+    assert because in why_not_replayed(model) and because in str(agspeed_oss.report(model))
 
 
 def test_a_steady_step_is_two_graph_launches():
@@ -162,6 +172,7 @@ def test_a_steady_step_is_two_graph_launches():
     assert (capturing["captures"], capturing["captured_launches"]) == (2, plain["launches"])
     # Each graph has one copy in and one copy out, and two fills set the generator.
     assert +steady == {"graph_launches": 2, "launches": 6}
+    assert why_not_replayed(model) is None and "replayed as CUDA graphs" in str(agspeed_oss.report(model))
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -212,8 +223,8 @@ def test_a_replay_is_refused_while_the_last_one_is_held(model):
     outputs = []
     assert [replays_in(lambda: outputs.append(model(batch()))) for _ in range(2)] == [1, 0]
     assert replays_in(outputs[1].backward, batch()) == 0
-    assert replays_in(partial(outputs[0].backward, retain_graph=True), batch()) == 1
-    assert replays_in(step, model) == 0
+    assert replays_in(partial(outputs[0].backward, retain_graph=True), batch()) == 0
+    assert why_not_replayed(model) == "an earlier call still holds its saved tensors"
     assert replays_in(outputs[0].backward, batch()) == 1
     assert replays_in(step, model) == 2
 
@@ -226,20 +237,98 @@ def test_a_checkpoint_keeps_no_graph_of_its_activations(shared, reentrant):
 
 
 def test_a_moved_parameter_or_another_stream_gets_new_graphs(model):
-    model[0].weight.data = model[0].weight.data.clone()
+    old = model[0].weight.data
+    model[0].weight.data = old.clone()
     assert replays_in(step, model) == 0
+    assert why_not_replayed(model) == "a parameter or a buffer has moved"
     assert sum(counted(step, model)["captures"] for _ in range(8)) == 2
     assert replays_in(step, model) == 2
     with torch.cuda.stream(torch.cuda.Stream()):
         assert replays_in(step, model) == 0
 
 
-def test_changing_shapes_are_captured_only_once_they_settle():
-    model = warmed_up(optimized())
-    assert sum(counted(step, model, rows)["captures"] for rows in (48, 64, 80, 64, 64, 48)) == 0
+def test_five_lengths_in_turn_are_all_replayed_from_one_pool():
+    model, lengths = warmed_up(optimized()), (48, 64, 80, 96, 112)
+    assert sum(counted(step, model, rows)["captures"] for rows in 2 * lengths) == 0
     assert variable("live_graphs").value == 0, "the graphs for the first shape are of no more use"
-    assert sum(counted(step, model, 64)["captures"] for _ in range(8)) == 2
-    assert [replays_in(step, model, rows) for rows in (64, 48, 64)] == [2, 0, 2]
+    assert why_not_replayed(model) == "its shapes have not come up often enough"
+    assert sum(counted(step, model, rows)["captures"] for rows in lengths) == 10
+    assert [counted(step, model, rows)["graph_launches"] for rows in (*lengths, 128)] == [2, 2, 2, 2, 2, 0]
+    assert len({segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()} - {(0, 0)}) == 1
+
+
+def test_blocks_that_share_a_graph_are_all_replayed():
+    blocks = nn.ModuleList(network() for _ in range(6))
+    apply = agspeed_oss.optimize(lambda block, x: block(x), backend="triton", strict=True)
+
+    def through_all():
+        blocks.zero_grad()
+        x = batch().requires_grad_()
+        for block in blocks:
+            x = apply(block, x)
+        x.backward(batch())
+
+    assert [counted(through_all)["captures"] for _ in range(4)] == [0, 12, 0, 0]
+    assert counted(through_all)["graph_launches"] == 12
+
+
+def test_fsdp_is_captured_once():
+    dist.init_process_group("fake", rank=0, world_size=2, store=dist.HashStore())
+    try:
+        model, held = nn.Sequential(optimized(), optimized()), []
+        for module in (*model, model):
+            fully_shard(module)
+        captures = []
+        for _ in range(16):
+            held.append(torch.empty(32, 32, device="cuda"))  # so the gathered weights get another address
+            captures.append((counts := counted(step, model))["captures"])
+        assert (sum(captures[:3]), sum(captures[3:]), counts["graph_launches"]) == (4, 0, 4)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_logits_are_lent_and_never_overwritten(monkeypatch):
+    model = nn.Sequential(network(), nn.Linear(32, 1 << 15, bias=False).cuda())
+    model = agspeed_oss.optimize(
+        Net(lambda net, x: ((y := net.model(x)).square().mean(), y), model=model),
+        backend="triton",
+        strict=True,
+    )
+    held, copied = [None], mock.Mock(wraps=torch._foreach_copy_)
+
+    def language_step():
+        model.zero_grad()
+        loss, logits = model(batch(512))
+        assert logits.nbytes >= capturable.LARGE_RESULT_BYTES
+        assert held[0] is None or held[0].data_ptr() != logits.data_ptr()
+        held[0] = logits
+        loss.backward()
+
+    for _ in range(5):
+        language_step()
+    monkeypatch.setattr(torch, "_foreach_copy_", copied)
+    assert [replays_in(language_step) for _ in range(2)] == [2, 2]
+    assert (
+        max(tensor.nbytes for call in copied.call_args_list for tensor in call.args[0]) < held[0].nbytes / 8
+    )
+    assert memory_in_pools() < 4 * held[0].nbytes  # two sets of logits, their gradient, and the rest
+    assert held[0].detach().untyped_storage().resizable()
+
+
+def test_backward_reuses_the_memory_of_saved_tensors():
+    model, rows = optimized(), 1 << 18
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    with mock.patch.object(graphs.Graphs, "obstacle", lambda _: "these steps are the reference"):
+        for _ in range(2):
+            step(model, rows)
+    plain = torch.cuda.max_memory_reserved()
+    for _ in range(6):
+        step(model, rows)
+    # The batch and the gradient are copied in, so they exist twice.
+    assert (
+        why_not_replayed(model) is None and torch.cuda.max_memory_reserved() <= plain + 2 * batch(rows).nbytes
+    )
 
 
 def test_the_users_own_capture_gets_plain_launches(model, monkeypatch):
@@ -272,21 +361,54 @@ def test_ddp_replays_and_still_reduces_every_gradient(monkeypatch):
 
 def test_graphs_that_lose_to_plain_launches_are_dropped(monkeypatch):
     monkeypatch.setattr(TARGETS["cuda"], "wall_time", lambda f, _: 1.0 + counted(f)["graph_launches"])
-    assert_nothing_is_left_of_a_capture(warmed_up(optimized()))
+    assert_nothing_is_left_of_a_capture(warmed_up(optimized()), "plain launches measured faster")
 
 
-def test_graphs_count_in_the_benchmark_against_eager(monkeypatch):
-    """Here a launch of ours costs more than one of eager's, as one from Python may."""
+def test_forward_and_backward_are_timed_together(monkeypatch):
+    timed = []
+
+    def wall_time(function, _device):
+        timed.append(counts := counted(function))
+        return float(counts["launches"])
+
+    monkeypatch.setattr(TARGETS["cuda"], "wall_time", wall_time)
+    warmed_up(optimized())
+    assert {counts["graph_launches"] for counts in timed} == {0, 2}
+
+
+@pytest.fixture
+def costly_launches(monkeypatch):
+    """Here our plain launches cost more than eager's."""
     plain_runs = mock.Mock(side_effect=Executable.run)
     monkeypatch.setattr(Executable, "run", lambda *args: plain_runs(*args))
 
     def wall_time(function, _device):
         plain_runs.reset_mock()
-        return float(counted(function)["launches"] + 100 * plain_runs.call_count)
+        launches = counted(function)["launches"]
+        programs = [call.args[0].program for call in plain_runs.call_args_list]
+        return float(launches + 100 * sum(capturable.device_of(each).type == "cuda" for each in programs))
 
     monkeypatch.setattr(TARGETS["cuda"], "wall_time", wall_time)
+
+
+def test_graphs_count_in_the_benchmark_against_eager(costly_launches):
     step(model := warmed_up(optimized("auto")))  # the first timed step waits, for its line in the log
     assert replays_in(step, model) == 2
+
+
+def test_a_whole_steps_graph_counts_in_the_benchmark_against_eager(costly_launches):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @partial(agspeed_oss.optimize, strict=True)
+    def whole_step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    for _ in range(6):
+        whole_step(batch())
+    assert counted(whole_step, batch())["graph_launches"] == 1
 
 
 def test_a_first_replay_that_differs_is_the_last():
@@ -294,7 +416,7 @@ def test_a_first_replay_that_differs_is_the_last():
     with switched_on("flags_read_false"), mock.patch.object(manager.log, "warning") as warning:
         step(model)
     warning.assert_called_once()
-    assert_nothing_is_left_of_a_capture(model)
+    assert_nothing_is_left_of_a_capture(model, "a replay differed")
 
 
 def test_global_pooling_in_channels_last_is_replayed():
@@ -306,16 +428,37 @@ def test_global_pooling_in_channels_last_is_replayed():
     assert replays_in(step, warmed_up(warmed_up(model))) == 2
 
 
-def test_a_kernel_for_the_host_is_not_given_to_triton():
+def test_a_kernel_for_the_host_is_not_given_to_triton_and_costs_no_replay():
     def scaled(net, x):
         return net.layers(x) * (net.on_the_host.sin() + 1).exp()
 
     model = Net(scaled, layers=network(), on_the_host=torch.tensor(0.5))
-    step(agspeed_oss.optimize(model, backend="triton", strict=True))
-    assert {kernel["backend"] for kernel in agspeed_oss.report(model).to_dict()["kernels"]} == {
-        "cpp",
-        "triton",
-    }
+    step(warmed_up(agspeed_oss.optimize(model, backend="triton", strict=True)))
+    kernels = agspeed_oss.report(model).to_dict()["kernels"]
+    assert {kernel["backend"] for kernel in kernels} == {"cpp", "triton"}
+    assert replays_in(step, model) == 2
+
+
+def test_a_float_that_changes_in_every_step_reaches_each_replay(monkeypatch):
+    model = Net(lambda net, x: net.layers(x) * (1 / net.temperature), layers=network())
+    model, given = agspeed_oss.optimize(model, backend="triton", strict=True), []
+
+    def run_prologue(part, inputs, stock=capturable.Capturable.run_prologue):
+        given.extend(x.item() for x in inputs if torch.is_tensor(x) and x.is_cpu)
+        return stock(part, inputs)
+
+    monkeypatch.setattr(capturable.Capturable, "run_prologue", run_prologue)
+    for number in range(8):
+        model.temperature = 2.5 + number
+        counts = counted(step, model)
+    assert (counts["graph_launches"], counts["captures"], counts["waits"]) == (2, 0, 0)
+    assert {8.5, 9.5} <= set(given)
+
+
+def test_a_graph_whose_host_reads_the_gpu_says_so():
+    model = Net(lambda net, x: net.layers(x).cpu().sin().cuda(), layers=network())
+    assert counted(step, warmed_up(agspeed_oss.optimize(model, backend="triton")))["graph_launches"] == 0
+    assert why_not_replayed(model) == "aten._to_copy mixes the host's tensors with the GPU's"
 
 
 def test_a_capture_that_fails_halfway_leaves_nothing(monkeypatch):
@@ -326,19 +469,19 @@ def test_a_capture_that_fails_halfway_leaves_nothing(monkeypatch):
         return outputs
 
     monkeypatch.setattr(Executable, "run", run_and_wait)
-    assert_nothing_is_left_of_a_capture(warmed_up(optimized()))
+    assert_nothing_is_left_of_a_capture(warmed_up(optimized()), "its capture failed")
 
 
 def test_a_device_that_cannot_capture_goes_without(monkeypatch):
     monkeypatch.setattr(graphs, "capturer", graphs.capturer.__wrapped__)
     with switched_on("capture_is_unsupported"):
         step(model := optimized())
-        assert_nothing_is_left_of_a_capture(model)
+        assert_nothing_is_left_of_a_capture(model, "cannot capture")
 
 
 def test_a_model_that_fills_half_of_the_memory_gets_no_graphs(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
-    assert_nothing_is_left_of_a_capture(warmed_up(optimized()))
+    assert_nothing_is_left_of_a_capture(warmed_up(optimized()), "more than half")
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,8 @@ def test_our_own_cuda_graphs_give_eagers_values(monkeypatch, tmp_path):
     monkeypatch.setattr(Validation, "times", lambda self: timed(self) | {"replay": 0.0})
     model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Linear(32, 5))
     found = check_calls(model, [[torch.randn(40, 16)] for _ in range(5)], backend="triton")
-    assert [choice["winner"] for choice in found["tuning"]["choices"]].count("replay") == 2
+    assert [choice["winner"] for choice in found["tuning"]["choices"]].count("replay") == 1
+    assert found["graphs"][0]["replayed"]
 
 
 @needs_gpu

@@ -93,10 +93,15 @@ def _kernels(program: ProgramRecord) -> list[dict[str, Any]]:
 
 def _graph(graph: GraphRecord) -> dict[str, Any]:
     timed = graph.benchmark.seconds if graph.benchmark else {}
+    passes = {} if graph.eager_because else graph.plain_because
+    plain_because = passes.get("forward") or passes.get("backward")
     return {
         "name": graph.name,
         "compiled": graph.eager_because is None and (graph.building_in_call is None or bool(graph.programs)),
         "gradient_rules": list(graph.gradient_rules),
+        "replayed": not plain_because if passes else None,
+        "replays": graph.replays,
+        "not_replayed_because": plain_because,
         "location": graph.location,
         "recompiled_because": graph.recompiled_because,
         "eager_seconds": timed.get("eager"),

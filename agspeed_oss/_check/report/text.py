@@ -18,6 +18,8 @@ def table(headline: str, facts: dict[str, Any]) -> str:
         if graph["eager_seconds"]:
             before, after = milliseconds(graph["eager_seconds"]), milliseconds(graph["seconds"])
             lines.append(f"{graph['name']}: {before} ms in eager, {after} ms compiled")
+        if graph["replayed"]:
+            lines.append(f"{graph['name']}: replayed as CUDA graphs, {graph['replays']} launches so far")
     rows = [
         (
             k["name"],
@@ -59,6 +61,11 @@ def findings(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
             ("eager", f"{found['calls']} of the calls of {found['of']}", found["reason"])
             for found in facts["routes"]
             if found["route"] == Route.EAGER
+        ),
+        *(
+            ("no CUDA graph", graph["name"], graph["not_replayed_because"])
+            for graph in facts["graphs"]
+            if graph["not_replayed_because"]
         ),
         *(("graph break", str(found["location"]), found["reason"]) for found in facts["graph_breaks"]),
         *(

@@ -1,7 +1,8 @@
-"""Decides, call by call, whether a program is captured in a CUDA graph, replayed, or launched plainly.
+"""Decides, call by call, whether a graph's programs are captured, replayed, or launched plainly.
 
-A plain run is always right, so it is the answer to anything unusual. Each program has at most one CUDA graph,
-captured after a warm-up of like calls. Backward's reads what forward's lends, and shares its pool.
+A plain run is always right, so it is the answer to anything unusual, and the record gets the reason. A graph
+may have many captures: one for each shape, for each block that calls it, and for each address that its large
+results take turns at. Those that are never under way together share a pool.
 """
 
 from __future__ import annotations
@@ -9,31 +10,32 @@ from __future__ import annotations
 import logging
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from agspeed_oss import _torch
-from agspeed_oss._compiler.ir.program import Buffer, Call, Instruction, Program, variables_in
-from agspeed_oss._compiler.target import GraphCapturer, target_of
-from agspeed_oss._runtime.autotune.autotuner import Autotuner
+from agspeed_oss._compiler.target import GraphCapturer, Layout, ResultPool, target_of
+from agspeed_oss._runtime.autotune.autotuner import Autotuner, Times, winner
 from agspeed_oss._runtime.executor.executable import Executable, Observer
+from agspeed_oss._support.record import GraphRecord
+from agspeed_oss._torch.compat.cuda_graphs import LOANS
 from agspeed_oss._torch.dynamo.utils import summary
 
-from .graph import CudaGraph, NotReplayable, StaticInputs
+from .capturable import Capturable, NotReplayable, device_of
+from .capture import Assumptions, Capture, Pair, Pool, Results
 from .validation import PLAIN, REPLAY, ReplayDiffers, Validation
+from .warm_up import Shape, WarmUp
 
 log = logging.getLogger(__name__)
 
-# How many calls in a row must be alike. Each capture makes the wait for the next one longer.
-WARM_UP, WARM_UP_IF_DYNAMIC, WARM_UP_GROWTH = 2, 8, 4
-
-_ON_THE_DEVICE_ALONE = ("aten.", "prims.", "agspeed_graph.")
-_ASKS_THE_HOST = {"data_dependent_output", "dynamic_output_shape", "cudagraph_unsafe"}
+MOST_SHAPES, MOST_POOLS = 32, 128
+MOST_ADDRESSES = 8  # for one call's large results; a loop that needs more is keeping them, and gets copies
+MOST_UNANSWERED = 3  # steps in a row that replay forward and not backward, before both are captured anew
+IDLE_STEPS = 1024  # after which a capture that has not been replayed is freed
 
 _managers: weakref.WeakSet[CudaGraphManager] = weakref.WeakSet()
 
@@ -44,229 +46,317 @@ def release_all() -> None:
         manager.release()
 
 
-class _Capturable:
-    """A program that could be captured, and what its calls have been like."""
-
-    def __init__(
-        self,
-        executable: Executable,
-        device: torch.device,
-        capturer: GraphCapturer,
-        name: str,
-        key: object,
-        visible: int | None,
-        written: Collection[int],
-    ) -> None:
-        program = executable.program
-        self.executable, self.device, self.capturer = executable, device, capturer
-        self.name, self.key, self.written = name, key, written
-        self.visible = len(program.outputs) if visible is None else visible
-        used = {*variables_in(program.outputs), *(v for inst in program.instructions for v in inst.reads)}
-        self.read = [n for n, variable in enumerate(program.inputs) if variable in used or n in written]
-        self._objects = [n for n in self.read if not isinstance(program.inputs[n], Buffer)]
-        self.start_over()
-
-    def start_over(self) -> None:
-        self.cuda_graph: CudaGraph | None = None
-        self.captured_under: Any = None
-        self.warm_up = WARM_UP_IF_DYNAMIC if self.executable.program.symbols else WARM_UP
-        self.streak = 0
-        self._last: Any = None
-        self._places: dict[int, Any] = {}
-
-    def describe(self, inputs: Sequence[Any]) -> Any:
-        """Returns all that a CUDA graph assumes about its inputs, except their addresses."""
-        objects = (inputs[n] for n in self._objects)
-        described = [(v.shape, v.stride()) if isinstance(v, Tensor) else v for v in objects]
-        return self.executable.given_sizes(inputs), described
-
-    def is_due(self, capture_state: Any, inputs: Sequence[Any]) -> bool:
-        """Counts a call that no CUDA graph fits, and says whether the warm-up is over."""
-        self.streak = self.streak + 1 if capture_state == self._last else 1
-        self._last = capture_state
-        if self.streak == self.warm_up // 2:
-            self._places = self._places_of(inputs)
-        return self.streak >= self.warm_up
-
-    def in_place(self, inputs: Sequence[Any]) -> set[int]:
-        return {n for n, place in self._places_of(inputs).items() if place == self._places.get(n, ())}
-
-    def _places_of(self, inputs: Sequence[Any]) -> dict[int, Any]:
-        """A new batch often gets the last one's address, but never its storage."""
-        tensors = ((n, inputs[n]) for n in self.read if _has_memory(inputs[n]))
-        return {n: (StorageWeakRef(tensor.untyped_storage()), tensor.data_ptr()) for n, tensor in tensors}
-
-
 class CudaGraphManager:
-    def __init__(self, autotuner: Autotuner) -> None:
-        self._autotuner = autotuner
-        self._forward: _Capturable | None = None
-        self._entries: dict[Executable, _Capturable] = {}
+    _forward: Capturable
+    _capturer: GraphCapturer
+    _warm_up: WarmUp
+
+    def __init__(self, autotuner: Autotuner, record: GraphRecord) -> None:
+        self._autotuner, self._record = autotuner, record
+        self.are_possible = False
+        self._pairs: dict[Executable, Pair | str] = {}  # by backward; or why that cannot be captured
+        self._usual: Pair | str = "no whole backward pass has run yet"  # the one that ran last
+        self._keys: dict[Executable, object] = {}
+        self._captures: dict[Capture, Shape] = {}  # replaced, and never edited, since finalizers drop some
+        self._result_pool: ResultPool | None = None
+        self._homes: dict[int, torch.device] = {}
+        self._lends, self._step, self._step_is_over = True, 0, False
         self._busy = threading.Lock()
-        self._homes = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.device]()
         _managers.add(self)
 
-    @property
-    def are_possible(self) -> bool:
-        return self._forward is not None
-
-    @property
-    def calls_until_captured(self) -> int:
-        return max(entry.warm_up for entry in self._entries.values())
-
     def register_forward(
-        self, executable: Executable, name: str, key: object, visible: int | None, written: Collection[int]
+        self,
+        executable: Executable,
+        key: object,
+        written: Collection[int],
+        visible: int | None = None,
+        obstacle: str | None = None,
     ) -> None:
-        self._forward = self._register(executable, name, key, visible, written)
+        """Without `visible`, the program is a whole step, and has no backward."""
+        device = device_of(executable.program)
+        if not device or ((target := target_of(device)).is_host and not target.capturer(device)):
+            return
+        try:
+            if obstacle := obstacle or LOANS.obstacle:
+                raise NotReplayable(obstacle)
+            if not (capturer := target.capturer(device)):
+                raise NotReplayable("this GPU, or its allocator, cannot capture CUDA graphs")
+            self._forward = Capturable(executable, device, visible, written)
+        except NotReplayable as refusal:
+            self.give_up(str(refusal))
+            return
+        self.are_possible, self._capturer, self._warm_up = True, capturer, WarmUp(self._forward)
+        self._keys[executable], self._is_a_step = key, visible is None
+        if self._is_a_step:
+            self._usual = Pair(self._forward)
 
-    def register_backward(self, executable: Executable, name: str, key: object) -> None:
-        if self._forward:
-            self._register(executable, name, key, None, ())
-
-    def _register(self, executable: Executable, *details: Any) -> _Capturable | None:
-        device = _only_device(executable.program)
-        if device and (capturer := target_of(device).capturer(device)):
-            self._entries[executable] = _Capturable(executable, device, capturer, *details)
-        return self._entries.get(executable)
-
-    def release(self) -> None:
-        """Frees the CUDA graphs. The tensors that they have lent live on."""
-        for entry in self._drop(self._entries.values()):
-            entry.start_over()
-
-    @staticmethod
-    def _drop(entries: Iterable[_Capturable]) -> list[_Capturable]:
-        """Frees their graphs, except during the user's own capture, and returns those that had one."""
-        captured = [c for c in list(entries) if c.cuda_graph and c.capturer.capture_state() is not None]
-        for entry in captured:
-            target_of(entry.device).synchronize(entry.device)  # a replay may be under way
-            entry.cuda_graph = None
-        return captured
-
-    def _drop_orphan(self, cuda_graph: weakref.ref[CudaGraph]) -> None:
-        if self._forward and self._forward.cuda_graph is cuda_graph():
-            self._drop(self._entries.values())
-
-    def give_up(self) -> None:
-        self.release()
-        self._forward, self._entries = None, {}
+    def register_backward(
+        self, executable: Executable, key: object, sources: Sequence[int | None], obstacle: str | None
+    ) -> None:
+        """`sources` has, for each input, its position among forward's outputs, or None for a gradient."""
+        if not self.are_possible:
+            return
+        try:
+            if obstacle:
+                raise NotReplayable(obstacle)
+            backward = Capturable(executable, self._forward.device)
+        except NotReplayable as refusal:
+            self._pairs[executable] = f"in backward, {refusal}"
+            return
+        if not self._lends:
+            backward.stop_lending()
+        self._pairs[executable], self._keys[executable] = Pair(self._forward, backward, sources), key
 
     def paused(self) -> threading.Lock:
         return self._busy
 
-    def run(self, executable: Executable, inputs: list[Any], observer: Observer | None) -> Sequence[Any]:
-        """Does what `executable(inputs, observer)` does, by a replay if it can."""
-        entry = self._entries.get(executable)
-        if entry and self._busy.acquire(blocking=False):
-            try:
-                if cuda_graph := self._graph_for(entry, inputs, is_observed=observer is not None):
-                    outputs = cuda_graph.replay(inputs)
-                    inputs.clear()
-                    return outputs
-            finally:
-                self._busy.release()
-        if self._homes:
-            inputs[:] = self.as_plain(inputs)
-        return executable(inputs, observer)
-
-    def as_plain(self, inputs: Sequence[Any]) -> list[Any]:
-        """Moves attention's seed back: a CUDA graph leaves it on the device, and a plain run on the host."""
-        homes = (self._homes.get(value.untyped_storage()) if _has_memory(value) else None for value in inputs)
-        return [value.to(home) if home else value for value, home in zip(inputs, homes, strict=True)]
-
-    def _graph_for(self, entry: _Capturable, inputs: Sequence[Any], is_observed: bool) -> CudaGraph | None:
-        # Hooks on saved tensors, and a forward inside backward, are how checkpoints save the memory that a
-        # CUDA graph would keep.
-        is_recomputing = entry is self._forward and _torch.backward_is_running()
-        is_unusual = is_observed or is_recomputing or _torch.watcher() is not None
-        state, cuda_graph = entry.capturer.capture_state(), entry.cuda_graph
-        if state is None or (is_unusual and cuda_graph):
-            return None
-        capture_state = state, entry.describe(inputs)
-        if cuda_graph and entry.captured_under == capture_state and cuda_graph.static.fits(inputs):
-            entry.streak = 0
-            return None if cuda_graph.is_on_loan else cuda_graph
-        if not entry.is_due(capture_state, inputs) or is_unusual:  # an unusual call counts to the warm-up
-            return None
-        return self._capture(entry, capture_state, inputs)
-
-    def _capture(self, entry: _Capturable, capture_state: Any, inputs: Sequence[Any]) -> CudaGraph | None:
-        lender, borrowed = None, set[int]()
-        if entry is not self._forward:
-            if not (lender := self._forward.cuda_graph if self._forward else None):
-                return None
-            tensors = (n for n in entry.read if _has_memory(inputs[n]))
-            if not (borrowed := {n for n in tensors if inputs[n].untyped_storage() in lender.lent}):
-                return None
-        self._drop([entry] if lender else self._entries.values())
-        entry.streak, entry.warm_up = 0, entry.warm_up * WARM_UP_GROWTH
-        if not entry.capturer.may_capture():
-            return None
-        in_place = entry.in_place(inputs) | borrowed
+    def benchmark(self, against_eager: Callable[..., Times]) -> Times:
+        """CUDA graphs take memory, so they are tried only if eager would win without them."""
+        with self.paused():
+            times = against_eager()
+        if not (self.are_possible and winner(times) == "eager"):
+            return times
         try:
-            with torch.no_grad():
-                cuda_graph = self._validate(entry, inputs, in_place, lender)
-        except ReplayDiffers:
-            log.warning("%s will not be replayed, because a replay differed from a plain run", entry.name)
-            cuda_graph, lender = None, None  # the fault may lie in either
-        except Exception as error:  # if the input is at fault, the plain run will tell
-            log.debug("%s will not be replayed: %s", entry.name, summary(error))
-            cuda_graph = None
-        if cuda_graph:
-            entry.cuda_graph, entry.captured_under = cuda_graph, capture_state
-            if in_place and not lender:  # Dynamo keeps a graph after its model is deleted or moved
-                largest = max((inputs[n].untyped_storage() for n in in_place), key=len)
-                weakref.finalize(largest, self._drop_orphan, weakref.ref(cuda_graph)).atexit = False
-            return cuda_graph
-        if lender:
-            del self._entries[entry.executable]
-        else:
-            self.give_up()
-        target_of(entry.device).release_spare_memory()
-        return None
+            return against_eager(warm_ups=self._warm_up.steps)
+        finally:
+            self.release()  # they were captured on the benchmark's inputs
 
-    def _validate(
-        self, entry: _Capturable, inputs: Sequence[Any], in_place: set[int], lender: CudaGraph | None
-    ) -> CudaGraph | None:
-        """Returns the captured graph, or None if plain launches are faster."""
-        device, written = entry.device, entry.written
-        tensors = [n for n in entry.read if not isinstance(inputs[n], int | float | None)]
-        if not all(_has_memory(inputs[n]) and inputs[n].device == device for n in tensors):
-            raise NotReplayable("an input is neither a number nor a plain tensor on its device")
-        validation = Validation(
-            entry.executable,
-            partial(entry.capturer.capture, beside=lender and lender.device_graph),
-            StaticInputs(inputs, tensors, in_place, written),
-            inputs,
-            self.as_plain,
-            written,
-            entry.visible,
-            device,
-        )
-        key = entry.key, [inputs[n].shape for n in tensors]
-        if self._autotuner.choose(entry.name, key, device, (PLAIN, REPLAY), validation.times).winner == PLAIN:
+    def release(self) -> None:
+        """Frees the CUDA graphs. The tensors that they have lent live on."""
+        if self._drop(self._captures):
+            self._warm_up = WarmUp(self._forward)
+
+    def give_up(self, reason: str) -> None:
+        log.debug("%s is not replayed, because %s", self._record.name, reason)
+        self.release()
+        self.are_possible, self._record.plain_because = False, {"forward": reason}
+
+    # Each of these does what `executable(inputs, observer)` does, by a replay if it can.
+
+    def run_forward(
+        self, executable: Executable, inputs: list[Any], observer: Observer | None
+    ) -> Sequence[Any]:
+        if not self.are_possible:
+            return executable(inputs, observer)
+        if (outputs := self._attempt("forward", partial(self._replay_forward, inputs, observer))) is None:
+            return self._warm_up.run_forward(partial(executable, observer=observer), inputs, self._step)
+        inputs.clear()
+        return outputs
+
+    def run_backward(
+        self, executable: Executable, inputs: list[Any], observer: Observer | None
+    ) -> Sequence[Any]:
+        if not (self.are_possible and (pair := self._pairs.get(executable))):
+            return executable(self.as_plain(inputs), observer)
+        if (
+            outputs := self._attempt("backward", partial(self._replay_backward, pair, inputs, observer))
+        ) is None:
+            outputs = executable(self.as_plain(inputs), observer)
+            self._warm_up.note_backward(self._step)
+        inputs.clear()
+        return outputs
+
+    def as_plain(self, inputs: list[Any]) -> list[Any]:
+        """Moves attention's seed back: a CUDA graph leaves it on the device, and a plain run on the host."""
+        if self._homes and self._capturer.capture_state() is not None:
+            for n, home in self._homes.items():
+                inputs[n] = None if inputs[n] is None or inputs[n].is_meta else inputs[n].to(home)
+        return inputs
+
+    def _attempt(self, direction: str, replay: Callable[[], Sequence[Any]]) -> Sequence[Any] | None:
+        if not self._busy.acquire(blocking=False):  # paused, or another thread is at it
             return None
-        cuda_graph = validation.cuda_graph
-        self._homes.update(validation.homes)
-        return cuda_graph
+        try:
+            outputs = replay()
+        except NotReplayable as refusal:
+            self._record.plain_because[direction] = str(refusal)
+            return None
+        finally:
+            self._busy.release()
+        self._record.plain_because[direction] = None
+        self._record.replays += 1
+        return outputs
+
+    # Replaying
+
+    def _replay_forward(self, inputs: Sequence[Any], observer: Observer | None) -> Sequence[Any]:
+        state = self._state()
+        if self._step_is_over or self._is_a_step:
+            self._begin_step()
+        shape = self._warm_up.shape_of((state, self._forward.describe(inputs)), self._captures.values())
+        if shape.refusal:
+            raise NotReplayable(shape.refusal)
+        own = [capture for capture, its_shape in self._captures.items() if its_shape is shape]
+        # A forward inside backward is how a checkpoint saves the memory that a CUDA graph would keep.
+        unusual = _watcher(observer) or (
+            "a checkpoint recomputes it" if _torch.backward_is_running() else None
+        )
+        if unusual and own:
+            raise NotReplayable(unusual)
+
+        pools = dict.fromkeys(capture.pool for capture in self._captures)
+        free = [pool for pool in pools if pool.state == state and pool.reclaim(self._step)]
+        if like := next((c for c in own if c.pool in free and c.forward.fits(inputs)), None):
+            capture, results = self._with_results(like, own, shape, inputs)
+            return capture.replay_forward(inputs, results, self._step)
+
+        is_due = self._warm_up.is_due(shape, inputs, self._step)  # an unusual call counts too
+        if unusual or isinstance(self._usual, str):
+            raise NotReplayable(unusual or self._usual)
+        if is_due:
+            shape.was_tried, shape.obstacle = True, self._obstacle(own, pools, free)
+        if shape.obstacle or not is_due:
+            raise NotReplayable(shape.obstacle or _why_none_fits(own, free))
+        pool = free[0] if free else Pool(self._capturer, state)
+        capture, results = self._capture(
+            self._usual, pool, self._warm_up.assumptions(shape, inputs), shape, inputs
+        )
+        return capture.replay_forward(inputs, results, self._step)
+
+    def _with_results(
+        self, like: Capture, own: Sequence[Capture], shape: Shape, inputs: Sequence[Any]
+    ) -> tuple[Capture, Results]:
+        """Allocates the large results, and finds or captures the twin of `like` that writes to just those.
+
+        The allocator gives out no memory that anybody still holds or reads, so no replay overwrites a result.
+        """
+        results = Results.of(like.pair, inputs, self._allocate)
+        twins = [capture for capture in own if capture.assumptions is like.assumptions]
+        if capture := next((twin for twin in twins if twin.fills(results)), None):
+            return capture, results
+        if obstacle := self._capturer.obstacle():
+            raise NotReplayable(obstacle)
+        if len(twins) < MOST_ADDRESSES:
+            return self._capture(like.pair, like.pool, like.assumptions, shape, inputs, results)
+        self._stop_lending()
+        raise NotReplayable(
+            "your loop keeps its large results, so it is about to be captured anew with copies"
+        )
+
+    def _replay_backward(
+        self, pair: Pair | str, inputs: list[Any], observer: Observer | None
+    ) -> Sequence[Any]:
+        self._usual, self._step_is_over = pair, True
+        state = self._state()
+        if unusual := _watcher(observer):
+            raise NotReplayable(unusual)
+        for capture in self._captures:
+            if capture.pair is pair and capture.pool.state == state and capture.has_lent(inputs):
+                return capture.replay_backward(inputs)
+        raise NotReplayable("backward is not the one that was captured with this call's forward")
+
+    def _state(self) -> Any:
+        if (state := self._capturer.capture_state()) is None:
+            raise NotReplayable("it runs inside the capture of your own CUDA graph")
+        return state
+
+    def _begin_step(self) -> None:
+        self._step, self._step_is_over = self._step + 1, False
+        oldest = self._step - IDLE_STEPS
+        self._drop([c for c in self._captures if c.unanswered >= MOST_UNANSWERED or c.used_in < oldest])
+
+    # Capturing
+
+    def _obstacle(
+        self, own: Collection[Capture], pools: Collection[Pool], free: Collection[Pool]
+    ) -> str | None:
+        if not own and len({*self._captures.values()}) >= MOST_SHAPES:
+            return f"{MOST_SHAPES} other shapes have CUDA graphs"
+        if not free and len(pools) >= MOST_POOLS:
+            return f"{MOST_POOLS} other calls still await their backward"
+        return self._capturer.obstacle()
+
+    def _capture(
+        self,
+        pair: Pair,
+        pool: Pool,
+        assumptions: Assumptions,
+        shape: Shape,
+        inputs: Sequence[Any],
+        results: Results | None = None,
+    ) -> tuple[Capture, Results]:
+        def capture(examples: Sequence[Any]) -> tuple[Capture, Results]:
+            if not (given := results):
+                Results.of(pair, examples, self._allocate)  # while a pool grows, it picks other blocks
+                given = Results.of(pair, examples, self._allocate)
+            return Capture(pair, pool, assumptions, examples, given), given
+
+        try:
+            captured = self._validate(pair, shape, Validation(pair, inputs, assumptions.in_place, capture))
+        except Exception as error:  # if the input is at fault, the plain run will tell
+            reason = (
+                str(error) if isinstance(error, NotReplayable) else f"its capture failed: {summary(error)}"
+            )
+            if isinstance(error, ReplayDiffers):
+                log.warning("%s will not be replayed, because %s", self._record.name, reason)
+            self.give_up(reason)
+            captured = None
+        else:
+            reason = "plain launches measured faster"
+        if not captured:
+            shape.refusal, self._result_pool = reason, self._result_pool if self._captures else None
+            target_of(self._forward.device).release_spare_memory()
+            raise NotReplayable(reason)
+        self._captures = self._captures | {captured[0]: shape}
+        # Dynamo keeps a graph after its model is deleted or moved.
+        if staying := [inputs[n].untyped_storage() for n in assumptions.in_place]:
+            weakref.finalize(
+                max(staying, key=len), self._drop_orphan, weakref.ref(captured[0])
+            ).atexit = False
+        return captured
+
+    def _validate(self, pair: Pair, shape: Shape, validation: Validation) -> tuple[Capture, Results] | None:
+        """Returns None if plain launches are faster."""
+        if pair in shape.validated:
+            return validation.unvalidated()
+        keys = [self._keys[part.executable] for part in (pair.forward, pair.backward) if part]
+        key = keys, validation.shapes, self._lends
+        name, device = f"the CUDA graphs of {self._record.name}", self._forward.device
+        if self._autotuner.choose(name, key, device, (REPLAY, PLAIN), validation.times).winner == PLAIN:
+            return None
+        captured = validation.validated
+        shape.validated.append(pair)
+        self._homes |= {n: validation.homes[s] for n, s in enumerate(pair.sources) if s in validation.homes}
+        return captured
+
+    def _allocate(self, layouts: list[Layout]) -> list[Tensor]:
+        self._result_pool = self._result_pool or self._capturer.result_pool()
+        return self._result_pool(layouts)
+
+    # Freeing
+
+    def _stop_lending(self) -> None:
+        self._lends = False
+        self._forward.stop_lending()
+        for pair in self._pairs.values():
+            if isinstance(pair, Pair) and pair.backward:
+                pair.backward.stop_lending()
+        self.release()
+
+    def _drop(self, captures: Collection[Capture]) -> bool:
+        """Returns whether it freed any, which it cannot during the user's own capture."""
+        if not captures or self._capturer.capture_state() is None:
+            return False
+        target_of(device := self._forward.device).synchronize(device)  # a replay may be under way
+        self._captures = {
+            capture: shape for capture, shape in self._captures.items() if capture not in captures
+        }
+        if not self._captures:
+            self._result_pool = None
+        return True
+
+    def _drop_orphan(self, known: weakref.ref[Capture]) -> None:
+        self._drop([capture for capture in self._captures if capture is known()])
 
 
-def _has_memory(value: Any) -> bool:
-    return _torch.is_plain_tensor(value) and not _torch.is_zero_tensor(value)
+def _watcher(observer: Observer | None) -> str | None:
+    watcher = _torch.watcher()
+    return watcher.value if watcher else "its kernels are being checked" if observer else None
 
 
-def _only_device(program: Program) -> torch.device | None:
-    """Returns the program's device, or None if the host does work that a replay would leave out."""
-    variables = (v for inst in program.instructions for v in (*inst.reads, *inst.writes))
-    devices = {v.device for v in variables if isinstance(v, Buffer) and v not in program.constants}
-    has_own_generator = any(isinstance(constant, torch.Generator) for constant in program.constants.values())
-    if len(devices) != 1 or has_own_generator or any(map(_involves_the_host, program.instructions)):
-        return None
-    return devices.pop()
-
-
-def _involves_the_host(inst: Instruction) -> bool:
-    if not isinstance(inst, Call) or inst.origin.op == "aten.index":  # only a mask makes it ask
-        return False
-    tags = {tag.name for tag in getattr(inst.target, "tags", ())}
-    return not inst.origin.op.startswith(_ON_THE_DEVICE_ALONE) or not tags.isdisjoint(_ASKS_THE_HOST)
+def _why_none_fits(own: Sequence[Capture], free: Sequence[Pool]) -> str:
+    if not own:
+        return "its shapes have not come up often enough"
+    if any(capture.pool in free for capture in own):
+        return "a parameter or a buffer has moved"
+    return "an earlier call still holds its saved tensors"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -91,6 +91,7 @@ class Executable:
         self._pooled = {
             c for c in calls if any(isinstance(v, Buffer) and is_for_the_pool(v) for v in c.writes)
         }
+        self._filling = set[AutotuneSite]()
         self._runs = 0
 
     def __call__(self, inputs: list[Any], observer: Observer | None = None) -> list[Any]:
@@ -124,6 +125,19 @@ class Executable:
 
     def given_sizes(self, inputs: Sequence[Any]) -> list[int]:
         return [_read(given, inputs) for given in self._given]
+
+    def sizes_at(self, inputs: Sequence[Any]) -> Sizes:
+        return self._bind(torch.get_num_threads(), *self.given_sizes(inputs)).sizes
+
+    def fills(self, inst: Instruction) -> bool:
+        """Whether the instruction, which has run, writes to buffers that it is given."""
+        return self._sites.get(inst) in self._filling
+
+    def rewritten(self, program: Program, calls: Mapping[Instruction, Instruction]) -> Executable:
+        """Links a program that has some of these instructions in order, or `calls` in their place."""
+        dying = {calls.get(inst, inst): variables for inst, variables in self._memory.dying.items()}
+        sites = {inst: self._sites[inst] for inst in program.instructions if inst in self._sites}
+        return Executable(program, replace(self._memory, dying=dying), sites, self._record)
 
     @property
     def is_settled(self) -> bool:
@@ -160,7 +174,7 @@ class Executable:
         if site := self._sites.get(inst):
             if site not in binding.routines or observer not in (None, self._label, self._time):
                 # Autotuning repeats an instruction, and a check reads its operands afterwards.
-                results_at = enumerate(inst.writes, len(inst.operands))
+                results_at = zip(range(len(inst.operands), len(tensors)), inst.writes, strict=False)
                 replaced = {n: tensors[n] for n, result in results_at if result in self.program.overwrites}
                 tensors = [blank_like(t) if n in replaced else t for n, t in enumerate(tensors)]
             do = partial(self._run_site, site, inst, tensors, binding)
@@ -189,6 +203,8 @@ class Executable:
             # Whichever thread comes first, the bound routine must outlive its thunk.
             bound = binding.routines.setdefault(site, site.prepare(inst, tensors, binding.sizes))
             number = self._numbers[site]
+            if bound.fills:
+                self._filling.add(site)
             if bound.thunk is None or (bound.calls_torch and inst in self._needing_python):
                 binding.native.install(number, self._in_python[bound.fills])
             else:

@@ -5,15 +5,22 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from agspeed_oss._compiler.target import GraphCapturer
+from agspeed_oss._compiler.target import GraphCapturer, Layout, ResultPool
 from agspeed_oss._support import collector
-from agspeed_oss._torch.compat.cuda_graphs import drop_blas_workspaces, stop_allocating_to
+from agspeed_oss._torch.compat.cuda_graphs import (
+    allocating_to,
+    drop_blas_workspaces,
+    hold_pool,
+    stop_allocating_to,
+)
 from agspeed_oss._torch.dynamo.utils import summary
 
 log = logging.getLogger(__name__)
@@ -23,14 +30,16 @@ _CAPTURING = threading.Lock()
 
 @cache
 def capturer(device: torch.device) -> Graphs | None:
-    if torch.cuda.is_current_stream_capturing():
+    # Only torch's own allocator keeps a pool's free blocks where they are.
+    if torch.cuda.is_current_stream_capturing() or torch.cuda.get_allocator_backend() != "native":
         return None
     graphs, generator = Graphs(device), torch.cuda.default_generators[device.index]
     state = generator.graphsafe_get_state()
     try:
         generator.graphsafe_set_state(generator.clone_state())  # a failure may leave it in capture mode
         graphs.capture_tiny_graph()
-    except RuntimeError as error:
+        graphs.result_pool()([])
+    except (RuntimeError, AttributeError, TypeError) as error:
         log.debug("%s cannot capture CUDA graphs: %s", device, summary(error))
         return None
     finally:
@@ -54,12 +63,19 @@ class Graphs(GraphCapturer):
         algorithms = cudnn.enabled, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
         return torch.cuda.current_stream(self._device).cuda_stream, precisions, algorithms
 
-    def may_capture(self) -> bool:
-        """Nothing else can use a graph's pool, so a step that is not replayed needs as much again."""
-        if self._user_captures:  # their graphs may rely on the workspaces that a capture drops
-            return False
+    def obstacle(self) -> str | None:
+        if self._user_captures:
+            return (
+                "you capture CUDA graphs yourself, and they may rely on the workspaces that a capture drops"
+            )
+        # Nothing else can use a graph's pool, so a step that is not replayed needs as much again.
         within_reach = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
-        return 2 * torch.cuda.max_memory_reserved(self._device) <= within_reach
+        if 2 * torch.cuda.max_memory_reserved(self._device) > within_reach:
+            return "the process has reserved more than half of the GPU's memory"
+        return None
+
+    def result_pool(self) -> ResultPool:
+        return _ResultPool(self._device)
 
     def capture(self, function: Callable[[], Any], beside: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
         torch.cuda.synchronize(self._device)
@@ -91,6 +107,18 @@ class Graphs(GraphCapturer):
                 stop_allocating_to(pool, self._device)
                 raise
         return graph, results
+
+
+class _ResultPool:
+    """Its tensors come from torch's allocator, which therefore honours `record_stream` and `resize_`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        weakref.finalize(self, hold_pool(self._pool, device)).atexit = False
+
+    def __call__(self, layouts: Sequence[Layout]) -> list[Tensor]:
+        with allocating_to(self._pool, self._device):
+            return [layout.empty(self._device) for layout in layouts]
 
 
 @contextlib.contextmanager
