@@ -6,6 +6,7 @@ lower        the walk over a graph, and the vocabulary of the rules that `_ops` 
 fuse         fewer kernels
 overwrite    which results go straight into an input
 schedule     a kernel's loop nest, or the reason why it has none
+online       which sums of a softmax share their maximum's pass
 memory_plan  where temporaries lie, and when each variable dies
 reference    what a kernel should compute, by ATen
 target       what a kind of device must provide

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from agspeed_oss._support.errors import CompileError
 from agspeed_oss._support.stack import on_a_large_stack
 
 from .fuse import fuse
+from .fuse.gemms import GemmFusion, applied, gemm_fusions
 from .ir.kernel import Kernel
 from .ir.plan import Plan
 from .ir.program import Call, Instruction, Launch, Program
@@ -32,6 +34,7 @@ class Compiled:
     candidates: dict[Instruction, Candidates]
     memory: MemoryPlan
     layouts: Layouts  # of what forward saves
+    source: Fused | None = None  # if that offers fusions, among which the linker has yet to choose
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Fused:
     program: Program
     layouts: Layouts
     all_or_nothing: bool
+    offers: Sequence[GemmFusion] = ()  # to the autotuner
+
+    def taking(self, chosen: Iterable[GemmFusion]) -> Fused:
+        return Fused(applied(self.program, chosen), self.layouts, self.all_or_nothing)
 
 
 def compile_graph(
@@ -61,7 +68,9 @@ def lower_and_fuse(
     """`all_or_nothing` goes to `settle_overwrites`, and `how` to `lower`."""
     with _torch.autocast_disabled():  # lowering evaluates constants
         program, layouts = lower(module, symbols, **how)
-    return Fused(fuse(program, fusion_limit, counters_last=all_or_nothing), layouts, all_or_nothing)
+    program = fuse(program, fusion_limit, counters_last=all_or_nothing)
+    may_fuse_gemms = fusion_limit is None and how.get("use_kernels", True)
+    return Fused(program, layouts, all_or_nothing, gemm_fusions(program) if may_fuse_gemms else ())
 
 
 def compile_fused(fused: Fused, cache: Cache) -> Compiled:
@@ -76,7 +85,7 @@ def compile_fused(fused: Fused, cache: Cache) -> Compiled:
         if found := candidates_for(call, cache):
             candidates[call] = found
     memory = plan_memory(program, filling=candidates, borrowing=set(filter(is_left_to_the_library, calls)))
-    return Compiled(program, plans, candidates, memory, fused.layouts)
+    return Compiled(program, plans, candidates, memory, fused.layouts, fused if fused.offers else None)
 
 
 def _schedule_kernels(program: Program) -> dict[Kernel, Plan]:

@@ -9,14 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ir.index import Axis, Index
+from .ir.index import Axis, Index, in_order
 from .ir.kernel import Kernel, Scatter, Store
-from .ir.values import Apply, Cast, Checked, Constant, Inside, Load, Position, Reduce, Scan, Value, identity
+from .ir.values import (
+    Apply,
+    Cast,
+    Checked,
+    Constant,
+    Dot,
+    Inside,
+    Load,
+    Position,
+    Reduce,
+    Scan,
+    Value,
+    identity,
+    topological,
+)
 from .lower.layout import TORCH_DTYPES
 from .routine import Sizes
 
 SLICE_POINTS = 1 << 17  # no temporary exceeds 1 MB, above which a GPU's allocator reserves 20 MB
 ROUNDINGS = 64  # how far a routine or a reordered sum may stray, in units of the last place
+TENSOR_CORE_DEPTH = 16  # after so many products it truncates its sum, so the errors all lie to one side
 
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     **{"and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor, "not": torch.bitwise_not},
@@ -66,8 +81,19 @@ class Slice:
         axis = max(axes, key=lambda axis: len(self.ranges[axis]), default=None)
         if axis is None:
             return [self]
+        largest = [
+            self.ranges.keys() - self.kernel.depth,
+            *(store.value.axes for store in self.kernel.stores),
+        ]
+        return self._cut_along(axis, max(map(self._points, largest)))
+
+    def _points(self, axes: Iterable[Axis]) -> int:
+        return torch.Size(self.shape(axes)).numel()
+
+    def _cut_along(self, axis: Axis, points: int) -> list[Slice]:
+        """`points` is the size of the largest value that the pieces share out."""
         along, tensors = self.ranges[axis], list(self._tensors.values())
-        step = max(SLICE_POINTS * len(along) // max(torch.Size(self.shape(self.ranges)).numel(), 1), 1)
+        step = max(SLICE_POINTS * len(along) // max(points, 1), 1)
         return [
             Slice(self.kernel, tensors, self._number, self.ranges | {axis: along[start : start + step]})
             for start in range(0, len(along), step)
@@ -81,6 +107,7 @@ class Slice:
             for axis in self.ranges
             if all(axis in partial.across for partial in partials.values())
             and not any(axis in axes for axes in self.kernel.row_sets)
+            and (partials or axis not in self.kernel.depth)
         ]
         totals: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         for piece in self.cut(across):
@@ -99,21 +126,15 @@ class Slice:
 
     def expected(self, noise: torch.Generator | None = None) -> list[Tensor]:
         """What each store should leave. With `noise`, every rounding errs at random by as much as it may."""
-        values: dict[Value, Tensor] = {}
-        uses = Counter(operand for value in self.kernel.values for operand in value.operands)
-        uses.update(operand for store in self.kernel.stores for operand in store.operands)
-        for value in self.kernel.values:
-            values[value] = self._compute(value, [values[operand] for operand in value.operands], noise)
-            for operand in value.operands:
-                uses[operand] -= 1
-                if not uses[operand]:
-                    del values[operand]
+        values = self._evaluate(
+            [operand for store in self.kernel.stores for operand in store.operands], noise
+        )
 
         def stored(store: Store) -> Tensor:
             result, partial = values[store.value], store.partial
             if store.scatter:
                 return self._scatter(store, store.scatter, values[store.scatter.position], result, noise)
-            if partial:
+            if partial and not (isinstance(store.value, Dot) and store.value.over == partial.across):
                 result = self._reduce(partial.combine, result, partial.across, noise)
             return result.expand(self.shape(store.index.axes))
 
@@ -138,6 +159,21 @@ class Slice:
                 copies.copy_(self._compute(identity(store.partial.combine, store.value.dtype), [], None))
             (copies if store.scatter else copies[0]).copy_(result)
 
+    def _evaluate(self, roots: Sequence[Value], noise: torch.Generator | None) -> dict[Value, Tensor]:
+        """A `Dot` evaluates its own operands, a part of its depth at a time."""
+        hidden = self.kernel.depth.difference(*(root.axes for root in roots))
+        shown = (value for value in topological(roots) if value.axes.isdisjoint(hidden))
+        needs = {value: () if isinstance(value, Dot) else value.operands for value in shown}
+        values: dict[Value, Tensor] = {}
+        uses = Counter([*roots, *(operand for operands in needs.values() for operand in operands)])
+        for value, operands in needs.items():
+            values[value] = self._compute(value, [values[operand] for operand in operands], noise)
+            for operand in operands:
+                uses[operand] -= 1
+                if not uses[operand]:
+                    del values[operand]
+        return values
+
     def _compute(self, value: Value, operands: list[Tensor], noise: torch.Generator | None) -> Tensor:
         dtype = TORCH_DTYPES[value.dtype]
         match value:
@@ -158,6 +194,8 @@ class Slice:
                     result = _blurred(result, torch.finfo(dtype).eps, noise)
             case Reduce():
                 result = self._reduce(value.combine, operands[0], value.over, noise)
+            case Dot():
+                result = self._dot(value, noise)
             case Scan():
                 result = self._scan(value, operands[0], noise)
             case Apply(op=op):
@@ -177,6 +215,30 @@ class Slice:
             scale = torch.linalg.vector_norm(terms, dim=dims, keepdim=True) + result.abs()
             result = result + (_blurred(scale, ROUNDINGS * torch.finfo(terms.dtype).eps, noise) - scale)
         return result
+
+    def _dot(self, dot: Dot, noise: torch.Generator | None) -> Tensor:
+        rows, columns, depth = (
+            [dim for dim, axis in enumerate(self.ranges) if axis in axes]
+            for axes in (dot.left.axes - dot.over, dot.right.axes - dot.over, dot.over)
+        )
+        longest = max(in_order(dot.over), key=lambda axis: len(self.ranges[axis]))
+        result: Any = 0
+        squares: Any = 0
+        for piece in self._cut_along(longest, max(self._points(operand.axes) for operand in dot.operands)):
+            values = piece._evaluate(dot.operands, noise)
+            # TF32 holds a 16-bit float exactly, so the user's setting changes nothing here.
+            left = _as_matrix(values[dot.left].float(), rows, depth)
+            right = _as_matrix(values[dot.right].float(), depth, columns)
+            result = result + left @ right
+            if noise:
+                squares = squares + left.square() @ right.square()
+        if noise:
+            share = max(ROUNDINGS, self._points(dot.over) / TENSOR_CORE_DEPTH) * torch.finfo(result.dtype).eps
+            scale = squares.sqrt() + result.abs()
+            result = result + (_blurred(scale, share, noise) - scale)
+        shape, kept = self.shape(dot.axes), rows + columns
+        result = result.view([shape[dim] for dim in kept] + [1] * (len(shape) - len(kept)))
+        return result.movedim([*range(len(kept))], kept)
 
     def _scan(self, scan: Scan, terms: Tensor, noise: torch.Generator | None) -> Tensor:
         (dim,) = (dim for dim, axis in enumerate(self.ranges) if axis in scan.index.axes)
@@ -250,6 +312,12 @@ class Slice:
             position = self._position(window.position)
             inside = inside & (position >= 0) & (position < self._number(window.extent))
         return inside
+
+
+def _as_matrix(tensor: Tensor, rows: list[int], columns: list[int]) -> Tensor:
+    """All other dimensions have size 1."""
+    in_front = tensor.movedim(rows + columns, [*range(len(rows + columns))])
+    return in_front.reshape(in_front.shape[: len(rows)].numel(), in_front.shape[len(rows) :].numel())
 
 
 def _blurred(tensor: Tensor, share: float, noise: torch.Generator | None) -> Tensor:

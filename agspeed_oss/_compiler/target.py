@@ -80,6 +80,7 @@ class Target(ABC):
     is_host: bool  # if not, each launch and each pass over memory is costly, and reading a value is a wait
     scatters_in_order: bool  # if not, it adds atomically, and two runs may round differently
     checks_first_launch: bool  # of each kernel, against ATen
+    fuses_gemms = False  # its renderer has a main loop for a `Dot`
 
     @property
     @abstractmethod

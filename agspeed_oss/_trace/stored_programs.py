@@ -69,4 +69,4 @@ class StoredPrograms:
 
 
 def _traits(target: Target) -> tuple[Any, ...]:
-    return target.is_host, target.scatters_in_order, target.busy_rows, target.busy_chunks
+    return target.is_host, target.scatters_in_order, target.busy_rows, target.busy_chunks, target.fuses_gemms

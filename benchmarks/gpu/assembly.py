@@ -1,8 +1,9 @@
 """Compiles every kernel of the workloads, forward and backward, for NVIDIA and AMD GPUs. It needs no GPU.
 
 A default configuration is at fault if it does not compile, spills registers, moves contiguous aligned data
-less than 128 bits at a time, or is a large column reduction that leaves a large GPU idle. Other candidates
-only have to compile. The exit status is 1 if there is a fault.
+less than 128 bits at a time, or is a large column reduction that leaves a large GPU idle. A fused GEMM's
+is at fault if it spills, or uses no tensor cores. Other candidates only have to compile.
+The exit status is 1 if there is a fault.
 """
 
 import sys
@@ -33,9 +34,13 @@ def main(argv: list[str] | None = None) -> int:
     total = 0
     for name, workload in selection.chosen(parser, args).items():
         for precision in args.precision:
-            programs = FakeStep.of(workload, args.scale, precision).run_compiled()
-            kernels, binaries = kernels_of(programs), binaries_of(programs)
-            print(f"{name} {precision}: a cold start compiles {binaries} binaries", flush=True)
+            step = FakeStep.of(workload, args.scale, precision)
+            programs = step.run_compiled()
+            kernels = kernels_of([*programs, *step.fused])
+            binaries = (
+                f"{binaries_of(programs)} binaries, or {binaries_of(step.fused)} if every fused GEMM wins"
+            )
+            print(f"{name} {precision}: its programs have {binaries}", flush=True)
             for target in args.targets:
                 found = [fault for kernel in kernels for fault in check(kernel, target, args.candidates)]
                 print(f"{name} {precision} {target}: {len(kernels)} kernels, {len(found)} faults", flush=True)
@@ -77,7 +82,7 @@ def check(kernel: TritonKernel, target_name: str, candidates: bool = False) -> l
         found = [f"does not compile: {error}"]
     # `BUSY_PROGRAMS` is for programs of four warps.
     programs = kernel.programs(default, kernel.example_sizes)
-    is_large = plan.chunks and plan.kernel.traffic >= LARGE_BYTES
+    is_large = plan.chunks and not plan.columns and plan.kernel.traffic >= LARGE_BYTES
     if is_large and programs * max(default.warps // 4, 1) < BUSY_PROGRAMS:
         found.append(f"only {programs} programs share {plan.kernel.traffic >> 20} MB")
     return [f"{kernel.name} ({default}): {fault}" for fault in found]

@@ -2,10 +2,12 @@
 
 It needs no GPU. A launch is one of our kernels, or one ATen op that is not a view or an allocation, though
 some of those launch several kernels. Each reads its operands once and writes its results once, as if there
-were no cache. The optimizer is the same on both sides, and is left out.
+were no cache. The optimizer is the same on both sides, and is left out. The "fused" columns
+suppose that every fused GEMM wins its autotuning, and "our" that none does.
 """
 
 import sys
+from dataclasses import replace
 
 from agspeed_oss._compiler.ir.kernel import footprint
 from agspeed_oss._compiler.ir.program import Buffer, Instruction, Launch, View, leaves
@@ -23,7 +25,7 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
     workloads = selection.chosen(parser, args)
     with_inductor = mock_gpu.IS_AVAILABLE and not args.no_inductor
-    arms = ["eager", *["Inductor"] * with_inductor, "our"]
+    arms = ["eager", *["Inductor"] * with_inductor, "our", "fused"]
     print(f"Counts, not timings: one forward and backward pass at scale {args.scale}\n")
     print("| workload | precision |", *(f"{arm} {what} |" for what in ("launches", "MB") for arm in arms))
     print("| --- | --- |", *["---: |"] * 2 * len(arms))
@@ -37,15 +39,18 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def count(step: FakeStep) -> tuple[Count, Count]:
-    """Returns eager's count and ours."""
+def count(step: FakeStep) -> tuple[Count, Count, Count]:
+    """Returns eager's count, ours with the library's GEMMs, and ours with every fused GEMM."""
     step.run_compiled()  # so that tracing is not counted
-    eager, ours = Counter(), Counter()
+    eager, outside = Counter(), Counter()
     step.run_eagerly(eager)
-    for program in step.run_compiled(ours):
-        for inst in program.instructions:
-            _count_instruction(inst, ours.count)
-    return eager.count, ours.count
+    step.run_compiled(outside)
+    ours, fused = replace(outside.count), replace(outside.count)
+    for total, programs in ((ours, step.programs), (fused, step.fused)):
+        for program in programs:
+            for inst in program.instructions:
+                _count_instruction(inst, total)
+    return eager.count, ours, fused
 
 
 def _count_instruction(inst: Instruction, count: Count) -> None:

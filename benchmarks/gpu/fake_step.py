@@ -20,8 +20,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss import _extension
 from agspeed_oss._compiler.ir.program import Program, leaves
-from agspeed_oss._compiler.lower import Layouts, SymbolTable
-from agspeed_oss._compiler.pipeline import compile_graph
+from agspeed_oss._compiler.lower import SymbolTable
+from agspeed_oss._compiler.pipeline import Compiled, compile_fused, compile_graph
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops import registry
 from agspeed_oss._parallel.analysis.meta_copy import named_tensors
@@ -50,6 +50,7 @@ class FakeStep:
     device: str
     bf16: bool
     programs: list[Program] = field(default_factory=list)  # in the order in which they ran
+    fused: list[Program] = field(default_factory=list)  # the same, if every fused GEMM won its autotuning
 
     @staticmethod
     def of(workload: Workload, scale: int, precision: str, device: str = "cpu") -> "FakeStep":
@@ -65,6 +66,7 @@ class FakeStep:
     def run_compiled(self, observer: AbstractContextManager[Any] | None = None) -> list[Program]:
         """Only the ops outside the graphs are dispatched. The graphs become `programs`."""
         self.programs.clear()
+        self.fused.clear()
         compiled = self._compiled
         with self.mode, observer or nullcontext():
             self._run(compiled)
@@ -83,8 +85,14 @@ class FakeStep:
         if loss.requires_grad:
             loss.backward()
 
+    def _collect(self, compiled: Compiled) -> None:
+        self.programs.append(compiled.program)
+        if source := compiled.source:
+            compiled = compile_fused(source.taking(source.offers), Cache.open(None))
+        self.fused.append(compiled.program)
+
     def _backend(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        graph = _Graph(self.programs.append)
+        graph = _Graph(self._collect)
         with _replacing_as_on_a_gpu():
             before_autograd(module)
         traced = trace_with_autograd(
@@ -103,12 +111,11 @@ class FakeStep:
 class _Graph:
     """Mimics a compiled graph: forward and backward hand over their programs, and return empty results."""
 
-    def __init__(self, collect: Callable[[Program], None]) -> None:
+    def __init__(self, collect: Callable[[Compiled], None]) -> None:
         self._collect = collect
         self._symbols = SymbolTable()
-        self._saved: Layouts = {}
-        self._forward: Program | None = None
-        self._backward: Program | None = None
+        self._forward: Compiled | None = None
+        self._backward: Compiled | None = None
 
     def before_partition(self, joint: Graph, visible: int | None, written: list[Node]) -> float:
         self._volatile = SavedInputs.of(joint, written).volatile_in(joint)
@@ -120,9 +127,7 @@ class _Graph:
 
         def run(arguments: list[Any]) -> Sequence[Any]:
             if self._forward is None:
-                self._forward, self._saved = self._lower(
-                    module, visible_outputs=visible, volatile=self._volatile
-                )
+                self._forward = self._lower(module, visible_outputs=visible, volatile=self._volatile)
             self._collect(self._forward)
             return _empty_results(module)
 
@@ -131,15 +136,17 @@ class _Graph:
     def backward(self, module: GraphModule) -> Boxed:
         def run(arguments: list[Any]) -> Sequence[Any]:
             absent = [position for position, argument in enumerate(arguments) if argument is None]
-            specialised = when_backward_runs(without_gradients(module, absent, is_linear=True))
+            with mock.patch.object(TARGETS["cpu"], "is_host", False):
+                specialised = when_backward_runs(without_gradients(module, absent, is_linear=True))
             if self._backward is None:
-                self._backward, _ = self._lower(specialised, saved=self._saved)
+                assert self._forward
+                self._backward = self._lower(specialised, saved=self._forward.layouts)
             self._collect(self._backward)
             return _empty_results(specialised)
 
         return run
 
-    def _lower(self, module: GraphModule, **how: Any) -> tuple[Program, Layouts]:
+    def _lower(self, module: GraphModule, **how: Any) -> Compiled:
         examples = {id(t): t for n in module.graph.nodes for t in leaves(n.meta.get("val"))}.values()
         devices = [(tensor, tensor.fake_device) for tensor in examples if isinstance(tensor, FakeTensor)]
         if all(device.type == "cpu" for _, device in devices):
@@ -148,7 +155,7 @@ class _Graph:
         compiled = compile_graph(module, self._symbols, Cache.open(None), **how)
         for tensor, device in devices:
             tensor.fake_device = device
-        return compiled.program, compiled.layouts
+        return compiled
 
 
 def _empty_results(module: GraphModule) -> list[Tensor | None]:

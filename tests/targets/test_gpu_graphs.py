@@ -131,9 +131,9 @@ def test_counts_of_a_step_that_can_be_counted_by_hand():
         x = torch.empty(1000)
         return lambda net: net(x).sum()
 
-    eager, ours = count(FakeStep.of(lambda *_: (Scale(), batch), 1, "fp32"))
+    eager, ours, fused = count(FakeStep.of(lambda *_: (Scale(), batch), 1, "fp32"))
     assert eager == Count(3, 4 * (3000 + 2000 + 1001))
-    assert ours == Count(2, 4 * (3000 + 1001))
+    assert ours == fused == Count(2, 4 * (3000 + 1001))
 
 
 def test_miopens_batch_norm_moves_its_statistics_once():

@@ -75,6 +75,31 @@ def test_the_largest_kernel_of_each_family_has_no_fault(sample, target):
     assert [fault for kernel in largest.values() for fault in check(kernel, target)] == []
 
 
+@pytest.fixture(scope="module")
+def fused_gemms():
+    def forward(net, x, labels):
+        logits = net.head(net.norm(x + net.down(F.gelu(net.up(x)))))
+        return F.cross_entropy(logits.float(), labels), logits.detach()
+
+    def workload(_scale, _device):
+        def batch():
+            x, labels = torch.empty(16384, 256), torch.empty(16384, dtype=torch.int64)
+            return lambda net: net(x, labels)[0]
+
+        layers = {"up": nn.Linear(256, 1024), "down": nn.Linear(1024, 256), "head": nn.Linear(256, 1536)}
+        return Net(forward, norm=nn.LayerNorm(256), **layers), batch
+
+    (step := FakeStep.of(workload, 1, "bf16")).run_compiled()
+    return [kernel for kernel in kernels_of(step.fused) if kernel.tiling.plan.family == "gemm"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_fused_gemms_use_tensor_cores_and_spill_nothing(fused_gemms, target):
+    plans = [kernel.tiling.plan for kernel in fused_gemms]
+    assert any(plan.splits_depth for plan in plans) and any(plan.reduced and plan.chunks for plan in plans)
+    assert [fault for kernel in fused_gemms for fault in check(kernel, target)] == []
+
+
 @pytest.mark.parametrize("target", VENDORS)
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F64])
 def test_every_operation_and_cast_compiles(dtype, target):

@@ -6,7 +6,8 @@ inline   recompute an elementwise producer inside its consumers, wherever they r
 merge    run two kernels in one loop nest, which keeps reductions and several outputs
 
 Each is a memoised function of nameless kernels, so a repeated layer is fused once. `policy` decides
-where to try them, and the scheduler has the last word.
+where to try them, and the scheduler has the last word. Whether a GEMM should take part is for the
+autotuner to say, so `gemms` only offers such fusions.
 """
 
 from .policy import fuse

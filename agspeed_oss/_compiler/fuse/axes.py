@@ -8,7 +8,7 @@ differently, an axis is split.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..ir.index import ZERO, Axis, Index, affine, in_order, row_major
@@ -115,7 +115,7 @@ class Alignment:
             return None
         return extended.unify(first, second, numbers)
 
-    def unshared(self, axes: tuple[Axis, ...]) -> Index:
+    def unshared(self, axes: Sequence[Axis]) -> Index:
         """A dense index over what is left of a kernel's axes."""
         whole = row_major(axes).substitute(self.substitution)
         left = sorted(whole.axes - self.shared, key=lambda axis: (-hint(whole.stride(axis)), axis.number))

@@ -1,12 +1,13 @@
 """The transformations that make one kernel out of two. They check correctness, never profit."""
 
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import lru_cache
 
 from ..ir.index import ZERO, Axis, Index, affine, points
 from ..ir.kernel import Kernel, Store, canonical
 from ..ir.program import Buffer, Launch, Variable
-from ..ir.values import Load, Parameter, Rewrite, Value
+from ..ir.values import Checked, Load, Parameter, Rewrite, Value
 from ..schedule import Refusal, schedule
 from .axes import Alignment, Split, Substitution, fresh_numbers, invert
 
@@ -31,6 +32,31 @@ def keep_only(launch: Launch, needed: Collection[Variable]) -> Launch | None:
         return launch if any(wanted) else None
     kernel, positions = _keep_only(launch.kernel, wanted)
     return Launch(kernel, tuple(launch.buffers[position] for position in positions), launch.origins)
+
+
+def reading_back(launch: Launch, result: Buffer) -> Launch | None:
+    """If its only other store sums the result's columns, returns a kernel that does so from memory."""
+    stores = dict(zip(launch.writes, launch.kernel.stores, strict=True))
+    stored = stores.pop(result)
+    sums = stores.popitem()[1] if len(stores) == 1 else None
+    if not (sums and sums.partial and sums.value is stored.value.to(sums.value.dtype)):
+        return None
+    load = Load(result.dtype, stored.index, stored.parameter)
+    kernel, positions = canonical([replace(sums, value=load.to(sums.value.dtype))])
+    return Launch(kernel, tuple(launch.buffers[position] for position in positions), launch.origins)
+
+
+def without_checks(launch: Launch) -> Launch:
+    """Leaves out the bounds checks. No access depends on one, since a lookup confines its own position."""
+    if not launch.kernel.checks:
+        return launch
+    kernel, positions = canonical(store.rewritten(_Unchecked({})) for store in launch.kernel.stores)
+    return Launch(kernel, tuple(launch.buffers[position] for position in positions), launch.origins)
+
+
+class _Unchecked(Rewrite):
+    def __call__(self, value: Value) -> Value:
+        return self(value.label) if isinstance(value, Checked) else super().__call__(value)
 
 
 @lru_cache(maxsize=4096)
@@ -127,9 +153,9 @@ def _merge(first: Kernel, second: Kernel, positions: tuple[int, ...]) -> Outcome
         for theirs in second.loads:
             if ours.parameter is theirs.parameter:
                 alignment = alignment.unify(ours.index, theirs.index, numbers) or alignment
-    left = alignment.unshared(first.axes), alignment.unshared(second.axes)
+    left = [alignment.unshared([a for a in each.axes if a not in each.depth]) for each in (first, second)]
     if ZERO not in left:
-        extended = alignment.unify(*left, numbers)
+        extended = alignment.unify(left[0], left[1], numbers)
         if extended is None:
             return Refusal("the kernels loop over different shapes")
         alignment = extended

@@ -16,6 +16,7 @@ from .values import (
     Combine,
     Complaint,
     Constant,
+    Dot,
     Indexed,
     Load,
     Parameter,
@@ -34,6 +35,8 @@ class Partial:
     The points of `across` are cut into `chunks` runs. Each run combines its values into its own copy of
     the result, `stride` elements after the previous one, and a later kernel combines the copies. That
     needs no atomics, and the result does not depend on the number of threads.
+
+    Across the depth of a `Dot` that is stored, each run has its own part of that sum, which is split-K.
     """
 
     combine: Combine
@@ -107,6 +110,10 @@ class Kernel(metaclass=Interned):
         return [value for value in self.values if isinstance(value, Scan)]
 
     @cached_property
+    def dots(self) -> list[Dot]:
+        return [value for value in self.values if isinstance(value, Dot)]
+
+    @cached_property
     def checks(self) -> list[Checked]:
         return [value for value in self.values if isinstance(value, Checked)]
 
@@ -133,7 +140,7 @@ class Kernel(metaclass=Interned):
     @cached_property
     def reduced_sets(self) -> set[frozenset[Axis]]:
         across = {store.accumulation.across for store in self.stores if store.accumulation}
-        return across | self.row_sets
+        return across | self.row_sets | {dot.over for dot in self.dots}
 
     @cached_property
     def row_sets(self) -> set[frozenset[Axis]]:
@@ -144,6 +151,11 @@ class Kernel(metaclass=Interned):
     def axes(self) -> tuple[Axis, ...]:
         """The kernel's axes, which are outermost first once it is canonical."""
         return in_order(frozenset().union(*self.reduced_sets, *(index.axes for index in self.indices)))
+
+    @cached_property
+    def depth(self) -> frozenset[Axis]:
+        """The axes that only the main loops of GEMMs run along."""
+        return frozenset().union(*(dot.over for dot in self.dots))
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -217,6 +229,8 @@ def _describe(value: Value, names: dict[Value, str]) -> str:
             return f"{value.op}({operands})"
         case Reduce():
             return f"{value.combine}({operands}) over {_listed(value.over)}"
+        case Dot():
+            return f"dot({operands}) over {_listed(value.over)}"
     return f"{type(value).__name__.lower()}({operands})"
 
 

@@ -8,6 +8,9 @@ for batch, chunk:                     in parallel
             do the closing stores
 
 A scatter is alone in its kernel. Its batches have separate parts of the result, and its rows may meet.
+
+A GEMM's result has rows and columns, and each `Dot` is a main loop inside them. If it has reductions, they
+run over all of its columns.
 """
 
 from dataclasses import dataclass
@@ -37,6 +40,7 @@ class Plan:
     sweeps: tuple[Sweep, ...]
     closing: tuple[Store, ...]
     overwrites: bool = False  # a closing store may go to the very element that was loaded
+    columns: tuple[Axis, ...] = ()  # of a GEMM; the last is the lane
 
     @property
     def free_lane(self) -> Axis | None:
@@ -52,9 +56,24 @@ class Plan:
         return self.kernel.stores[0].scatter
 
     @property
+    def splits_depth(self) -> bool:
+        """Whether the chunks are those of a GEMM's depth, and not of its rows."""
+        return any(store.axes & self.kernel.depth for store in self.partial_stores)
+
+    @property
     def family(self) -> str:
+        if self.columns:
+            return "gemm"
         if self.scatter:
             return "scatter"
         if self.chunks:
             return "row+column" if self.reduced else "column"
         return ("map", "row", "outer")[min(len(self.reduced), 2)]
+
+
+def band_of(kernel: Kernel) -> int:
+    """A GEMM's chunk is a multiple of this many points, so that no tile lies in two chunks.
+
+    A tile that holds whole rows is the wider, and so the lower.
+    """
+    return 64 if kernel.reductions else 128

@@ -199,6 +199,26 @@ class Reduce(Unary):
 
 
 @dataclass(frozen=True, eq=False)
+class Dot(Value):
+    """An element of a GEMM: the products of two 16-bit floats, summed in fp32 over the depth axes.
+
+    What its operands compute is the GEMM's prologue, and what is computed from it is the epilogue.
+    """
+
+    left: Value
+    right: Value
+    over: frozenset[Axis]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.left, self.right)
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return (self.left.axes | self.right.axes) - self.over
+
+
+@dataclass(frozen=True, eq=False)
 class Apply(Value):
     op: str
     arguments: tuple[Value, ...]
@@ -334,6 +354,8 @@ class Rewrite:
                 return self(source).to(dtype)
             case Reduce(dtype, source, combine, over):
                 return Reduce(dtype, self(source), combine, self.axes(over))
+            case Dot(dtype, left, right, over):
+                return Dot(dtype, self(left), self(right), self.axes(over))
             case Checked(dtype, label, valid, complaint):
                 return Checked(dtype, self(label), self(valid), complaint)
         return value

@@ -23,10 +23,11 @@ from agspeed_oss._compiler.ir.program import (
 )
 from agspeed_oss._compiler.ir.sizes import hint, product
 from agspeed_oss._compiler.lower.library_calls import is_left_to_the_library
-from agspeed_oss._compiler.pipeline import Compiled
+from agspeed_oss._compiler.pipeline import Compiled, compile_fused
 from agspeed_oss._compiler.routine import Pending
 from agspeed_oss._compiler.target import TARGETS, Target, target_of
 from agspeed_oss._runtime.autotune.autotuner import Autotuner
+from agspeed_oss._runtime.autotune.gemms import GemmTuner
 from agspeed_oss._runtime.autotune.site import AutotuneSite
 from agspeed_oss._support.cache import Cache, digest
 from agspeed_oss._support.record import KernelRecord, ProgramRecord
@@ -45,8 +46,11 @@ class Linker:
     def __init__(self, backend: str, cache: Cache, autotuner: Autotuner) -> None:
         self._chosen = next((target for target in TARGETS.values() if target.backend == backend), None)
         self._cache, self._autotuner = cache, autotuner
+        self._gemms = GemmTuner(autotuner, cache, self.link, self.precompile)
 
     def link(self, compiled: Compiled, record: ProgramRecord) -> Executable:
+        if compiled.source and (chosen := self._gemms.choose(compiled.source)):
+            compiled = compile_fused(compiled.source.taking(chosen), self._cache)
         for inst in compiled.program.instructions:
             if isinstance(inst, Call):
                 _note(inst, record)
@@ -60,6 +64,8 @@ class Linker:
 
     def precompile(self, compiled: Compiled) -> None:
         """Starts the compilers that `link` would wait for."""
+        if compiled.source:
+            self._gemms.precompile(compiled.source)
         for target, uses in self._kernels_in(compiled).items():
             target.precompile(_named(uses, compiled.plans), self._cache, _devices(uses))
 

@@ -2,7 +2,7 @@
 
 tiling        a plan as two-dimensional tiles, and the tile shapes to try
 render        its source; `device` holds the functions that the source calls
-online        which sums of a softmax share their maximum's pass
+gemm          the main loop of a GEMM, within that source
 kernel        its binaries, one for each tile shape and set of assumptions
 launch        describes a launch to the executor, which picks the binary that suits the arguments
 driver        the driver's functions, and the loading of a binary
@@ -44,6 +44,7 @@ class Gpu(Target):
     is_host = False
     scatters_in_order = False
     checks_first_launch = True  # the kernel may never have met this GPU
+    fuses_gemms = True
     benchmarks_in_turns = True
 
     def build(

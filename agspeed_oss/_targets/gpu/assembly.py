@@ -32,11 +32,12 @@ _PLACE = re.compile(r"\.loc\s+(\d+)\s+(\d+)")
 _INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
 _PTX_ACCESS = re.compile(r"\b(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
 _AMD_ACCESS = re.compile(r"\b(?:global|buffer|flat)_(?:load|store)_[su]?(byte|short|dword)(?:x(\d))?")
+_TENSOR_CORES = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|v_mfma_)")
 _AMD_BITS = {"byte": 8, "short": 16, "dword": 32}
 
 
 def faults(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[str]:
-    """Returns the spills, and the accesses that are narrower than they could be, at the traced sizes."""
+    """Returns the spills, idle tensor cores and needlessly narrow accesses, at the traced sizes."""
     binary = kernel.compile(config, kernel.assumptions(kernel.example_sizes), target)
     widths = access_widths(kernel, binary)
     found = [
@@ -44,6 +45,8 @@ def faults(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[str]
         for parameter in streamed(kernel, config, target)
         if widths[str(parameter)] < VECTOR_BITS
     ]
+    if kernel.tiling.plan.columns and not _TENSOR_CORES.search(_text_of(binary)):
+        found.append("it multiplies without tensor cores")
     if spilled := spilled_bytes(binary):
         found.append(f"each thread spills {spilled} bytes")
     return found
@@ -52,7 +55,8 @@ def faults(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[str]
 def streamed(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[Parameter]:
     """Returns the buffers that are contiguous and aligned along the lane, with a vector for every thread."""
     tiling, lane = kernel.tiling, kernel.tiling.plan.lane
-    if lane is None or tiling.plan.scatter:
+    # A GEMM's elements go to the threads that its tensor cores want them in.
+    if lane is None or tiling.plan.scatter or tiling.plan.columns:
         return []
     run = config.columns if lane in tiling.column_axes else config.rows
 
@@ -80,7 +84,7 @@ def streamed(kernel: TritonKernel, config: Config, target: GPUTarget) -> list[Pa
 
 def access_widths(kernel: TritonKernel, binary: Any) -> dict[str, int]:
     """Returns the bits of the narrowest access to each buffer. Line numbers say which one it touches."""
-    text = binary.asm["ptx" if binary.metadata.target.backend == "cuda" else "amdgcn"]
+    text = _text_of(binary)
     source = dict(enumerate(f"{HEADER}\n\n{kernel.source}".splitlines(), start=1))
     file_name = Path(kernel.function.fn.__code__.co_filename).name
     ours = {number for number, path in _FILE.findall(text) if Path(path).name == file_name}
@@ -97,6 +101,10 @@ def access_widths(kernel: TritonKernel, binary: Any) -> dict[str, int]:
     # LLVM drops the line of an instruction that it hoists. A buffer left with none may be any of those.
     names = map(str, kernel.tiling.plan.kernel.parameters)
     return {name: min(widths[name] or widths[None], default=0) for name in names}
+
+
+def _text_of(binary: Any) -> str:
+    return binary.asm["ptx" if binary.metadata.target.backend == "cuda" else "amdgcn"]
 
 
 def _bits_moved(instruction: str) -> int:

@@ -18,6 +18,7 @@ __all__ = [
     "maximum",
     "minimum",
     "online_softmax",
+    "online_softmax_by_tiles",
     "running",
     "with_nans_signed",
 ]
@@ -55,6 +56,14 @@ def online_softmax(largest: tl.tensor, total: tl.tensor, x: tl.tensor):  # type:
     grows = x > largest
     weight = tl.where(x == float("-inf"), 0, libdevice.exp(tl.where(grows, largest - x, x - largest)))
     return maximum(largest, x), tl.where(grows, total * weight + 1, total + weight)
+
+
+@triton.jit
+def online_softmax_by_tiles(largest: tl.tensor, total: tl.tensor, x: tl.tensor):  # type: ignore[no-untyped-def]
+    """Does the same with one maximum and one sum for each row of `x`."""
+    grown = maximum(largest, combine_max(x, 1))
+    shift = tl.where(grown == float("-inf"), 0, grown)
+    return grown, total * libdevice.exp(largest - shift) + tl.sum(libdevice.exp(x - shift), 1, keep_dims=True)
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """Closes the gaps between Triton's interpreter and a GPU, so that one source runs on both.
 
 It is imported only under TRITON_INTERPRET=1. The interpreter has no libdevice, truncates to bf16 where a GPU
-rounds, ignores `device_assert`, and takes an atomic's operands for contiguous.
-In Triton 3.6, a loop bound fails under recent NumPy.
+rounds, multiplies its bits in a `dot`, ignores `device_assert`, and takes an atomic's operands for
+contiguous. In Triton 3.6, a loop bound fails under recent NumPy.
 """
 
 import dataclasses
@@ -46,6 +46,13 @@ def _cast(source: Any, target: Any) -> Any:
     return interpreter.TensorHandle(data.numpy(), target.scalar)
 
 
+_stock_dot = _builder.create_dot
+
+
+def _dot(left: Any, right: Any, *rest: Any) -> Any:
+    return _stock_dot(_cast(left, tl.float32), _cast(right, tl.float32), *rest)
+
+
 _stock_atomic = _builder.create_atomic_rmw
 
 
@@ -63,5 +70,5 @@ def _patch_tensor(tensor: type, scope: Any) -> None:
 
 
 interpreter._patch_lang_tensor = _patch_tensor
-_builder.cast_impl, _builder.create_atomic_rmw = _cast, _atomic
+_builder.cast_impl, _builder.create_dot, _builder.create_atomic_rmw = _cast, _dot, _atomic
 _builder.options = dataclasses.replace(_builder.options, debug=True, sanitize_overflow=False)

@@ -23,7 +23,8 @@ from agspeed_oss._compiler.ir.values import Constant, identity
 from agspeed_oss._compiler.routine import Sizes
 from agspeed_oss._support.cache import Cache, digest
 
-from .render import HEADER, render
+from .gemm import GemmRenderer
+from .render import HEADER, Renderer
 from .tiling import Config, Tiling
 
 ALIGNMENT = 16  # of pointers in bytes and of sizes in elements, as in `triton.jit`
@@ -47,7 +48,7 @@ class TritonKernel:
     def __init__(self, name: str, plan: Plan, cache: Cache) -> None:
         self.name = name
         self.tiling = Tiling.of(plan)
-        self.source = render(name, self.tiling)
+        self.source = (GemmRenderer if plan.columns else Renderer)(self.tiling).source(name)
         self.function = _load(name, f"{HEADER}\n\n{self.source}", cache)
         self.pointers, self.symbols = len(plan.kernel.parameters), plan.kernel.symbols
         self.example_sizes = tuple(symbol.hint for symbol in self.symbols)
@@ -69,7 +70,7 @@ class TritonKernel:
 
     def constants(self, config: Config, assumptions: Assumptions) -> dict[str, Any]:
         index = tl.int32 if assumptions.narrow else tl.int64
-        return {"ROWS": config.rows, "COLUMNS": config.columns, "INDEX": index}
+        return {**config.constants, "INDEX": index}
 
     def fix_cache_key(self) -> None:
         """Python 3.11's parser can fail on two threads at once, and Triton would then keep a wrong key."""

@@ -10,6 +10,7 @@ from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.index import Axis, Index
 from agspeed_oss._compiler.ir.kernel import Scatter, Store
 from agspeed_oss._compiler.ir.plan import Sweep
+from agspeed_oss._compiler.ir.sizes import Size
 from agspeed_oss._compiler.ir.values import (
     Apply,
     Cast,
@@ -25,9 +26,9 @@ from agspeed_oss._compiler.ir.values import (
     Value,
     identity,
 )
+from agspeed_oss._compiler.online import with_online_sums
 
 from ..emitter import Emitter
-from .online import with_online_sums
 from .tiling import Tiling
 
 HEADER = """\
@@ -61,18 +62,13 @@ _COMBINE_TILE = {
 }
 
 
-def render(name: str, tiling: Tiling) -> str:
-    """Returns `name(pointers..., symbols..., ROWS, COLUMNS, INDEX)`, where INDEX is an integer type."""
-    kernel = tiling.plan.kernel
-    parameters = [*map(str, kernel.parameters), *(symbol.name for symbol in kernel.symbols)]
-    body = "\n".join(f"    {line}" for line in _Renderer(tiling).body())
-    signature = ", ".join([*parameters, "ROWS: tl.constexpr", "COLUMNS: tl.constexpr", "INDEX: tl.constexpr"])
-    return f"@triton.jit\ndef {name}({signature}):\n{body}\n"
-
-
-class _Renderer(Emitter):
+class Renderer(Emitter):
     INDENT = "    "
     QUOTIENT = "//"
+    CONSTANTS: tuple[str, ...] = ("ROWS", "COLUMNS", "INDEX")
+    ONLINE_SOFTMAX = "online_softmax"
+    DOWN_A_CHUNK = "range(chunk * height, last_row, ROWS)"
+    TOTALS = ("[ROWS, COLUMNS]", "[ROWS, COLUMNS]")  # the shape of a running total along each dimension
 
     def __init__(self, tiling: Tiling) -> None:
         super().__init__(tiling.plan)
@@ -81,7 +77,15 @@ class _Renderer(Emitter):
     def assignment(self, name: str, expression: str) -> str:
         return f"{name} = {expression}"
 
-    def body(self) -> list[str]:
+    def source(self, name: str) -> str:
+        """Returns `name(pointers..., symbols..., constants...)`. The constant INDEX is an integer type."""
+        kernel = self.plan.kernel
+        parameters = [*map(str, kernel.parameters), *(symbol.name for symbol in kernel.symbols)]
+        signature = ", ".join([*parameters, *(f"{constant}: tl.constexpr" for constant in self.CONSTANTS)])
+        body = "\n".join(self.INDENT + line for line in self._body())
+        return f"@triton.jit\ndef {name}({signature}):\n{body}\n"
+
+    def _body(self) -> list[str]:
         plan, tiling = self.plan, self.tiling
         self.line("origin = tl.zeros([1, 1], INDEX)")
         for symbol in plan.kernel.symbols:  # the interpreter passes each in as few bits as fit
@@ -89,8 +93,7 @@ class _Renderer(Emitter):
         self.line("task = tl.program_id(0).to(INDEX)")
         if not plan.reduced:
             self.line(f"blocks = ({tiling.columns} + COLUMNS - 1) // COLUMNS")
-            self.line("first_column = task % blocks * COLUMNS")
-            self.line("task = task // blocks")
+            self._pick_columns()
 
         if plan.reduced and not tiling.resident:
             self._rows_once()
@@ -98,6 +101,11 @@ class _Renderer(Emitter):
             with self._columns("0" if plan.reduced else "first_column", loop=None):
                 self._chunk() if plan.chunks else self._rows_once()
         return self.scopes[0].lines
+
+    def _pick_columns(self) -> None:
+        """Takes the tile's columns out of `task`, which is left to tell its rows."""
+        self.line("first_column = task % blocks * COLUMNS")
+        self.line("task = task // blocks")
 
     @contextmanager
     def _columns(self, first: str, loop: str | None) -> Iterator[None]:
@@ -125,18 +133,20 @@ class _Renderer(Emitter):
         with self.nested(None, binds=plan.batch):
             self.line(f"chunk = task % {plan.chunks}")
             self.unflatten(f"task // {plan.chunks}", plan.batch)
-            self.line(f"height = ({self.tiling.rows} + {plan.chunks} - 1) // {plan.chunks}")
+            self.line(f"height = {self._chunk_length(self.tiling.rows)}")
             self.line(f"last_row = tl.minimum((chunk + 1) * height, {self.tiling.rows})")
             combines = {store: store.partial.combine for store in plan.partial_stores if store.partial}
-            totals = {s: self._accumulator(combine, s.value.dtype) for s, combine in combines.items()}
-            loop = "for first_row in range(chunk * height, last_row, ROWS):"
-            with self._rows("first_row", "last_row", loop):
+            totals = {s: self._accumulator(combine, s.value.dtype, 0) for s, combine in combines.items()}
+            with self._rows("first_row", "last_row", f"for first_row in {self.DOWN_A_CHUNK}:"):
                 self._row_work(totals)
             for store, total in totals.items():
                 assert store.partial
                 place = f"chunk * {store.partial.stride} + {self._position(store.index)}"
                 combined = _COMBINE_TILE[store.partial.combine].format(total, 0)
                 self.line(f"tl.store({store.parameter} + {place}, {combined}, column_exists)")
+
+    def _chunk_length(self, whole: Size) -> str:
+        return f"({whole} + {self.plan.chunks} - 1) // {self.plan.chunks}"
 
     def _row_work(self, totals: dict[Store, str]) -> None:
         if self.tiling.resident:
@@ -154,14 +164,13 @@ class _Renderer(Emitter):
 
     def _resident_sweep(self, sweep: Sweep, totals: dict[Store, str]) -> None:
         for reduction in sweep.reductions:
-            tile = self._masked("column_exists", reduction.source, reduction.combine)
-            self.define(reduction, _COMBINE_TILE[reduction.combine].format(tile, 1))
+            self.define(reduction, self._combined(1, reduction.source, reduction.combine))
         for store in sweep.stores:
             self._store(store, totals)
 
     def _looped_sweep(self, sweep: Sweep, online: dict[Reduce, Reduce]) -> None:
-        totals = {r: self._accumulator(r.combine, r.dtype) for r in sweep.reductions}
-        sums = {maximum: self._accumulator("add", maximum.dtype) for maximum in online}
+        totals = {r: self._accumulator(r.combine, r.dtype, 1) for r in sweep.reductions}
+        sums = {maximum: self._accumulator("add", maximum.dtype, 1) for maximum in online}
         carries = {scan: self.fresh("carry") for scan in sweep.scans}
         for scan, carry in carries.items():
             start = self.name(identity(scan.combine, scan.dtype))
@@ -173,11 +182,10 @@ class _Renderer(Emitter):
                 self.line(f"{carry} = last_column({so_far})")
             for reduction, total in totals.items():
                 if reduction in online:
-                    both = f"{total}, {sums[reduction]}"
-                    x = self._masked("column_exists", reduction.source, "maximum")
-                    self.line(f"{both} = online_softmax({both}, {x})")
+                    both, x = f"{total}, {sums[reduction]}", self._masked(1, reduction.source, "maximum")
+                    self.line(f"{both} = {self.ONLINE_SOFTMAX}({both}, {x})")
                 else:
-                    self._accumulate(total, "column_exists", reduction.source, reduction.combine)
+                    self._accumulate(total, 1, reduction.source, reduction.combine)
             for store in sweep.stores:
                 self._store(store, {})
         for reduction, total in totals.items():
@@ -186,20 +194,28 @@ class _Renderer(Emitter):
                 rescaled = f"{sums[reduction]} * libdevice.exp({total} - {largest})"
                 self.define(online[reduction], _COMBINE_TILE["add"].format(rescaled, 1))
 
-    def _accumulator(self, combine: Combine, dtype: DType) -> str:
+    def _accumulator(self, combine: Combine, dtype: DType, along: int) -> str:
         name, start = self.fresh("total"), self.name(identity(combine, dtype))
-        self.line(f"{name} = tl.broadcast_to({start}, [ROWS, COLUMNS])")
+        self.line(f"{name} = tl.broadcast_to({start}, {self.TOTALS[along]})")
         return name
 
-    def _accumulate(self, total: str, exists: str, value: Value, combine: Combine) -> None:
-        self.line(f"{total} = {_TEMPLATES[combine].format(total, self._masked(exists, value, combine))}")
+    def _accumulate(self, total: str, along: int, value: Value, combine: Combine) -> None:
+        self.line(f"{total} = {_TEMPLATES[combine].format(total, self._term(along, value, combine))}")
 
-    def _masked(self, exists: str, value: Value, combine: Combine) -> str:
+    def _term(self, along: int, value: Value, combine: Combine) -> str:
+        """What a tile adds to a running total."""
+        return self._masked(along, value, combine)
+
+    def _combined(self, along: int, value: Value, combine: Combine) -> str:
+        return _COMBINE_TILE[combine].format(self._masked(along, value, combine), along)
+
+    def _masked(self, along: int, value: Value, combine: Combine) -> str:
+        exists = ("row_exists", "column_exists")[along]
         return f"tl.where({exists}, {self.name(value)}, {self.name(identity(combine, value.dtype))})"
 
     def _store(self, store: Store, totals: dict[Store, str]) -> None:
         if store.partial:
-            self._accumulate(totals[store], "row_exists", store.value, store.partial.combine)
+            self._accumulate(totals[store], 0, store.value, store.partial.combine)
         elif store.scatter:
             self._scatter(store, store.scatter)
         else:

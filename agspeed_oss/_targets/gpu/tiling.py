@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from agspeed_oss._compiler.fuse.chunks import NARROW_TILE, TILE_ROWS, WIDE_TILE
 from agspeed_oss._compiler.ir.formulas import Formula, apply, ceil_divide, value_of
 from agspeed_oss._compiler.ir.index import Axis, points
 from agspeed_oss._compiler.ir.kernel import footprint
-from agspeed_oss._compiler.ir.plan import Plan
+from agspeed_oss._compiler.ir.plan import Plan, band_of
 from agspeed_oss._compiler.ir.sizes import Size, hint, provably_at_most
-from agspeed_oss._compiler.ir.values import Apply
+from agspeed_oss._compiler.ir.values import Apply, Load
+from agspeed_oss._compiler.schedule import WIDEST_GEMM_TILE
 
 LONGEST_RESIDENT_ROW = 4096
 LONGEST_RESIDENT_STRIDED_ROW = 32  # its tile must also be wide, to read whole cache lines
@@ -21,6 +23,11 @@ WORTH_TUNING_FROM_BYTES = 1 << 20  # below this a kernel takes as long as its la
 
 # Warps in a program, and vectors for each thread. The default is first.
 _EFFORTS = ((4, 1), (4, 2), (8, 2), (2, 1))
+# For a GEMM: warps in a program, and the accumulators that they share. The default is first.
+_GEMM_EFFORTS = ((8, 8192), (8, 16384), (4, 8192))
+_WIDE_GEMM_EFFORTS = ((8, 32768),)  # where a tile must be wide, the others leave it few rows
+SHORTEST_DOT = 16  # `tl.dot` takes no shorter side
+STAGE_ELEMENTS = 16384  # of the operands in one step, so that three steps fit the shared memory of any GPU
 
 
 @dataclass(frozen=True)
@@ -28,9 +35,14 @@ class Config:
     rows: int
     columns: int
     warps: int
+    depth: int | None = None  # of one step of a GEMM's main loop
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "COLUMNS": self.columns} | ({"DEPTH": self.depth} if self.depth else {})
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}, {self.warps} warps"
+        return f"{'x'.join(map(str, self.constants.values()))}, {self.warps} warps"
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,9 @@ class Tiling:
 
     @staticmethod
     def of(plan: Plan) -> Tiling:
+        if plan.columns:
+            resident = bool(plan.reduced) and provably_at_most(points(plan.reduced), WIDEST_GEMM_TILE)
+            return GemmTiling(plan, plan.rows, plan.columns, resident)
         lane = (plan.free_lane,) if plan.free_lane else ()
         if plan.scatter:  # atomics need nothing kept apart
             return Tiling(replace(plan, batch=()), plan.batch + plan.rows, lane, resident=False)
@@ -65,7 +80,8 @@ class Tiling:
     def reach(self) -> list[Size]:
         """Between them, these bound every integer that the kernel forms to find an element."""
         kernel = self.plan.kernel
-        sizes = [points(kernel.axes), *(symbol.size for symbol in kernel.symbols)]
+        sizes = [points(axis for axis in kernel.axes if axis not in kernel.depth)]
+        sizes += [*(points(dot.over) for dot in kernel.dots), *(symbol.size for symbol in kernel.symbols)]
         sizes += [size for index in kernel.indices for size in (index.flat.offset, index.flat.largest)]
         sizes += [index.largest for index in kernel.indices if index.lookups]
         sizes += [s.index.largest + s.scatter.extent * s.scatter.stride for s in kernel.stores if s.scatter]
@@ -76,6 +92,8 @@ class Tiling:
         """Returns the number of programs. The grid has one dimension, since the other two end at 65535."""
         plan = self.plan
         row_tiles = plan.chunks or ceil_divide(self.rows, config.rows)
+        if plan.splits_depth:
+            row_tiles = apply("mul", row_tiles, ceil_divide(self.rows, config.rows))
         column_tiles = 1 if plan.reduced else ceil_divide(self.columns, config.columns)
         return apply("mul", points(plan.batch), row_tiles, column_tiles)
 
@@ -135,6 +153,41 @@ class Tiling:
             while width > max(LINE, elements // rows) and -length % width > length // 8:
                 width //= 2  # a row's last tile would be mostly idle
         return min(rows, max(elements // width, 1)), width
+
+
+class GemmTiling(Tiling):
+    """A tile is a block of the result, which stays in registers from its main loops through its epilogue."""
+
+    def configs(self, warp_size: int = 32) -> list[Config]:
+        efforts = _GEMM_EFFORTS + (_WIDE_GEMM_EFFORTS if self.resident or self._has_prologue else ())
+        return list(dict.fromkeys(self._config(*effort) for effort in efforts))
+
+    def candidates(self, warp_size: int) -> list[Config]:
+        return self.configs(warp_size)
+
+    @property
+    def _has_prologue(self) -> bool:
+        return not all(isinstance(dot.left, Load) for dot in self.plan.kernel.dots)
+
+    def _config(self, warps: int, accumulators: int) -> Config:
+        kernel, dots = self.plan.kernel, self.plan.kernel.dots
+        most_rows, most_columns, most_depth = (
+            max(_power_of_two(hint(size)), SHORTEST_DOT)
+            for size in (self.rows, self.columns, max((points(dot.over) for dot in dots), key=hint))
+        )
+        # A reduction keeps its operands in registers too, and so does each further GEMM.
+        elements = accumulators // (2 if self.resident or len(dots) > 1 else 1)
+        if self.resident:
+            columns = most_columns
+        else:  # each tile of columns repeats the prologue
+            columns = min(
+                most_columns, WIDE_TILE if self._has_prologue else max(elements // TILE_ROWS, NARROW_TILE)
+            )
+        tallest = band_of(kernel) if self.plan.chunks else TILE_ROWS
+        rows = min(max(elements // columns, SHORTEST_DOT), most_rows, tallest)
+        sharing = max(sum(dot.over == other.over for other in dots) for dot in dots)
+        depth = _power_of_two(STAGE_ELEMENTS // (rows + sharing * columns) + 1) // 2
+        return Config(rows, columns, warps, min(max(depth, SHORTEST_DOT), most_depth, 64))
 
 
 def _power_of_two(at_least: int) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from agspeed_oss._compiler.ir.plan import Sweep
-from agspeed_oss._compiler.ir.values import Reduce, apply
+from .ir.plan import Sweep
+from .ir.values import Reduce, apply
 
 
 def with_online_sums(sweeps: Sequence[Sweep]) -> Iterator[tuple[Sweep, dict[Reduce, Reduce]]]:
