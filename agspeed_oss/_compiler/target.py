@@ -158,6 +158,10 @@ class Target(ABC):
     long_step_seconds = math.inf  # a longer step holds enough memory for a benchmark to raise the peak
     benchmarks_in_turns = False  # with steady times, the two sides need not alternate and both hold memory
 
+    def attention_backends(self, device: torch.device, is_dynamic: bool) -> dict[str, Any]:
+        """Names those of torch's `SDPBackend`s that are worth autotuning."""
+        return {}
+
     def favours_our_routines(self, dtype: torch.dtype) -> bool:
         """Whether they can be expected to beat the libraries' on this type, where nothing may be timed."""
         return False

@@ -16,6 +16,7 @@ from agspeed_oss import _extension, _torch
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._ops.precompile import precompile_routines
 from agspeed_oss._passes.dynamic_floats import pass_floats_as_tensors
+from agspeed_oss._runtime.autotune.attention import fastest_attention
 from agspeed_oss._runtime.autotune.autotuner import Times, TuningPaused
 from agspeed_oss._runtime.autotune.benchmark import benchmark_against_eager
 from agspeed_oss._support.cache import digest
@@ -74,9 +75,10 @@ class Graph:
             _extension.load(session.cache)
             precompile_routines(module, session.cache)
             self._programs = programs = Programs(session, self.record, is_linear=not takes_zeros(module))
-            self.traced, self.record.gradient_rules = trace(
-                module, inputs, programs, session.cache, session.options.memory_budget
-            )
+            with fastest_attention(module, session.autotuner):
+                self.traced, self.record.gradient_rules = trace(
+                    module, inputs, programs, session.cache, session.options.memory_budget
+                )
             accept_batched_gradients(programs.inputs)
             if programs.backward_module is not None:
                 self._backward = Backward(module, inputs, programs, self.reruns)

@@ -18,6 +18,7 @@ from agspeed_oss._compiler.pipeline import Compiled, compile_graph
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._passes.dynamic_floats import pass_floats_as_tensors
 from agspeed_oss._runtime import Linker
+from agspeed_oss._runtime.autotune.attention import fastest_attention
 from agspeed_oss._runtime.autotune.first_run import FirstRunCheck
 from agspeed_oss._runtime.cuda_graphs.manager import CudaGraphManager
 from agspeed_oss._step import dry_run
@@ -131,7 +132,10 @@ class WholeStep:
         if len(record.programs) + sum(map(len, self._lowered.values())) >= recompile_limit():
             raise _NotOneProgram(_KEEPS_CHANGING)
         with COMPILING, old_objects_frozen(), session.starting_up():
-            with session.stage(f"tracing the step in {record.name}"):
+            with (
+                session.stage(f"tracing the step in {record.name}"),
+                fastest_attention(self._module, session.autotuner),
+            ):
                 traced = trace(specialization)
             if not (guards := specialization.guards(traced.written)).gather(arguments.listed):
                 raise _NotOneProgram("a tensor that it writes to shares its memory with another")

@@ -1,6 +1,6 @@
 """Dry runs: the extra runs that benchmarks and checks need, and that the user's script must not notice."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -30,6 +30,17 @@ def dry_run(device: torch.device) -> Iterator[None]:
 def time_dry_run(function: Callable[[], Any], device: torch.device) -> float:
     with dry_run(device):
         return target_of(device).wall_time(function, device)
+
+
+def made_up(
+    sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, generator: torch.Generator
+) -> Tensor:
+    """Makes an operand to time with. Floats are random, since a GPU's clock runs faster on zeros."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    memory = torch.zeros(max(span, 0), dtype=dtype, device=generator.device)
+    if dtype.is_floating_point:
+        memory.uniform_(-1, 1, generator=generator)
+    return memory.as_strided(sizes, strides)
 
 
 def blank_like(tensor: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from agspeed_oss._compiler.fuse.combine import without_checks
 from agspeed_oss._compiler.fuse.gemms import GemmFusion
@@ -22,6 +21,7 @@ from agspeed_oss._compiler.ir.program import Buffer, Given, Instruction, Launch,
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 from agspeed_oss._compiler.pipeline import Compiled, Fused, compile_fused
+from agspeed_oss._runtime.dry_run import made_up
 from agspeed_oss._runtime.executor.executable import Executable
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError
@@ -139,18 +139,13 @@ class _Contest:
 
     def inputs(self) -> list[Any]:
         generator = torch.Generator(self.device).manual_seed(0)  # not the user's
-        made_up = [_made_up(buffer, generator) for buffer in self._operands]
-        return [*made_up, *(symbol.hint for symbol in self._whole.symbols)]
+        tensors = (
+            made_up([*map(hint, b.sizes)], [*map(hint, b.strides)], TORCH_DTYPES[b.dtype], generator)
+            for b in self._operands
+        )
+        return [*tensors, *(symbol.hint for symbol in self._whole.symbols)]
 
 
 def _forgiving(inst: Instruction) -> Instruction:
     """A made-up label may be out of range, and a GPU's assertion would end the process."""
     return without_checks(inst) if isinstance(inst, Launch) else inst
-
-
-def _made_up(buffer: Buffer, generator: torch.Generator) -> Tensor:
-    """Floats are random, since a GPU multiplies zeros with less power, and so at a higher clock rate."""
-    memory = torch.zeros(hint(buffer.whole.span), dtype=TORCH_DTYPES[buffer.dtype], device=buffer.device)
-    if buffer.dtype.is_float:
-        memory.uniform_(-1, 1, generator=generator)
-    return memory.as_strided([*map(hint, buffer.sizes)], [*map(hint, buffer.strides)])

@@ -25,6 +25,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.plan import Plan
@@ -88,6 +89,14 @@ class Gpu(Target):
 
     def release_spare_memory(self) -> None:
         torch.cuda.empty_cache()
+
+    def attention_backends(self, device: torch.device, is_dynamic: bool) -> dict[str, Any]:
+        # Torch sets its own order in the first choice of a process, and would overwrite ours.
+        query = torch.empty(1, 1, 8, 8, dtype=torch.float16, device=device)
+        torch.ops.aten._fused_sdp_choice(query, query, query)
+        found = {"flash": SDPBackend.FLASH_ATTENTION, "memory-efficient": SDPBackend.EFFICIENT_ATTENTION}
+        # cuDNN builds a plan for each new shape, which a timing at one shape would not show.
+        return found if is_dynamic else found | {"cuDNN": SDPBackend.CUDNN_ATTENTION}
 
     def synchronize(self, device: torch.device) -> None:
         torch.cuda.synchronize(device)

@@ -252,11 +252,11 @@ def traces_repeatably(module: GraphModule) -> bool:
     return "_checkpoint_context_fn" not in module.meta
 
 
-def attention_backends() -> list[Any]:
+def attention_backends(with_priority: bool = False) -> list[Any]:
     """Returns the attention back ends that `sdpa_kernel` allows at the moment."""
     from torch.nn.attention import _cur_sdpa_kernel_backends
 
-    return _cur_sdpa_kernel_backends()
+    return _cur_sdpa_kernel_backends(with_priority)
 
 
 def tracing_settings() -> list[Any]:
