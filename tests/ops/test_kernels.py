@@ -1,5 +1,6 @@
 """Generated kernels against fp64, on both renderers and in every configuration that autotuning may pick."""
 
+import contextlib
 import copy
 import math
 import shutil
@@ -10,7 +11,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Net, as_module, check, check_calls, device_for, is_float, launches
+from harness import Net, as_module, check, check_calls, device_for, is_float, launches, lowered_as_for_a_gpu
 from torch import nn
 
 import agspeed_oss
@@ -29,6 +30,12 @@ class Row:
     inputs: list  # a shape stands for random numbers
     launches: tuple[int, int]  # forward, backward
     family: str  # of at least one kernel
+    on_a_gpu: tuple[int, int] | None = None  # its launches there, if they differ
+
+    def assert_launched(self, report, backend):
+        expected = self.on_a_gpu if backend == "triton" and self.on_a_gpu else self.launches
+        assert launches(report) == expected, [(k["name"], k["direction"]) for k in report["kernels"]]
+        assert any(kernel["name"].startswith(f"{self.family}_") for kernel in report["kernels"])
 
     def instantiate(self, dtype):
         model = copy.deepcopy(as_module(self.function))
@@ -111,7 +118,7 @@ ROWS = [
         "row_column",
     ),
     Row("BatchNorm", nn.Sequential(nn.BatchNorm2d(5), nn.ReLU()), [(3, 5, 7, 5)], (2, 1), "outer"),
-    Row("BatchNorm, channels last", nn.BatchNorm2d(19), [image(3, 19, 7, 5)], (6, 3), "column"),
+    Row("BatchNorm, channels last", nn.BatchNorm2d(19), [image(3, 19, 7, 5)], (6, 3), "column", (4, 3)),
     Row("GroupNorm", nn.GroupNorm(3, 6), [(3, 6, 35)], (1, 2), "outer"),
     Row(
         "GroupNorm, channels last",
@@ -147,9 +154,8 @@ def pytest_generate_tests(metafunc):
 
 def test_table(row, backend, dtype):
     model, inputs = row.instantiate(dtype)
-    report = check(model, *inputs, backend=backend)
-    assert launches(report) == row.launches, [(k["name"], k["direction"]) for k in report["kernels"]]
-    assert any(kernel["name"].startswith(f"{row.family}_") for kernel in report["kernels"])
+    with lowered_as_for_a_gpu() if backend == "triton" else contextlib.nullcontext():
+        row.assert_launched(check(model, *inputs, backend=backend), backend)
 
 
 def test_dynamic_shapes(backend):
@@ -254,6 +260,15 @@ def test_one_cpp_source_serves_every_width_and_compiler(compiler, lanes, monkeyp
         ulp = torch.exp2(exact.abs().log2().floor().clamp(min=-126) - 23)
         assert ((found - exact).abs() / ulp)[finite].max() <= bound, name
         assert torch.equal(found.signbit()[finite], rounded.signbit()[finite]), name
+
+
+def test_numbers_are_assigned(backend):
+    def shifted(ids, x):
+        right, y = ids.new_zeros(ids.shape), x * 2
+        right[:, 1:], right[:, 0], y[1] = ids[:, :-1], 7, -0.5
+        return right, y
+
+    check(shifted, torch.randint(9, (3, 5)), torch.randn(3, 5).bfloat16(), backend=backend)
 
 
 def test_layer_norm_keeps_fp32_statistics_for_fp32_weights():
