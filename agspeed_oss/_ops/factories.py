@@ -11,7 +11,7 @@ from agspeed_oss._compiler.ir.program import View
 from agspeed_oss._compiler.ir.sizes import Size
 from agspeed_oss._compiler.ir.values import Operand, Position, lift, where
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
-from agspeed_oss._compiler.lower.site import Site, lowers
+from agspeed_oss._compiler.lower.site import NO_KERNEL, Declined, Site, lowers
 
 from .checks import decline_overflow
 
@@ -53,6 +53,15 @@ def scalar_tensor(site: Site, number: Operand, *_: Any) -> View:
 @lowers(aten.full.default, aten.full_like, aten.fill.Scalar)
 def full(site: Site, _shape: Any, number: Operand, *_: Any) -> View:
     return _filled(site, number)
+
+
+@lowers(aten.fill.Tensor)
+def fill(site: Site, _old: View, scalar: View) -> View:
+    """It is how `x[:, 0] = 1` is traced."""
+    if scalar.sizes or scalar.dtype is not site.traced.dtype:  # eager may refuse its value
+        raise Declined(NO_KERNEL)
+    nest = site.nest()
+    return site.store(nest, nest.load(scalar))
 
 
 @lowers(aten.new_full)

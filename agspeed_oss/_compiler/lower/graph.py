@@ -28,6 +28,8 @@ from .symbols import SymbolTable
 
 aten = torch.ops.aten
 
+_ASSIGNMENTS = (aten.fill.Tensor, aten.copy.default, aten.index_put.default)  # a number comes from the host
+
 Layouts = Mapping[str, Sizes]  # the strides of saved tensors, by node name
 
 
@@ -193,7 +195,7 @@ class _Lowering:
         try:
             if not self.use_kernels:
                 raise Declined("kernels are off")
-            if rule and torch.Tag.pointwise in getattr(target, "tags", ()):
+            if rule and (torch.Tag.pointwise in getattr(target, "tags", ()) or target in _ASSIGNMENTS):
                 args, kwargs = self._with_scalars_moved(site, (args, kwargs))
             self._require_addressable(site)
             if rule is None or schema is None:
