@@ -76,7 +76,8 @@ class AutotuneSite:
             bound, results = prepared(), list[Tensor]()
             given = _with_results(inst, tensors, sizes) if bound.fills else tensors
             seconds = clock(lambda: results.extend(perform(bound, inst, given, sizes)), device)
-            if not self.is_kernel:
+            # An accelerator works on while the host does, and a replay leaves the host out.
+            if not self.is_kernel and target_of(device).is_host:
                 seconds += target_of(device).page_fault_seconds(results)
                 seconds += PYTHON_SECONDS if bound.thunk is None else ATEN_SECONDS * bound.calls_torch
             return seconds, results
