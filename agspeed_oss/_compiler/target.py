@@ -134,6 +134,10 @@ class Target(ABC):
 
     # Memory
 
+    def own_memory(self, device: torch.device) -> int:
+        """Returns the bytes that the device has apart from the host's."""
+        return 0
+
     def pools(self, size: int) -> bool:
         """Whether a buffer of that many bytes should come from our pool."""
         return False

@@ -13,10 +13,11 @@ from agspeed_oss._compiler.ir.values import Operand, Value, lift
 from agspeed_oss._compiler.lower import library_calls
 from agspeed_oss._compiler.lower.layout import dense_strides, memory_order, overlaps_itself
 from agspeed_oss._compiler.lower.nest import Nest
-from agspeed_oss._compiler.lower.site import Declined, Site, lowers
+from agspeed_oss._compiler.lower.site import NO_KERNEL, Declined, Site, lowers
 from agspeed_oss._compiler.routine import Candidates, by_torch, register_candidates
-from agspeed_oss._compiler.target import TARGETS
+from agspeed_oss._compiler.target import TARGETS, target_of
 from agspeed_oss._support.cache import Cache
+from agspeed_oss._targets.gpu.batching import cast_all
 
 from .checks import decline_overflow
 from .registry import decompose_as_torch_does
@@ -81,6 +82,19 @@ def stack(site: Site, pieces: list[View], dim: int) -> View:
 def _unsqueezed(view: View, dim: int) -> View:
     sizes, strides = view.sizes, view.strides
     return replace(view, sizes=(*sizes[:dim], 1, *sizes[dim:]), strides=(*strides[:dim], 1, *strides[dim:]))
+
+
+@lowers(aten._foreach_copy.default)
+def copy_scalars(site: Site, _old: list[View], scalars: list[View], _non_blocking: bool) -> list[View]:
+    """On a GPU it is one launch, and each copy is a buffer of its own."""
+    kinds = {
+        (each.dtype, each.device, each.sizes) for each in [*site.results, *(t for _, t in site.operands)]
+    }
+    if len(kinds) > 1 or scalars[0].sizes or target_of(scalars[0].buffer.device).is_host:
+        raise Declined(NO_KERNEL)
+    copies = [Buffer(scalar.dtype, scalar.buffer.device, (), ()) for scalar in scalars]
+    site.instructions.append(Call(cast_all, (scalars,), {}, copies, site.origin))
+    return [copy.whole for copy in copies]
 
 
 @lowers(aten.constant_pad_nd)

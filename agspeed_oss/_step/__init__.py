@@ -9,6 +9,7 @@ arguments       a call's run-time arguments: optimizers, scalers and their tenso
 specialization  one such call and its guards
 numbers         Python's numbers as tensors, so that a new learning rate is only a new input
 tracing         the ATen graph of a specialization
+counts          a GPU's arithmetic on the step counts, once for all parameters
 staging         splits the host's scalar arithmetic from the device's work
 program         runs what was traced
 dry_run         autotunes the program and benchmarks it against eager, on copies

@@ -68,6 +68,13 @@ class Specialization:
             for n, number in enumerate(self.numbers)
         ]
 
+    def counts_on(self, device: torch.device) -> list[int]:
+        """Returns the places of the optimizers' step counts that lie on the device, as torch makes them."""
+        stepped = (o for o in self.objects if isinstance(o, Optimizer) and id(o) in self.step_graph.stepped)
+        counts = (state.get("step") for optimizer in stepped for state in optimizer.state.values())
+        usual = (each for each in counts if isinstance(each, Tensor) and each.dtype is torch.float32)
+        return [*{self.places[id(each)]: None for each in usual if each.device == device and not each.dim()}]
+
     def obstacle(self) -> str | None:
         """Returns the reason why no program can serve this call, if there is one."""
         if [tensor.is_leaf for tensor in self.given] != self.step_graph.are_leaves:

@@ -6,7 +6,9 @@ device one vector of each type.
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -30,7 +32,7 @@ def split_off_scalars(module: GraphModule, device: torch.device) -> Scalars | No
     """Makes the vectors further inputs of the step. Returns None if it needs a scalar on the host itself."""
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
-    scalars = _on_the_host(graph, numbers=inputs[-1])
+    scalars = scalars_on_the_host(graph)
     writes = [node for node in scalars if _torch.overwrites_an_input(node)]
     handed = defaultdict[torch.dtype, list[Node]](list)
     for node in scalars:
@@ -58,21 +60,32 @@ def split_off_scalars(module: GraphModule, device: torch.device) -> Scalars | No
             staged = graph.placeholder(f"staged_{vector.name}")
         with vector.meta["val"].fake_mode:
             staged.meta["val"] = torch.empty_like(vector.meta["val"], device=device)
-        for number, node in enumerate(nodes):
-            first_user = min(user for user in node.users if user not in scalars)
-            element = _torch.insert(first_user, aten.select.int, staged, 0, number)
-            node.replace_all_uses_with(element, lambda user: user not in scalars)
+        hand_out(staged, {node: number for number, node in enumerate(nodes)}, lambda u: u not in scalars)
     for node in reversed(scalars):
         if node.op != "placeholder":
             graph.erase_node(node)
     return split
 
 
+def hand_out(vector: Node, positions: Mapping[Node, int], is_served: Callable[[Node], bool]) -> None:
+    """Gives some users of each scalar its element of the vector instead.
+
+    The elements are copied out together. Read in place, each would put its offset into its kernel, and every
+    parameter's update would be another kernel to compile.
+    """
+    first = min(user for node in positions for user in node.users if is_served(user))
+    elements = [_torch.insert(first, aten.select.int, vector, 0, position) for position in positions.values()]
+    copies = _torch.insert(first, aten._foreach_copy.default, elements, elements)
+    for number, node in enumerate(positions):
+        node.replace_all_uses_with(_torch.insert(first, operator.getitem, copies, number), is_served)
+
+
 def _device_of(node: Node) -> torch.device | None:
     return getattr(node.meta.get("val"), "device", None)
 
 
-def _on_the_host(graph: Graph, numbers: Node) -> dict[Node, None]:
+def scalars_on_the_host(graph: Graph) -> dict[Node, None]:
+    numbers = graph.find_nodes(op="placeholder")[-1]
     found = {numbers: None}
     for node in graph.nodes:
         value = node.meta.get("val")

@@ -20,9 +20,10 @@ from agspeed_oss._support.stack import on_a_large_stack
 from agspeed_oss._torch.compat.functional import functional_graph
 from agspeed_oss._torch.dynamo import rollback
 
+from .counts import stack_counts
 from .numbers import Numbers
 from .specialization import Specialization
-from .staging import Scalars, split_off_scalars
+from .staging import Scalars, scalars_on_the_host, split_off_scalars
 
 aten = torch.ops.aten
 
@@ -96,6 +97,9 @@ def trace(specialization: Specialization) -> Traced:
     traced.generators = [*{tensor.device for tensor in drawn}]
     order.on_a_whole_step(graph)
     if not target_of(device).is_host:
+        inputs = graph.find_nodes(op="placeholder")
+        if counts := [inputs[place] for place in specialization.counts_on(device) if inputs[place].users]:
+            stack_counts(counts, shared=scalars_on_the_host(graph))
         traced.scalars = split_off_scalars(traced.module, device)
     if traced.verdict >= 0:
         outputs: Any = graph.output_node().args[0]

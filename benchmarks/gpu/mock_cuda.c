@@ -18,7 +18,8 @@ int (*on_launch)(const CUlaunchConfig* config, CUfunction function, void** argum
 static const size_t kMemory = 16UL << 30, kSharedMemory = 227 << 10;
 static const int kProcessors = 132;
 
-// A thread has no context until it sets its device. A context is its device's number plus one, and so is a function.
+// A thread has no context until it sets its device or allocates. A context is its device's number plus one, and
+// so is a function.
 static __thread long this_threads_context;
 
 // Capture
@@ -118,6 +119,7 @@ int cudaMemcpyAsync(void* to, const void* from, size_t size, int kind, cudaStrea
 // Memory and the machine
 
 int cudaMalloc(void** out, size_t size) {
+  this_threads_context += !this_threads_context;
   *out = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return *out == MAP_FAILED ? cudaErrorMemoryAllocation : 0;
 }

@@ -7,13 +7,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import lowered_as_for_a_gpu
 from torch import distributions, nn, optim
 from torch.optim import lr_scheduler
 from training import Run, assert_same, frozen, labelled, network, train, train_as_one_program
 
 import agspeed_oss
 from agspeed_oss._compiler import overwrite
-from agspeed_oss._step import dry_run
+from agspeed_oss._step import dry_run, tracing
 from agspeed_oss._step.program import StepProgram
 
 OPTIMIZERS = {
@@ -56,6 +57,24 @@ def test_optimizers_with_groups_a_schedule_and_clipping(name):
 
 def test_the_kernels_and_calls_that_a_gpu_would_get(backend):
     train_as_one_program(classifier, backend=backend)
+
+
+def test_on_a_gpu_each_parameter_keeps_its_own_count_in_the_vector_of_counts():
+    def job():
+        names = classifier(OPTIMIZERS["fused AdamW"])
+
+        def between(number):
+            for ahead, state in enumerate(names["optimizer"].state.values() if number == 0 else ()):
+                state["step"] += 3 * ahead
+
+        return names | {"between": between}
+
+    with (
+        lowered_as_for_a_gpu(),
+        mock.patch.object(tracing, "stack_counts", wraps=tracing.stack_counts) as stack,
+    ):
+        train_as_one_program(job)
+    assert len(stack.call_args.args[0]) == 4
 
 
 def test_a_schedule_outside_the_step_that_also_moves_the_momentum():

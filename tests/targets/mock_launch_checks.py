@@ -4,17 +4,27 @@ import contextlib
 import ctypes
 import os
 import threading
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from harness import Net, as_module, kernel_names
+import triton
+from harness import Net, as_module, kernel_names, run
+from ops.test_kernels import DTYPES, ROWS
 from torch import nn
 
 import agspeed_oss
+from agspeed_oss._compiler.ir.index import points
+from agspeed_oss._compiler.ir.values import Apply
+from agspeed_oss._compiler.routine import BoundRoutine
+from agspeed_oss._compiler.target import TARGETS, BuiltKernel
 from agspeed_oss._runtime import Executable
+from agspeed_oss._runtime.autotune import autotuner
+from agspeed_oss._support import workers
 from agspeed_oss._targets.gpu import graphs
+from agspeed_oss._targets.gpu.kernel import TritonKernel
 from agspeed_oss._targets.gpu.launch import Launcher
 from benchmarks.gpu import mock_gpu
 
@@ -144,3 +154,128 @@ def test_a_scatters_result_is_filled_before_its_launch():
     with visits_to_python() as visits, driver_launches() as seen:
         result.backward(torch.empty_like(result))
     assert (visits.call_count, len(seen), mock_gpu.variable("launches").value - before) == (0, 1, 2)
+
+
+# Building
+
+
+def test_training_goes_on_while_the_workers_compile_all_that_the_build_will_load(monkeypatch, tmp_path):
+    monkeypatch.setenv("AGSPEED_BACKGROUND", "1")
+    monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path / "ours"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "tritons"))
+    monkeypatch.setattr(autotuner, "winner", lambda times: next(iter(times)))  # ours, against eager
+    may_go_on, compiled_by = threading.Event(), []
+
+    def held_back(*args, compile=TritonKernel.compile):
+        assert may_go_on.wait(120)
+        return compile(*args)
+
+    def listen(*, cache_hit, **_):
+        compiled_by.extend([] if cache_hit else [threading.current_thread()])
+
+    monkeypatch.setattr(TritonKernel, "compile", held_back)
+    monkeypatch.setattr(triton.knobs.compilation, "listener", listen)
+    model = agspeed_oss.optimize(nn.LayerNorm(32).cuda())
+    try:
+        with driver_launches() as seen:
+            settled(model, batch(64, 32))
+        assert workers.are_busy() and not seen
+    finally:
+        may_go_on.set()
+    assert not workers.are_busy(patience=60)
+    in_the_background = len(compiled_by)
+    with driver_launches() as seen:
+        settled(model, batch(64, 32))
+    assert seen and len(compiled_by) == in_the_background == len(kernel_names(model))
+    assert threading.main_thread() not in compiled_by
+
+
+# What a GPU gets
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Collects the plans that would be built. Each becomes a launch of nothing, which saves compiling it."""
+    found = []
+
+    def build(named, *_):
+        found.extend(named.values())
+        launch = BoundRoutine(
+            lambda _: MOCK.launch_on(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+        )
+        return [BuiltKernel(name, name, {"only": lambda _: launch}) for name in named]
+
+    monkeypatch.setattr(TARGETS["cuda"], "build", build)
+    monkeypatch.setattr(TARGETS["cuda"], "checks_first_launch", False)
+    return found
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+@pytest.mark.usefixtures("plans", "no_graphs")
+def test_the_kernel_table_has_a_gpus_launches(row, exhaustive):
+    for dtype in DTYPES.values() if exhaustive else [torch.bfloat16]:
+        model, inputs = row.instantiate(dtype)
+        run(model := optimized(model), [x.cuda() for x in inputs])
+        row.assert_launched(found := agspeed_oss.report(model).to_dict(), "triton")
+        assert not found["fallbacks"]
+
+
+def whole_step(layers, width, rows, **options):
+    """Returns the report of a step that has run often."""
+    model = nn.Sequential(
+        *(each for _ in range(layers) for each in (nn.Linear(width, width), nn.Tanh()))
+    ).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), **options)
+
+    @partial(agspeed_oss.optimize, backend="triton", strict=True)
+    def take(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    for _ in range(4):
+        take(torch.empty(rows, width, device="cuda"))
+    return agspeed_oss.report(take).to_dict()
+
+
+@pytest.mark.parametrize("option", ["fused", "capturable"])
+def test_the_betas_are_raised_once_for_each_count_and_not_in_each_thread(plans, option):
+    whole_step(6, 256, 64, **{option: True})
+    raising = (
+        p.kernel for p in plans if any(isinstance(v, Apply) and v.op == "pow" for v in p.kernel.values)
+    )
+    assert [points(kernel.axes) for kernel in raising] == [12]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_more_layers_add_no_kernel_to_a_whole_step(plans, fused):
+    counts = []
+    for layers in 4, 8:
+        whole_step(layers, 256, 64, fused=fused)
+        counts.append(len(plans))
+        plans.clear()
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize(
+    ("width", "rows", "is_whole"), [(4096, 64, True), (256, 1 << 16, True), (256, 1 << 18, False)], ids=str
+)
+@pytest.mark.usefixtures("plans")
+def test_a_whole_step_may_be_as_large_as_a_share_of_the_gpus_memory(width, rows, is_whole):
+    directions = {kernel["direction"] for kernel in whole_step(2, width, rows)["kernels"]}
+    assert directions == ({"step"} if is_whole else {"forward", "backward"})
+
+
+@pytest.mark.usefixtures("plans", "no_graphs")
+def test_a_convolutions_other_layout_is_judged_by_the_gpus_time_alone(monkeypatch):
+    def device_time(function, _device):
+        before = mock_gpu.variable("launches").value
+        function()
+        has_transposes = mock_gpu.variable("launches").value > before + 1
+        return 100e-6 if has_transposes else 200e-6
+
+    monkeypatch.setattr(TARGETS["cuda"], "device_time", device_time)
+    model = optimized(nn.Conv2d(32, 32, 3, groups=32, bias=False).bfloat16())
+    step(model, batch(8, 32, 16, 16).bfloat16())
+    choices = agspeed_oss.report(model).to_dict()["tuning"]["choices"]
+    assert [choice["winner"] for choice in choices] == ["channels first"] * 2

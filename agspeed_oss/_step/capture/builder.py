@@ -28,6 +28,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._torch.compat.graphs import example_size_of
 from agspeed_oss._torch.compat.state import is_plain_example, is_plain_tensor
 from agspeed_oss._torch.dynamo import translator
@@ -49,6 +50,7 @@ from .training_calls import (
 
 # Beyond this, overhead is no part of a step, and memory is: forward and backward are better partitioned.
 LARGEST_BYTES = 64 << 20  # of all that forward computes, or of an optimizer's parameters
+LARGEST_SHARE = 1 / 32  # of a GPU's memory, which it passes over in about the time of a step's Python
 
 _METHODS = {Optimizer: ("zero_grad", "step"), GradScaler: ("scale", "unscale_", "step", "update")}
 _BEFORE_BACKWARD = ("zero_grad", "scale")
@@ -81,7 +83,7 @@ class _Notes:
     postponed: list[Any] = field(default_factory=list)  # schedulers and lists, called once the graph has run
     looked_into: list[Any] = field(default_factory=list)  # schedulers
     last_counted: Node | None = None
-    bytes: int = 0
+    size: float = 0  # of what forward has computed, as a share of the limit
 
 
 class StepGraphBuilder:
@@ -214,9 +216,9 @@ class StepGraphBuilder:
             if node is notes.last_counted:
                 break
             if node.op != "placeholder" and isinstance(result := _example(node), Tensor):
-                notes.bytes += 0 if result._is_view() else example_size_of(result.numel()) * result.itemsize
+                notes.size += 0 if result._is_view() else _share_of_the_limit(result)
         notes.last_counted = next(iter(reversed(tx.output.graph.nodes)), None)
-        if notes.bytes > LARGEST_BYTES:
+        if notes.size > 1:
             self._too_large()
 
     def _too_large(self) -> NoReturn:
@@ -355,7 +357,7 @@ class StepGraphBuilder:
     def _note_optimizer_call(self, tx: Any, optimizer: Optimizer, method: str, arguments: list[Any]) -> None:
         notes = self._notes_for(tx)
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if sum(parameter.nbytes for parameter in parameters) > LARGEST_BYTES:
+        if sum(map(_share_of_the_limit, parameters)) > 1:
             self._too_large()
         if method == "zero_grad" and all(argument.as_python_constant() for argument in arguments):
             self._emit_assigned_gradients(tx)
@@ -483,3 +485,9 @@ def _method(owner: Any, name: str, guard: str, call: Callable[..., Any]) -> Any:
     _guard(owner, guard)
     source = torch._dynamo.source.AttrSource(owner.source, name)
     return torch._dynamo.variables.misc.LambdaVariable(call, source=source)
+
+
+def _share_of_the_limit(tensor: Tensor) -> float:
+    target = TARGETS.get(tensor.device.type)
+    limit = max(LARGEST_BYTES, LARGEST_SHARE * target.own_memory(tensor.device) if target else 0)
+    return example_size_of(tensor.numel()) * tensor.itemsize / limit

@@ -87,6 +87,9 @@ class Gpu(Target):
     def made_current(self, device: torch.device) -> Context:
         return torch.cuda.device(device)
 
+    def own_memory(self, device: torch.device) -> int:
+        return int(torch.cuda.get_device_properties(device).total_memory)
+
     def release_spare_memory(self) -> None:
         torch.cuda.empty_cache()
 

@@ -85,7 +85,7 @@ def _is_cast(launch: Launch) -> bool:
 def _increment(launch: Launch) -> float | None:
     value = launch.kernel.stores[0].value
     is_sum = isinstance(value, Apply) and value.op == "add" and isinstance(value.operands[0], Load)
-    if not is_sum or launch.kernel.axes or value.dtype.is_float:
+    if not is_sum or launch.kernel.axes:
         return None
     return value.operands[1].number if isinstance(value.operands[1], Constant) else None
 
