@@ -22,6 +22,7 @@ from agspeed_oss._compiler.routine import BoundRoutine
 from agspeed_oss._compiler.target import TARGETS, BuiltKernel
 from agspeed_oss._runtime import Executable
 from agspeed_oss._runtime.autotune import autotuner
+from agspeed_oss._runtime.cuda_graphs.validation import REPLAY
 from agspeed_oss._support import workers
 from agspeed_oss._targets.gpu import graphs
 from agspeed_oss._targets.gpu.kernel import TritonKernel
@@ -67,6 +68,11 @@ def libraries():
 @pytest.fixture
 def no_graphs(monkeypatch):
     monkeypatch.setattr(graphs, "capturer", lambda _: None)
+
+
+@pytest.fixture
+def replays_win(monkeypatch):
+    monkeypatch.setattr(autotuner, "winner", lambda times: REPLAY if REPLAY in times else next(iter(times)))
 
 
 def optimized(function, device="cuda"):
@@ -279,3 +285,42 @@ def test_a_convolutions_other_layout_is_judged_by_the_gpus_time_alone(monkeypatc
     step(model, batch(8, 32, 16, 16).bfloat16())
     choices = agspeed_oss.report(model).to_dict()["tuning"]["choices"]
     assert [choice["winner"] for choice in choices] == ["channels first"] * 2
+
+
+def assign_to_a_column(x):
+    x[:, 0] = 1
+
+
+def assign_to_an_element(x):
+    x[0, 0] = 1
+
+
+def assign_to_rows(x):
+    x[x[0].long()] = 1
+
+
+@pytest.mark.parametrize("assign", [assign_to_a_column, assign_to_an_element, assign_to_rows])
+@pytest.mark.usefixtures("plans", "replays_win")
+def test_an_assigned_number_costs_no_replay(assign):
+    def forward(x):
+        assign(y := x.sin())
+        return y.cos()
+
+    model = settled(optimized(forward), batch(64, 32))
+    assert [graph["not_replayed_because"] for graph in agspeed_oss.report(model).to_dict()["graphs"]] == [
+        None
+    ]
+
+
+@pytest.mark.usefixtures("plans", "replays_win")
+def test_t5_is_two_graph_launches():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 128, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    model, ids = optimized(model.train()), torch.zeros(2, 16, dtype=torch.int64, device="cuda")
+    for _ in range(7):
+        mock_gpu.variable("graph_launches").value = mock_gpu.variable("waits").value = 0
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+    assert (mock_gpu.variable("graph_launches").value, mock_gpu.variable("waits").value) == (2, 0)
