@@ -135,14 +135,14 @@ class _Graph:
 
     def backward(self, module: GraphModule) -> Boxed:
         def run(arguments: list[Any]) -> Sequence[Any]:
-            absent = [position for position, argument in enumerate(arguments) if argument is None]
-            with mock.patch.object(TARGETS["cpu"], "is_host", False):
-                specialised = when_backward_runs(without_gradients(module, absent, is_linear=True))
             if self._backward is None:
                 assert self._forward
-                self._backward = self._lower(specialised, saved=self._forward.layouts)
+                absent = [position for position, argument in enumerate(arguments) if argument is None]
+                with mock.patch.object(TARGETS["cpu"], "is_host", False):
+                    self._specialised = when_backward_runs(without_gradients(module, absent, is_linear=True))
+                self._backward = self._lower(self._specialised, saved=self._forward.layouts)
             self._collect(self._backward)
-            return _empty_results(specialised)
+            return _empty_results(self._specialised)
 
         return run
 

@@ -213,9 +213,8 @@ class _Finder:
     def _with_sums(self, gemm: Instruction, sums: Launch, last: Instruction, tile: int) -> Replacements:
         parts, *finish = split_depth(self._gemms[gemm], tile)
         how, (store, *others) = parts.kernel.stores[0].partial, sums.kernel.stores
-        if not (
-            how and store.partial and not others and self._can_wait_for(last, [*gemm.writes, *sums.writes])
-        ):
+        can_wait = self._can_wait_for(last, [*gemm.writes, *sums.writes])
+        if others or not (how and store.partial and can_wait):
             return {}
         rechunked = self._rechunked(sums, how.chunks)
         merged = rechunked and _unless_refused(merge(rechunked[0], parts), last)

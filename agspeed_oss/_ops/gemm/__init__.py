@@ -1,9 +1,10 @@
-"""Matrix multiplications (GEMMs). Each stays a library call, whose implementation is autotuned.
+"""Matrix multiplications (GEMMs). Each is lowered to a library call, whose implementation is autotuned.
 
 Where a GEMM is autotuned: `_gemm_candidates` in `cpu.py` lists its candidates (BLAS, oneDNN and ours). On
 the first run, `AutotuneSite` in `_runtime/autotune/site.py` times them on live inputs, and the winner is
-cached. On a GPU, a GEMM is always ATen's, and is not autotuned.
+cached. On a GPU, ATen's GEMM competes with a generated one that takes in its neighbours.
 
+kernel.py  states a GEMM in the kernel IR, for that fusion
 problem.py describes a GEMM to gemm.cpp
 gemm.cpp   has the cost model for its tasks, the loops around the micro-kernel, and the epilogue
 sparse_gemm.cpp leaves out an operand's rows of zeros, which zeros.h finds

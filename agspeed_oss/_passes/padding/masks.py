@@ -17,6 +17,7 @@ import torch
 from torch.fx import Graph, Node
 
 from agspeed_oss import _torch
+from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops.gemm.cpu import skips_zeros
 from agspeed_oss._torch.compat.symbols import Formula
 
@@ -51,7 +52,8 @@ def zero_dead_rows(joint: Graph, results: Iterable[object]) -> None:
 def _could_gain(gemm: Node) -> bool:
     result, right = gemm.meta["val"], gemm.all_input_nodes[-1].meta["val"]
     work = math.prod(map(_torch.example_size_of, (result.shape[0], *right.shape)))
-    is_ours = result.is_cpu and result.dtype in (torch.float32, torch.bfloat16) and skips_zeros(result.dtype)
+    is_on_the_host = result.device.type in TARGETS and TARGETS[result.device.type].is_host
+    is_ours = is_on_the_host and result.dtype in (torch.float32, torch.bfloat16) and skips_zeros(result.dtype)
     return is_ours and work >= WORTH_A_MASK_FROM and not _torch.is_in_backward(gemm)
 
 

@@ -106,9 +106,7 @@ class _Contest:
         """Both take the operands and then the symbols' values, and return the buffers that both write."""
         sides: dict[str, Sequence[Instruction]] = {UNFUSED: self.fusion.unfused, FUSED: self.fusion.fused}
         unfused, fused = ([v for inst in side for v in inst.writes] for side in sides.values())
-        outputs = [
-            variable.whole for variable in unfused if isinstance(variable, Buffer) and variable in fused
-        ]
+        outputs = [buffer.whole for buffer in unfused if isinstance(buffer, Buffer) and buffer in fused]
         symbols = {s: Given(n, "value") for n, s in enumerate(self._whole.symbols, len(self._operands))}
         inputs = [*self._operands, *(Variable() for _ in symbols)]
         return {
@@ -122,9 +120,8 @@ class _Contest:
 
     @property
     def name(self) -> str:
-        return "GEMM with " + ", ".join(
-            dict.fromkeys(origin.op for origin in origins_of(self.fusion.unfused))
-        )
+        ops = dict.fromkeys(origin.op for origin in origins_of(self.fusion.unfused))
+        return f"the fusion of {', '.join(ops)}"
 
     @cached_property
     def key(self) -> object:
