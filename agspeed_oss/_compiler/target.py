@@ -64,10 +64,11 @@ class GraphCapturer(ABC):
         """Returns an allocator of ordinary tensors. Its memory is its own, so its addresses recur."""
 
     @abstractmethod
-    def capture(self, function: Callable[[], Any], beside: Any = None) -> tuple[DeviceGraph, Any]:
+    def capture(self, function: Callable[[], Any], beside: Any, least_bytes: int) -> tuple[DeviceGraph, Any]:
         """Captures the function, and also returns its results, which hold nothing until a replay.
 
-        It may use the free blocks in the pool of the graph `beside`. A failure leaves nothing behind.
+        It may use the free blocks in the pool of the graph `beside`. Without one, it begins a pool that will
+        need `least_bytes` or more. A failure leaves nothing behind.
         """
 
 

@@ -77,7 +77,7 @@ class FakeCapturer(GraphCapturer):
     def obstacle(self):
         return None
 
-    def capture(self, function, beside=None):
+    def capture(self, function, beside, least_bytes):
         self.captures, self.pools = self.captures + 1, self.pools + (beside is None)
         graph = FakeGraph(self, function, Pool() if beside is None else beside.pool)
         return graph, vars(graph).pop("results")

@@ -48,15 +48,15 @@ class Pair:
 class Pool:
     """The memory that captures share, one at a time. Calls that overlap need a pool each."""
 
-    def __init__(self, capturer: GraphCapturer, state: Hashable) -> None:
-        self._capturer, self.state = capturer, state
+    def __init__(self, capturer: GraphCapturer, state: Hashable, least_bytes: int) -> None:
+        self._capturer, self.state, self._least_bytes = capturer, state, least_bytes
         self._first: DeviceGraph | None = None  # it keeps the memory
         self.user: CudaGraph | None = None  # the last forward, while its loans may be out
         self.used_in = -1  # that step
         self.gradients: list[Tensor] | None = None  # the large results of that one's backward
 
     def capture(self, function: Callable[[], Any]) -> tuple[DeviceGraph, Any]:
-        device_graph, results = self._capturer.capture(function, beside=self._first)
+        device_graph, results = self._capturer.capture(function, self._first, self._least_bytes)
         self._first = self._first or device_graph
         return device_graph, results
 

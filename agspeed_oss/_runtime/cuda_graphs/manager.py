@@ -207,7 +207,7 @@ class CudaGraphManager:
             shape.was_tried, shape.obstacle = True, self._obstacle(own, pools, free)
         if shape.obstacle or not is_due:
             raise NotReplayable(shape.obstacle or _why_none_fits(own, free))
-        pool = free[0] if free else Pool(self._capturer, state)
+        pool = free[0] if free else Pool(self._capturer, state, self._warm_up.saved_bytes)
         capture, results = self._capture(
             self._usual, pool, self._warm_up.assumptions(shape, inputs), shape, inputs
         )

@@ -52,7 +52,7 @@ class WarmUp:
         self._shapes: list[Shape] = []  # the latest first
         self._watched: list[tuple[Storages, Storages]] = []  # the inputs and activations of plain calls
         self._watched_in = -1
-        self._saved_bytes = self._outliving_bytes = 0
+        self.saved_bytes = self._outliving_bytes = 0
         self._outliving = set[int]()  # saved outputs that somebody holds after backward
         self._reallocated = set[int]()  # inputs whose memory is freed between steps, as FSDP's parameters
 
@@ -82,7 +82,7 @@ class WarmUp:
     def assumptions(self, shape: Shape, inputs: Sequence[Any]) -> Assumptions:
         staying = {n for n, place in self._places_of(inputs).items() if place in shape.earlier_places}
         # What an unused head has saved lives as long as its output, and would hold the whole pool up.
-        is_little = self._outliving_bytes <= SHARE_WORTH_COPYING * self._saved_bytes
+        is_little = self._outliving_bytes <= SHARE_WORTH_COPYING * self.saved_bytes
         spared, copied_out = (set(), self._outliving) if is_little else (self._outliving, set())
         return Assumptions(staying - self._reallocated, spared, copied_out)
 
@@ -100,7 +100,7 @@ class WarmUp:
             return run(inputs)
         given, outputs = _storages(inputs, self._forward.read), run(inputs)
         self._watched.append((given, saved := _storages(outputs, self._forward.activations)))
-        self._saved_bytes = _bytes_alive(saved)
+        self.saved_bytes = _bytes_alive(saved)
         return outputs
 
     def note_backward(self, step: int) -> None:

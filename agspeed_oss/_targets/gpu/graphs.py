@@ -77,12 +77,22 @@ class Graphs(GraphCapturer):
     def result_pool(self) -> ResultPool:
         return _ResultPool(self._device)
 
-    def capture(self, function: Callable[[], Any], beside: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
+    def capture(
+        self, function: Callable[[], Any], beside: Any, least_bytes: int
+    ) -> tuple[torch.cuda.CUDAGraph, Any]:
+        def in_a_new_pool() -> Any:
+            # Blocks merge only within a segment, so one large segment wastes far less than many small ones.
+            if torch.cuda.memory_stats(self._device)["max_split_size"] not in range(1, least_bytes + 1):
+                torch.UntypedStorage(least_bytes, device=self._device)
+            return function()
+
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()  # the pool takes the place of what plain runs have cached
         try:
             with _own_blas_workspace():
-                return self._capture(function, beside.pool() if beside else torch.cuda.graph_pool_handle())
+                if beside:
+                    return self._capture(function, beside.pool())
+                return self._capture(in_a_new_pool, torch.cuda.graph_pool_handle())
         except BaseException:
             with contextlib.suppress(RuntimeError):
                 self.capture_tiny_graph()  # in older versions of torch, only that frees the generator
