@@ -26,6 +26,7 @@ GRACE_SECONDS = 15  # between the interrupt, at which pytest prints its failures
 
 TESTS = (
     "ops/test_kernels",
+    "ops/test_experts",
     "targets/test_gpu_runtime",
     "runtime/test_first_run",
     "targets/test_triton_training",
@@ -75,13 +76,23 @@ def main(argv: list[str] | None = None) -> int:
 def _tests(extra: list[str]) -> list[str]:
     files = [f"tests/{name}.py" for name in TESTS]
     workers = ["--numprocesses=auto", "--maxprocesses=8"]
-    return ["-m", "pytest", "-v", "--tb=short", *workers, "-k", "triton or not test_kernels", *files, *extra]
+    return [
+        "-m",
+        "pytest",
+        "-v",
+        "--tb=short",
+        *workers,
+        "-k",
+        "triton or not (test_kernels or test_experts)",
+        *files,
+        *extra,
+    ]
 
 
 def _benchmark(part: str, device: str, stem: Path, extra: list[str]) -> list[str]:
     command = ["-m", "benchmarks", f"--device={device}", f"--json={stem}.json", *_SIZES[device]]
-    # Ours goes before the peer, whose compilation is then all that the limit can cut off.
-    command += ["--arms", "agspeed", "inductor_graphs", "--one-by-one"]
+    # Ours goes before the peers, whose compilation is then all that the limit can cut off.
+    command += ["--arms", "agspeed", "inductor_graphs", "inductor", "inductor_autotune", "--one-by-one"]
     command += ["--precision=bf16", "--backend=triton"]
     has_choice = extra and (not extra[0].startswith("-") or any(a.startswith("--workloads") for a in extra))
     if (part, device) in MODELS and not has_choice:

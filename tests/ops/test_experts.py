@@ -5,10 +5,11 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_as_close_as_eager, check, check_calls, library_calls, run
+from harness import assert_as_close_as_eager, check, check_calls, device_for, library_calls, run
 from torch.testing import assert_close
 
 from agspeed_oss import optimize, report
+from agspeed_oss._ops.experts.op import grouped_gemm, grouped_outer_gemm
 
 pytestmark = pytest.mark.usefixtures("our_routines_win")
 
@@ -93,3 +94,20 @@ def test_the_experts_of_transformers():
     facts = report(ours).to_dict()
     assert len(facts["graphs"]) == 1 and "agspeed_graph.grouped_outer_gemm" in library_calls(facts)
     assert found["gradient of experts.down_proj"].is_contiguous()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("counts", [(0, 1, 70, 0, 79), (150, 0, 0), (64, 64, 1), (3, 400), (0,)])
+def test_the_triton_kernels(counts, dtype):
+    """Groups may be empty, fill their tiles, leave rows over, or run past the last row."""
+    kernels, device = pytest.importorskip("agspeed_oss._targets.gpu.grouped"), device_for("triton")
+    rows, right = (torch.randn(150, width, device=device).to(dtype) for width in (40, 70))
+    matrices, ends = torch.randn(len(counts), 70, 40, device=device).to(dtype).mT, ends_of(*counts).to(device)
+    for kernel, op, other in (
+        (kernels.gemm, grouped_gemm, matrices),
+        (kernels.outer_gemm, grouped_outer_gemm, right),
+    ):
+        expected = op(rows, other, ends)
+        kernel(rows, other, ends, out=(found := torch.full_like(expected, torch.nan)))
+        truth = op(rows.double(), other.double(), ends)
+        assert_as_close_as_eager(*({"output": result} for result in (found, expected, truth)))

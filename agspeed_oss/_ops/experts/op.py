@@ -81,6 +81,10 @@ differentiate(grouped_outer_gemm, _outer_gemm_gradients, _save)
 leave_to_the_library(grouped_gemm, grouped_outer_gemm, torch.ops.aten._grouped_mm)
 
 
+def _is_narrow(tensor: Tensor) -> bool:
+    return (tensor.is_cpu or tensor.is_cuda) and tensor.dtype is not torch.float64
+
+
 def _if_covered(
     a: Tensor, mat2: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
 ) -> Tensor | None:
@@ -88,7 +92,8 @@ def _if_covered(
     if offs is None or bias is not None or out_dtype not in (None, a.dtype):
         return None
     is_well_formed = (
-        all(map(is_narrow_on_a_cpu, (a, mat2, offs)))
+        a.device == mat2.device == offs.device
+        and _is_narrow(a)
         and a.is_floating_point()
         and a.dtype is mat2.dtype
         and (offs.dim(), offs.dtype) == (1, torch.int32)
@@ -112,10 +117,14 @@ def grouped_mm(*args: Any, **kwargs: Any) -> Tensor:
 
 
 # Torch traces its op only in 16 bits, although it runs in fp32 too. So transformers gives a tracer its own.
-register_fake_impl(torch._grouped_mm, lambda _node, *args, **kwargs: _if_covered(*args, **kwargs))
+def _traced_on_a_cpu(_node: Any, a: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    return _if_covered(a, *args, **kwargs) if a.is_cpu else None
 
 
-@replaces("transformers.grouped_mm_fallback", is_narrow_on_a_cpu)
+register_fake_impl(torch._grouped_mm, _traced_on_a_cpu)
+
+
+@replaces("transformers.grouped_mm_fallback", _is_narrow)
 def grouped_mm_fallback(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
     result = _if_covered(input, weight, offs)
     return torch.ops.transformers.grouped_mm_fallback(input, weight, offs) if result is None else result

@@ -3,6 +3,7 @@
 tiling        a plan as two-dimensional tiles, and the tile shapes to try
 render        its source; `device` holds the functions that the source calls
 gemm          the main loop of a GEMM, within that source
+grouped       hand-written kernels for the grouped GEMMs of experts
 kernel        its binaries, one for each tile shape and set of assumptions
 launch        describes a launch to the executor, which picks the binary that suits the arguments
 driver        the driver's functions, and the loading of a binary
