@@ -74,6 +74,7 @@ gpu-build: install
 
 gpu-counts: install
 	$(BIN)/python -m benchmarks.gpu.counts $(ARGS)
+	$(BIN)/python -m benchmarks.gpu.replays $(ARGS)
 
 # These install nothing, so they need no network: $(PYTHON) must have the packages. DEVICE=cpu is a dry run.
 DEVICE ?= cuda

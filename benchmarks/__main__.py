@@ -1,8 +1,9 @@
 """Times whole training steps (forward, backward, fused AdamW) under eager, torch.compile and agspeed_oss.
 
 An arm is one way to run the model. Each has its own process and empty caches, and they take turns by step.
-`inductor` is torch.compile, `inductor_graphs` is its reduce-overhead mode, and the `_malloc` arms
-tell glibc to keep freed memory, as an expert would. The `no_` arms are ours with one optimization off.
+`inductor` is torch.compile, `inductor_graphs` its reduce-overhead mode, and `inductor_autotune` its
+max-autotune mode. The `_malloc` arms tell glibc to keep freed memory, as an expert would. The `no_` arms are
+ours with one optimization off.
 Two arms show a warm start: `agspeed_warm` takes `agspeed`'s cache, and `inductor_malloc` takes
 `inductor`'s, if that arm is listed before it.
 
@@ -12,6 +13,7 @@ Two arms show a warm start: `agspeed_warm` takes `agspeed`'s cache, and `inducto
 
 An arm with a large error, or with autotuning unfinished after the warm-up, is void. With a named
 --backend no graph is benchmarked against eager, and our arm fails unless that back end's kernels ran.
+On a GPU it also fails if a graph was not replayed as CUDA graphs, unless those measured slower.
 The exit status is 1 if an arm is void or fails, and 2 for bad input.
 """
 

@@ -17,6 +17,7 @@ _STYLES = {
     "inductor": ("torch.compile", "#e69f00"),
     "inductor_malloc": ("torch.compile, malloc tuned", "#f3cf80"),
     "inductor_graphs": ("torch.compile, CUDA graphs", "#d55e00"),
+    "inductor_autotune": ("torch.compile, max-autotune", "#7a3500"),
     "agspeed": ("agspeed_oss", "#0072b2"),
     "agspeed_warm": ("agspeed_oss, warm cache", "#8fc1e0"),
     "no_routines": ("agspeed_oss, routine choice off", "#009e73"),

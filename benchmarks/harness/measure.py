@@ -63,6 +63,7 @@ def _extended(row: Row, group: tuple[str, ...], settings: Settings, folder: Path
         for arm in working():
             with dropping_on_failure(arm):
                 peak_mb = arms[arm].call(Trainer.peak_mb)  # before the check adds to it
+                arms[arm].call(Trainer.require_replays)
                 if arm == "eager":
                     arms[arm].call(Trainer.save_reference, reference)
                 error = arms[arm].call(Trainer.gradient_error, reference)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from benchmarks.harness.levers import LEVERS
 
-PEERS = ("eager_malloc", "inductor", "inductor_malloc", "inductor_graphs")
+INDUCTOR_MODES = {"inductor_graphs": "reduce-overhead", "inductor_autotune": "max-autotune"}
+PEERS = ("eager_malloc", "inductor", "inductor_malloc", *INDUCTOR_MODES)
 ARMS = ("eager", *PEERS, "agspeed", "agspeed_warm", *LEVERS)
 # These start from the cache that another arm has filled, if that one runs before them.
 WARM_AFTER = {"inductor_malloc": "inductor", "agspeed_warm": "agspeed"}

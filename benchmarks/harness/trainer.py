@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from benchmarks.harness import floor, gradients, widening, workload_file
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.levers import LEVERS, switch_off
-from benchmarks.harness.settings import Settings
+from benchmarks.harness.settings import INDUCTOR_MODES, Settings
 
 _TIMED_BATCHES = 4
 _EAGER_RUNS = 3
@@ -66,6 +66,14 @@ class Trainer:
             raise BenchmarkError(f"{', '.join(eager)} ran eagerly")
         if not any(kernel["backend"] == self._backend for kernel in report["kernels"]):
             raise BenchmarkError(f"no {self._backend} kernel ran")
+
+    def require_replays(self) -> None:
+        """On a GPU, our time must be that of CUDA graphs, unless they were timed and lost."""
+        if not _is_ours(self._arm) or self._device != "cuda":
+            return
+        for graph in self._report()["graphs"]:
+            if (reason := graph["not_replayed_because"]) not in (None, "plain launches measured faster"):
+                raise BenchmarkError(f"{graph['name']} was not replayed as CUDA graphs, because {reason}")
 
     def _report(self) -> dict[str, Any]:
         import agspeed_oss
@@ -117,7 +125,7 @@ def _is_ours(arm: str) -> bool:
 
 def _wrap(model: nn.Module, arm: str, backend: str) -> Callable:
     if arm.startswith("inductor"):
-        return torch.compile(model, mode="reduce-overhead" if arm == "inductor_graphs" else None)
+        return torch.compile(model, mode=INDUCTOR_MODES.get(arm))
     if _is_ours(arm):
         import agspeed_oss  # here, so that the other arms' processes never see it
 

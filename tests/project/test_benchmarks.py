@@ -113,6 +113,15 @@ def test_the_gpu_commands_name_tests_and_models_that_exist():
         assert name in workload_file.load(check.ROOT / "benchmarks/workloads" / f"{file}.py")
 
 
+def test_the_gpu_commands_time_all_three_modes_of_torch_compile(monkeypatch, tmp_path):
+    command, modes = check._benchmark("transformer", "cuda", tmp_path, []), []
+    monkeypatch.setattr(torch, "compile", lambda _, mode: modes.append(mode))
+    (tmp_path / "mine.py").write_text(TINY)
+    for peer in (word for word in command if word.startswith("inductor")):
+        Trainer(peer, "tiny", "fp32", Settings(tmp_path / "mine.py", (), "cpu", 1, 1, 1, "auto", False))
+    assert modes == ["reduce-overhead", None, "max-autotune"]
+
+
 def arm(ms, valid=True):
     return {"ms": ms, "worst_ms": ms, "start_s": 1, "peak_mb": 9, "error": 0, "valid": valid}
 

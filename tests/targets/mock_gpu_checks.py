@@ -27,6 +27,9 @@ from agspeed_oss._runtime.cuda_graphs import capturable, manager
 from agspeed_oss._targets.gpu import graphs
 from agspeed_oss._torch.aot.tracing import trace_with_autograd
 from agspeed_oss._trace import tracing
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.settings import Settings
+from benchmarks.harness.trainer import Trainer
 
 aten = torch.ops.aten
 
@@ -526,6 +529,29 @@ def test_fused_attention_comes_from_the_trace_cache_and_is_replayed(kind, monkey
     attend(model), attend(model)
     assert (ttimed.call_count, replays_in(attend, model)) == (1, 2)
     assert counted(attend, model, torch.autograd.profiler.profile)["graph_launches"] == 1
+
+
+def test_the_benchmarks_fail_without_cuda_graphs(monkeypatch):
+    def workload(_scale, _device):
+        return network(), lambda: lambda net: net(batch()).sum()
+
+    monkeypatch.setattr("benchmarks.harness.workload_file.load", lambda _: {"small": workload})
+    trainer = Trainer("agspeed", "small", "fp32", Settings(None, (), "cuda", 1, 3, 1, "triton", False))
+    trainer.warm_up(3)
+    trainer.require_replays()
+    manager.release_all()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+    trainer.warm_up(3)
+    with pytest.raises(BenchmarkError, match=r"not replayed.*more than half"):
+        trainer.require_replays()
+
+
+def test_a_mixture_of_experts_is_replayed():
+    mixtral = pytest.importorskip("transformers.models.mixtral.modeling_mixtral")
+    config = mixtral.MixtralConfig(hidden_size=32, intermediate_size=64, experts_implementation="grouped_mm")
+    model = Net(lambda net, x: net.block(x[None])[0], block=mixtral.MixtralSparseMoeBlock(config).cuda())
+    step(warmed_up(agspeed_oss.optimize(model, backend="triton", strict=True)))
+    assert (why_not_replayed(model), replays_in(step, model)) == (None, 2)
 
 
 def test_a_recurrent_layer_stays_with_torch():
