@@ -58,7 +58,7 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
       .def_static("launching", &Thunk::launching)
       .def("at", &Thunk::at)
       .def("run", &Thunk::run_on);
-  m.class_<SharedProgram>("Program").def(torch::init<c10::IValue>());
+  m.class_<SharedProgram>("Program").def(torch::init<std::vector<int64_t>, c10::IValue>());
   m.class_<Run>("Run").def_static("script_clock", &Clock::script);
   m.class_<Binding>("Binding")
       .def(

@@ -49,4 +49,22 @@ class Field {
   const c10::IValue& value_;
 };
 
+// Undoes `flattened` in `encoding.py`. Python takes microseconds to hand over each tuple of a nest.
+inline c10::IValue unflattened(const std::vector<int64_t>& codes, const c10::IValue& others) {
+  enum Kind { kInteger, kTuple, kOther };
+  std::vector<c10::IValue> stack;
+  for (const int64_t code : codes) {
+    const int64_t kind = code & 3, number = code >> 2;
+    if (kind == kTuple) {
+      TORCH_INTERNAL_ASSERT(0 <= number && number <= std::ssize(stack));
+      std::vector<c10::IValue> items(stack.end() - number, stack.end());
+      stack.resize(stack.size() - number);
+      stack.emplace_back(c10::ivalue::Tuple::create(std::move(items)));
+    } else {
+      stack.push_back(kind == kInteger ? c10::IValue(number) : others.toTupleRef().elements().at(number));
+    }
+  }
+  return stack.at(0);
+}
+
 }  // namespace agspeed

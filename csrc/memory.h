@@ -15,7 +15,8 @@ namespace agspeed {
 using Sizes = c10::SmallVector<int64_t, 8>;
 
 struct SharedProgram : Program, torch::CustomClassHolder {
-  explicit SharedProgram(const c10::IValue& encoded) : Program(Program::read(Field(encoded))) {}
+  SharedProgram(const std::vector<int64_t>& codes, const c10::IValue& others)
+      : Program(Program::read(Field(unflattened(codes, others)))) {}
 };
 
 // A program at one set of sizes. Threads may run it while another installs thunks.

@@ -17,6 +17,7 @@ from agspeed_oss._compiler.ir.sizes import Symbol
 from agspeed_oss._compiler.lower import symbols
 from agspeed_oss._runtime import Executable
 from agspeed_oss._runtime.executor import executable
+from agspeed_oss._runtime.executor.encoding import flattened
 from agspeed_oss._support.cache import Cache
 
 
@@ -126,7 +127,7 @@ def test_the_executors_arithmetic_is_pythons(name):
     executor, (a, b) = torch.classes.agspeed_executor, (Symbol(each, 2, None) for each in "ab")
     table = NumberTable([a, b])
     result = table.position(apply(name, 3 * a.size * a.size * b.size - a.size + 1, b.size))
-    program = executor.Program((*[()] * 6, table.encoded(), (result,)))
+    program = executor.Program(*flattened((*[()] * 6, table.encoded(), (result,))))
     function = {"max": max, "min": min}.get(name) or getattr(operator, name)
     for x, y in itertools.product(range(-4, 5), [-3, -1, 1, 2, 2**20]):
         assert executor.Binding(program, [x, y], []).symbols() == [function(3 * x * x * y - x + 1, y)]

@@ -205,6 +205,28 @@ class Encoding:
         return tuple(encoded)
 
 
+def flattened(nest: tuple[Any, ...]) -> tuple[list[int], tuple[Any, ...]]:
+    """Returns a code for each item in postfix order, and the leaves that are no small integers.
+
+    A code's last two bits say whether the rest is an integer, a tuple's length or such a leaf's position.
+    """
+    codes, others = list[int](), list[Any]()
+
+    def add(items: tuple[Any, ...]) -> None:
+        for item in items:
+            if type(item) is int and -(2**60) < item < 2**60:
+                codes.append(4 * item)
+            elif isinstance(item, tuple):
+                add(item)
+            else:
+                codes.append(4 * len(others) + 2)
+                others.append(item)
+        codes.append(4 * len(items) + 1)
+
+    add(nest)
+    return codes, tuple(others)
+
+
 def _constant(value: Any, kind: str) -> Any:
     """Returns the value in the type that the op's schema asks for."""
     match value, kind:

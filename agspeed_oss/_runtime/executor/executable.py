@@ -20,7 +20,7 @@ from agspeed_oss._runtime.autotune.site import AutotuneSite, perform
 from agspeed_oss._runtime.dry_run import blank_like
 from agspeed_oss._support.record import ProgramRecord
 
-from .encoding import NONE, Encoding, is_for_the_pool
+from .encoding import NONE, Encoding, flattened, is_for_the_pool
 
 TIMED_RUNS = (2, 6)  # the first run autotunes, and the second may still grow the pool
 REMEMBERED_SIZES = 256
@@ -79,7 +79,7 @@ class Executable:
         thunks = [self._in_python[site.is_kernel] for site in self._numbers]
         thunks += [thunk_calling(op, False) if op else self._in_python[False] for op in encoding.plain_ops]
         shared = defaultdict[int, _SharedThunks](partial(_SharedThunks, thunks))
-        native = partial(executor.Binding, executor.Program(encoding.tuples))
+        native = partial(executor.Binding, executor.Program(*flattened(encoding.tuples)))
         self._bind = lru_cache(REMEMBERED_SIZES)(partial(_bind, program, native, encoding, shared))
 
         self._given = list(encoding.given.values())
