@@ -121,7 +121,14 @@ def test_a_huge_graph_is_refused_before_its_trace_ends(monkeypatch):
         compiled(Net(forward))(torch.randn(8))
 
 
+def counting_up(count):
+    turn = 0
+    while turn < 3 * count:
+        yield (turn := turn + 3)
+
+
 TURNS = {
+    "while": counting_up,
     "range": range,
     "list": lambda count: [None] * count,
     "enumerate": lambda count: enumerate(range(count)),
@@ -145,6 +152,19 @@ def test_a_loop_that_will_pass_the_limit_is_refused_early_and_one_within_it_is_n
         with pytest.warns(UserWarning, match="captured no graph"):  # the stand-in above records none
             optimize(looping)(torch.randn(8), 195)
         assert counting.call_count > 2 * 195
+
+
+def test_a_while_loop_that_speeds_up_is_not_refused(monkeypatch):
+    def doubling(x):
+        turn = 1
+        while turn < 2**60:
+            x, turn = x.sin().cos(), 2 * turn
+        return x
+
+    monkeypatch.setattr("agspeed_oss._frontend.backend.MOST_NODES", 200)
+    monkeypatch.setattr("agspeed_oss._frontend.backend.compile_graph", lambda _, module, *__: module.forward)
+    with pytest.warns(UserWarning, match="captured no graph"):
+        optimize(doubling)(torch.randn(8))
 
 
 def recurrent(kind):

@@ -39,7 +39,7 @@ from . import (
     tensor_hooks,
     translator,
 )
-from .node_watch import WATCH, NodeWatch
+from .node_watch import COUNTDOWNS, WATCH, NodeWatch
 from .repeats.calls import CAPTURED_ONCE
 from .utils import exit_quietly, old_objects_frozen
 
@@ -140,6 +140,7 @@ def patched(
             bookkeeping.NEVER_INLINED.applied(not_inlined),
             dynamic_shapes.HINTED.applied(hints),
             WATCH.applied(watch),
+            COUNTDOWNS.applied(watch),
         ):
             stack.enter_context(context)
         (log := logging.getLogger("torch._dynamo.variables.tensor")).addFilter(_is_no_advice)

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import linecache
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from .utils import traced_frames
 
 LOOKS = 20  # at the loops, on the way to the limit
 _ITERATOR = re.compile("Iterator|GeneratorObject|ZipVariable")
+_PLAIN_WHILE = re.compile(r"\s*while\b(?!.*\b(and|or|if)\b).*:\s*(#.*)?$")
+
+
+class _Countdown(NamedTuple):
+    """It follows the gap between the two integers in a `while` loop's condition."""
+
+    gap: int
+    step: int  # by which each turn has closed it
+    turns: int
+    nodes: int  # before the first of those
 
 
 class GraphSize:
@@ -17,14 +29,31 @@ class GraphSize:
     def __init__(self, limit: int) -> None:
         self._limit, self._nodes = limit, 0
         self._first_seen: dict[int, tuple[Any, int, int]] = {}  # an iterator, the nodes, and its items left
+        self._countdowns: dict[tuple[int, int], _Countdown] = {}  # by frame and line
+        self._will_pass = False
 
     def add_node(self) -> bool:
         """Returns whether the graph has passed the limit, or will if a loop goes on to its end like this."""
         self._nodes += 1
         if self._nodes % max(self._limit // LOOKS, 1):
-            return self._nodes > self._limit
+            return self._nodes > self._limit or self._will_pass
         iterators = [each for tx in traced_frames() for each in _iterators(tx)]
         return self._nodes + max(map(self._nodes_to_come, iterators), default=0) > self._limit
+
+    def note_comparison(self, tx: Any, operands: Sequence[Any]) -> None:
+        """A `while` loop that counts in equal steps tells how many turns it has left."""
+        if not _PLAIN_WHILE.match(linecache.getline(tx.f_code.co_filename, tx.lineno)):
+            return
+        match [each.as_python_constant() for each in operands if each.is_python_constant()]:
+            case [int(first), int(second)]:
+                gap, last = abs(first - second), self._countdowns.get(loop := (id(tx), tx.lineno))
+                step = last.gap - gap if last else 0
+                if not last or step <= 0 or step != last.step:
+                    self._countdowns[loop] = _Countdown(gap, step, 0, self._nodes)
+                    return
+                self._countdowns[loop] = now = last._replace(gap=gap, turns=last.turns + 1)
+                if (added := self._nodes - now.nodes) >= self._limit // LOOKS:
+                    self._will_pass = self._nodes + gap // step * added // now.turns > self._limit
 
     def _nodes_to_come(self, iterator: Any) -> int:
         left = _items_left(iterator)

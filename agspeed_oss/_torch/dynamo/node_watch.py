@@ -6,6 +6,7 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -43,8 +44,12 @@ class NodeWatch:
         with contextlib.suppress(AttributeError, NotImplementedError):
             self.sets_up = self.sets_up or test()
 
+    @property
+    def size(self) -> GraphSize:
+        return self._sizes[torch._guards.CompileContext.current_trace_id()]
+
     def _count(self) -> None:
-        if self._sizes[torch._guards.CompileContext.current_trace_id()].add_node():
+        if self.size.add_node():
             self.refusal = f"it has too many operations, and the limit is {self._most_nodes}"
             raise CompileError(self.refusal)
 
@@ -95,6 +100,15 @@ def _noting_side_effects(stock: Callable[..., Any], watch: NodeWatch) -> Callabl
     return end_graph
 
 
+def _noting_comparisons(stock: dict[str, Any], watch: NodeWatch) -> dict[str, Any]:
+    def compare(handler: Callable[..., Any], tx: Any, operands: list[Any], *more: Any) -> Any:
+        result = handler(tx, operands, *more)
+        watch.size.note_comparison(tx, operands)
+        return result
+
+    return stock | {name: partial(compare, stock[name]) for name in ("<", "<=", ">", ">=", "!=")}
+
+
 WATCH = Patch(
     "node watch",
     loss="a huge graph is refused late, a changing float or a lazy attribute may recompile, "
@@ -109,4 +123,10 @@ WATCH = Patch(
         "torch._guards:CompileContext.current_trace_id",
         "torch._dynamo.symbolic_convert:tls",
     ),
+)
+COUNTDOWNS = Patch(
+    "while loops",
+    loss="a `while` loop that makes a huge graph is refused late",
+    wraps={"torch._dynamo.symbolic_convert:compare_op_handlers": _noting_comparisons},
+    builds_on=(WATCH,),
 )
