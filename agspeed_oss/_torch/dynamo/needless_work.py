@@ -43,6 +43,11 @@ def _only_in_a_transform(stock: Callable[[Any], None]) -> Callable[[Any], None]:
     return lambda tx: None if torch._C._functorch.peek_interpreter_stack() is None else stock(tx)
 
 
+def _only_for_a_hook(stock: Callable[..., list[str]]) -> Callable[..., list[str]]:
+    """It imports `torch.export`, to list a frame's side effects for the hooks on bytecode."""
+    return stock if torch._dynamo.convert_frame._bytecode_hooks else lambda *_, **__: []
+
+
 _TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslator"
 TEXTS = Patch(
     "texts for logs",
@@ -69,5 +74,17 @@ IMPORTS = Patch(
         # It wraps the back end for the minifier.
         "torch._dynamo.eval_frame:get_compiler_fn(compiler_fn)": lambda _: lambda backend: backend,
         f"{_TRANSLATOR}._throw_if_in_functorch(self)": _only_in_a_transform,
+        "torch._dynamo.output_graph:OutputGraph.get_replayed_side_effect_source_refs": _only_for_a_hook,
     },
+    # It would list the back ends, to find that ours is none of them.
+    settings={"torch._dynamo.config:invalidate_compile_context_weakrefs": False},
+    needs=("torch._dynamo.convert_frame:_bytecode_hooks",),
+    since=(2, 14),
+)
+NO_STACKS = Patch(
+    "stacks of restored inputs",
+    loss="a warm start imports the partitioner",
+    # It imports `torch.export`, to leave that out of a stack which the stored one then replaces.
+    wraps={"torch._dynamo.output_graph:uninteresting_files": lambda _: frozenset},
+    since=(2, 14),
 )

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+_NEVER = 2**30  # as a threshold of the collector
+
 
 def recompile_limit() -> int:
     return torch._dynamo.config.recompile_limit
@@ -49,12 +51,13 @@ def objects_are_frozen() -> bool:
 @contextlib.contextmanager
 def old_objects_frozen() -> Iterator[None]:
     """Tracing makes enough objects to set off full collections, which would walk all of torch's each time."""
-    if objects_are_frozen():  # by an enclosing block or by the user, who would not want it undone
+    young, middle, old = gc.get_threshold()
+    # An enclosing block shows in the threshold, which spares a slow count. The user's freeze must stay too.
+    if old == _NEVER or objects_are_frozen():
         yield
         return
     gc.freeze()
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, 1000 * old)  # nor need they walk the growing graphs again and again
+    gc.set_threshold(young, middle, _NEVER)  # nor need they walk the growing graphs again and again
     try:
         yield
     finally:

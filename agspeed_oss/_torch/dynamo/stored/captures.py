@@ -24,7 +24,7 @@ from torch.fx import GraphModule
 from agspeed_oss._support import ranks
 from agspeed_oss._torch.aot.tracing import tracing_settings
 from agspeed_oss._torch.compat.pickling import Name, NotStorable, find
-from agspeed_oss._torch.dynamo import eager_frames, needless_breaks
+from agspeed_oss._torch.dynamo import eager_frames, needless_breaks, needless_work
 from agspeed_oss._torch.dynamo.utils import summary
 from agspeed_oss._torch.patches import Patch
 
@@ -123,7 +123,7 @@ class Conversion:
 
         output, module = tx.output, None
         output.mark_bytecode_tracing_stop()
-        with _ignoring_errors("a stored capture does not fit"):
+        with _ignoring_errors("a stored capture does not fit"), needless_work.NO_STACKS.applied():
             restored = capture.graph.restored(tx, values)
             capture.guards.install(output)
             module = restored
