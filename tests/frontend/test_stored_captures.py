@@ -210,6 +210,15 @@ def toggled(switch):
         switch(False)
 
 
+@contextlib.contextmanager
+def with_tf32():
+    """Switching it off again chooses "ieee", which is another setting than the default."""
+    earlier = torch.backends.cuda.matmul.fp32_precision
+    with toggled(torch._C._set_cublas_allow_tf32):
+        yield
+    torch.backends.cuda.matmul.fp32_precision = earlier
+
+
 SETTINGS = {
     "a function of torch": patched_function,
     "a layer of torch": patched_layer,
@@ -219,7 +228,7 @@ SETTINGS = {
 }
 CONTEXTS = {
     "Dynamo's config": lambda: torch._dynamo.config.patch(specialize_int=True),
-    "TF32": lambda: toggled(torch._C._set_cublas_allow_tf32),
+    "TF32": with_tf32,
     "determinism": lambda: toggled(torch.use_deterministic_algorithms),
     "autocast": lambda: torch.autocast("cpu"),
     "oneDNN": lambda: torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
