@@ -9,6 +9,7 @@ admission       which fragments between graph breaks repay compiling
 frames          which frames Dynamo traces
 dynamic_shapes  which sizes are traced as symbols from the start
 backend         receives Dynamo's graphs
+background      spreads their build over calls that run eagerly
 graph           traces, compiles and benchmarks one; `programs` has its forward and backward
 step            compiles one that holds a whole training step
 autograd        gives a compiled graph eager's behaviour in autograd

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,15 @@ from agspeed_oss._step.capture import training_calls
 from agspeed_oss._support import collector
 from agspeed_oss._support.record import GraphRecord
 from agspeed_oss._support.routes import Reason, Route
+from agspeed_oss._torch.aot.postponement import Postponed
 from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.dynamo.eager_graphs import as_in_eager
-from agspeed_oss._torch.dynamo.utils import is_restart, recompile_limit, summary
+from agspeed_oss._torch.dynamo.utils import is_restart, old_objects_frozen, recompile_limit, summary
 
-from . import frames, overlaps, step_timer
+from . import background, frames, overlaps, step_timer
 from .dispatch import dispatch_graph, dispatch_step, refusal_before_tracing
 from .graph import MOST_NODES, Graph
-from .session import Session
+from .session import COMPILING, Session
 from .step import WholeStep
 from .stored_captures import StoredCaptures
 
@@ -53,17 +54,54 @@ def compile_graph(session: Session, module: GraphModule, inputs: list[Any]) -> F
         elif reason := refusal_before_tracing(graph):
             graph.leave_to_eager(reason)
         else:
-            written = graph.trace(inputs)
-            run = overlaps.guarded(run, inputs, written, partial(_for_another_overlap, session, name, module))
+            graph.prepare()
+            postponed = background.puts_off_tracing(session) and Postponed.of(module, inputs)
+            run = _traced_later(graph, postponed) if postponed else _traced(graph, inputs)
     except Exception as error:
         if is_restart(error):
             raise
-        log.debug("%s could not be traced", name, exc_info=True)
-        graph.leave_to_eager(Reason.FAILED)
-        record.error = summary(error)
-        session.suspect(name, record.error)
+        _give_up(graph, error)
     session.record.graphs.append(record)
     return run
+
+
+def _traced(graph: Graph, inputs: Sequence[Any]) -> Function:
+    another = partial(_for_another_overlap, graph.session, graph.record.name, graph.module)
+    return overlaps.guarded(_graph_runner(graph), inputs, graph.trace(inputs), another)
+
+
+def _traced_later(graph: Graph, postponed: Postponed) -> Function:
+    session, record = graph.session, graph.record
+    run: Function | None = None
+
+    def trace(inputs: Sequence[Any]) -> Function:
+        try:
+            with postponed.resumed(inputs):
+                return _traced(graph, [*inputs])
+        except Exception as error:
+            _give_up(graph, error)
+            return _graph_runner(graph)
+
+    def run_graph(*inputs: Any) -> Any:
+        nonlocal run
+        if run is None:
+            if background.holds_back(session):
+                record.building_in_call = session.record.calls
+                session.note(record, Route.FX_GRAPH, Reason.BUILDING)
+                return graph.eager(*inputs)
+            with COMPILING, old_objects_frozen(), interruptible(), session.starting_up():
+                run = run or trace(inputs)  # another thread may have got there first
+            record.building_in_call = None
+        return run(*inputs)
+
+    return run_graph
+
+
+def _give_up(graph: Graph, error: Exception) -> None:
+    log.debug("%s could not be traced", graph.record.name, exc_info=True)
+    graph.leave_to_eager(Reason.FAILED)
+    graph.record.error = summary(error)
+    graph.session.suspect(graph.record.name, graph.record.error)
 
 
 def _graph_runner(graph: Graph) -> Function:

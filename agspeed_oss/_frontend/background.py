@@ -29,8 +29,22 @@ def is_allowed(session: Session) -> bool:
     )
 
 
+def holds_back(session: Session, device: torch.device | None = None) -> bool:
+    """Whether a new graph runs eagerly in this call, rather than begin the next stage of its build.
+
+    A stage that needs the compilers' results names its device.
+    """
+    if not is_allowed(session):
+        return False
+    return not has_time(session) or (device is not None and compilers_are_busy(session, device))
+
+
+def puts_off_tracing(session: Session) -> bool:
+    """Whether a graph that has taken long to capture gets its backward in a later call."""
+    return holds_back(session) and _begins_eagerly(session)
+
+
 def has_time(session: Session) -> bool:
-    """Whether another stage may begin in this call."""
     return session.seconds_worked_in_this_call() < SECONDS_A_CALL
 
 
@@ -50,18 +64,23 @@ class FirstCalls:
 
     def hold_back(self, call: Call) -> bool:
         session = self._session
-        # No graph has shown yet that the model calls no collective, which all ranks must run alike.
-        if is_allowed(session) and not ranks.is_distributed():
+        if is_allowed(session) and not ranks.is_distributed():  # all ranks must run a collective alike
             self._calls += 1
             is_loadable = _extension.build_in_background(session.cache)
-            if not is_loadable or (self._calls == 1 and session.cache.read(_key(session)) is None):
+            if not is_loadable or (self._calls == 1 and _begins_eagerly(session)):
                 session.shapes.see(shapes_in(call.args, call.kwargs))
                 return True
         self.are_over = True
         return False
 
 
+def _begins_eagerly(session: Session) -> bool:
+    """Until a graph is traced, we know neither its key in the cache nor whether it calls a collective."""
+    return not ranks.is_distributed() and session.cache.read(_key(session)) is None
+
+
 def note_built(session: Session) -> None:
+    """From now on, each of the model's graphs is traced at once, and asks the cache for itself."""
     session.cache.write(_key(session), b"")
 
 

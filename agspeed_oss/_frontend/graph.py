@@ -63,17 +63,21 @@ class Graph:
     def leave_to_eager(self, reason: Reason) -> None:
         self.record.eager_because, self.is_ready = reason, True
 
-    def trace(self, inputs: list[Any]) -> list[bool]:
-        """Derives forward and backward. Returns whether it writes to each input."""
+    def prepare(self) -> None:
+        """Does what needs Dynamo's context or starts a compiler. The rest can wait for another call."""
         session, module = self.session, self.module
         if (nodes := sum(1 for _ in _torch.nodes_in(module))) > MOST_NODES:
             raise CompileError(f"it has {nodes} operations, and the limit is {MOST_NODES}")
+        pass_floats_as_tensors(module)
+        self._dynamic_shapes = session.shapes.remember(nodes)
+        self._code = digest(*(part.code for part in _torch.graphs_in(module)))
+        _extension.load(session.cache)
+        precompile_routines(module, session.cache)
+
+    def trace(self, inputs: Sequence[Any]) -> list[bool]:
+        """Derives forward and backward. Returns whether it writes to each input."""
+        session, module = self.session, self.module
         with session.stage(f"deriving the backward pass of {self.record.name}"):
-            pass_floats_as_tensors(module)
-            self._dynamic_shapes = session.shapes.remember(nodes)
-            self._code = digest(*(part.code for part in _torch.graphs_in(module)))
-            _extension.load(session.cache)
-            precompile_routines(module, session.cache)
             self._programs = programs = Programs(session, self.record, is_linear=not takes_zeros(module))
             with fastest_attention(module, session.autotuner):
                 self.traced, self.record.gradient_rules = trace(
@@ -94,9 +98,7 @@ class Graph:
         is_gradual = background.is_allowed(session) and self._is_new_to_the_cache(inputs)
         if is_gradual:
             record.building_in_call = session.record.calls
-            if not background.has_time(session):
-                return
-            if self._programs.is_lowered and background.compilers_are_busy(session, _device_of(inputs)):
+            if background.holds_back(session, _device_of(inputs) if self._programs.is_lowered else None):
                 return
         with COMPILING, old_objects_frozen(), interruptible(), session.starting_up():
             if self.is_ready:  # another thread may have got there first

@@ -96,8 +96,7 @@ class WholeStep:
                 if not self._is_due(arguments, specialization):
                     return None
                 lowered = self._lower(arguments, specialization)
-                is_gradual = lowered.is_new and background.is_allowed(self.session)
-                if is_gradual and background.compilers_are_busy(self.session, lowered.traced.device):
+                if lowered.is_new and background.holds_back(self.session, lowered.traced.device):
                     self.is_building = True
                     return None
                 self._lowered[arguments.settings].remove(lowered)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 import threading
 import time
 from collections import Counter
@@ -21,7 +22,9 @@ from agspeed_oss._frontend.optimize import record_of
 from agspeed_oss._runtime.autotune import autotuner
 from agspeed_oss._support import toolchain, workers
 from agspeed_oss._support.cache import Cache
+from agspeed_oss._support.errors import FallbackWarning
 from agspeed_oss._support.routes import Reason, Route
+from agspeed_oss._trace import tracing
 
 
 @pytest.fixture(autouse=True)
@@ -159,6 +162,82 @@ def test_autotuning_is_spread_over_calls(checks_first_launch, monkeypatch):
     assert kernel_names(model) and not record_of(model).fallbacks
 
 
+@pytest.fixture
+def one_stage_a_call(monkeypatch):
+    monkeypatch.setattr(background, "has_time", lambda session: not session.seconds_worked_in_this_call())
+
+
+def with_switches(net, x):
+    with torch.autocast("cpu", enabled=False):
+        hidden = net.norm(net.block(x))
+    with torch.no_grad():
+        scale = hidden.abs().mean()
+    return nn.functional.dropout(hidden / scale, 0.5)
+
+
+def test_backward_is_derived_in_a_later_call_than_dynamos_and_is_the_same(one_stage_a_call, monkeypatch):
+    def new():
+        torch.manual_seed(0)
+        return type("TracedLater", (Net,), {})(
+            with_switches, block=block(18), norm=nn.BatchNorm1d(37)
+        ).double()
+
+    def note(module, inputs, programs, *rest):
+        traced = tracing.trace(module, inputs, programs, *rest)
+        graphs.append((programs.forward_module.code, programs.backward_module.code))
+        return traced
+
+    monkeypatch.setattr(tracing, "_key", lambda *_: None)
+    monkeypatch.setattr(graph, "trace", note)
+    model, eager, graphs, counts, state = optimize(new()), new(), [], [], random.getstate()
+    while not is_done(model):
+        x = torch.randn(2, 4, 37).double()[len(counts) % 2]  # no guard covers where a view begins
+        assert_close(*(torch.manual_seed(1) and (run(side, [x]), torch.rand(1)) for side in (model, eager)))
+        counts.append((len(record_of(model).graphs), len(graphs)))
+        wait_for_the_compilers()
+    assert counts[:3] == [(0, 0), (1, 0), (1, 1)] and kernel_names(model)
+    assert random.getstate() == state and torch.is_grad_enabled()
+    run(optimize(new(), strict=True), [x])
+    assert graphs[0] == graphs[1]
+
+
+def test_a_later_trace_is_guarded_against_inputs_that_overlap(one_stage_a_call):
+    def forward(net, written, read):
+        written.mul_(2)
+        return net.block(read)
+
+    def inputs(start):
+        whole = torch.linspace(-1, 1, 8 * 37).view(8, 37)
+        return whole[:4], whole[start : start + 4]
+
+    eager = type("OverlapsLater", (Net,), {})(forward, block=block(17))
+    model = optimize(copy.deepcopy(eager))
+    for start in 4, 4, 2, 4, 2, 1, 2, 4:
+        assert_close(model(*inputs(start)), eager(*inputs(start)))
+        wait_for_the_compilers()
+    assert compiled_calls(model)
+
+
+def test_a_checkpoint_ends_the_wait_for_a_later_trace(new, one_stage_a_call):
+    model, eager, x = optimize(new()), new(), torch.randn(4, 37)
+    for side in model, eager:
+        outside = side(x) + side(x)
+        (outside + checkpoint(side, x, use_reentrant=False)).sum().backward()
+    assert_close(*([p.grad for p in side.parameters()] for side in (model, eager)))
+    assert calls_while_building(model) == 2 and compiled_calls(model) == 2
+
+
+def test_a_later_trace_that_fails_leaves_the_graph_to_eager(new, one_stage_a_call, monkeypatch):
+    def fail(*_):
+        torch.set_grad_enabled(False)
+        raise RuntimeError("no derivative")
+
+    monkeypatch.setattr(graph, "trace", fail)
+    with pytest.warns(FallbackWarning, match="no derivative"):
+        train_until_done(model := optimize(new()), new())
+    assert calls_while_building(model) == 2 and not compiled_calls(model)
+
+
 def test_a_whole_step_goes_on_too(new, monkeypatch):
     def training(model):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -172,6 +251,7 @@ def test_a_whole_step_goes_on_too(new, monkeypatch):
 
     models, is_busy = (new(), new()), itertools.chain([True] * 4, itertools.repeat(False))
     monkeypatch.setattr(background, "compilers_are_busy", lambda *_: next(is_busy))
+    monkeypatch.setattr(background, "has_time", lambda _: True)
     ours, eager = optimize(training(models[0])), training(models[1])
     for _ in range(8):
         assert not is_done(ours) or compiled_calls(ours)

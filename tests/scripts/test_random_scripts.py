@@ -156,6 +156,7 @@ def build_ends_late(monkeypatch, tmp_path):
     """Returns a function of how often the compilers are found busy. Each graph asks in each forward pass."""
     monkeypatch.setattr(Options, "builds_in_background", True)  # with any back end, so that kernels run
     monkeypatch.setattr(background, "has_time", lambda _: True)
+    monkeypatch.setattr(background, "puts_off_tracing", lambda _: True)
     monkeypatch.setattr(background, "_key", lambda _: str(tmp_path))
     monkeypatch.setattr(Autotuner, "has_chosen", lambda *_: False)
     monkeypatch.setattr(background, "SECONDS_A_CALL", math.inf)

@@ -45,7 +45,7 @@ def state_kept_in_a_copy() -> Iterator[torch.Generator]:
 
 
 @contextlib.contextmanager
-def never_rewound_by_tracing() -> Iterator[None]:
+def never_rewound_by_tracing(in_dynamo: bool = True) -> Iterator[None]:
     """Dynamo and AOTAutograd restore every generator after a trace. Yet fake tensors draw nothing.
 
     The functions that they call stay the same objects, since Dynamo knows them by identity.
@@ -53,7 +53,7 @@ def never_rewound_by_tracing() -> Iterator[None]:
     with _GENERATORS.applied(required=threading.active_count() > 1), contextlib.ExitStack() as stack:
         if not _GENERATORS.obstacle:
             stack.enter_context(state_kept_in_a_copy())
-            if not _RESTORES_IN_PYTHON:
+            if in_dynamo and not _RESTORES_IN_PYTHON:
                 stack.callback(_keep_pythons_state, random.getstate())
         yield
 

@@ -50,12 +50,17 @@ def rolled_back_on_error(module: GraphModule, has_side_effects: bool) -> Callabl
     """
     nodes = [*nodes_in(module)]
     calls = [node for node in nodes if node.op in ("call_function", "call_method")]
-    switches = any(_SWITCHES.search(_name(node)) for node in calls)
+    switches = bool(switches_in(calls))
     devices = {tensor.device for node in nodes for tensor in _tensors(node)}
     may_fail = any(map(_may_refuse, calls)) or (not any(map(is_an_accelerator, devices)) and _has_a_try())
     if may_fail and (written := _inputs_to_copy(module, nodes, has_side_effects)) is not None:
         return partial(_undoing, as_in_eager(module), written, _generators_of(devices), switches)
     return _leaving_blocks if switches else None
+
+
+def switches_in(nodes: Iterable[Node]) -> set[str]:
+    """Names the calls that change a global setting."""
+    return {_name(node) for node in nodes if node.op.startswith("call") and _SWITCHES.search(_name(node))}
 
 
 def _generators_of(devices: Iterable[torch.device]) -> list[torch.Generator]:
