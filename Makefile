@@ -9,7 +9,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --progre
 INSTALLED := $(VENV)/.agspeed-installed
 
 .PHONY: test test-slow test-versions test-arm samples fuzz asan demo bench convergence lint install gpu-build gpu-counts
-.PHONY: gpu-kernels gpu-transformer gpu-convnet gpu-check
+.PHONY: gpu-host-time gpu-kernels gpu-transformer gpu-convnet gpu-check
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
@@ -51,16 +51,20 @@ test-arm: install
 	$(BIN)/python -m pytest -n 2 --arm $(ARM_CPU) -k 'not triton' $(ARGS) tests/ops/test_kernels.py tests/ops/test_routines.py \
 		tests/ops/test_indexing.py tests/ops/test_scans.py tests/ops/test_rng.py
 
-# The core tests on the oldest and the newest torch that we support, each in an environment of its own.
-CORE_TESTS := $(foreach name,api amp autograd broken_steps entries executor gradient_rules kernels memory_budget passes \
-	patches report tuning verify whole_steps,$(wildcard tests/*/test_$(name).py))
+# The core tests, the mock GPU's and the Triton compiler's, on the oldest and the newest torch that we support, each
+# in an environment of its own. The oldest brings Triton 3.6, and runs on the Python that GPU machines often have.
+PYTHON_3_12 ?= python3.12
+VERSION_TESTS := $(foreach name,api amp autograd broken_steps entries executor gradient_rules kernels memory_budget passes \
+	patches report tuning verify whole_steps mock_gpu triton_compiler,$(wildcard tests/*/test_$(name).py))
 test-versions: test-torch-2.11 test-torch-2.16
 
+test-torch-2.11: override PYTHON = $(PYTHON_3_12)
+test-torch-%: ENVIRONMENT = build/torch-$*-$(notdir $(PYTHON))
 test-torch-%:
-	$(PYTHON) -m venv build/torch-$*
-	build/torch-$*/bin/python -m pip install -q 'torch==$*.*' matplotlib pytest-xdist timm transformers
-	build/torch-$*/bin/python -m pip install -q --no-deps --editable .
-	build/torch-$*/bin/python -m pytest -n 2 $(ARGS) $(CORE_TESTS)
+	$(PYTHON) -m venv $(ENVIRONMENT)
+	$(ENVIRONMENT)/bin/python -m pip install -q 'torch==$*.*' matplotlib pytest-xdist timm transformers
+	$(ENVIRONMENT)/bin/python -m pip install -q --no-deps --editable .
+	$(ENVIRONMENT)/bin/python -m pytest -n 2 $(ARGS) $(VERSION_TESTS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -75,6 +79,9 @@ gpu-build: install
 gpu-counts: install
 	$(BIN)/python -m benchmarks.gpu.counts $(ARGS)
 	$(BIN)/python -m benchmarks.gpu.replays $(ARGS)
+
+gpu-host-time: install
+	$(BIN)/python -m benchmarks.gpu.host_time $(ARGS)
 
 # These install nothing, so they need no network: $(PYTHON) must have the packages. DEVICE=cpu is a dry run.
 DEVICE ?= cuda
