@@ -217,6 +217,8 @@ class _Lowering:
         def moved(view: Any) -> Any:
             if not isinstance(view, View) or view.sizes or device in (None, view.buffer.device):
                 return view
+            if not TARGETS[view.buffer.device.type].is_host:  # a copy to the host must be waited for
+                return view
             if (view, device) not in self.copies:
                 copy, how = Buffer(view.dtype, device, (), ()), {"device": device, "non_blocking": True}
                 self.program.instructions.append(Call(aten._to_copy.default, (view,), how, copy, site.origin))
