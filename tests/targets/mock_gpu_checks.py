@@ -86,7 +86,7 @@ def libraries():
 
     library = torch.library.Library("aten", "IMPL")
     for op in (aten.mm.out, *(getattr(aten, name).default for name in ("mm", "addmm", *ATTENTION))):
-        library.impl(op, partial(call, op), "CUDA")
+        library.impl(op, torch.compiler.disable(partial(call, op)), "CUDA")
     yield
 
 

@@ -323,4 +323,20 @@ def test_t5_is_two_graph_launches():
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
-    assert (mock_gpu.variable("graph_launches").value, mock_gpu.variable("waits").value) == (2, 0)
+    launches, waits = (mock_gpu.variable(name).value for name in ("graph_launches", "waits"))
+    count = len(agspeed_oss.report(model).to_dict()["graphs"])
+    assert (launches, waits) == (2 * count, 0)
+    assert count == 1 or torch.__version__ < "2.14"  # older Dynamos break the graph in transformers' own code
+
+
+@pytest.mark.usefixtures("plans", "no_graphs")
+def test_the_host_waits_for_a_scalar_that_is_assigned_to_its_tensor():
+    def forward(x, on_the_host):
+        (log := on_the_host.sin())[0] = x.detach().sum()
+        return x.cos(), log
+
+    model, inputs = optimized(forward), (batch(64), torch.zeros(3))
+    for _ in range(8):
+        mock_gpu.variable("waits").value = 0
+        model(*inputs)
+    assert mock_gpu.variable("waits").value == 1

@@ -63,6 +63,7 @@ class Launcher:
         return ALIGNMENT, NARROW_REACH, BUFFER_REACH, most_programs
 
 
+@torch.compiler.disable  # a native node's backward may run inside a frame that Dynamo watches
 def _load_binary(
     launcher: int, device: int, narrow: bool, unaligned: list[int], vast: list[int]
 ) -> tuple[int, ...]:
