@@ -21,6 +21,7 @@ from agspeed_oss._compiler.ir.program import Buffer, Given, Instruction, Launch,
 from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 from agspeed_oss._compiler.pipeline import Compiled, Fused, compile_fused
+from agspeed_oss._compiler.target import target_of
 from agspeed_oss._runtime.dry_run import made_up
 from agspeed_oss._runtime.executor.executable import Executable
 from agspeed_oss._support.cache import Cache
@@ -67,16 +68,17 @@ class GemmTuner:
     def _measure(self, contest: _Contest) -> Times:
         times: Times = dict.fromkeys(CANDIDATES)
         try:
-            inputs = contest.inputs()
-            runs = {name: self._warmed_up(program, inputs) for name, program in contest.programs.items()}
-            rounds = [
-                {name: self._autotuner.clock(run, contest.device) for name, run in runs.items()}
-                for _ in range(ROUNDS)
-            ]
-            times |= {name: min(each[name] for each in rounds) for name in runs}
+            times |= self._time(contest)
         except (CompileError, torch.OutOfMemoryError) as error:
-            log.debug("%s is not fused: %s", contest.name, error)
+            log.debug("%s is not made: %s", contest.name, error)
+        target_of(contest.device).release_spare_memory()  # the step may have no use for blocks of these sizes
         return times
+
+    def _time(self, contest: _Contest) -> dict[str, float]:
+        inputs, clock = contest.inputs(), self._autotuner.clock
+        runs = {name: self._warmed_up(program, inputs) for name, program in contest.programs.items()}
+        rounds = [{name: clock(run, contest.device) for name, run in runs.items()} for _ in range(ROUNDS)]
+        return {name: min(each[name] for each in rounds) for name in runs}
 
     def _warmed_up(self, program: Program, inputs: list[Any]) -> Callable[[], Any]:
         """The first run autotunes each kernel's tiles, and checks it against ATen."""
