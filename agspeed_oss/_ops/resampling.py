@@ -133,8 +133,11 @@ def _lower(site: Site, image: View, pixels: Any, mode: str, aligned: bool, scale
     grown = (stretch for stretch in stretches if 1 < (stretch.factor or 1) < 2)
     is_unclear = not all(provably_at_most(stretch.before + 1, stretch.after) for stretch in grown)
     stretches = [stretch for stretch in stretches if stretch.before != stretch.after]
+    if not (stretches or is_unclear):
+        nest = site.nest()
+        return site.store(nest, nest.load(image))
     is_host = target_of(site.traced.device).is_host
     is_wide = is_host and image.strides[1] == 1 and hint(image.sizes[1]) >= WIDE_PIXEL
-    if "nearest" in mode or is_unclear or is_wide or not stretches or not image.dtype.is_float:
+    if "nearest" in mode or is_unclear or is_wide or not image.dtype.is_float:
         return follow_channels_last(site, image, pixels, mode, aligned, scales)
     return (interpolation.interpolated if is_forward else interpolation.gradient)(site, image, stretches)

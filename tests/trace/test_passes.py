@@ -76,6 +76,23 @@ def test_torch_has_every_decomposition_that_we_ask_for(caplog):
     assert stock_decompositions(["convolution"]) == {} and "no rule for convolution" in caplog.text
 
 
+def test_interpolation_stays_in_channels_last_behind_a_cat():
+    """ATen would transpose a slice of the channels, and has nothing to do where the size stays."""
+
+    def forward(net, x):
+        levels = [F.interpolate(level, 8, mode="bilinear") for level in (net.fine(x), net.coarse(x))]
+        return net.head(torch.cat(levels, 1))
+
+    layers = {"fine": nn.Conv2d(3, 32, 1), "coarse": nn.Conv2d(3, 32, 2, 2), "head": nn.Conv2d(64, 4, 1)}
+    check(model := Net(forward, **layers), x := torch.randn(2, 3, 8, 8))
+    optimize(model, backend="cpp", strict=True)(x).sum().backward()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(x).sum().backward()
+    calls = [event for event in profile.events() if event.name == "agspeed_graph::resample_backward"]
+    assert {tuple(call.structured_input_strides[0]) for call in calls} == {(2048, 1, 256, 32)}
+    assert {tuple(call.concrete_inputs[1]) for call in calls} == {(4, 4)}
+
+
 @PRECISIONS
 def test_a_u_net_stays_in_kernels(context):
     def forward(net, x):

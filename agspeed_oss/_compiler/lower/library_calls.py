@@ -73,10 +73,16 @@ def clone(site: Site, view: View | Variable) -> Any:
 def follow_channels_last(site: Site, *args: Any) -> Any:
     """The rule for an op on images that has no kernel: stay in channels-last if an operand already is."""
     images = [arg for arg in args if isinstance(arg, View)]
-    if not any(len(image.sizes) > 3 and has_strides(image, channels_last(image.sizes)) for image in images):
+    if not any(len(image.sizes) > 3 and _is_channels_last(image) for image in images):
         raise Declined(NO_KERNEL)
     arguments = [site.restride(a, channels_last(a.sizes)) if isinstance(a, View) else a for a in args]
     return call(site, arguments, {}, declined=NO_KERNEL, layout=mapped(in_channels_last, site.traced))
+
+
+def _is_channels_last(image: View) -> bool:
+    """A slice of the channels counts, such as a gradient of `cat`. ATen would transpose it, which is slow."""
+    is_slice = image.strides[1] == 1 and image.sizes[1] != 1
+    return is_slice or has_strides(image, channels_last(image.sizes))
 
 
 def in_channels_last(traced: Traced | None) -> Traced | None:
