@@ -14,7 +14,7 @@ from agspeed_oss._compiler.ir.program import Buffer, Call, View, leaves
 from agspeed_oss._compiler.ir.sizes import hint, product, symbols_of
 from agspeed_oss._compiler.lower.layout import channels_last, has_strides
 from agspeed_oss._compiler.routine import BoundRoutine, Candidates, Routine, Sizes, register_candidates
-from agspeed_oss._ops.gemm.cpu import SOURCE as GEMM
+from agspeed_oss._ops.gemm.cpu import sources_for
 from agspeed_oss._ops.gemm.matrix import HEADERS, MOST_TAPS
 from agspeed_oss._ops.precompile import precompiles
 from agspeed_oss._support.cache import Cache
@@ -71,7 +71,8 @@ class _Convolution(NamedTuple):
 def _start_convolution(dtype: DType, cache: Cache, *args: Any) -> None:
     if len(args) == 7 and isinstance(args[-1], int):  # as nn's layers call it
         image, weight, _, stride, _, dilation, groups = args
-        routines.start_early(DEPTHWISE if is_depthwise(weight, groups) else GEMM, dtype, cache)
+        for source in [DEPTHWISE] if is_depthwise(weight, groups) else sources_for(dtype).values():
+            routines.start_early(source, dtype, cache)
         if winograd.suits(image, weight, [*leaves((stride, dilation, groups))]):
             routines.start_early(WINOGRAD, dtype, cache)
 
@@ -94,8 +95,11 @@ def _convolution_candidates(call: Call, cache: Cache) -> Candidates:
         and (call.target is aten.convolution.default or call.results[2] is None)
         and is_worth_ours
     ):
-        source = DEPTHWISE if is_depthwise(weight.sizes, given.groups) else GEMM
-        found["ours"] = routines.compiled(source, call, cache, describe)
+        is_dense = not is_depthwise(weight.sizes, given.groups)
+        for name, source in (
+            sources_for(weight.dtype, multiply_adds) if is_dense else {"ours": DEPTHWISE}
+        ).items():
+            found[name] = routines.compiled(source, call, cache, describe)
         shape, steps = [*map(hint, given.image.sizes)], [*given.stride, *given.dilation, given.groups]
         if routines.is_worth_compiling(multiply_adds) and winograd.suits(shape, weight.sizes, steps):
             found["winograd"] = routines.compiled(WINOGRAD, call, cache, describe)
@@ -117,7 +121,7 @@ def describe(binary: Binary, call: Call) -> Routine:
 
 def _in_passes(binary: Binary, call: Call, geometry: Geometry) -> Routine:
     given = _Convolution.of(call)
-    passes = {GEMM.name: _as_gemms, WINOGRAD.name: _by_winograd, DEPTHWISE.name: _depthwise}[binary.name]
+    passes = {WINOGRAD.name: _by_winograd, DEPTHWISE.name: _depthwise}.get(binary.name, _as_gemms)
     if call.target is aten.convolution.default:
         task = _Task(given.transposed, given.image, given.weight, given.bias, given.output, None, None)
     else:

@@ -26,8 +26,8 @@ class Grouped(Structure):
     _fields_ = (("task", Gemm), *integers("groups", "grouped_rows", "rows", "columns", "workers"))
 
 
-_FILES = *gemm.DENSE_FILES, Path(__file__).with_name("grouped.cpp")
-SOURCE = Source("grouped", _FILES, (*gemm.SOURCE.structures, Grouped))
+_FILES = *gemm.SOURCE.files, Path(__file__).with_name("grouped.cpp")
+SOURCE = Source("grouped", _FILES, (*gemm.SOURCE.structures, Grouped), gemm.SOURCE.flags)
 
 
 @lowers(grouped_gemm, grouped_outer_gemm)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from pathlib import Path
@@ -23,26 +24,40 @@ from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes
 from agspeed_oss._targets.cpu.memory import empty
 from agspeed_oss._targets.cpu.routines import Binary, Source
-from agspeed_oss._torch.compat.cpu_library import onednn_linear
+from agspeed_oss._torch.compat.cpu_library import can_use_amx, onednn_linear
 
 from .matrix import HEADERS, Matrix
 from .problem import Gemm, lies_in_lines, plain_gemm
 
 aten = torch.ops.aten
 
-DENSE_FILES = *HEADERS, Path(__file__).with_name("gemm.cpp")
-SOURCE = Source("gemm", (*DENSE_FILES, Path(__file__).with_name("sparse_gemm.cpp")), (Matrix, Gemm))
+
+def _source(name: str, micro_kernel: str, *headers: str) -> Source:
+    files = map(Path(__file__).with_name, ("gemm.h", "fma_kernel.h", *headers, "gemm.cpp", "sparse_gemm.cpp"))
+    return Source(name, (*HEADERS, *files), (Matrix, Gemm), (f"-DAG_MICRO_KERNEL={micro_kernel}",))
+
+
+SOURCE = _source("gemm", "Fma")
+ON_AMX = _source("AMX gemm", "Amx", "amx.h", "amx_packing.h", "amx_kernel.h")
+
+
+def sources_for(dtype: DType, multiply_adds: float = math.inf) -> dict[str, Source]:
+    """Returns our GEMM with each micro-kernel that this processor can run, by its name as a candidate."""
+    suits_amx = dtype in (DType.F32, DType.BF16) and multiply_adds >= routines.WORTH_COMPILING_FROM
+    return {"ours": SOURCE} | ({"ours on AMX": ON_AMX} if suits_amx and can_use_amx() else {})
 
 
 @precompiles(F.linear, torch.addmm, torch.matmul, operator.matmul, on="cpu")
 def _start_gemm(dtype: DType, cache: Cache, *_: object) -> None:
-    routines.start_early(SOURCE, dtype, cache)
+    for source in sources_for(dtype).values():
+        routines.start_early(source, dtype, cache)
 
 
 @register_candidates(aten.mm.default, aten.bmm.default, aten.addmm.default, on="cpu")
 def _gemm_candidates(call: Call, cache: Cache) -> Candidates:
     a, b, bias = _factors(call)
-    is_worth_ours = routines.is_worth_ours(a.dtype, routines.elements(a) * hint(b.sizes[-1]))
+    multiply_adds = routines.elements(a) * hint(b.sizes[-1])
+    is_worth_ours = routines.is_worth_ours(a.dtype, multiply_adds)
     if not (is_worth_ours or routines.is_worth_autotuning(call)):
         return {}
     if call.kwargs:
@@ -60,7 +75,8 @@ def _gemm_candidates(call: Call, cache: Cache) -> Candidates:
         found["blas"] = routine.by_torch(call, call.target.overloadpacket.out)  # type: ignore[attr-defined]
     is_dense = has_strides(call.results.whole, dense_strides(call.results.sizes))
     if is_worth_ours and is_vector and is_dense and lies_in_lines(a.strides) and lies_in_lines(b.strides):
-        found["ours"] = routines.compiled(SOURCE, call, cache, _describe)
+        for name, source in sources_for(a.dtype, multiply_adds).items():
+            found[name] = routines.compiled(source, call, cache, _describe)
     return found
 
 

@@ -65,7 +65,7 @@ static Gemm without_zero_rows(Gemm p, const Operands& data, i64* live) {
     });
     return true;
   });
-  p.task_rows = share_of(count, p.row_parts(), ROW_UNIT);
+  p.task_rows = share_of(count, p.row_parts(), MicroKernel::MR);
   p.rows = count;
   p.left.pick(live, count), p.out.pick(live, count);
   return p;

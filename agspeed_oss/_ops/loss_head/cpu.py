@@ -38,7 +38,8 @@ def _loss_head_candidates(call: Call, cache: Cache) -> Candidates:
         multiply = partial(routines.in_fp32, multiply, TORCH_DTYPES[hidden.dtype], [True])
     found: Candidates = {name: filling(call, partial(loss_head, multiply))}
     if routines.is_worth_compiling(routines.elements(hidden) * hint(weight.sizes[0])):
-        found["ours"] = routines.compiled(gemm.SOURCE, call, cache, _with_our_gemm)
+        for name, source in gemm.sources_for(hidden.dtype).items():
+            found[name] = routines.compiled(source, call, cache, _with_our_gemm)
     return found
 
 

@@ -28,5 +28,11 @@ def cpu_computes_natively(dtype: torch.dtype) -> bool:
     )
 
 
+@functools.cache
+def can_use_amx() -> bool:
+    """Asks Linux to let this process use the tiles, without which their first instruction would end it."""
+    return bool(torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())
+
+
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
