@@ -90,12 +90,13 @@ def filling(call: Call, function: Callable[..., Any]) -> Routine:
 
 
 def by_torch(call: Call, op: Any = None) -> Routine:
-    """Makes a routine of the call's own op, or else of `op`, which is its overload with `out`."""
-    routine, name = (filling(call, op), op) if op else (in_python(call, call.target), call.target)
+    """Makes a routine of the call's own op, or else of `op`, which has its parameters and maybe `out`."""
+    op = op or call.target
+    routine = (filling if op.name().endswith(".out") else in_python)(call, op)
 
     def prepare(sizes: Sizes) -> BoundRoutine:
         bound = routine(sizes)
-        thunk = thunk_calling(name, bound.fills)
+        thunk = thunk_calling(op, bound.fills)
         return BoundRoutine(bound.run, bound.fills, thunk, calls_torch=True, serves_any_sizes=True)
 
     return prepare

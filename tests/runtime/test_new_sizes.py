@@ -113,6 +113,16 @@ def test_quotients_and_remainders_are_computed_by_the_executor():
         check_calls(function, [[torch.randn(n)] for n in (9, 14, 23, 16)])
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_onednns_gemms(in_python, monkeypatch):
+    monkeypatch.setattr(
+        "agspeed_oss._runtime.autotune.autotuner.winner", lambda times: max(times, key="onednn".__eq__)
+    )
+    found = check_calls(nn.Linear(80, 70), [(torch.randn(rows, 80),) for rows in (60, 71, 90, 65)])
+    assert winners(found, "aten.addmm") == winners(found, "aten.mm") == {"onednn"}
+    assert sets_of_sizes(in_python()) == 1
+
+
 def test_a_size_that_is_a_rounded_float_is_computed_by_python():
     real = symbols._Derived.__call__
     with mock.patch.object(symbols._Derived, "__call__", autospec=True, side_effect=real) as spy:

@@ -153,6 +153,17 @@ def test_a_stored_choice_is_dropped_when_our_code_changes(tmp_path, monkeypatch)
     assert winner(a=1.0, b=2.0) == "a"
 
 
+def test_a_choice_holds_for_one_precision_of_gemms(tmp_path):
+    def choose(winner):
+        times = {"blas": 2.0, "onednn": 2.0, winner: 1.0}
+        autotuner = Autotuner(Cache.open(tmp_path), [])
+        return autotuner.choose("mm", "mm", torch.device("cpu"), times, lambda: times).winner
+
+    assert (choose("blas"), choose("onednn")) == ("blas", "blas")
+    with mock.patch.object(type(torch.backends.mkldnn), "matmul", SimpleNamespace(fp32_precision="bf16")):
+        assert choose("onednn") == "onednn"
+
+
 def test_deterministic_mode_times_nothing():
     torch.use_deterministic_algorithms(True)
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -24,7 +23,7 @@ from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes
 from agspeed_oss._targets.cpu.memory import empty
 from agspeed_oss._targets.cpu.routines import Binary, Source
-from agspeed_oss._torch.compat.cpu_library import can_use_amx, onednn_linear
+from agspeed_oss._torch.compat.cpu_library import can_use_amx
 
 from .matrix import HEADERS, Matrix
 from .problem import Gemm, lies_in_lines, plain_gemm
@@ -64,15 +63,18 @@ def _gemm_candidates(call: Call, cache: Cache) -> Candidates:
         return routines.torchs_own(call)
     # oneDNN's linear misreads a weight with gaps. Like ours, it takes only a vector as the bias.
     is_vector = bias is None or (bias.sizes == b.sizes[1:] and bias.strides == (1,))
-    functions = {"blas": blas}
+    ops = {"blas": call.target}
     if is_vector and b.strides in ((b.sizes[1], 1), (1, b.sizes[0])) and torch.backends.mkldnn.is_available():
-        functions["onednn"] = _onednn
+        ops["onednn"] = (
+            torch.ops.agspeed.onednn_mm if bias is None else torch.ops.agspeed.onednn_addmm
+        ).default
     found: Candidates
     if routines.must_widen(a.dtype):
-        found = {f"{name} in fp32": routines.widened(call, _bias_first(f)) for name, f in functions.items()}
+        functions = ops | {"blas": lambda *args: blas(*args[-2:], *args[:-2])}
+        found = {f"{name} in fp32": routines.widened(call, function) for name, function in functions.items()}
     else:
-        found = {name: routine.in_python(call, _bias_first(function)) for name, function in functions.items()}
-        found["blas"] = routine.by_torch(call, call.target.overloadpacket.out)  # type: ignore[attr-defined]
+        ops["blas"] = call.target.overloadpacket.out  # type: ignore[attr-defined]
+        found = {name: routine.by_torch(call, op) for name, op in ops.items()}
     is_dense = has_strides(call.results.whole, dense_strides(call.results.sizes))
     if is_worth_ours and is_vector and is_dense and lies_in_lines(a.strides) and lies_in_lines(b.strides):
         for name, source in sources_for(a.dtype, multiply_adds).items():
@@ -87,10 +89,6 @@ def _only_torchs(call: Call, _cache: Cache) -> Candidates:
 
 def _factors(call: Call) -> tuple[View, View, View | None]:
     return call.args[-2], call.args[-1], call.args[0] if len(call.args) == 3 else None
-
-
-def _bias_first(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda *args: function(*args[-2:], *args[:-2])
 
 
 def _describe(binary: Binary, call: Call) -> Routine:
@@ -112,10 +110,6 @@ def skips_zeros(dtype: torch.dtype) -> bool:
 def blas(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     out = empty((*a.shape[:-1], b.shape[-1]), a.dtype)
     return torch.matmul(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
-
-
-def _onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    return onednn_linear(a, b.t(), bias)
 
 
 def multiply(binary: Binary, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from agspeed_oss._compiler.target import target_of
 from agspeed_oss._support.cache import Cache, code_version, digest
 from agspeed_oss._support.record import Choice
+from agspeed_oss._torch.compat.cpu_library import onednn_matmul_precision
 
 Times = dict[str, float | None]
 Clock = Callable[[Callable[[], Any], torch.device], float]
@@ -113,7 +114,9 @@ def likely_winner(candidates: Collection[str], operand: torch.Tensor) -> str:
 
 
 def _full_key(key: object, device: torch.device, candidates: Collection[str]) -> str:
-    return digest(key, list(candidates), _machine(device), torch.get_num_threads(), code_version())
+    # `set_float32_matmul_precision` may let oneDNN use faster units than our routines do.
+    settings = torch.get_num_threads(), onednn_matmul_precision()
+    return digest(key, list(candidates), _machine(device), settings, code_version())
 
 
 @cache

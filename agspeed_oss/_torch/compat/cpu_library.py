@@ -1,4 +1,4 @@
-"""Reaches the thread pool and oneDNN's routines in torch's C++ libraries."""
+"""Reaches the thread pool in torch's C++ libraries, and asks them what the processor can do."""
 
 from __future__ import annotations
 
@@ -34,5 +34,5 @@ def can_use_amx() -> bool:
     return bool(torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())
 
 
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+def onednn_matmul_precision() -> str:
+    return torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
