@@ -78,4 +78,6 @@ def _items_left(iterator: Any) -> int:
             return max(map(_items_left, _iterators(generator)), default=0)
         case {"iterable": object(items=list(zipped))}:
             return min(map(_items_left, zipped), default=0)
+        case {"iterables": list(zipped), "index": int(index)}:  # the same in torch 2.11
+            return min((len(x) - index if isinstance(x, list) else _items_left(x) for x in zipped), default=0)
     return 0
