@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import _extension, optimize, report
+from agspeed_oss._compiler import pipeline
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._frontend import background, graph
 from agspeed_oss._frontend.optimize import record_of
@@ -199,6 +200,22 @@ def test_backward_is_derived_in_a_later_call_than_dynamos_and_is_the_same(one_st
     assert random.getstate() == state and torch.is_grad_enabled()
     run(optimize(new(), strict=True), [x])
     assert graphs[0] == graphs[1]
+
+
+def test_a_later_trace_serves_the_next_run(one_stage_a_call, monkeypatch):
+    def new():
+        torch.manual_seed(0)
+        parts = {"block": block(16), "norm": nn.BatchNorm1d(37)}
+        return type("StoredLater", (Net,), {})(lambda net, x: net.norm(net.block(x)), **parts)
+
+    monkeypatch.setattr(tracing, "WORTH_STORING_FROM", 0)
+    first, x = optimize(new()), torch.randn(4, 37)
+    while not is_done(first):
+        run(first, [x]), wait_for_the_compilers()
+    monkeypatch.setattr(tracing, "trace_with_autograd", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(pipeline, "lower", mock.Mock(side_effect=AssertionError))
+    run(later := optimize(new()), [x])
+    assert calls_while_building(first) > 2 and compiled_calls(later) == 1
 
 
 def test_a_later_trace_is_guarded_against_inputs_that_overlap(one_stage_a_call):
