@@ -15,12 +15,12 @@ import agspeed_oss
 from agspeed_oss._compiler.routine import CANDIDATES, BoundRoutine
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._frontend.optimize import record_of
-from agspeed_oss._ops.gemm import cpu as gemm
 from agspeed_oss._ops.loss_head import unbuilt_logits
 from agspeed_oss._runtime.autotune import autotuner
 from agspeed_oss._support.routes import Route
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.gpu import batching
+from agspeed_oss._torch.compat import cpu_library
 
 SLACK = 4  # our error may be this many times eager's
 PERTURBATIONS = 8  # several, since the terms' changes may cancel in any one
@@ -242,7 +242,7 @@ def ours_at_any_size():
     with (
         mock.patch.multiple(routines, WORTH_AUTOTUNING_FROM=1, WORTH_OURS_FROM=1, WORTH_COMPILING_FROM=1),
         mock.patch.object(unbuilt_logits, "WORTH_JOINING_FROM", 0),
-        mock.patch.object(gemm, "can_use_amx", lambda: False),  # which has tests of its own
+        mock.patch.object(cpu_library, "can_use_amx", lambda: False),  # which has tests of its own
         mock.patch.object(autotuner, "winner", lambda times: [*times][-1]),
     ):
         yield

@@ -1,4 +1,4 @@
-"""The GEMM on AMX. Where the processor has no tiles, their instructions are plain C++."""
+"""The GEMM and attention on AMX. Where the processor has no tiles, their instructions are plain C++."""
 
 import dataclasses
 import functools
@@ -20,16 +20,20 @@ from torch import nn
 from agspeed_oss import _extension
 from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.lower.layout import DTYPES
+from agspeed_oss._ops.attention import cpu as attention
 from agspeed_oss._ops.gemm import cpu as gemm
 from agspeed_oss._support import toolchain
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.options import Options
-from agspeed_oss._torch.compat.cpu_library import can_use_amx
+from agspeed_oss._torch.compat import cpu_library
 
-ON_TILES = gemm.ON_AMX
-AMX = (
-    ON_TILES if can_use_amx() else dataclasses.replace(ON_TILES, flags=(*ON_TILES.flags, "-DAG_EMULATED_AMX"))
-)
+
+def runnable(source):
+    emulation = () if cpu_library.can_use_amx() else ("-DAG_EMULATED_AMX", "-DAG_LANES=16")
+    return dataclasses.replace(source, flags=source.flags + emulation)
+
+
+ON_TILES, AMX, ATTENTION = gemm.ON_AMX, runnable(gemm.ON_AMX), runnable(attention.ON_AMX)
 FEW = settings(EXAMPLES, max_examples=25)
 BOTH_WAYS = [*itertools.product([False, True], repeat=2)]
 
@@ -41,18 +45,16 @@ def cache():
 
 
 @functools.cache
-def built(dtype, lanes=None):
-    """Stands in for `test_routines.build`, with AMX in the place of our other GEMM."""
+def built(dtype, source=AMX):
+    """Stands in for `test_routines.build`, with AMX in the place of our other routine."""
     _extension.load(cache())
-    source = dataclasses.replace(AMX, flags=AMX.flags + (f"-DAG_LANES={lanes}",) * bool(lanes))
     binary = source.compile(DTYPES[dtype], cache())
     return dtype, lambda _: binary
 
 
-# Every processor with AMX has 16 lanes.
-@pytest.fixture(scope="module", params=[(torch.float32, None), (torch.bfloat16, 16)], ids=str)
+@pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=str)
 def build(request):
-    return built(*request.param)
+    return built(request.param)
 
 
 @FEW
@@ -83,6 +85,21 @@ def test_rows_of_zeros(build, pattern):
     x, weight = torch.randn(700, 50).to(dtype), torch.randn(77, 50).to(dtype)
     assert torch.equal(by_sparse_gemm(binary, grad, weight), gemm.multiply(binary(AMX), grad, weight))
     test_routines.assert_rounded(by_sparse_gemm(binary, grad.t(), x), grad.double().t() @ x.double())
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((2, 2), (197, 197), (64, 64), None, 0.0, False, None, 1, None),
+        ((4, 2), (70, 130), (32, 80), "padding", 0.3, False, 0.1, 3, "padding"),
+        ((1, 1), (210, 200), (7, 1), "window", 0.0, True, None, 64, "scattered"),
+        ((2, 2), (1, 33), (80, 7), "keys", 0.3, False, None, 3, None),
+        ((1, 1), (47, 1), (1, 32), "scores", 0.0, True, None, 1, "all but one"),
+    ],
+    ids=str,
+)
+def test_attention(case):
+    test_routines.test_attention.hypothesis.inner_test(built(torch.bfloat16, ATTENTION), *case)
 
 
 def in_fp32(a, b):
@@ -125,7 +142,7 @@ def test_fp32_numbers_that_cannot_be_split(row, column, transposed):
 
 def test_a_model_trains_on_it(monkeypatch):
     monkeypatch.setattr(gemm, "ON_AMX", AMX)
-    monkeypatch.setattr(gemm, "can_use_amx", lambda: True)
+    monkeypatch.setattr(cpu_library, "can_use_amx", lambda: True)
     monkeypatch.setattr("agspeed_oss._runtime.autotune.autotuner.winner", lambda times: [*times][-1])
     model = nn.Sequential(nn.Conv2d(16, 32, 2), nn.Flatten(), nn.Tanh(), nn.Linear(2048, 100))
     choices = check(model, torch.randn(9, 16, 9, 9))["tuning"]["choices"]
@@ -133,11 +150,22 @@ def test_a_model_trains_on_it(monkeypatch):
     assert [(call["winner"], None in call["times"]) for call in calls] == [("ours on AMX", False)] * 5
 
 
+def products_in(source, dtype, monkeypatch):
+    monkeypatch.setattr(toolchain, "native_flags", lambda: ["-march=sapphirerapids"])
+    monkeypatch.setattr("agspeed_oss._targets.cpu.binaries._opened", lambda library: library)
+    listing = subprocess.check_output(["objdump", "-d", "-Mintel", source.compile(dtype, cache()).loaded])
+    return {line.split()[-1] for line in listing.decode().splitlines() if "tdpbf16ps" in line}
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs a compiler for x86")
 @pytest.mark.parametrize("dtype", [DType.F32, DType.BF16])
 def test_it_assembles_for_a_processor_with_tiles(dtype, monkeypatch):
-    monkeypatch.setattr(toolchain, "native_flags", lambda: ["-march=sapphirerapids"])
-    monkeypatch.setattr("agspeed_oss._targets.cpu.binaries._opened", lambda library: library)
-    listing = subprocess.check_output(["objdump", "-d", "-Mintel", ON_TILES.compile(dtype, cache()).loaded])
-    products = {line.split()[-1] for line in listing.decode().splitlines() if "tdpbf16ps" in line}
+    products = products_in(ON_TILES, dtype, monkeypatch)
     assert products == {"tmm0,tmm4,tmm6", "tmm1,tmm4,tmm7", "tmm2,tmm5,tmm6", "tmm3,tmm5,tmm7"}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs a compiler for x86")
+def test_attention_assembles_too(monkeypatch):
+    assert {each[:9] for each in products_in(attention.ON_AMX, DType.BF16, monkeypatch)} == {
+        f"tmm{n},tmm4" for n in range(4)
+    }

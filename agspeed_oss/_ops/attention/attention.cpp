@@ -40,12 +40,12 @@ AG_COLD void complete(Attention& p) {
 
   const bool rows_differ = p.causal || p.mask.row_stride;
   const i64 key_heads = most(p.batches * p.key_heads, 1), group = most(p.heads / most(p.key_heads, 1), 1);
-  const i64 most_parts = least(parts_of(4 * p.workers, key_heads), parts_of(group * p.queries, 2 * ROW_UNIT));
+  const i64 most_parts = least(parts_of(4 * p.workers, key_heads), parts_of(group * p.queries, 2 * ROWS));
   Fastest<2> fastest{{&p.parts, &p.block_queries}};
   for (i64 parts = 1; parts <= most_parts; ++parts) {
     const i64 dealt_at_once = rows_differ && parts > 1 ? 2 * parts : parts;  // there and back evens them out
     const i64 wanted = share_of(group * parts_of(p.queries, BLOCK_QUERIES), 1, dealt_at_once);
-    const i64 block = share_of(p.queries, parts_of(wanted, group), ROW_UNIT);
+    const i64 block = share_of(p.queries, parts_of(wanted, group), ROWS);
     const i64 queries = least(parts_of(group * parts_of(p.queries, block), parts) * block, group * p.queries);
     fastest.consider(queries + TASK_COST, key_heads * parts, p.workers, {parts, block});
   }
@@ -467,6 +467,7 @@ extern "C" void attention(const Attention& p, char* memory, const Stored* query,
                           f32* logarithms) {
   const i64 bytes = bytes_for<Forward>(p);
   share_out(p.tasks(), p.workers, [&](i64 task, i64 worker) {
+    const TilesInUse tiles;
     Scratch scratch{memory + worker * bytes};
     Forward(p, scratch).run({query, key, value, mask, kept}, Task{p, task}, out, logarithms);
   });
@@ -486,6 +487,7 @@ extern "C" void attention_backward(const Attention& p, char* memory, const Store
   const Gradients out{for_query, for_key, for_value, for_mask};
   f32* partials = reinterpret_cast<f32*>(memory + p.workers * bytes);
   share_out(p.tasks(), p.workers, [&](i64 number, i64 worker) {
+    const TilesInUse tiles;
     Scratch scratch{memory + worker * bytes};
     const Backward pass(p, scratch);
     const Task task{p, number};

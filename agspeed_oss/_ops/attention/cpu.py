@@ -19,12 +19,13 @@ from agspeed_oss._compiler.lower.layout import dense_strides
 from agspeed_oss._compiler.lower.library_calls import call as call_library
 from agspeed_oss._compiler.lower.site import Site, lowers
 from agspeed_oss._compiler.routine import Candidates, Routine, register_candidates
-from agspeed_oss._ops.gemm.matrix import HEADERS
+from agspeed_oss._ops.gemm.matrix import AMX_HEADERS, HEADERS
 from agspeed_oss._ops.precompile import precompiles
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import Structure, in_passes, integers
 from agspeed_oss._targets.cpu.routines import Binary, Source
+from agspeed_oss._torch.compat import cpu_library
 
 from .op import attention, attention_backward
 
@@ -48,7 +49,15 @@ class Attention(Structure):
     )
 
 
-SOURCE = Source("attention", (*HEADERS, Path(__file__).with_name("attention.cpp")), (Heads, Attention))
+_FILE, _STRUCTURES = Path(__file__).with_name("attention.cpp"), (Heads, Attention)
+SOURCE = Source("attention", (*HEADERS, _FILE), _STRUCTURES)
+ON_AMX = Source("AMX attention", (*AMX_HEADERS, _FILE), _STRUCTURES, ("-DAG_AMX_TILE",))
+
+
+def _sources_for(dtype: DType) -> dict[str, Source]:
+    return {"ours": SOURCE} | (
+        {"ours on AMX": ON_AMX} if dtype is DType.BF16 and cpu_library.can_use_amx() else {}
+    )
 
 
 class _Arguments(NamedTuple):
@@ -100,7 +109,8 @@ def _is_in_rows(view: Any) -> bool:
 
 @precompiles(torch.nn.functional.scaled_dot_product_attention, on="cpu")
 def _start_attention(dtype: DType, cache: Cache, *_: object) -> None:
-    routines.start_early(SOURCE, dtype, cache)
+    for source in _sources_for(dtype).values():
+        routines.start_early(source, dtype, cache)
 
 
 @register_candidates(attention, attention_backward, flash, flash_backward, on="cpu")
@@ -119,7 +129,8 @@ def _attention_candidates(call: Call, cache: Cache) -> Candidates:
         and all(_is_in_rows(tensor) for tensor in (grad, query, key, value, mask, *results) if tensor)
         and routines.is_worth_compiling(routines.elements(query) * hint(key.sizes[2]))
     ):
-        found["ours"] = routines.compiled(SOURCE, call, cache, describe)
+        for name, source in _sources_for(query.dtype).items():
+            found[name] = routines.compiled(source, call, cache, describe)
     return found
 
 

@@ -13,13 +13,13 @@ struct Grouped {
 };
 
 constexpr i64 TASKS_PER_WORKER = 2;
-constexpr i64 FEWEST_ROWS = 16 * ROW_UNIT;  // in a part of a group, each of which packs its other operand anew
+constexpr i64 FEWEST_ROWS = 16 * ROWS;  // in a part of a group, each of which packs its other operand anew
 
 // There are tasks for every worker, even if one group should get all the rows.
 AG_COLD i64 prepare_groups(Grouped& g) {
   g.task.columns = share_of(g.columns, parts_of(g.columns, MOST_COLUMNS), COLUMN_UNIT);
   const i64 row_parts = parts_of(TASKS_PER_WORKER * g.workers, parts_of(g.columns, g.task.columns));
-  g.task.rows = least(most(share_of(g.rows, row_parts, ROW_UNIT), FEWEST_ROWS), MOST_ROWS);
+  g.task.rows = least(most(share_of(g.rows, row_parts, ROWS), FEWEST_ROWS), MOST_ROWS);
   g.task.workers = 1;
   gemm_prepare(g.task);
   return g.workers * g.bytes_per_worker();

@@ -4,13 +4,20 @@ Where a GEMM is autotuned: `_gemm_candidates` in `cpu.py` lists its candidates (
 the first run, `AutotuneSite` in `_runtime/autotune/site.py` times them on live inputs, and the winner is
 cached. On a GPU, ATen's GEMM competes with a generated one that takes in its neighbours.
 
-kernel.py  states a GEMM in the kernel IR, for that fusion
-problem.py describes a GEMM to gemm.cpp
-gemm.cpp   has the cost model for its tasks, the loops around the micro-kernel, and the epilogue
-sparse_gemm.cpp leaves out an operand's rows of zeros, which zeros.h finds
-cuts.h     has what the cost models of all routines share
-tiles.h    has the packing and the micro-kernel, which convolutions, attention and RNNs share
-matrix.h   reads the operands, a convolution's implicit patch matrix included
+kernel.py        states a GEMM in the kernel IR, for that fusion
+problem.py       describes a GEMM to gemm.cpp
+sparse_gemm.cpp  leaves out an operand's rows of zeros
+gemm.cpp         cuts a GEMM into tasks
+gemm.h           has the interface of the micro-kernel that computes a task, and the epilogue
+fma_kernel.h     is that for vector units, and amx_kernel.h with amx_packing.h is that for AMX
+
+Convolutions, attention and RNNs share these:
+
+matrix.h         reads the operands, a convolution's implicit patch matrix included
+tiles.h          packs them, and has the shape of each processor's tile of sums
+vector_tile.h    computes such a tile, as amx_tile.h does with the instructions of amx.h
+cuts.h           has what all cost models share
+zeros.h          finds lines of zeros
 """
 
 from typing import Any

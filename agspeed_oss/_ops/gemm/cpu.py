@@ -23,7 +23,7 @@ from agspeed_oss._targets.cpu import routines
 from agspeed_oss._targets.cpu.binaries import in_passes
 from agspeed_oss._targets.cpu.memory import empty
 from agspeed_oss._targets.cpu.routines import Binary, Source
-from agspeed_oss._torch.compat.cpu_library import can_use_amx
+from agspeed_oss._torch.compat import cpu_library
 
 from .matrix import HEADERS, Matrix
 from .problem import Gemm, lies_in_lines, plain_gemm
@@ -43,7 +43,7 @@ ON_AMX = _source("AMX gemm", "Amx", "amx.h", "amx_packing.h", "amx_kernel.h")
 def sources_for(dtype: DType, multiply_adds: float = math.inf) -> dict[str, Source]:
     """Returns our GEMM with each micro-kernel that this processor can run, by its name as a candidate."""
     suits_amx = dtype in (DType.F32, DType.BF16) and multiply_adds >= routines.WORTH_COMPILING_FROM
-    return {"ours": SOURCE} | ({"ours on AMX": ON_AMX} if suits_amx and can_use_amx() else {})
+    return {"ours": SOURCE} | ({"ours on AMX": ON_AMX} if suits_amx and cpu_library.can_use_amx() else {})
 
 
 @precompiles(F.linear, torch.addmm, torch.matmul, operator.matmul, on="cpu")

@@ -1,9 +1,9 @@
-// What routines share in choosing how to cut their work into tasks. Follows matrix.h.
+// What routines share in choosing how to cut their work into tasks. Follows tiles.h.
 
 namespace ag {
 
-constexpr i64 ROW_UNIT = 6, COLUMN_UNIT = 64;  // of the micro-kernel, as in tiles.h at its widest
-constexpr f64 STRAGGLING = 0.25;               // tasks by which the last worker ends late
+constexpr i64 COLUMN_UNIT = 64;   // the widest panel of tiles.h
+constexpr f64 STRAGGLING = 0.25;  // tasks by which the last worker ends late
 
 // A cost model divides often, and runs once for each set of sizes. So it is compiled for size, which is quick.
 #define AG_COLD static __attribute__((cold, noinline))

@@ -3,7 +3,7 @@
 namespace ag {
 
 struct Fma {
-  static constexpr i64 MR = ROW_UNIT, NR = COLUMN_UNIT;
+  static constexpr i64 MR = ROWS, NR = COLUMN_UNIT;
   static constexpr i64 PACKING_COST = 32, PARTIAL_COST = 48, TASK_COST = 100'000;
   static constexpr i64 PACKED_ROWS = 16 * ROWS;  // at a time, of a left operand that lies across
   static constexpr i64 HIDING_DEPTH = 64;        // words; a shallower tile ends before it has fetched much

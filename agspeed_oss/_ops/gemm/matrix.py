@@ -9,7 +9,12 @@ from pathlib import Path
 from agspeed_oss._compiler.ir.sizes import Size
 from agspeed_oss._targets.cpu.binaries import Structure, integers
 
-HEADERS = tuple(Path(__file__).with_name(name) for name in ("matrix.h", "tiles.h", "cuts.h", "zeros.h"))
+
+def _headers(*micro_kernel: str) -> tuple[Path, ...]:
+    return tuple(map(Path(__file__).with_name, ("matrix.h", "tiles.h", *micro_kernel, "cuts.h", "zeros.h")))
+
+
+HEADERS, AMX_HEADERS = _headers("vector_tile.h"), _headers("amx.h", "amx_tile.h")
 MOST_TAPS = 512  # as in matrix.h
 
 

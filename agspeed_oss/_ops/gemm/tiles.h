@@ -10,19 +10,27 @@ constexpr bool same = false;
 template <class A>
 constexpr bool same<A, A> = true;
 
-#if defined(__AVX512BF16__) && !defined(AG_LANES)
+// The micro-kernel's tile of sums has so many rows, of so many vectors.
+struct TileShape {
+  int rows, vectors;
+};
+
+#if defined(AG_AMX_TILE)
+constexpr TileShape TILE{16, 4};  // four of the eight tiles
+#elif defined(__AVX512F__) || defined(__aarch64__)
+constexpr TileShape TILE{6, 4};  // 24 of 32 registers
+#else
+constexpr TileShape TILE{6, 2};  // 12 of 16
+#endif
+
+#if defined(AG_AMX_TILE) || (defined(__AVX512BF16__) && !defined(AG_LANES))
 constexpr int PER_WORD = same<Element, BFloat16> ? 2 : 1;
 #else
 constexpr int PER_WORD = 1;
 #endif
 constexpr bool STORED_AS_WORDS = sizeof(Stored) * PER_WORD == sizeof(u32);
 
-constexpr int ROWS = 6;
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int VECTORS = 4;  // 24 sums, in 32 registers
-#else
-constexpr int VECTORS = 2;
-#endif
+constexpr int ROWS = TILE.rows, VECTORS = TILE.vectors;
 constexpr i64 PANEL = VECTORS * W;  // columns of the right operand that are packed together
 
 constexpr i64 words(i64 elements) { return pieces(elements, PER_WORD); }
@@ -35,14 +43,6 @@ AG_INLINE f32x multiply_add(f32x sum, f32x a, f32x b) {
 #else
   return sum + a * b;
 #endif
-}
-
-AG_INLINE f32x multiply_add(f32x sum, u32x a, u32x b) {
-  if constexpr (PER_WORD == 1) return multiply_add(sum, (f32x)a, (f32x)b);
-#if defined(__AVX512BF16__) && !defined(AG_LANES)
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#endif
-  return sum;
 }
 
 AG_INLINE f32x load_floats(const f32* from) { return read(from, 1, W); }
@@ -231,35 +231,11 @@ struct NoLookahead {
   void advance() {}
 };
 
-#define AG_EACH_SUM \
-  _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; ++r) _Pragma("GCC unroll 4") for (int v = 0; v < V; ++v)
-
-// Multiplies a strip by a panel, with a tile of ROWS by V vectors of sums held in registers.
+// Multiplies a strip by a panel, for a tile of ROWS by V vectors of sums. vector_tile.h or amx_tile.h defines it,
+// and also `TilesInUse`, of which a thread that may run on AMX holds one meanwhile.
 template <int V, class Ahead>
-__attribute__((noinline)) static void micro_kernel(const Strip left, const u32* right, i64 right_pitch, i64 depth,
-                                                   f32* out, i64 out_pitch, bool accumulate, Ahead* lookahead) {
-  f32x sums[ROWS][V];
-  AG_EACH_SUM sums[r][v] = f32x{};
-  const u32* row = left.words;
-  const auto step = [&]() AG_ALWAYS {
-    AG_EACH_SUM {
-      u32 word;  // a pair may start at an odd element
-      __builtin_memcpy(&word, row + r * left.row_step, sizeof word);
-      sums[r][v] = multiply_add(sums[r][v], splat(word), read(right + v * W, 1, W));
-    }
-    row += left.depth_step, right += right_pitch;
-  };
-  Ahead ahead = lookahead ? *lookahead : Ahead{};
-  constexpr int ROUND = 8 / VECTORS;  // steps between two fetches: 48 multiply-adds
-  for (i64 odd = depth % ROUND; odd--;) step();
-  for (i64 rounds = depth / ROUND; rounds--;) {
-    _Pragma("GCC unroll 4") for (int n = 0; n < ROUND; ++n) step();
-    ahead.advance();
-  }
-  if (lookahead) *lookahead = ahead;
-  if (accumulate) AG_EACH_SUM sums[r][v] += load_floats(out + r * out_pitch + v * W);
-  AG_EACH_SUM store_floats(out + r * out_pitch + v * W, sums[r][v]);
-}
+static void micro_kernel(Strip left, const u32* right, i64 right_pitch, i64 depth, f32* out, i64 out_pitch,
+                         bool accumulate, Ahead* lookahead);
 
 // One panel's share of a GEMM. `out` has room for ROWS rows of whole vectors.
 template <class Ahead = NoLookahead>

@@ -25,9 +25,9 @@ struct Recurrence {
 };
 
 AG_COLD void cut(Recurrence& p) {
-  const i64 multiply_adds = (p.shares_steps ? most(p.batch, ROW_UNIT) : p.rows) * p.gates() * p.units * p.width;
+  const i64 multiply_adds = (p.shares_steps ? most(p.batch, ROWS) : p.rows) * p.gates() * p.units * p.width;
   p.workers = most(least(p.workers, multiply_adds / p.least_work), 1);
-  p.task_sequences = share_of(p.batch, p.shares_steps ? 1 : p.workers, ROW_UNIT);
+  p.task_sequences = share_of(p.batch, p.shares_steps ? 1 : p.workers, ROWS);
 }
 
 // Walks through time, in either direction. Before its first step and after its last, it has no sequences.
