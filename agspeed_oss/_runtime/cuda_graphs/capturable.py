@@ -125,9 +125,8 @@ class Capturable:
         for result, inst in self.large_results.items():
             program.inputs.append(given := replace(result))
             if isinstance(inst, Call) and not self.executable.fills(inst):
-                calls[inst] = replace(
-                    inst, target=_WITH_OUT[inst.target], kwargs=inst.kwargs | {"out": given.whole}
-                )
+                kwargs = inst.kwargs | {"out": given.whole}
+                calls[inst] = replace(inst, target=_WITH_OUT[inst.target], kwargs=kwargs)
             else:
                 program.overwrites[result] = given
         program.inputs += self._from_the_host

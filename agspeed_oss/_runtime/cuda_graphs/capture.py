@@ -27,9 +27,8 @@ class Pair:
 
     forward: Capturable
     backward: Capturable | None = None
-    sources: Sequence[
-        int | None
-    ] = ()  # for each of backward's inputs, forward's output, or None for a gradient
+    # For each of backward's inputs, its position among forward's outputs, or None for a gradient.
+    sources: Sequence[int | None] = ()
 
     def backward_inputs(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """Takes forward's inputs and outputs, and makes up the gradients, which are the same every time."""
@@ -115,6 +114,7 @@ class Capture:
         self._described = part.describe(inputs)
         self._borrowed = {n: source for n, source in sources.items() if source in owners and n in part.read}
 
+        # Backward finds in place what forward did, and its large results. It copies the rest in again.
         staying = {*forward.in_place, *range(len(self.pair.forward.program.inputs), len(given))}
         from_staying = {output for output, n in forward.aliases.items() if n in staying}
         in_place = {n for n, source in sources.items() if source in from_staying}
@@ -128,9 +128,8 @@ class Capture:
         return CudaGraph(part, self.pool.capture, inputs, in_place.union(self._borrowed), private=private)
 
     def fills(self, results: Results) -> bool:
-        return self.forward.fills(results.forward) and (
-            not self.backward or self.backward.fills(results.backward)
-        )
+        graphs = (self.forward, results.forward), (self.backward, results.backward)
+        return all(graph.fills(given) for graph, given in graphs if graph)
 
     def replay_forward(self, inputs: Sequence[Any], results: Results, step: int) -> list[Any]:
         self.pool.user, self.pool.used_in, self.pool.gradients = self.forward, step, results.backward
@@ -157,14 +156,15 @@ class Capture:
         if (gradients := self.pool.gradients) is None:
             raise NotReplayable("backward has run before, and its large gradients are given away")
         # Only once the caller's own references are gone can we see whether there are others.
-        saved = {
-            n: s for n, s in enumerate(self.pair.sources) if s in self.forward.lent and inputs[n] is not None
-        }
+        sources = enumerate(self.pair.sources)
+        saved = {n: source for n, source in sources if source in self.forward.lent and inputs[n] is not None}
         for n, source in saved.items():
             inputs[n] = self.forward.lent[source]
         if self.forward.is_on_loan(but_for=self._spared):
             for n in saved:
                 inputs[n] = inputs[n].detach()
             raise NotReplayable("its saved tensors are still needed afterwards, as under retain_graph=True")
-        self.pool.gradients, self.unanswered = None if gradients else [], 0
+        if gradients:
+            self.pool.gradients = None
+        self.unanswered = 0
         return self.backward.replay([*inputs, *gradients])

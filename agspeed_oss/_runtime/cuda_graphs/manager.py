@@ -148,9 +148,8 @@ class CudaGraphManager:
     ) -> Sequence[Any]:
         if not (self.are_possible and (pair := self._pairs.get(executable))):
             return executable(self.as_plain(inputs), observer)
-        if (
-            outputs := self._attempt("backward", partial(self._replay_backward, pair, inputs, observer))
-        ) is None:
+        replay = partial(self._replay_backward, pair, inputs, observer)
+        if (outputs := self._attempt("backward", replay)) is None:
             outputs = executable(self.as_plain(inputs), observer)
             self._warm_up.note_backward(self._step)
         inputs.clear()
@@ -188,9 +187,7 @@ class CudaGraphManager:
             raise NotReplayable(shape.refusal)
         own = [capture for capture, its_shape in self._captures.items() if its_shape is shape]
         # A forward inside backward is how a checkpoint saves the memory that a CUDA graph would keep.
-        unusual = _watcher(observer) or (
-            "a checkpoint recomputes it" if _torch.backward_is_running() else None
-        )
+        unusual = "a checkpoint recomputes it" if _torch.backward_is_running() else _watcher(observer)
         if unusual and own:
             raise NotReplayable(unusual)
 
@@ -208,9 +205,8 @@ class CudaGraphManager:
         if shape.obstacle or not is_due:
             raise NotReplayable(shape.obstacle or _why_none_fits(own, free))
         pool = free[0] if free else Pool(self._capturer, state, self._warm_up.saved_bytes)
-        capture, results = self._capture(
-            self._usual, pool, self._warm_up.assumptions(shape, inputs), shape, inputs
-        )
+        assumptions = self._warm_up.assumptions(shape, inputs)
+        capture, results = self._capture(self._usual, pool, assumptions, shape, inputs)
         return capture.replay_forward(inputs, results, self._step)
 
     def _with_results(
@@ -229,9 +225,7 @@ class CudaGraphManager:
         if len(twins) < MOST_ADDRESSES:
             return self._capture(like.pair, like.pool, like.assumptions, shape, inputs, results)
         self._stop_lending()
-        raise NotReplayable(
-            "your loop keeps its large results, so it is about to be captured anew with copies"
-        )
+        raise NotReplayable("your loop keeps its large results, and it is about to get copies")
 
     def _replay_backward(
         self, pair: Pair | str, inputs: list[Any], observer: Observer | None
@@ -281,18 +275,15 @@ class CudaGraphManager:
                 given = Results.of(pair, examples, self._allocate)
             return Capture(pair, pool, assumptions, examples, given), given
 
+        captured, reason = None, "plain launches measured faster"
         try:
             captured = self._validate(pair, shape, Validation(pair, inputs, assumptions.in_place, capture))
-        except Exception as error:  # if the input is at fault, the plain run will tell
-            reason = (
-                str(error) if isinstance(error, NotReplayable) else f"its capture failed: {summary(error)}"
-            )
-            if isinstance(error, ReplayDiffers):
+        except NotReplayable as refusal:
+            self.give_up(reason := str(refusal))
+            if isinstance(refusal, ReplayDiffers):
                 log.warning("%s will not be replayed, because %s", self._record.name, reason)
-            self.give_up(reason)
-            captured = None
-        else:
-            reason = "plain launches measured faster"
+        except Exception as error:  # if the input is at fault, the plain run will tell
+            self.give_up(reason := f"its capture failed: {summary(error)}")
         if not captured:
             shape.refusal, self._result_pool = reason, self._result_pool if self._captures else None
             target_of(self._forward.device).release_spare_memory()
@@ -300,9 +291,8 @@ class CudaGraphManager:
         self._captures = self._captures | {captured[0]: shape}
         # Dynamo keeps a graph after its model is deleted or moved.
         if staying := [inputs[n].untyped_storage() for n in assumptions.in_place]:
-            weakref.finalize(
-                max(staying, key=len), self._drop_orphan, weakref.ref(captured[0])
-            ).atexit = False
+            largest = max(staying, key=len)
+            weakref.finalize(largest, self._drop_orphan, weakref.ref(captured[0])).atexit = False
         return captured
 
     def _validate(self, pair: Pair, shape: Shape, validation: Validation) -> tuple[Capture, Results] | None:
@@ -338,9 +328,7 @@ class CudaGraphManager:
         if not captures or self._capturer.capture_state() is None:
             return False
         target_of(device := self._forward.device).synchronize(device)  # a replay may be under way
-        self._captures = {
-            capture: shape for capture, shape in self._captures.items() if capture not in captures
-        }
+        self._captures = {c: shape for c, shape in self._captures.items() if c not in captures}
         if not self._captures:
             self._result_pool = None
         return True
