@@ -1,7 +1,9 @@
 """Counts what a steady forward and backward pass asks of a GPU with CUDA graphs on. These are not timings.
 
 Each arm runs in its own process, on real `cuda` tensors over the mock of the runtime. Inductor is
-`torch.compile(mode="reduce-overhead")`, and ours is `backend="auto"`, whose clock here counts launches.
+`torch.compile(mode="reduce-overhead")`. Ours is `backend="auto"`, with launches for a clock, and with no
+fused GEMM.
+
 `graphs` are launches of CUDA graphs, and `others` are all other launches, the copies and the loss included.
 `MB copied` is read and written by the copies into and out of the graphs, and comes on top of `counts`.
 `MB reserved` is what the allocator has in the end, and `peak` the most that it had, as when we ran eager to
@@ -25,6 +27,7 @@ from torch import nn
 import agspeed_oss
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._runtime.autotune import benchmark
+from agspeed_oss._runtime.autotune.gemms import GemmTuner
 from agspeed_oss._targets.gpu import budget
 from benchmarks.gpu import mock_gpu
 from benchmarks.harness import selection, workload_file
@@ -123,6 +126,7 @@ def _optimize(model: nn.Module) -> Callable[..., Any]:
 
     TARGETS["cuda"].wall_time, benchmark.LEAST_SECONDS = launches_in, 0
     budget.MOST_BINARIES = 0  # a tile's shape changes no count
+    GemmTuner.choose = lambda *_: []  # on the mock each contest is a tie, which the library wins
     return agspeed_oss.optimize(model, strict=True)
 
 

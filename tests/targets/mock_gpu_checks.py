@@ -63,7 +63,7 @@ def counted(function, *args):
 
 @pytest.fixture(scope="module", autouse=True)
 def libraries():
-    """cuBLAS and fused attention need a real GPU. Each of their calls becomes one launch."""
+    """Fused attention needs a real GPU. Each of its calls becomes one launch."""
 
     def on(device, tensors):
         def blank(t):
@@ -73,8 +73,6 @@ def libraries():
 
     def call(op, *args, **kwargs):
         MOCK.launch_on(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
-        if "out" in kwargs:
-            return kwargs["out"]
         results = on("cuda", op(*on("meta", args), **kwargs))
         # This one keeps its seed on the host, unless it is being captured.
         home = "cuda" if torch.cuda.is_current_stream_capturing() else "cpu"
@@ -85,7 +83,7 @@ def libraries():
         return results
 
     library = torch.library.Library("aten", "IMPL")
-    for op in (aten.mm.out, *(getattr(aten, name).default for name in ("mm", "addmm", *ATTENTION))):
+    for op in (getattr(aten, name).default for name in ATTENTION):
         library.impl(op, torch.compiler.disable(partial(call, op)), "CUDA")
     yield
 
@@ -301,7 +299,7 @@ def test_logits_are_lent_and_never_overwritten(monkeypatch):
 
     def language_step():
         model.zero_grad()
-        loss, logits = model(batch(512))
+        loss, logits = model(batch(2048))
         assert logits.nbytes >= capturable.LARGE_RESULT_BYTES
         assert held[0] is None or held[0].data_ptr() != logits.data_ptr()
         held[0] = logits
