@@ -149,6 +149,36 @@ def test_rows_that_matter_are_kept(model, expected, rows):
     assert expected is None or rows == expected
 
 
+def two_layers(tail):
+    def forward(net, x, mask):
+        return tail(net.second(net.first(x).tanh()), mask)
+
+    return Net(forward, first=nn.Linear(WIDTH, WIDTH), second=nn.Linear(WIDTH, WIDTH))
+
+
+def test_as_strided_reads_beside_its_operand(rows):
+    model = two_layers(lambda x, _: 2 * x[:, 0].as_strided((3, 2, WIDTH), x.stride()))
+    check(model, *batch(), fallbacks=None)
+    assert rows == [ALL] * 2
+
+
+@pytest.mark.parametrize("is_an_input", [False, True])
+def test_an_operand_that_starts_within_its_storage(is_an_input):
+    def forward(net, x):
+        x = x if is_an_input else x.tanh()[1:]
+        return net.layer(x)[:, 0] * x[:, 0]
+
+    check(Net(forward, layer=nn.Linear(WIDTH, WIDTH)), torch.randn(4, 12, WIDTH)[1:])
+
+
+def test_results_go_on_sharing_their_memory():
+    def forward(net, x):
+        x = x.detach().tanh()
+        return net.layer(part := x[:2])[:, 0], part[:, 0], x[:, 0]
+
+    check(Net(forward, layer=nn.Linear(WIDTH, WIDTH)), batch()[0])
+
+
 def test_a_sequence_that_is_all_padding_attends_to_all_of_it(rows):
     check(classifier(bias=additive(torch.finfo().min)), *batch((9, 0, 12)), cancels=True)
     assert rows[0] == 9 + 12 + 12

@@ -37,20 +37,12 @@ GEMMS = {aten.mm.default: 0, aten.addmm.default: 1}  # and where each has its le
 RESHAPES = (aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.detach, aten.alias)
 PERMUTES = (aten.t, aten.transpose, aten.permute)
 _ELEMENTWISE = (
-    *(
-        aten.add,
-        aten.sub,
-        aten.neg,
-        aten.abs,
-        aten.clone,
-        aten._to_copy,
-        aten.expand,
-        aten.clamp,
-        aten.clamp_min,
-    ),
+    *(aten.clone, aten._to_copy, aten.expand),
+    *(aten.add, aten.sub, aten.neg, aten.abs, aten.clamp, aten.clamp_min),
     *(aten.relu, aten.leaky_relu, aten.gelu, aten.silu, aten.mish, aten.sigmoid, aten.tanh, aten.erf),
 )
 _READ_NO_ELEMENT = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.zeros_like, aten.ones_like)
+_READ_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)  # beside their operand too
 _COSTLY = (aten.mm, aten.addmm, aten.bmm, aten.convolution)
 
 
@@ -84,9 +76,11 @@ class Compared:
 
 class Liveness:
     def __init__(self, joint: Graph, results: Iterable[object]) -> None:
-        calls = (node for node in joint.nodes if node.op == "call_function")
+        calls = [node for node in joint.nodes if node.op == "call_function"]
         effects = [node for node in calls if is_rng_op(node) or node.is_impure(impure_random=False)]
-        self.live: dict[Node, Live] = {node: None for node in (*results, *effects) if isinstance(node, Node)}
+        windows = (n for n in calls if packet_of(n) in _READ_STORAGE and not _torch.is_in_backward(n))
+        whole = (*results, *effects, *(_torch.memory_owner(node.args[0]) for node in windows))
+        self.live: dict[Node, Live] = {node: None for node in whole if isinstance(node, Node)}
         self.modelled: set[Node] = set()
         self._early: dict[Node, Node] = {}
         self._first: dict[Hashable, Node] = {}

@@ -44,13 +44,14 @@ def zero_dead_rows(joint: Graph, results: Iterable[object]) -> None:
     liveness = Liveness(joint, results)
     builder = _Builder(joint, liveness)
     for operand in sorted(operands):
-        if regions := liveness.live.get(operand):
+        # A view must go on sharing its memory, which the product would not.
+        if (regions := liveness.live.get(operand)) and _torch.memory_owner(operand) is operand:
             with contextlib.suppress(_Unbuildable):
                 builder.mask(operand, regions)
 
 
-def _could_gain(gemm: Node) -> bool:
-    result, right = gemm.meta["val"], gemm.all_input_nodes[-1].meta["val"]
+def _could_gain(gemm: Any) -> bool:
+    result, right = gemm.meta["val"], gemm.args[-1].meta["val"]
     work = math.prod(map(_torch.example_size_of, (result.shape[0], *right.shape)))
     is_on_the_host = result.device.type in TARGETS and TARGETS[result.device.type].is_host
     is_ours = is_on_the_host and result.dtype in (torch.float32, torch.bfloat16) and skips_zeros(result.dtype)
@@ -64,9 +65,10 @@ def _left_operand(gemm: Any) -> Node:
     return node
 
 
-def _strides_of(node: Node) -> list[Any]:
-    pairs = zip(shape_of(node), node.meta["val"].stride(), strict=True)
-    return [Formula.of(stride) for size, stride in pairs if size != 1]
+def _placement_of(node: Node) -> list[Any]:
+    example = node.meta["val"]
+    strides = (stride for size, stride in zip(shape_of(node), example.stride(), strict=True) if size != 1)
+    return [*map(Formula.of, (example.storage_offset(), *strides))]
 
 
 class _Builder:
@@ -90,7 +92,7 @@ class _Builder:
             masked = self._call(aten.mul.Tensor, operand, self._hoisted(self._built[key]))
         finally:
             self._graph.erase_node(self._anchor)
-        if _strides_of(masked) != _strides_of(operand):  # which the views after it rely on
+        if _placement_of(masked) != _placement_of(operand):  # which the views after it rely on
             raise _Unbuildable
         masked.meta.update({tag: operand.meta[tag] for tag in CHECKPOINT_TAGS if tag in operand.meta})
         # The derivative of an op without a rule may divide by its result, as that of `sqrt` does.
