@@ -196,6 +196,10 @@ class Target(ABC):
 
         return stop
 
+    def fence(self, device: torch.device) -> Callable[[], bool]:
+        """Returns a function that tells, without waiting, whether the work given so far is done."""
+        return lambda: True
+
     # CUDA graphs
 
     def capturer(self, device: torch.device) -> GraphCapturer | None:

@@ -8,8 +8,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from agspeed_oss._compiler.target import TARGETS, Stopwatch
+import torch
+
+from agspeed_oss._compiler.target import TARGETS, Stopwatch, Target
 from agspeed_oss._support import logs
 from agspeed_oss._support.record import GraphRecord, Lap, Record, TimedStep
 from agspeed_oss._torch.compat import engine
@@ -21,10 +24,14 @@ LONGEST_GAP = 256  # calls
 MOST_CALLS = 64  # in one step; after more, backward is probably not coming
 
 
-def _stopwatch() -> Stopwatch:
+def _timed_on() -> tuple[Target, torch.device]:
     """Where the process uses an accelerator, the step is timed on that."""
     used = [(target, device) for target in TARGETS.values() if (device := target.current_device())]
-    target, device = min(used, key=lambda each: each[0].is_host)
+    return min(used, key=lambda each: each[0].is_host)
+
+
+def _stopwatch() -> Stopwatch:
+    target, device = _timed_on()
     return target.stopwatch(device)
 
 
@@ -66,21 +73,33 @@ class StepTimer:
             return
         self._lap(None, is_compiled=False)
         discard()
+        target, device = _timed_on()
         for record in self.records:
             record.timed_steps.append(self._step)
-            if len(record.timed_steps) == 1:
-                logs.announce(f"{record.name}: {gain(record)}")
+            if len(record.timed_steps) == 1 or record in _unannounced:
+                _unannounced[record] = target.fence(device)
+                _announce_if_known(record)
             if len(record.timed_steps) < FIRST_STEPS:
                 record.next_timed_call = 0
 
 
 _running: StepTimer | None = None
+# Records whose gain has yet to be logged, each with a fence behind its last timed step.
+_unannounced = WeakKeyDictionary[Record, Callable[[], bool]]()
+
+
+def _announce_if_known(record: Record) -> None:
+    """A GPU lags behind the host, and a line in the log is not worth a wait for it."""
+    if (is_done := _unannounced.get(record)) and is_done() and _unannounced.pop(record, None):
+        logs.announce(f"{record.name}: {gain(record)}")
 
 
 def note_call(record: Record) -> None:
     """Counts a call with gradients enabled, and starts to time its step if one is due."""
     global _running
     record.training_calls += 1
+    if _unannounced:
+        _announce_if_known(record)
     is_due = record.training_calls >= record.next_timed_call
     if is_due and not _running and record.tuning_done:
         record.next_timed_call = record.training_calls + min(3 * record.training_calls, LONGEST_GAP)

@@ -12,7 +12,7 @@
 // For the tests to read.
 long launches, graph_launches, captures, captured_launches, live_graphs, waits;
 // For the tests to set.
-long capture_is_unsupported, flags_read_false;
+long capture_is_unsupported, flags_read_false, events_are_pending;
 int (*on_launch)(const CUlaunchConfig* config, CUfunction function, void** arguments);  // It sees the driver's.
 
 static const size_t kMemory = 16UL << 30, kSharedMemory = 227 << 10;
@@ -109,6 +109,7 @@ int cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t stream) { ret
 int cudaStreamSynchronize(cudaStream_t stream) { return wait_for(stream); }
 int cudaDeviceSynchronize() { return wait_for(capture.stream); }
 int cudaEventSynchronize() { return wait_for(NULL); }
+int cudaEventQuery() { return events_are_pending ? cudaErrorNotReady : 0; }
 
 // What is read back is a flag or a zero, so that every comparison passes or every one fails.
 int cudaMemcpyAsync(void* to, const void* from, size_t size, int kind, cudaStream_t stream) {
@@ -240,7 +241,7 @@ int cublasLtMatmul(void* handle, void* product, void* alpha, void* a, void* a_la
 
 IGNORED(__cudaGetKernel) IGNORED(cudaFree) IGNORED(cudaFreeHost) IGNORED(cudaGraphDestroy)
 IGNORED(cudaGetLastError) IGNORED(cudaPeekAtLastError) IGNORED(cudaFuncSetAttribute)
-IGNORED(cudaEventRecord) IGNORED(cudaEventRecordWithFlags) IGNORED(cudaEventQuery) IGNORED(cudaEventDestroy)
+IGNORED(cudaEventRecord) IGNORED(cudaEventRecordWithFlags) IGNORED(cudaEventDestroy)
 IGNORED(cudaStreamQuery) IGNORED(cudaStreamWaitEvent)
 IGNORED(cuInit) IGNORED(cuModuleUnload) IGNORED(cuCtxGetLimit) IGNORED(cuCtxSetLimit)
 IGNORED(cuFuncSetAttribute) IGNORED(cuFuncSetCacheConfig) IGNORED(cuOccupancyMaxActiveClusters)

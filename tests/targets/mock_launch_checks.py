@@ -340,3 +340,23 @@ def test_the_host_waits_for_a_scalar_that_is_assigned_to_its_tensor():
         mock_gpu.variable("waits").value = 0
         model(*inputs)
     assert mock_gpu.variable("waits").value == 1
+
+
+def test_no_step_waits_for_the_line_that_tells_the_gain(no_graphs, caplog):
+    model = agspeed_oss.optimize(nn.Tanh(), backend="triton", strict=True)
+    x = torch.empty(64, 64, device="cuda", requires_grad=True)
+    waits, is_behind = mock_gpu.variable("waits"), mock_gpu.variable("events_are_pending")
+
+    def lines_after(steps):
+        for _ in range(steps):
+            model(x).backward(x)
+        return caplog.text.count("forward and backward take")
+
+    with caplog.at_level("INFO", "agspeed_oss"):
+        lines_after(1)
+        waits.value, is_behind.value = 0, 1
+        try:
+            assert lines_after(8) == 0
+        finally:
+            is_behind.value = 0
+        assert (lines_after(1), lines_after(24), waits.value) == (1, 1, 0)

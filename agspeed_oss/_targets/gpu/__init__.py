@@ -111,6 +111,9 @@ class Gpu(Target):
     def stopwatch(self, device: torch.device) -> Stopwatch:
         return clock.stopwatch(device)
 
+    def fence(self, device: torch.device) -> Callable[[], bool]:
+        return clock.fence(device)
+
     def capturer(self, device: torch.device) -> GraphCapturer | None:
         return graphs.capturer(device)
 

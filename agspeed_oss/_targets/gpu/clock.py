@@ -35,8 +35,16 @@ def stopwatch(device: torch.device) -> Stopwatch:
     def seconds(start: Any, end: Any) -> float:
         if start is None or end is None:
             return 0.0
-        end.synchronize()
+        if not end.query():
+            end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
 
     start = now()
     return lambda: partial(seconds, start, now())
+
+
+def fence(device: torch.device) -> Callable[[], bool]:
+    """During a capture, even to ask about an earlier event is an error."""
+    is_capturing = torch.cuda.is_current_stream_capturing
+    event = None if is_capturing() else torch.cuda.current_stream(device).record_event()
+    return lambda: event is not None and not is_capturing() and event.query()
