@@ -19,7 +19,7 @@ import agspeed_oss
 from agspeed_oss._compiler.ir.index import points
 from agspeed_oss._compiler.ir.values import Apply
 from agspeed_oss._compiler.routine import BoundRoutine
-from agspeed_oss._compiler.target import TARGETS, BuiltKernel
+from agspeed_oss._compiler.target import TARGETS, BuiltKernel, Layout
 from agspeed_oss._runtime import Executable
 from agspeed_oss._runtime.autotune import autotuner
 from agspeed_oss._runtime.cuda_graphs.validation import REPLAY
@@ -360,3 +360,18 @@ def test_no_step_waits_for_the_line_that_tells_the_gain(no_graphs, caplog):
         finally:
             is_behind.value = 0
         assert (lines_after(1), lines_after(24), waits.value) == (1, 1, 0)
+
+
+def test_a_large_result_gets_the_memory_that_the_allocator_has_cached():
+    device, block = torch.device("cuda", 0), Layout([100 << 20], [1], torch.uint8)
+    allocate = graphs.capturer(device).result_pool()
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + (250 << 20)
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        block.empty(device), block.empty(device)
+        assert len(allocate([block])) == 1
+        with pytest.raises(torch.OutOfMemoryError):
+            allocate(3 * [block])
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -127,6 +127,12 @@ class _ResultPool:
         weakref.finalize(self, hold_pool(self._pool, device)).atexit = False
 
     def __call__(self, layouts: Sequence[Layout]) -> list[Tensor]:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._allocate(layouts)
+        torch.cuda.empty_cache()  # older versions of torch do not try that while they allocate to a pool
+        return self._allocate(layouts)
+
+    def _allocate(self, layouts: Sequence[Layout]) -> list[Tensor]:
         with allocating_to(self._pool, self._device):
             return [layout.empty(self._device) for layout in layouts]
 
