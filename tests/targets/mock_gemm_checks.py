@@ -8,6 +8,7 @@ from torch import nn
 
 import agspeed_oss
 from agspeed_oss._compiler.target import TARGETS
+from agspeed_oss._runtime.autotune import gemms
 from agspeed_oss._targets.gpu import tiling
 
 
@@ -37,3 +38,31 @@ def test_a_step_has_the_gemms_that_won(monkeypatch, cost_of_a_launch, fused, lau
     assert sum(name.startswith("gemm") for name in kernel_names(model)) == fused
     counts = counted(step)
     assert (counts["launches"], counts["waits"]) == (launches, 0)
+
+
+def test_a_contest_that_does_not_fit_leaves_its_gemm_unfused(monkeypatch):
+    """There is room for the operands, and then none for what the executor allocates."""
+    outcomes = []
+
+    def inputs_and_no_more(contest, stock=gemms._Contest.inputs):
+        inputs = stock(contest)
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(0.0)
+        return inputs
+
+    def measure(*args, stock=gemms.GemmTuner._measure):
+        try:
+            outcomes.append(stock(*args))
+            return outcomes[-1]
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+    monkeypatch.setattr(gemms._Contest, "inputs", inputs_and_no_more)
+    monkeypatch.setattr(gemms.GemmTuner, "_measure", measure)
+    model = nn.Sequential(nn.Linear(64, 512), nn.GELU()).cuda().bfloat16()
+    model = agspeed_oss.optimize(model, backend="triton", strict=True)
+    x, state = torch.empty(1 << 16, 64, dtype=torch.bfloat16, device="cuda"), torch.cuda.get_rng_state()
+    model(x).sum().backward()
+    assert outcomes and all(times == dict.fromkeys(gemms.CANDIDATES) for times in outcomes)
+    assert kernel_names(model) and not any(name.startswith("gemm") for name in kernel_names(model))
+    assert torch.equal(state, torch.cuda.get_rng_state())
