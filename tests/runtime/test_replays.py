@@ -1,5 +1,6 @@
 """The values that replays give, with a fake CUDA graph. A loop must give the same bits without them."""
 
+import contextlib
 import copy
 import gc
 from unittest import mock
@@ -122,6 +123,20 @@ def test_lent_results_are_written_where_the_user_finds_them(capturer, monkeypatc
         (y := model(torch.randn(6, 8))).sum().backward()
     for lent in (y, *(parameter.grad for parameter in model.parameters())):  # `.grad` has stolen its buffer
         assert any(lent.untyped_storage() is block for block in capturer.result_blocks)
+
+
+def test_a_call_without_memory_for_its_large_results_runs_plainly(capturer, monkeypatch):
+    monkeypatch.setattr(capturable, "LARGE_RESULT_BYTES", 0)
+    exhausted = mock.patch.object(capturer, "_allocate", side_effect=torch.OutOfMemoryError)
+
+    def step(model, number):
+        model.zero_grad()
+        with exhausted if number == 4 else contextlib.nullcontext():
+            model(*batch()).square().mean().backward()
+        update(model)
+
+    replays = replays_by_step(capturer, network(), step)
+    assert (replays[3:5], replays[-1], capturer.pools) == ([2, 0], 2, 2)
 
 
 def test_a_loop_that_keeps_every_result_gets_copies(capturer, results):

@@ -155,7 +155,6 @@ def memory_in_pools():
 
 
 def assert_nothing_is_left_of_a_capture(model, because):
-    warmed_up(model)  # the first timed step waits, for its line in the log
     offset = torch.cuda.default_generators[0].get_offset()
     counts = counted(step, model)
     assert counts["launches"] and counts.total() == counts["launches"] and kernel_names(model)
@@ -393,8 +392,7 @@ def costly_launches(monkeypatch):
 
 
 def test_graphs_count_in_the_benchmark_against_eager(costly_launches):
-    step(model := warmed_up(optimized("auto")))  # the first timed step waits, for its line in the log
-    assert replays_in(step, model) == 2
+    assert replays_in(step, warmed_up(optimized("auto"))) == 2
 
 
 def test_a_whole_steps_graph_counts_in_the_benchmark_against_eager(costly_launches):

@@ -216,7 +216,11 @@ class CudaGraphManager:
 
         The allocator gives out no memory that anybody still holds or reads, so no replay overwrites a result.
         """
-        results = Results.of(like.pair, inputs, self._allocate)
+        try:
+            results = Results.of(like.pair, inputs, self._allocate)
+        except torch.OutOfMemoryError:
+            self.release()  # a plain run may well fit, once the pools are gone
+            raise NotReplayable("there was no memory left for its large results") from None
         twins = [capture for capture in own if capture.assumptions is like.assumptions]
         if capture := next((twin for twin in twins if twin.fills(results)), None):
             return capture, results
