@@ -193,6 +193,12 @@ def test_a_nan_in_the_padding_spreads_as_in_eager():
         assert found[name].isnan().any() == expected.isnan().any(), name
 
 
+def test_an_infinity_in_the_padding_may_saturate():
+    x, mask = batch()
+    x[1, 5, 0] = -math.inf
+    check(two_layers(mean), x, mask)
+
+
 def test_sizes_may_vary(rows):
     batches = [batch(), batch((4, 13, 2, 7), 13), batch((20, 1), 20), batch((5, 5, 5, 5, 9), 9)]
     assert len(check_calls(classifier(), batches)["graphs"]) <= 2

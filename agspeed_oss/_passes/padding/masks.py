@@ -1,7 +1,8 @@
 """Multiplies a GEMM's left operand by the mask of its live rows.
 
 The product fuses into the kernel that makes the operand, and the GEMM's routine leaves out rows of zeros. So
-the result is right whichever routine runs, and a row that was not finite stays so.
+the result is right whichever routine runs. A NaN stays a NaN, and an infinity, which a later `tanh` may make
+finite, stays an infinity.
 """
 
 from __future__ import annotations
@@ -89,7 +90,9 @@ class _Builder:
             if (key := (regions, *shape)) not in self._built:
                 masks = (self._broadcastable(region, shape) for region in sorted(regions, key=str))
                 self._built[key] = reduce(lambda *pair: self._call(aten.logical_or.default, *pair), masks)
-            masked = self._call(aten.mul.Tensor, operand, self._hoisted(self._built[key]))
+            infinite = self._call(aten.eq.Scalar, self._call(aten.abs.default, operand), math.inf)
+            kept = self._call(aten.logical_or.default, infinite, self._hoisted(self._built[key]))
+            masked = self._call(aten.mul.Tensor, operand, kept)
         finally:
             self._graph.erase_node(self._anchor)
         if _placement_of(masked) != _placement_of(operand):  # which the views after it rely on
