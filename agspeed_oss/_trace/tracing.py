@@ -17,6 +17,7 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.target import autocast_state
 from agspeed_oss._passes import order
+from agspeed_oss._passes.padding.derivative import has_its_true_derivative
 from agspeed_oss._passes.saved_inputs import SavedInputs
 from agspeed_oss._support.cache import Cache, checksum, code_version, digest
 from agspeed_oss._torch.aot.tracing import (
@@ -33,7 +34,6 @@ from agspeed_oss._torch.compat import pickling
 from agspeed_oss._torch.compat.pickling import NotStorable
 from agspeed_oss._torch.compat.stored_graphs import Reader, StoredGraph, Writer
 from agspeed_oss._torch.compat.symbols import Assumptions, Symbols
-from agspeed_oss._torch.dynamo.eager_graphs import users_backwards
 from agspeed_oss._torch.dynamo.utils import is_restart, summary
 
 from .blocks.inline import inline_repeats
@@ -148,7 +148,7 @@ def _trace_anew(
     def before_partition(joint: Graph, visible_outputs: int | None, written: list[Node]) -> float:
         inline_repeats(joint)
         programs.saved_inputs = SavedInputs.of(joint, written)
-        order.before_partition(joint, visible_outputs, has_users_backward=any(users_backwards(original)))
+        order.before_partition(joint, visible_outputs, is_true_derivative=has_its_true_derivative(original))
         return order.share_to_save(joint, visible_outputs, written, budget) if visible_outputs else 1.0
 
     try:

@@ -156,6 +156,58 @@ def two_layers(tail):
     return Net(forward, first=nn.Linear(WIDTH, WIDTH), second=nn.Linear(WIDTH, WIDTH))
 
 
+def under_no_grad(x, mask):
+    with torch.no_grad():
+        x.mul_(mask[..., None])
+
+
+def as_out(x, mask):
+    with torch.no_grad():
+        torch.mul(x, mask[..., None], out=x)
+
+
+HIDDEN_WRITES = {
+    "no_grad": under_no_grad,
+    "out": as_out,
+    "data": lambda x, mask: x.data.masked_fill_(~mask[..., None], 0),
+    "detach": lambda x, mask: x.detach().mul_(mask[..., None]),
+}
+
+
+@pytest.mark.parametrize("write", HIDDEN_WRITES.values(), ids=HIDDEN_WRITES)
+def test_a_gradient_passes_a_write_that_autograd_does_not_see(write, rows):
+    def pool(x, mask):
+        write(x, mask)
+        return x.sum(1)
+
+    check(two_layers(pool), *batch())
+    assert rows == [ALL] * 2
+
+
+def test_a_write_that_autograd_sees_may_leave_rows_dead(rows):
+    check(two_layers(lambda x, mask: x.mul_(mask[..., None]).sum(1)), *batch())
+    assert rows == [USED] * 2
+
+
+def hooked(x):
+    if (x := x.clone()).requires_grad:
+        x.register_hook(lambda grad: grad + 1)
+    return x
+
+
+UNSEEN_BACKWARDS = {
+    "a hook": hooked,
+    "a hook in an allowed function": torch.compiler.allow_in_graph(lambda x: hooked(x)),
+    "a custom function in one": torch.compiler.allow_in_graph(lambda x: Spreading.apply(x)),
+}
+
+
+@pytest.mark.parametrize("function", UNSEEN_BACKWARDS.values(), ids=UNSEEN_BACKWARDS)
+def test_the_users_own_backward_may_reach_dead_rows(function, rows):
+    check(two_layers(lambda x, _: 2 * function(x)[:, 0]), *batch())
+    assert rows == [ALL] * 2
+
+
 def test_as_strided_reads_beside_its_operand(rows):
     model = two_layers(lambda x, _: 2 * x[:, 0].as_strided((3, 2, WIDTH), x.stride()))
     check(model, *batch(), fallbacks=None)
