@@ -154,17 +154,47 @@ def test_a_loop_that_will_pass_the_limit_is_refused_early_and_one_within_it_is_n
         assert counting.call_count > 2 * 195
 
 
-def test_a_while_loop_that_speeds_up_is_not_refused(monkeypatch):
-    def doubling(x):
-        turn = 1
-        while turn < 2**60:
-            x, turn = x.sin().cos(), 2 * turn
-        return x
+def doubling(x):
+    turn = 1
+    while turn < 2**60:
+        x, turn = x.sin().cos(), 2 * turn
+    return x
 
+
+def breaking(x):
+    turn = 0
+    while turn < 1000:
+        x, turn = x.sin().cos(), turn + 1
+
+        if turn == 30:
+            break
+    return x
+
+
+def never_entered(x):
+    window = []
+    for _ in range(30):
+        window.append(x := x.sin().cos())
+        while len(window) > 1000:
+            window.pop(0)
+    return x
+
+
+def negated(x):
+    window = []
+    for _ in range(30):
+        window.append(x := x.sin().cos())
+        while not len(window) <= 1000:
+            window.pop(0)
+    return x
+
+
+@pytest.mark.parametrize("function", [doubling, breaking, never_entered, negated])
+def test_a_while_loop_that_does_not_count_to_its_end_is_not_refused(function, monkeypatch):
     monkeypatch.setattr("agspeed_oss._frontend.backend.MOST_NODES", 200)
     monkeypatch.setattr("agspeed_oss._frontend.backend.compile_graph", lambda _, module, *__: module.forward)
     with pytest.warns(UserWarning, match="captured no graph"):
-        optimize(doubling)(torch.randn(8))
+        optimize(function)(torch.randn(8))
 
 
 def recurrent(kind):

@@ -5,13 +5,15 @@ from __future__ import annotations
 import linecache
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from .utils import traced_frames
 
 LOOKS = 20  # at the loops, on the way to the limit
 _ITERATOR = re.compile("Iterator|GeneratorObject|ZipVariable")
-_PLAIN_WHILE = re.compile(r"\s*while\b(?!.*\b(and|or|if)\b).*:\s*(#.*)?$")
+_PLAIN_WHILE = re.compile(r"(\s*)while\b(?!.*\b(and|or|not|if)\b).*:\s*(#.*)?$")
+_WAY_OUT = re.compile(r"\b(break|return)\b")
 
 
 class _Countdown(NamedTuple):
@@ -40,13 +42,14 @@ class GraphSize:
         iterators = [each for tx in traced_frames() for each in _iterators(tx)]
         return self._nodes + max(map(self._nodes_to_come, iterators), default=0) > self._limit
 
-    def note_comparison(self, tx: Any, operands: Sequence[Any]) -> None:
+    def note_comparison(self, tx: Any, operands: Sequence[Any], result: Any) -> None:
         """A `while` loop that counts in equal steps tells how many turns it has left."""
-        if not _PLAIN_WHILE.match(linecache.getline(tx.f_code.co_filename, tx.lineno)):
+        if not _is_all_that_ends_a_loop(tx.f_code.co_filename, tx.lineno):
             return
-        match [each.as_python_constant() for each in operands if each.is_python_constant()]:
-            case [int(first), int(second)]:
-                gap, last = abs(first - second), self._countdowns.get(loop := (id(tx), tx.lineno))
+        last = self._countdowns.pop(loop := (id(tx), tx.lineno), None)
+        match [each.as_python_constant() for each in (*operands, result) if each.is_python_constant()]:
+            case [int(first), int(second), True]:
+                gap = abs(first - second)
                 step = last.gap - gap if last else 0
                 if not last or step <= 0 or step != last.step:
                     self._countdowns[loop] = _Countdown(gap, step, 0, self._nodes)
@@ -61,6 +64,14 @@ class GraphSize:
         if left_then <= left:
             return 0
         return left * (self._nodes - nodes) // (left_then - left + 1)  # both looks fell inside an iteration
+
+
+def _is_all_that_ends_a_loop(file: str, line: int) -> bool:
+    """Whether the line is a `while` with one condition, whose body has no other way out."""
+    if not (head := _PLAIN_WHILE.match(linecache.getline(file, line))):
+        return False
+    inside = re.compile(rf"{head[1]}\s|\s*(#|$)")
+    return not any(map(_WAY_OUT.search, takewhile(inside.match, linecache.getlines(file)[line:])))
 
 
 def _iterators(tx: Any) -> list[Any]:

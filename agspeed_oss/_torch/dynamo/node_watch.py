@@ -103,7 +103,7 @@ def _noting_side_effects(stock: Callable[..., Any], watch: NodeWatch) -> Callabl
 def _noting_comparisons(stock: dict[str, Any], watch: NodeWatch) -> dict[str, Any]:
     def compare(handler: Callable[..., Any], tx: Any, operands: list[Any], *more: Any) -> Any:
         result = handler(tx, operands, *more)
-        watch.size.note_comparison(tx, operands)
+        watch.size.note_comparison(tx, operands, result)
         return result
 
     return stock | {name: partial(compare, stock[name]) for name in ("<", "<=", ">", ">=", "!=")}
