@@ -15,7 +15,7 @@ from agspeed_oss._compiler.lower import SymbolTable
 from agspeed_oss._compiler.pipeline import Compiled, compile_fused, lower_and_fuse
 from agspeed_oss._compiler.target import TARGETS, Target
 from agspeed_oss._support.cache import Cache, code_version, digest
-from agspeed_oss._torch.aot.tracing import settings_of_ops
+from agspeed_oss._torch.aot.tracing import fp32_precisions, settings_of_ops
 from agspeed_oss._torch.compat import pickling
 from agspeed_oss._torch.compat.symbols import what_is_known_of
 from agspeed_oss._torch.dynamo.utils import summary
@@ -64,6 +64,7 @@ class StoredPrograms:
             [*map(_traits, TARGETS.values())],
             torch.get_num_threads(),
             settings_of_ops(),
+            fp32_precisions(),  # lowering folds constants, and a GEMM of them too
             code_version(),
         )
 

@@ -156,10 +156,21 @@ def threads(count):
         torch.set_num_threads(earlier)
 
 
+@contextlib.contextmanager
+def tf32_for_convolutions():
+    family = torch.backends.mkldnn.conv
+    earlier, family.fp32_precision = family.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        family.fp32_precision = earlier
+
+
 CHANGES = {
     "the threads": lambda: threads(torch.get_num_threads() + 1),
     "the target": lambda: mock.patch.object(TARGETS["cpu"], "scatters_in_order", False),
     "the processor": lambda: mock.patch.object(TARGETS["cpu"], "hardware", str),
+    "the precision of folded constants": tf32_for_convolutions,
     "our code": lambda: mock.patch.object(stored_programs, "code_version", str),
 }
 

@@ -278,6 +278,13 @@ def settings_of_ops() -> list[Any]:
     ]
 
 
+def fp32_precisions() -> list[str]:
+    """Returns the types in which the libraries may compute for fp32, such as TF32."""
+    backends: Any = torch.backends
+    families = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
+    return [family.fp32_precision for family in families]
+
+
 def keeping_wrappers(kept: list[Any]) -> contextlib.AbstractContextManager[None]:
     """Tracing within this block appends a picklable description of its wrappers."""
     return settings.WRAPPERS.applied(kept)
