@@ -15,6 +15,7 @@ from agspeed_oss._step.capture import training_calls
 from agspeed_oss._support import collector
 from agspeed_oss._support.record import GraphRecord
 from agspeed_oss._support.routes import Reason, Route
+from agspeed_oss._support.stack import on_a_large_stack
 from agspeed_oss._torch.aot.postponement import Postponed
 from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.dynamo.eager_graphs import as_in_eager
@@ -74,6 +75,7 @@ def _traced_later(graph: Graph, postponed: Postponed) -> Function:
     session, record = graph.session, graph.record
     run: Function | None = None
 
+    @on_a_large_stack
     def trace(inputs: Sequence[Any]) -> Function:
         try:
             with postponed.resumed(inputs):

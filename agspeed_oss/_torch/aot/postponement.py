@@ -23,7 +23,7 @@ from agspeed_oss._torch.dynamo.dynamic_floats import float_carriers
 from agspeed_oss._torch.patches import Patch
 
 # Tracing runs the graph's switches. `rollback` can undo these.
-_UNDONE = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast"}
+_UNDONE = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_sdpa_kernel"}
 
 _LATER = Patch(
     "tracing in a later call",
@@ -37,6 +37,12 @@ _LATER = Patch(
         "torch.fx._lazy_graph_module:_use_lazy_graph_module(should_use)",
         "torch.fx.experimental.symbolic_shapes:ShapeEnvSettings",
     ),
+)
+_IS_COMPILING = Patch(
+    "`is_compiling` in a later call",
+    loss="a function under `allow_in_graph` may be traced as it runs in eager",
+    needs=("torch.compiler:_compile_session_context",),
+    since=(2, 14),
 )
 
 
@@ -71,7 +77,6 @@ class Postponed:
         with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(**self._shape_settings))
         with contextlib.ExitStack() as stack:
-            stack.callback(rollback.write_settings, rollback.read_settings())
             for context in (
                 torch._C._PreserveDispatchKeyGuard(),
                 _disable_current_modes(),
@@ -81,6 +86,8 @@ class Postponed:
                 torch._guards.tracing(torch._guards.TracingContext(mode)),
             ):
                 stack.enter_context(context)
+            if _IS_COMPILING.is_needed and not _IS_COMPILING.obstacle:
+                stack.enter_context(torch.compiler._compile_session_context())
             # The mode remembers these while they live. AOTAutograd would make each size dynamic.
             _examples = [mode.from_tensor(tensor, static_shapes=True) for tensor in inputs]
             yield

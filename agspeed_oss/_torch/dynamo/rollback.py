@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _autograd, _functorch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
@@ -34,7 +36,7 @@ _CHECKS_FLOATS = re.compile(
 )
 _ONLY_COUNTS = re.compile("i?add_?")
 _HIDES_WRITES = re.compile("batch_norm|instance_norm|fake_quant")
-_SWITCHES = re.compile("^_?(set|enter)_|autocast")
+_SWITCHES = re.compile("^_?(set|enter)_|autocast|^_sdpa_kernel$")
 
 _TRY = re.compile("SETUP_FINALLY|PUSH_EXC_INFO (?!WITH_EXCEPT_START)")  # among the opcodes of a function
 _STOCK_NAMESPACES = ("aten", "prims", "agspeed_graph")
@@ -129,6 +131,16 @@ def _leaving_blocks(graph: Run) -> Run:
     return run
 
 
+@contextlib.contextmanager
+def settings_restored() -> Iterator[None]:
+    """Tracing a graph runs its switches, and may stop between two."""
+    settings = read_settings()
+    try:
+        yield
+    finally:
+        write_settings(settings)
+
+
 def read_settings() -> list[Any]:
     """Returns grad mode, autocast's state, and what else a graph can switch."""
     return [read() for read, _ in _SETTINGS]
@@ -151,12 +163,26 @@ def _set_autocast_depth(depth: int) -> None:
     torch.clear_autocast_cache()
 
 
+def _refuse_saved_tensor_hooks(message: str | None) -> None:
+    """`torch.func.grad` refuses them while it runs."""
+    if message is None:
+        _autograd._saved_tensors_hooks_enable()
+    else:
+        _autograd._saved_tensors_hooks_disable(message)
+
+
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _SETTINGS: list[tuple[Run, Run]] = [
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     (_autocast_depth, _set_autocast_depth),
     (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    (_functorch.get_dynamic_layer_stack_depth, _functorch.pop_dynamic_layer_stack_and_undo_to_depth),
+    (_autograd._saved_tensors_hooks_get_disabled_error_message, _refuse_saved_tensor_hooks),
+    *(
+        (getattr(torch._C, f"_get_{kind}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{kind}"))
+        for kind in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    ),
     *(
         (partial(read, kind), partial(write, kind))
         for kind in _AUTOCAST_DEVICES
