@@ -13,11 +13,13 @@ from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
-from agspeed_oss._torch.compat.graphs import example_of, is_a_checkpoint, is_never_written
+from agspeed_oss._torch.compat.graphs import (
+    calls_a_stock_function,
+    example_of,
+    is_a_checkpoint,
+    is_never_written,
+)
 
-# These go by their modules. Any other function may hold a custom function or a hook that Dynamo has not seen.
-_KNOWN = ("torch.", "_operator.", "builtins.", "math.")
-_BUT_FOR = ("torch._dynamo.", "torch._ops.", "torch.ops.", "torch.autograd.", "torch.distributed.")
 _DETACHING = ("detach", "detach.default", "detach_", "_get_data_attr")
 
 
@@ -34,8 +36,7 @@ def has_its_true_derivative(module: GraphModule) -> bool:
 def _is_torchs_own(node: Node) -> bool:
     if node.op != "call_function" or is_a_checkpoint(node):
         return node.op != "call_module" and _name_of(node) != "register_hook"
-    home = f"{getattr(node.target, '__module__', None)}."
-    return home == "torch._ops.aten." or (home.startswith(_KNOWN) and not home.startswith(_BUT_FOR))
+    return calls_a_stock_function(node)  # any other may hold a custom function or a hook, unseen by Dynamo
 
 
 def _hides_a_write(module: GraphModule) -> bool:

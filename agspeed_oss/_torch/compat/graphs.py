@@ -18,6 +18,7 @@ from .symbols import examples_in
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _INHERITED = ("partitioner_tag", "stack_trace")
+_NOT_STOCK = ("torch._dynamo.", "torch._ops.", "torch.ops.", "torch.autograd.", "torch.distributed.")
 _TRANSFORMS = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
 
 
@@ -63,6 +64,13 @@ def is_a_checkpoint(node: Node) -> bool:
 def is_never_written(example: torch.Tensor) -> bool:
     """Dynamo has run the whole graph on its examples."""
     return not (example.is_inference() or example._version)
+
+
+def calls_a_stock_function(node: Node) -> bool:
+    """Whether it is an op or a function of torch's or Python's. A collective or a higher-order op is not."""
+    home = f"{getattr(node.target, '__module__', None)}."
+    is_stock = home.startswith(("torch.", "_operator.", "builtins.", "math."))
+    return home == "torch._ops.aten." or (is_stock and not home.startswith(_NOT_STOCK))
 
 
 def has_opaque_ops(module: GraphModule) -> bool:
