@@ -25,6 +25,7 @@ from agspeed_oss._compiler.fuse import fuse
 from agspeed_oss._compiler.ir.program import Launch
 from agspeed_oss._compiler.lower import SymbolTable, lower
 from agspeed_oss._compiler.schedule import schedule
+from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops.loss_head import built_logits, gpu
 from agspeed_oss._passes.order import decompositions
 from agspeed_oss._targets.gpu.tiling import BUSY_PROGRAMS, Tiling
@@ -82,7 +83,8 @@ def test_pieces_that_overhang(shape):
     check(lambda x: (x.sin().sum(), (-x.exp()).amax(-1), x.log_softmax(-1)), torch.randn(shape))
 
 
-def test_a_scalar_on_the_host_splits_no_kernel():
+def test_a_scalar_on_the_host_splits_no_kernel(monkeypatch):
+    monkeypatch.setattr(TARGETS["cpu"], "is_host", True)  # here it stands for no GPU
     instructions = steps_on_a_gpu(lambda x, scale: (x.sin() * scale).cos() + scale, (64, 64), ())
     assert [isinstance(instruction, Launch) for instruction in instructions] == [False, True]
 
