@@ -62,7 +62,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return with_eager_layouts(stock_decompositions(registry.STOCK_DECOMPOSITIONS) | registry.DECOMPOSITIONS)
 
 
-def before_partition(joint: Graph, results: int | None, is_true_derivative: bool) -> None:
+def before_partition(joint: Graph, results: int | None, is_true_derivative: Callable[[], bool]) -> None:
     """Stage 3, on the joint graph, steers what the partitioner saves for backward and what it recomputes.
 
     The first `results` outputs are forward's, or all if that is None.
@@ -72,8 +72,7 @@ def before_partition(joint: Graph, results: int | None, is_true_derivative: bool
     split_complex_numbers(joint)
     eliminate_common_subexpressions(joint)
     pick_before_normalising(joint)
-    if is_true_derivative:
-        zero_dead_rows(joint, [*leaves(joint.output_node().args)][:results])
+    zero_dead_rows(joint, [*leaves(joint.output_node().args)][:results], is_true_derivative)
     recompute_log_probabilities(joint)
     recompute_pooled_activations(joint)
     recompute_gathered_rows(joint)

@@ -148,7 +148,7 @@ def _trace_anew(
     def before_partition(joint: Graph, visible_outputs: int | None, written: list[Node]) -> float:
         inline_repeats(joint)
         programs.saved_inputs = SavedInputs.of(joint, written)
-        order.before_partition(joint, visible_outputs, is_true_derivative=has_its_true_derivative(original))
+        order.before_partition(joint, visible_outputs, lambda: has_its_true_derivative(original))
         return order.share_to_save(joint, visible_outputs, written, budget) if visible_outputs else 1.0
 
     try:

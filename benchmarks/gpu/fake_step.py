@@ -119,7 +119,7 @@ class _Graph:
 
     def before_partition(self, joint: Graph, visible: int | None, written: list[Node]) -> float:
         self._volatile = SavedInputs.of(joint, written).volatile_in(joint)
-        before_partition(joint, visible, is_true_derivative=True)
+        before_partition(joint, visible, is_true_derivative=lambda: True)
         return 1.0
 
     def forward(self, module: GraphModule, visible: int | None, inputs: TracedInputs) -> Boxed:

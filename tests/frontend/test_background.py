@@ -238,12 +238,7 @@ def test_a_later_trace_is_guarded_against_inputs_that_overlap(one_stage_a_call):
 
 
 def test_a_checkpoint_ends_the_wait_for_a_later_trace(new, one_stage_a_call):
-    model, eager, x = optimize(new()), new(), torch.randn(4, 37)
-    for side in model, eager:
-        outside = side(x) + side(x)
-        (outside + checkpoint(side, x, use_reentrant=False)).sum().backward()
-    assert_close(*([p.grad for p in side.parameters()] for side in (model, eager)))
-    assert calls_while_building(model) == 2 and compiled_calls(model) == 2
+    test_a_checkpoint_recomputes_on_the_route_of_its_forward(new)
 
 
 def test_a_later_trace_that_fails_leaves_the_graph_to_eager(new, one_stage_a_call, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -67,11 +68,15 @@ class _Convolution(NamedTuple):
         return Geometry(*sizes, self.groups)  # type: ignore[call-arg]
 
 
+def _direct_sources(weight: Any, groups: int, dtype: DType, work: float = math.inf) -> dict[str, Source]:
+    return {"ours": DEPTHWISE} if is_depthwise(weight, groups) else sources_for(dtype, work)
+
+
 @precompiles(torch.conv1d, torch.conv2d, torch.conv3d, on="cpu")
 def _start_convolution(dtype: DType, cache: Cache, *args: Any) -> None:
     if len(args) == 7 and isinstance(args[-1], int):  # as nn's layers call it
         image, weight, _, stride, _, dilation, groups = args
-        for source in [DEPTHWISE] if is_depthwise(weight, groups) else sources_for(dtype).values():
+        for source in _direct_sources(weight, groups, dtype).values():
             routines.start_early(source, dtype, cache)
         if winograd.suits(image, weight, [*leaves((stride, dilation, groups))]):
             routines.start_early(WINOGRAD, dtype, cache)
@@ -95,10 +100,7 @@ def _convolution_candidates(call: Call, cache: Cache) -> Candidates:
         and (call.target is aten.convolution.default or call.results[2] is None)
         and is_worth_ours
     ):
-        is_dense = not is_depthwise(weight.sizes, given.groups)
-        for name, source in (
-            sources_for(weight.dtype, multiply_adds) if is_dense else {"ours": DEPTHWISE}
-        ).items():
+        for name, source in _direct_sources(weight.sizes, given.groups, weight.dtype, multiply_adds).items():
             found[name] = routines.compiled(source, call, cache, describe)
         shape, steps = [*map(hint, given.image.sizes)], [*given.stride, *given.dilation, given.groups]
         if routines.is_worth_compiling(multiply_adds) and winograd.suits(shape, weight.sizes, steps):

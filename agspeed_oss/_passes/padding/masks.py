@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -36,13 +36,15 @@ class _Unbuildable(Exception):
     """This operand keeps all of its rows."""
 
 
-def zero_dead_rows(joint: Graph, results: Iterable[object]) -> None:
+def zero_dead_rows(joint: Graph, results: Iterable[object], is_true_derivative: Callable[[], bool]) -> None:
     """Backward must be the derivative of forward, since only then is a dead row's gradient zero."""
     gemms = (node for op in GEMMS for node in joint.find_nodes(op="call_function", target=op))
     operands = {_left_operand(gemm) for gemm in gemms if _could_gain(gemm)}
     if not operands:
         return
     liveness = Liveness(joint, results)
+    if not (any(map(liveness.live.get, operands)) and is_true_derivative()):
+        return
     builder = _Builder(joint, liveness)
     for operand in sorted(operands):
         # A view must go on sharing its memory, which the product would not.
