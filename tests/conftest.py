@@ -35,6 +35,11 @@ def pytest_addoption(parser):
     parser.addoption("--arm", metavar="CPU", help="run kernels and routines under qemu, as on that processor")
 
 
+def pytest_collectstart(collector):
+    """Tables of cases make their weights at import, before any fixture has run."""
+    torch.manual_seed(0)
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--exhaustive"):

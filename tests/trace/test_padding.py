@@ -122,6 +122,7 @@ class Spreading(torch.autograd.Function):
 
 
 LAST_BLOCK_ONLY = [ALL] * 5 + [FIRST] * 3
+LAST_GEMM_ONLY = [ALL] * 7 + [FIRST]
 NEAR_MISSES = {
     "every token is returned": (classifier(lambda x, _: x), [ALL] * 8),
     "so it is beside the first": (classifier(lambda x, _: (x[:, 0], x.detach())), [ALL] * 8),
@@ -135,8 +136,11 @@ NEAR_MISSES = {
     "no mask": (classifier(bias=lambda *_: None), LAST_BLOCK_ONLY),
     "a bias that scores could outweigh": (classifier(bias=additive(-3.0)), LAST_BLOCK_ONLY),
     "tokens that mix": (classifier(between=lambda x: x + x.roll(1, 1)), [ALL] * 4 + ONE_TOKEN[4:]),
-    "a division by the norm": (classifier(activation=lambda x: x / x.norm(dim=-1, keepdim=True)), None),
-    "a root": (classifier(activation=lambda x: x.abs().sqrt()), None),
+    "a division by the norm": (
+        classifier(activation=lambda x: x / x.norm(dim=-1, keepdim=True)),
+        LAST_GEMM_ONLY,
+    ),
+    "a root": (classifier(activation=lambda x: x * x.square().mean(-1, keepdim=True).sqrt()), LAST_GEMM_ONLY),
 }
 
 
