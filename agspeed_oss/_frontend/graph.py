@@ -26,7 +26,6 @@ from agspeed_oss._support.routes import Reason, Route
 from agspeed_oss._torch.aot.batching import accept_batched_gradients
 from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.dynamo.eager_graphs import as_in_eager
-from agspeed_oss._torch.dynamo.rollback import settings_restored
 from agspeed_oss._torch.dynamo.utils import old_objects_frozen, summary
 from agspeed_oss._trace.linearity import takes_zeros
 from agspeed_oss._trace.tracing import trace
@@ -80,7 +79,7 @@ class Graph:
         session, module = self.session, self.module
         with session.stage(f"deriving the backward pass of {self.record.name}"):
             self._programs = programs = Programs(session, self.record, is_linear=not takes_zeros(module))
-            with settings_restored(), fastest_attention(module, session.autotuner):
+            with fastest_attention(module, session.autotuner):
                 self.traced, self.record.gradient_rules = trace(
                     module, inputs, programs, session.cache, session.options.memory_budget
                 )

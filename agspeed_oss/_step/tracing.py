@@ -18,7 +18,7 @@ from agspeed_oss._compiler.target import target_of
 from agspeed_oss._passes import order
 from agspeed_oss._support.stack import on_a_large_stack
 from agspeed_oss._torch.compat.functional import functional_graph
-from agspeed_oss._torch.dynamo import rollback
+from agspeed_oss._torch.dynamo import switches
 
 from .counts import stack_counts
 from .numbers import Numbers
@@ -50,15 +50,13 @@ def trace(specialization: Specialization) -> Traced:
 
     def run(*inputs: Tensor) -> list[Any]:
         *tensors, vector = inputs
-        assumptions, settings = _Assumptions(), rollback.read_settings()
-        try:
+        assumptions, settings = _Assumptions(), switches.read_settings()
+        with switches.settings_restored():
             with assumptions, Numbers(assumptions.made.append) as numbers:
                 scalars = specialization.numbers_from(vector, numbers.adopt)
                 results, gradients = specialization.interpret(tensors, scalars, for_tracing=True)
-            if rollback.read_settings() != settings:
+            if switches.read_settings() != settings:
                 raise NotImplementedError("it leaves grad mode, autocast or another setting changed")
-        finally:
-            rollback.write_settings(settings)
         places = {id(None): -1} | {id(tensor): place for place, tensor in enumerate(tensors)}
         memory, outputs = {tensor.untyped_storage() for tensor in tensors}, list[Tensor]()
 

@@ -13,7 +13,6 @@ import torch
 from harness import Net, block, compiled_calls, kernel_names, run
 from torch import nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -242,11 +241,11 @@ def test_a_checkpoint_ends_the_wait_for_a_later_trace(new, one_stage_a_call):
 
 
 def test_a_later_trace_that_fails_leaves_the_graph_to_eager(new, one_stage_a_call, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         torch.set_grad_enabled(False)
         raise RuntimeError("no derivative")
 
-    monkeypatch.setattr(graph, "trace", fail)
+    monkeypatch.setattr("torch._dynamo.backends.common.aot_module_simplified", fail)
     with pytest.warns(FallbackWarning, match="no derivative"):
         train_until_done(model := optimize(new()), new())
     assert calls_while_building(model) == 2 and not compiled_calls(model)
@@ -275,33 +274,6 @@ def test_a_trace_that_fails_inside_a_transform_leaves_the_graph_to_eager(is_late
         assert_close(run(model, [x]), run(eager, [x]))
     assert len(warnings) == 1
     checkpoint(eager.block, x, use_reentrant=False)  # it needs hooks on saved tensors
-
-
-@pytest.mark.parametrize("is_later", [False, True])
-def test_an_interrupted_trace_leaves_the_block_that_it_was_in(is_later, monkeypatch):
-    def forward(net, x):
-        with sdpa_kernel(SDPBackend.MATH):
-            return double(net.block(x))
-
-    double = raising_in_aot_autograd(KeyboardInterrupt())
-    monkeypatch.setattr(background, "puts_off_tracing", lambda _: is_later)
-    model = optimize(Net(forward, block=block(16)), backend="cpp")
-    with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]):
-        with pytest.raises(KeyboardInterrupt):
-            model(torch.randn(4, 37))
-        assert torch.backends.cuda.flash_sdp_enabled()
-
-
-def test_an_error_in_a_graph_leaves_its_block_of_sdpa_kernel():
-    def forward(net, x, rows):
-        with sdpa_kernel(SDPBackend.MATH):
-            return net.block(x)[rows]
-
-    model = optimize(Net(forward, block=block(16)), backend="cpp", strict=True)
-    model(x := torch.randn(4, 37), torch.tensor([3]))
-    with pytest.raises(IndexError):
-        model(x, torch.tensor([4]))
-    assert torch.backends.cuda.flash_sdp_enabled()
 
 
 def test_a_later_trace_knows_as_well_that_it_is_compiling(monkeypatch):

@@ -18,12 +18,9 @@ from torch.utils._pytree import tree_leaves
 from agspeed_oss._torch.compat.graphs import example_of, nodes_in
 from agspeed_oss._torch.compat.state import is_plain_tensor, watcher
 from agspeed_oss._torch.compat.symbols import is_symbolic
-from agspeed_oss._torch.dynamo import generators, needless_work, rollback
+from agspeed_oss._torch.dynamo import generators, needless_work, switches
 from agspeed_oss._torch.dynamo.dynamic_floats import float_carriers
 from agspeed_oss._torch.patches import Patch
-
-# Tracing runs the graph's switches. `rollback` can undo these.
-_UNDONE = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_sdpa_kernel"}
 
 _LATER = Patch(
     "tracing in a later call",
@@ -62,7 +59,7 @@ class Postponed:
         can_wait = (
             all(map(is_plain_tensor, inputs))
             and not (any(map(_has_symbols, nodes_in(module))) or float_carriers(module.graph))
-            and rollback.switches_in(nodes_in(module)) <= _UNDONE
+            and switches.can_be_undone(module)  # tracing runs them
             and torch.is_grad_enabled()
             and not (watcher() or _function_modes())
         )

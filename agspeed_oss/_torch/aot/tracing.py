@@ -14,6 +14,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from agspeed_oss._torch.dynamo.dynamic_floats import may_specialize_a_float
+from agspeed_oss._torch.dynamo.switches import settings_restored
 
 from . import settings
 
@@ -181,7 +182,7 @@ def trace_with_autograd(
         decompositions=decompositions,
         keep_inference_input_mutations=True,  # in training too: forward ends in a `copy_` for each
     )
-    with settings.applied_for(module):
+    with settings_restored(), settings.applied_for(module):
         return trace(module, inputs)
 
 

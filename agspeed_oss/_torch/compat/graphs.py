@@ -79,6 +79,11 @@ def has_opaque_ops(module: GraphModule) -> bool:
     return not {getattr(op, "namespace", "aten") for op in ops} <= {"aten", "prims", "agspeed_graph"}
 
 
+def target_name(node: Node) -> str:
+    """Names the node's function, method or op, without an overload."""
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
 def is_rng_wrapper(op: Any) -> bool:
     """Whether the op saves or restores the RNG state around a random op in a checkpoint."""
     from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state

@@ -104,3 +104,10 @@ def is_plain_tensor(value: object) -> bool:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def started_accelerator() -> Any:
+    """Returns the module of the accelerator, such as `torch.cuda`, once the script has started that."""
+    kind = torch.accelerator.current_accelerator()
+    devices: Any = kind and torch.get_device_module(kind.type)
+    return devices if hasattr(devices, "is_initialized") and devices.is_initialized() else None

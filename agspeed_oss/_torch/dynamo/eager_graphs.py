@@ -18,6 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss._torch.compat.graphs import example_of, frames_of, graphs_in, module_of, nodes_in
 
+from .switches import leaving_blocks, settings_restored, switches_in
+
 Code = Sequence[CodeType]
 
 _ONCE = once_differentiable(lambda _: None).__code__
@@ -26,10 +28,17 @@ _GRAD_MODES = ("no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled", 
 
 
 def as_in_eager(module: GraphModule) -> Callable[..., Any]:
-    if len(graphs_in(module)) == 1:
-        return module.forward
-    corrected = _corrected_on_demand(module, recomputes=True)
-    return lambda *inputs: corrected()(*inputs)
+    corrected = (
+        _corrected_on_demand(module, recomputes=True) if len(graphs_in(module)) > 1 else lambda: module
+    )
+    forward = functools.cache(lambda: _forward_of(corrected()))
+    return leaving_blocks(switches_in(module), lambda *inputs: forward()(*inputs))
+
+
+def _forward_of(module: GraphModule) -> Callable[..., Any]:
+    """A lazy module's would call the module, which prints the graph at an error and drops the traceback."""
+    _ = module.code
+    return module.forward
 
 
 def node_by_node(module: GraphModule) -> Callable[..., list[Any]]:
@@ -45,7 +54,7 @@ def node_by_node(module: GraphModule) -> Callable[..., list[Any]]:
         arguments: Any, context: Any, positions: Collection[int], visit: Callable[..., None]
     ) -> list[Any]:
         def once(versions: dict[int, int], visit: Callable[..., None]) -> list[Any]:
-            with context():
+            with context(), settings_restored():
                 inputs = arguments()
                 return [*inputs, *_Visiting(corrected(), versions, visit).run(*inputs)]
 

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _autograd, _functorch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from agspeed_oss._support import ranks
 from agspeed_oss._support.errors import CompileError
-from agspeed_oss._torch.compat.graphs import example_of, example_size_of, graphs_in, nodes_in, opens_transform
+from agspeed_oss._torch.compat.graphs import (
+    example_of,
+    example_size_of,
+    graphs_in,
+    nodes_in,
+    opens_transform,
+    target_name,
+)
 from agspeed_oss._torch.compat.state import is_plain_example
 
 from .dynamic_floats import may_leave_its_domain
 from .eager_graphs import as_in_eager
+from .switches import leaving_blocks, switches_in
 
 Run = Callable[..., Any]
 
@@ -36,7 +42,6 @@ _CHECKS_FLOATS = re.compile(
 )
 _ONLY_COUNTS = re.compile("i?add_?")
 _HIDES_WRITES = re.compile("batch_norm|instance_norm|fake_quant")
-_SWITCHES = re.compile("^_?(set|enter)_|autocast|^_sdpa_kernel$")
 
 _TRY = re.compile("SETUP_FINALLY|PUSH_EXC_INFO (?!WITH_EXCEPT_START)")  # among the opcodes of a function
 _STOCK_NAMESPACES = ("aten", "prims", "agspeed_graph")
@@ -52,17 +57,12 @@ def rolled_back_on_error(module: GraphModule, has_side_effects: bool) -> Callabl
     """
     nodes = [*nodes_in(module)]
     calls = [node for node in nodes if node.op in ("call_function", "call_method")]
-    switches = bool(switches_in(calls))
+    switches = switches_in(module)
     devices = {tensor.device for node in nodes for tensor in _tensors(node)}
     may_fail = any(map(_may_refuse, calls)) or (not any(map(is_an_accelerator, devices)) and _has_a_try())
     if may_fail and (written := _inputs_to_copy(module, nodes, has_side_effects)) is not None:
         return partial(_undoing, as_in_eager(module), written, _generators_of(devices), switches)
-    return _leaving_blocks if switches else None
-
-
-def switches_in(nodes: Iterable[Node]) -> set[str]:
-    """Names the calls that change a global setting."""
-    return {_name(node) for node in nodes if node.op.startswith("call") and _SWITCHES.search(_name(node))}
+    return partial(leaving_blocks, switches) if switches else None
 
 
 def _generators_of(devices: Iterable[torch.device]) -> list[torch.Generator]:
@@ -81,10 +81,9 @@ def _rewind(states: list[tuple[torch.Generator, Tensor]]) -> None:
 
 
 def _undoing(
-    eager: Run, written: list[int], generators: list[torch.Generator], switches: bool, graph: Run
+    eager: Run, written: list[int], generators: list[torch.Generator], switches: set[str], graph: Run
 ) -> Run:
-    if switches:
-        eager, graph = _leaving_blocks(eager), _leaving_blocks(graph)
+    graph = leaving_blocks(switches, graph)
 
     def run(*inputs: Any) -> Any:
         states = [(generator, generator.get_state()) for generator in generators]
@@ -117,86 +116,12 @@ def _fails(graph: Run, inputs: list[Any]) -> bool:
     return False
 
 
-def _leaving_blocks(graph: Run) -> Run:
-    """In Dynamo's graph, a `with` block is a pair of calls, and an error would skip the second."""
-
-    def run(*inputs: Any) -> Any:
-        settings = read_settings()
-        try:
-            return graph(*inputs)
-        except BaseException:
-            write_settings(settings)
-            raise
-
-    return run
-
-
-@contextlib.contextmanager
-def settings_restored() -> Iterator[None]:
-    """Tracing a graph runs its switches, and may stop between two."""
-    settings = read_settings()
-    try:
-        yield
-    finally:
-        write_settings(settings)
-
-
-def read_settings() -> list[Any]:
-    """Returns grad mode, autocast's state, and what else a graph can switch."""
-    return [read() for read, _ in _SETTINGS]
-
-
-def write_settings(settings: list[Any]) -> None:
-    for (read, write), value in zip(_SETTINGS, settings, strict=True):
-        if read() != value:
-            write(value)
-
-
-def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
-
-
-def _set_autocast_depth(depth: int) -> None:
-    for _ in range(_autocast_depth() - depth):
-        torch.autocast_decrement_nesting()
-    torch.clear_autocast_cache()
-
-
-def _refuse_saved_tensor_hooks(message: str | None) -> None:
-    """`torch.func.grad` refuses them while it runs."""
-    if message is None:
-        _autograd._saved_tensors_hooks_enable()
-    else:
-        _autograd._saved_tensors_hooks_disable(message)
-
-
-_AUTOCAST_DEVICES = ("cpu", "cuda")
-_SETTINGS: list[tuple[Run, Run]] = [
-    (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-    (_autocast_depth, _set_autocast_depth),
-    (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
-    (_functorch.get_dynamic_layer_stack_depth, _functorch.pop_dynamic_layer_stack_and_undo_to_depth),
-    (_autograd._saved_tensors_hooks_get_disabled_error_message, _refuse_saved_tensor_hooks),
-    *(
-        (getattr(torch._C, f"_get_{kind}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{kind}"))
-        for kind in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
-    ),
-    *(
-        (partial(read, kind), partial(write, kind))
-        for kind in _AUTOCAST_DEVICES
-        for read, write in (
-            (torch.is_autocast_enabled, torch.set_autocast_enabled),
-            (torch.get_autocast_dtype, torch.set_autocast_dtype),
-        )
-    ),
-]
-
-
 def _may_refuse(call: Node) -> bool:
     """On a GPU, most checks are assertions on the device, which nothing survives."""
-    name, operands = _name(call), [tensor for source in call.all_input_nodes for tensor in _tensors(source)]
+    name, operands = (
+        target_name(call),
+        [tensor for source in call.all_input_nodes for tensor in _tensors(source)],
+    )
     if _FACTORISES.search(name) or may_leave_its_domain(call):
         return True
     if any(is_an_accelerator(tensor.device) for tensor in operands) or _ONLY_COUNTS.fullmatch(name):
@@ -233,7 +158,7 @@ def _inputs_to_copy(module: GraphModule, nodes: list[Node], has_side_effects: bo
 def _is_repeatable(node: Node) -> bool:
     """One rank cannot repeat a collective by itself, and a custom op may hold one."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return _name(node) in _REPEATABLE_BLOCKS
+        return target_name(node) in _REPEATABLE_BLOCKS
     if not _is_custom(node):
         return True
     op: Any = node.target
@@ -261,14 +186,10 @@ def _hidden_writes(node: Node) -> list[Tensor]:
     """No version counts a write to a running statistic, or to a tensor that was made in inference mode."""
     operands = [tensor for source in node.all_input_nodes for tensor in _tensors(source)]
     is_training = any(flag is True for flag in (*node.args, *node.kwargs.values()))
-    if _HIDES_WRITES.search(_name(node)) and (is_training or "quant" in _name(node)):
+    if _HIDES_WRITES.search(target_name(node)) and (is_training or "quant" in target_name(node)):
         return [tensor for tensor in operands if tensor.dim() <= 1 and not tensor.requires_grad]
-    results = _tensors(node) or (operands[:1] if _name(node) == "setitem" else [])
+    results = _tensors(node) or (operands[:1] if target_name(node) == "setitem" else [])
     return [t for t in operands if t.is_inference() and any(t is result for result in results)]
-
-
-def _name(node: Node) -> str:
-    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 
 
 def _tensors(node: Node) -> list[Tensor]:

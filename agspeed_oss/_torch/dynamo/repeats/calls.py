@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from agspeed_oss._torch.compat.graphs import example_of, layout_of
 from agspeed_oss._torch.compat.state import is_plain_example
-from agspeed_oss._torch.dynamo import rollback, translator
+from agspeed_oss._torch.dynamo import switches, translator
 from agspeed_oss._torch.dynamo.utils import traced_frames
 from agspeed_oss._torch.patches import Patch
 
@@ -115,13 +115,8 @@ def _is_plain_code(tx: Any) -> bool:
 
 def _state(tx: Any) -> str:
     annotations = torch.fx.traceback.get_current_meta().get("custom")
-    attention = torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
-    modes = (
-        torch.is_inference_mode_enabled(),
-        torch.get_default_dtype(),
-        torch.autograd.forward_ad._current_level,
-    )
-    return str((rollback.read_settings(), attention, annotations, modes))
+    modes = torch.is_inference_mode_enabled(), torch.autograd.forward_ad._current_level
+    return str((switches.read_settings(), annotations, modes))
 
 
 def _notes(output: Any) -> tuple[int, ...]:
@@ -193,7 +188,6 @@ CAPTURED_ONCE = Patch(
         f"{_VARIABLES}:VariableTracker.visit(fn, value, cache, side_effects)",
         "torch._guards:ChainedSource._name_template",
         "torch._guards:Guard.inner_create_fn",
-        "torch.nn.attention:_cur_sdpa_kernel_backends(with_priority)",
         f"{_VARIABLES}.builder:wrap_fx_proxy(tx, proxy, example_value)",
     ),
     since=(2, 14),

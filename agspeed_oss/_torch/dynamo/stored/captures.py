@@ -24,6 +24,7 @@ from torch.fx import GraphModule
 from agspeed_oss._support import ranks
 from agspeed_oss._torch.aot.tracing import tracing_settings
 from agspeed_oss._torch.compat.pickling import Name, NotStorable, find
+from agspeed_oss._torch.compat.state import started_accelerator
 from agspeed_oss._torch.dynamo import eager_frames, needless_breaks, needless_work
 from agspeed_oss._torch.dynamo.utils import summary
 from agspeed_oss._torch.patches import Patch
@@ -192,8 +193,7 @@ def _key(output: Any) -> str:
 def _accelerators() -> tuple[Any, ...]:
     """It starts no device that the script has not started."""
     kind, count = torch.accelerator.current_accelerator(), torch.accelerator.device_count()
-    devices: Any = torch.get_device_module(kind) if count else None
-    if not (hasattr(devices, "is_initialized") and devices.is_initialized()):
+    if not (devices := started_accelerator()):
         return kind, count
     return kind, devices.current_device(), *map(devices.get_device_name, range(count))
 
