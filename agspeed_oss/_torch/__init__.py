@@ -18,6 +18,7 @@ from .compat.graphs import (
     has_opaque_ops,
     hooked_examples,
     insert,
+    is_effects_wrapper,
     is_in_backward,
     is_rng_wrapper,
     memory_owner,

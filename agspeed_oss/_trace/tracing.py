@@ -20,6 +20,7 @@ from agspeed_oss._passes import order
 from agspeed_oss._passes.padding.derivative import has_its_true_derivative
 from agspeed_oss._passes.saved_inputs import SavedInputs
 from agspeed_oss._support.cache import Cache, checksum, code_version, digest
+from agspeed_oss._torch.aot.error_checks import keep_error_checks
 from agspeed_oss._torch.aot.tracing import (
     Boxed,
     TracedInputs,
@@ -104,6 +105,7 @@ def trace(
 
     `module` is left as it is.
     """
+    keep_error_checks()
     assumptions = Assumptions()
     key = _key(module, inputs, memory_budget, assumptions)
     places = [digest(key, number) for number in range(TRACES_PER_KEY)] if key else []
@@ -206,7 +208,8 @@ def _key(
 
 def _read_by_lowering(node: Node) -> dict[str, Any]:
     """Picks the metadata to store, or raises if the node would not mean the same in another process."""
-    target, example = node.target, node.meta.get("val")
+    target = node.args[1] if _torch.is_effects_wrapper(node.target) else node.target
+    example = node.meta.get("val")
     is_an_op = hasattr(target, "overloadpacket") or _torch.is_rng_wrapper(target) or isinstance(target, str)
     if not (is_an_op or getattr(target, "__module__", None) in _ARITHMETIC_MODULES):
         raise NotStorable(f"it calls {target}")

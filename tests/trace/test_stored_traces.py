@@ -103,6 +103,22 @@ def test_a_checkpoint_with_dropout_is_stored_too(make):
         assert_close(run(compiled(make(forward)), [x]), cold, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("has_backward", [True, False])
+@pytest.mark.parametrize("op", [torch.linalg.inv, torch.linalg.cholesky])
+def test_an_op_that_checks_for_errors_is_stored_with_its_check(op, has_backward, make):
+    def forward(net, x):
+        with torch.set_grad_enabled(has_backward):
+            return net.linear(op(x @ x.T))
+
+    x = torch.randn(8, 32)
+    cold = run(compiled(make(forward)), [x])
+    with nothing_is_redone():
+        assert_close(run(later := compiled(make(forward)), [x]), cold, rtol=0, atol=0)
+        with pytest.raises(torch.linalg.LinAlgError):
+            run(later, [0 * x])
+    assert graphs(later) == 1
+
+
 def test_a_stored_trace_knows_how_its_results_depend_on_each_other(make):
     def slope(model):
         hidden, loss = model(torch.ones(4, 8))

@@ -173,5 +173,6 @@ WRAPPERS = Patch(
         f"{_INNER}.aot_autograd_result:GenericAOTAutogradResult.wrap_post_compile(self, args, aot_config)",
         f"{_INNER}.autograd_cache:check_node_safe(node)",
         f"{_INNER}.autograd_cache:BypassAOTAutogradCache",
+        f"{_INNER}.runtime_wrappers:EffectTokensWrapper.post_compile(self, compiled_fn)",
     ),
 )

@@ -297,9 +297,14 @@ def inputs_seen_by(wrappers: Any) -> TracedInputs:
 
 def rewrap(wrappers: Any, forward: Boxed, backward: Boxed | None) -> Callable[..., Any]:
     """Rebuilds, from stored wrappers, what `trace_with_autograd` would have returned."""
+    from torch._functorch._aot_autograd.runtime_wrappers import EffectTokensWrapper
+
+    config, metadata = wrappers.sanitized_aot_config, wrappers.runtime_metadata
+    # Torch leaves this one out, since Inductor's graphs take no tokens.
+    forward = EffectTokensWrapper().post_compile(forward, config, runtime_metadata=metadata)
     for compiled, function in (wrappers.compiled_fw, forward), (wrappers.compiled_bw, backward):
         if function is not None:
             loaded = _boxed(torch._dynamo.disable(function))
             vars(compiled).update(load=lambda _, loaded=loaded: loaded, post_compile=lambda result, _: result)
-    wrapped = wrappers.wrap_post_compile([], wrappers.sanitized_aot_config, {})
+    wrapped = wrappers.wrap_post_compile([], config, {})
     return lambda *inputs: wrapped(list(inputs))

@@ -91,6 +91,11 @@ def is_rng_wrapper(op: Any) -> bool:
     return op is run_and_save_rng_state or op is run_with_rng_state
 
 
+def is_effects_wrapper(op: Any) -> bool:
+    """Whether the op keeps another in its place by a token, as AOTAutograd does to a check for errors."""
+    return isinstance(op, torch._ops.HigherOrderOperator) and op.__name__ == "with_effects"
+
+
 def example_size(expression: Any, shape_env: Any) -> int | None:
     """Returns a symbolic size's value at tracing time, or None if it depends on data."""
     value = expression.xreplace(examples_in(shape_env))
