@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Net, assert_as_close_as_eager, block, check, kernel_names, run
+from harness import Net, assert_as_close_as_eager, block, check, kernel_names, launches, run
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -189,12 +189,155 @@ def negated(x):
     return x
 
 
-@pytest.mark.parametrize("function", [doubling, breaking, never_entered, negated])
-def test_a_while_loop_that_does_not_count_to_its_end_is_not_refused(function, monkeypatch):
+def for_with_a_break(x):
+    for turn in range(1000):
+        x = x.sin().cos()
+        if turn == 30:
+            break
+    return x
+
+
+def for_with_a_return(x):
+    for turn in range(1000):
+        x = x.sin().cos()
+        if turn == 30:
+            return x
+
+
+def halting(x):
+    for turn in range(1000):
+        x = x.sin().cos() if turn < 30 else x
+    return x
+
+
+def filtered(x):
+    return [x.sin().cos() for turn in range(1000) if turn < 30]
+
+
+def until_exhausted(x):
+    items = iter(range(30))
+    try:
+        for _ in range(1000):
+            x = x.sin() + next(items)
+    except StopIteration:
+        pass
+    return x
+
+
+def ending_early():
+    for turn in range(1000):
+        if turn == 30:
+            return
+        yield turn
+
+
+def over_a_generator_that_returns(x):
+    for _ in ending_early():
+        x = x.sin().cos()
+    return x
+
+
+def states(x):
+    for _ in range(1000):
+        yield (x := x.sin().cos())
+
+
+def from_a_generator_that_is_dropped(x):
+    return [state for _, state in zip(range(30), states(x), strict=False)]
+
+
+def shrinking(x):
+    for turn in range(1000):
+        for _ in range(12 - turn):
+            x = x.sin()
+    return x
+
+
+def heavy_layers_first(x):
+    for layer in [torch.sin] * 60 + [lambda x: x] * 500:
+        x = layer(x)
+    return x
+
+
+UNSTEADY = [
+    doubling,
+    breaking,
+    never_entered,
+    negated,
+    for_with_a_break,
+    for_with_a_return,
+    halting,
+    filtered,
+]
+UNSTEADY += [until_exhausted, over_a_generator_that_returns, from_a_generator_that_is_dropped, shrinking]
+UNSTEADY += [heavy_layers_first]
+
+
+@pytest.mark.parametrize("function", UNSTEADY)
+def test_a_loop_that_does_not_go_on_as_it_began_is_not_refused(function, monkeypatch):
     monkeypatch.setattr("agspeed_oss._frontend.backend.MOST_NODES", 200)
     monkeypatch.setattr("agspeed_oss._frontend.backend.compile_graph", lambda _, module, *__: module.forward)
     with pytest.warns(UserWarning, match="captured no graph"):
         optimize(function)(torch.randn(8))
+
+
+def counting_down(x):
+    left = 1000
+    while left > 0:
+        x, left = x.sin().cos(), left - 1
+    return x
+
+
+def layers_over_time(x):
+    outputs = []
+    for _ in range(1000):
+        for layer in torch.sin, torch.cos:
+            x = layer(x)
+        outputs.append(x)
+    return outputs
+
+
+def time_in_each_layer(x):
+    for layer in torch.sin, torch.cos:
+        for _ in range(1000):
+            x = layer(x)
+    return x
+
+
+def comprehension(x):
+    return [x + turn for turn in range(1000)]
+
+
+@pytest.mark.parametrize("function", [counting_down, layers_over_time, time_in_each_layer, comprehension])
+def test_a_steady_loop_is_refused_early(function, monkeypatch):
+    monkeypatch.setattr("agspeed_oss._frontend.backend.MOST_NODES", 400)
+    with mock.patch.object(GraphSize, "add_node", autospec=True, side_effect=GraphSize.add_node) as counting:
+        with pytest.raises(RuntimeError, match="the limit is 400"):
+            optimize(function, strict=True)(torch.randn(8))
+        assert counting.call_count <= 400 // 7
+
+
+@pytest.mark.parametrize("call", [lambda f, x: f(x), recomputed], ids=["plain", "checkpointed"])
+def test_a_nested_compile_region_is_like_any_other_block(call):
+    def layer(net, x, scale=1.0):
+        return x + scale * net.block(x)
+
+    def forward(net, x):
+        for _ in range(3):
+            x = call(partial(net.layer, net, scale=0.5), x)
+        return x
+
+    x, region = torch.randn(4, 37), torch.compiler.nested_compile_region(layer)
+    marked, plain = (check(Net(forward, block=block(16), layer=each), x) for each in (region, layer))
+    assert launches(marked) == launches(plain) > (0, 0) and not marked["graph_breaks"]
+
+
+def test_a_nested_compile_region_may_break_the_graph():
+    @torch.compiler.nested_compile_region
+    def layer(x):
+        return x.sin().cos() if x.sum() > 0 else x.cos().sin()
+
+    assert check(lambda x: layer(layer(x.tanh())), torch.randn(4, 37))["kernels"]
 
 
 def recurrent(kind):

@@ -23,6 +23,7 @@ from . import (
     assertions,
     bookkeeping,
     chunked_loops,
+    compile_regions,
     dynamic_floats,
     dynamic_shapes,
     fake_impls,
@@ -91,6 +92,7 @@ _CALL_HANDLERS = (
     assertions.compare_as_a_tensor,
     out_arguments.copy_to_strided_out,
     chunked_loops.guard_on_trip_count,
+    compile_regions.inline_region,
     piling_hooks.break_at_piling_hooks,
 )
 

@@ -1,94 +1,88 @@
-"""Tells early that a graph will be too large, from the loops that Dynamo is unrolling into it."""
+"""Tells early that a graph will be too large, from the steady loops that Dynamo is unrolling into it."""
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import re
-from collections.abc import Sequence
-from itertools import takewhile
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from .steady_loops import Loops
 from .utils import traced_frames
 
 LOOKS = 20  # at the loops, on the way to the limit
 _ITERATOR = re.compile("Iterator|GeneratorObject|ZipVariable")
-_PLAIN_WHILE = re.compile(r"(\s*)while\b(?!.*\b(and|or|not|if)\b).*:\s*(#.*)?$")
-_WAY_OUT = re.compile(r"\b(break|return)\b")
 
 
-class _Countdown(NamedTuple):
-    """It follows the gap between the two integers in a `while` loop's condition."""
+@dataclass
+class _Countdown:
+    """It follows the gap between the two integers of a `while`, as long as that closes in equal steps."""
 
     gap: int
-    step: int  # by which each turn has closed it
-    turns: int
-    nodes: int  # before the first of those
+    step: int
 
 
 class GraphSize:
     """It counts the nodes of one attempt at a frame."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._nodes = limit, 0
-        self._first_seen: dict[int, tuple[Any, int, int]] = {}  # an iterator, the nodes, and its items left
+        self._limit, self._nodes, self._loops = limit, 0, Loops()
+        self._first_seen: dict[int, tuple[Any, int, int]] = {}  # a loop, the nodes, and its turns left
         self._countdowns: dict[tuple[int, int], _Countdown] = {}  # by frame and line
-        self._will_pass = False
 
     def add_node(self) -> bool:
-        """Returns whether the graph has passed the limit, or will if a loop goes on to its end like this."""
+        """Returns whether the graph has passed the limit, or will before a steady loop ends."""
         self._nodes += 1
         if self._nodes % max(self._limit // LOOKS, 1):
-            return self._nodes > self._limit or self._will_pass
-        iterators = [each for tx in traced_frames() for each in _iterators(tx)]
-        return self._nodes + max(map(self._nodes_to_come, iterators), default=0) > self._limit
+            return self._nodes > self._limit
+        # A generator runs only as far as its consumer asks, so it counts through that one's loop.
+        frames = (tx for tx in traced_frames() if not tx.f_code.co_flags & inspect.CO_GENERATOR)
+        to_come = [self._nodes_to_come(*loop) for tx in frames for loop in self._steady_loops(tx)]
+        return self._nodes + max(to_come, default=0) > self._limit
 
     def note_comparison(self, tx: Any, operands: Sequence[Any], result: Any) -> None:
         """A `while` loop that counts in equal steps tells how many turns it has left."""
-        if not _is_all_that_ends_a_loop(tx.f_code.co_filename, tx.lineno):
+        if "while" not in linecache.getline(tx.f_code.co_filename, tx.lineno):  # reading a value guards it
             return
-        last = self._countdowns.pop(loop := (id(tx), tx.lineno), None)
+        last = self._countdowns.pop(place := (id(tx), tx.lineno), None)
         match [each.as_python_constant() for each in (*operands, result) if each.is_python_constant()]:
             case [int(first), int(second), True]:
                 gap = abs(first - second)
                 step = last.gap - gap if last else 0
-                if not last or step <= 0 or step != last.step:
-                    self._countdowns[loop] = _Countdown(gap, step, 0, self._nodes)
-                    return
-                self._countdowns[loop] = now = last._replace(gap=gap, turns=last.turns + 1)
-                if (added := self._nodes - now.nodes) >= self._limit // LOOKS:
-                    self._will_pass = self._nodes + gap // step * added // now.turns > self._limit
+                now = self._countdowns[place] = last if last and last.step == step else _Countdown(gap, step)
+                now.gap = gap
 
-    def _nodes_to_come(self, iterator: Any) -> int:
-        left = _items_left(iterator)
-        _, nodes, left_then = self._first_seen.setdefault(id(iterator), (iterator, self._nodes, left))
+    def _nodes_to_come(self, loop: Any, left: int) -> int:
+        _, nodes, left_then = self._first_seen.setdefault(id(loop), (loop, self._nodes, left))
         if left_then <= left:
             return 0
-        return left * (self._nodes - nodes) // (left_then - left + 1)  # both looks fell inside an iteration
+        return left * (self._nodes - nodes) // (left_then - left + 1)  # both looks fell inside a turn
 
+    def _steady_loops(self, tx: Any) -> Iterator[tuple[Any, int]]:
+        """Yields what stands for each steady loop that the frame is in, and how many turns that has left."""
+        iterators = [each for each in tx.stack if _ITERATOR.search(type(each).__name__)]
+        code, loops = tx.f_code, self._loops
+        for iterator, is_steady in zip(iterators, loops.are_fors_steady(code, tx.lineno), strict=False):
+            if is_steady:
+                yield iterator, self._items_left(iterator)
+        for (frame, line), countdown in self._countdowns.items():
+            if frame == id(tx) and countdown.step > 0 and loops.is_a_steady_while(code, line, tx.lineno):
+                yield countdown, countdown.gap // countdown.step
 
-def _is_all_that_ends_a_loop(file: str, line: int) -> bool:
-    """Whether the line is a `while` with one condition, whose body has no other way out."""
-    if not (head := _PLAIN_WHILE.match(linecache.getline(file, line))):
-        return False
-    inside = re.compile(rf"{head[1]}\s|\s*(#|$)")
-    return not any(map(_WAY_OUT.search, takewhile(inside.match, linecache.getlines(file)[line:])))
-
-
-def _iterators(tx: Any) -> list[Any]:
-    return [each for each in tx.stack if _ITERATOR.search(type(each).__name__)]
-
-
-def _items_left(iterator: Any) -> int:
-    """It is 0 where unknown."""
-    match vars(iterator):
-        case {"len": int(left)}:
-            return left
-        case {"items": list(items), "index": int(index)}:
-            return len(items) - index
-        case {"inline_tracer": generator}:  # such as `enumerate`
-            return max(map(_items_left, _iterators(generator)), default=0)
-        case {"iterable": object(items=list(zipped))}:
-            return min(map(_items_left, zipped), default=0)
-        case {"iterables": list(zipped), "index": int(index)}:  # the same in torch 2.11
-            return min((len(x) - index if isinstance(x, list) else _items_left(x) for x in zipped), default=0)
-    return 0
+    def _items_left(self, iterator: Any) -> int:
+        """It is 0 where unknown."""
+        match vars(iterator):
+            case {"len": int(left)}:
+                return left
+            case {"items": list(items), "index": int(index)}:
+                return len(items) - index
+            case {"inline_tracer": generator}:  # such as `enumerate`
+                return max((left for _, left in self._steady_loops(generator)), default=0)
+            case {"iterable": object(items=list(zipped))}:
+                return min(map(self._items_left, zipped), default=0)
+            case {"iterables": list(zipped), "index": int(index)}:  # the same in torch 2.11
+                each = (len(x) - index if isinstance(x, list) else self._items_left(x) for x in zipped)
+                return min(each, default=0)
+        return 0

@@ -85,7 +85,8 @@ def _except_in_a_step(stock: Method, listener: Any) -> Method:
 CALLS = Patch(
     "calls",
     loss="the graph breaks at some assertions and at a strided `out=`, a loop over chunks is compiled for "
-    "each size, and `torch.seed()` in a model acts only once",
+    "each size, a graph with a `nested_compile_region` runs eagerly, and `torch.seed()` in a model acts only "
+    "once",
     wraps={f"{_TRANSLATOR}.call_function(self, fn, args, kwargs)": _on_call},
     needs=(BREAK_GRAPH,),
 )
