@@ -45,9 +45,7 @@ def start(job: Callable[..., Result], *args: Any) -> Future[Result]:
 
 def are_busy(patience: float = 0.0) -> bool:
     """Waits up to so many seconds for the jobs to end."""
-    if patience:
-        wait(_unfinished.copy(), patience)
-    return bool(_unfinished)
+    return bool(wait(_unfinished.copy(), patience).not_done)  # a job leaves the set only after it has ended
 
 
 @cache

@@ -15,7 +15,7 @@ from torch import nn
 
 from agspeed_oss import optimize, report
 from agspeed_oss.__main__ import main
-from agspeed_oss._support import logs
+from agspeed_oss._support import logs, workers
 from agspeed_oss._targets.cpu import Cpu
 
 
@@ -144,6 +144,7 @@ def test_clearing_the_cache_spares_the_users_files(tmp_path, monkeypatch, capsys
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
     (tmp_path / "notes.txt").touch()
     trained(optimize(block(), backend="cpp", strict=True))
+    assert not workers.are_busy(patience=600)  # a routine that was started early may not have been needed
     assert [main(["cache", action]) for action in ("info", "clear", "info")] == [0, 0, 0]
     assert [": 0 files" in line for line in capsys.readouterr().out.splitlines()] == [False, False, True]
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

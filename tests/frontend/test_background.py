@@ -6,6 +6,7 @@ import random
 import threading
 import time
 from collections import Counter
+from concurrent.futures import Future
 from unittest import mock
 
 import pytest
@@ -31,6 +32,7 @@ from agspeed_oss._trace import tracing
 
 @pytest.fixture(autouse=True)
 def by_default_and_ours_wins(monkeypatch):
+    _extension.load(Cache.open(None))  # or its build would take some of the calls that these tests count
     monkeypatch.delenv("AGSPEED_BACKGROUND")
     monkeypatch.setattr(autotuner, "winner", lambda times: next(iter(times)))
 
@@ -74,7 +76,6 @@ def train_until_done(model, eager, rows=lambda _: 4):
 
 def test_steps_go_on_while_a_compiler_runs(new, monkeypatch, tmp_path):
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
-    _extension.load(Cache.open(None))
     may_end, compile_library = threading.Event(), toolchain.compile_library
     monkeypatch.setattr(toolchain, "compile_library", lambda *args: (may_end.wait(), compile_library(*args)))
     model, eager = optimize(new()), new()
@@ -167,6 +168,7 @@ def test_autotuning_is_spread_over_calls(checks_first_launch, monkeypatch):
 @pytest.fixture
 def one_stage_a_call(monkeypatch):
     monkeypatch.setattr(background, "has_time", lambda session: not session.seconds_worked_in_this_call())
+    monkeypatch.setattr(background, "SECONDS_A_CALL", 600)  # autotuning is one stage on a busy machine too
 
 
 def with_switches(net, x):
@@ -290,6 +292,14 @@ def test_a_later_trace_knows_as_well_that_it_is_compiling(monkeypatch):
     assert len(answers) == 2 and answers[0] == answers[1] and not torch.compiler.is_compiling()
 
 
+def test_a_job_that_has_ended_keeps_nobody_waiting(monkeypatch):
+    """Its thread may be held up before it has said so."""
+    monkeypatch.setattr(workers, "_unfinished", {job := Future()})
+    assert workers.are_busy()
+    job.set_result(None)
+    assert not workers.are_busy(patience=60)
+
+
 def test_a_whole_step_goes_on_too(new, monkeypatch):
     def training(model):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -332,7 +342,11 @@ def test_the_extension_is_built_beside_the_training(new, monkeypatch, tmp_path):
 @pytest.mark.parametrize(("verdicts", "compiled"), [("wlll", 17), ("wllw", 24)])
 def test_a_graph_that_keeps_losing_goes_back_to_eager(verdicts, compiled, new, monkeypatch):
     monkeypatch.setenv("AGSPEED_BACKGROUND", "0")
-    monkeypatch.setattr(autotuner, "winner", lambda times: min(times, key=lambda name: times[name] or 9))
+    monkeypatch.setattr(
+        autotuner,
+        "winner",
+        lambda times: min(times, key=times.get) if "eager" in times else next(iter(times)),
+    )
     monkeypatch.setattr(graph, "SECOND_BENCHMARK", 16)
     times = [{"compiled": 1.0, "eager": 2.0 if verdict == "w" else 0.5} for verdict in "w" + verdicts]
     model, eager = optimize(new()), new()

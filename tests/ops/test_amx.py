@@ -22,7 +22,7 @@ from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.lower.layout import DTYPES
 from agspeed_oss._ops.attention import cpu as attention
 from agspeed_oss._ops.gemm import cpu as gemm
-from agspeed_oss._support import toolchain
+from agspeed_oss._support import toolchain, workers
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.options import Options
 from agspeed_oss._torch.compat import cpu_library
@@ -151,6 +151,7 @@ def test_a_model_trains_on_it(monkeypatch):
 
 
 def products_in(source, dtype, monkeypatch):
+    assert not workers.are_busy(patience=600)  # an earlier test's build must not meet these patches
     monkeypatch.setattr(toolchain, "native_flags", lambda: ["-march=sapphirerapids"])
     monkeypatch.setattr("agspeed_oss._targets.cpu.binaries._opened", lambda library: library)
     listing = subprocess.check_output(["objdump", "-d", "-Mintel", source.compile(dtype, cache()).loaded])

@@ -20,7 +20,7 @@ from torch import nn
 from agspeed_oss import _extension, optimize
 from agspeed_oss._frontend import graph
 from agspeed_oss._runtime.autotune import site
-from agspeed_oss._support import toolchain
+from agspeed_oss._support import toolchain, workers
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.cpu import memory, routines
 from agspeed_oss._torch.dynamo.utils import objects_are_frozen
@@ -32,6 +32,7 @@ compiled = partial(optimize, backend="cpp", strict=True)
 @pytest.fixture
 def cache_directory(tmp_path, monkeypatch):
     _extension.load(Cache.open(None))
+    assert not workers.are_busy(patience=600)  # or an earlier test's build could take this one's fault
     monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

@@ -18,6 +18,8 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 import agspeed_oss
 from agspeed_oss._frontend import background
 from agspeed_oss._runtime import Autotuner
+from agspeed_oss._runtime.autotune import autotuner
+from agspeed_oss._runtime.autotune.autotuner import winner
 from agspeed_oss._support.options import Options
 from agspeed_oss._support.routes import Reason
 
@@ -123,7 +125,7 @@ def assert_runs_as_in_eager(source, backend, dtype):
             if (how := difference(found.get(path), expected.get(path), TOLERANCES[dtype]))
         ]
         assert not differences, "\n".join([f"after call {call}:", *differences[:12]])
-    # Graphs this small may measure slower than eager under "auto", but they are compiled for that.
+    # Under "auto" a graph may lose to eager, but it is compiled for that.
     report = agspeed_oss.report(*optimized).to_dict()
     assert report["kernels" if backend == "cpp" else "graphs"] or is_eager_by_design(report), report
     return report
@@ -138,16 +140,19 @@ def is_eager_by_design(report):
     return reasons == {Reason.HOOKS_A_RESULT} or (reasons == {Reason.FIRST_OF_ITS_KIND} and at_the_limit)
 
 
-def script_of(seed):
+def script_of(seed, monkeypatch):
+    """The seed also gives the verdict against eager, so that a script takes the same routes in every run."""
     seed = random.SystemRandom().randrange(10**9) if seed is None else seed
+    verdict = ("compiled", "eager")[seed % 2]
+    monkeypatch.setattr(autotuner, "winner", lambda times: verdict if "eager" in times else winner(times))
     script = Script(seed)
     print(f"# AGSPEED_TEST_SEEDS={seed}: backend {script.backend}, {script.dtype}\n{script.source}")
     return script
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_random_script_runs_as_in_eager(seed):
-    script = script_of(seed)
+def test_a_random_script_runs_as_in_eager(seed, monkeypatch):
+    script = script_of(seed, monkeypatch)
     assert_runs_as_in_eager(script.source, script.backend, script.dtype)
 
 
@@ -169,8 +174,8 @@ def build_ends_late(monkeypatch, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_random_script_runs_as_in_eager_whenever_its_build_ends(seed, build_ends_late):
-    script = script_of(seed)
+def test_a_random_script_runs_as_in_eager_whenever_its_build_ends(seed, build_ends_late, monkeypatch):
+    script = script_of(seed, monkeypatch)
     build_ends_late(script.random.randrange(7))
     report = assert_runs_as_in_eager(script.source, script.backend, script.dtype)
     assert Reason.BUILDING in {found["reason"] for found in report["routes"]}
