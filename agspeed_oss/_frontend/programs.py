@@ -15,7 +15,7 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.ir.program import leaves
 from agspeed_oss._compiler.lower import Layouts, require_functional
 from agspeed_oss._compiler.pipeline import Compiled
-from agspeed_oss._compiler.target import Target, target_of
+from agspeed_oss._compiler.target import TARGETS, Target, target_of
 from agspeed_oss._passes.order import when_backward_runs
 from agspeed_oss._passes.saved_inputs import SavedInputs
 from agspeed_oss._runtime import Executable
@@ -91,14 +91,18 @@ class Programs:
     def precompile(self) -> None:
         """Lowers forward and the likeliest backward, and starts their compilers."""
         self.is_lowered = True
+        self._ahead(f"lowering {self._record.name}", self._session.linker.precompile)
+
+    def _ahead(self, stage: str, prepare: Callable[[Compiled], Any]) -> None:
+        """Lowers forward and the likeliest backward before they are needed, and hands each to `prepare`."""
         # Compiling meets the same error again, and tells of it.
-        with self._session.stage(f"lowering {self._record.name}"), contextlib.suppress(Exception):
-            self._lowered[None] = forward = self._lower_forward()
-            self._session.linker.precompile(forward)
+        with self._session.stage(stage), contextlib.suppress(Exception):
+            self._lowered[None] = forward = self._lowered.get(None) or self._lower_forward()
+            prepare(forward)
             if self.backward_module is not None:
                 part = self._likely_part()
-                self._lowered[part] = self._lower(part, saved=forward.layouts)
-                self._session.linker.precompile(self._lowered[part])
+                self._lowered[part] = self._lowered.get(part) or self._lower(part, saved=forward.layouts)
+                prepare(self._lowered[part])
 
     def _likely_part(self) -> Part:
         """As in the benchmark against eager, a scalar result is taken for the loss."""
@@ -117,6 +121,10 @@ class Programs:
         if self.backward_module is not None:
             require_functional(self.backward_module)  # while eager is still an option
             self._lenders = {target_of(node.meta["val"].device) for node in self._large_results()}
+            # Once forward has run, backward's contests would come on top of all the saved activations.
+            if self._use_kernels and self._may_fuse_gemms():
+                manager.release_all()
+                self._ahead(f"autotuning the GEMMs of {self._record.name}", self._session.linker.choose_gemms)
         graph, by_eager = self.forward_module.graph, self.saved_inputs
         self._forward, self._saved = self._compile(None, self._lower_forward)
         self._has_forward = True
@@ -126,6 +134,11 @@ class Programs:
         self._detached = [
             n for n, node in outputs if isinstance(node, Node) and _torch.memory_owner(node).name in viewed
         ]
+
+    def _may_fuse_gemms(self) -> bool:
+        examples = (node.meta.get("val") for node in self.forward_module.graph.find_nodes(op="placeholder"))
+        kinds = {example.device.type for example in examples if isinstance(example, Tensor)}
+        return any(target.fuses_gemms for kind, target in TARGETS.items() if kind in kinds)
 
     def has_segment(self, result: int) -> bool:
         return result in self._segments

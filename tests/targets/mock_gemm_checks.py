@@ -40,7 +40,25 @@ def test_a_step_has_the_gemms_that_won(monkeypatch, cost_of_a_launch, fused, lau
     assert (counts["launches"], counts["waits"]) == (launches, 0)
 
 
-def test_a_contest_that_does_not_fit_leaves_its_gemm_unfused(monkeypatch):
+def test_no_contest_comes_on_top_of_saved_activations(monkeypatch):
+    held = {}
+
+    def inputs(contest, stock=gemms._Contest.inputs):
+        held[contest.name] = torch.cuda.memory_allocated()
+        return stock(contest)
+
+    monkeypatch.setattr(gemms._Contest, "inputs", inputs)
+    model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64, bias=False))
+    model = agspeed_oss.optimize(model.cuda().bfloat16(), backend="triton", strict=True)
+    x = torch.empty(8192, 64, dtype=torch.bfloat16, device="cuda")
+    y, before_backward = model(x), {*held}
+    saving = torch.cuda.memory_allocated()
+    y.backward(x)
+    assert held.keys() == before_backward and len(held) == 2  # one in each direction
+    assert max(held.values()) < saving - 8 * x.nbytes
+
+
+def test_a_contest_that_does_not_fit_leaves_its_gemm_unfused_until_the_next_run(monkeypatch):
     """There is room for the operands, and then none for what the executor allocates."""
     outcomes = []
 
@@ -59,10 +77,12 @@ def test_a_contest_that_does_not_fit_leaves_its_gemm_unfused(monkeypatch):
 
     monkeypatch.setattr(gemms._Contest, "inputs", inputs_and_no_more)
     monkeypatch.setattr(gemms.GemmTuner, "_measure", measure)
-    model = nn.Sequential(nn.Linear(64, 512), nn.GELU()).cuda().bfloat16()
-    model = agspeed_oss.optimize(model, backend="triton", strict=True)
-    x, state = torch.empty(1 << 16, 64, dtype=torch.bfloat16, device="cuda"), torch.cuda.get_rng_state()
-    model(x).sum().backward()
-    assert outcomes and all(times == dict.fromkeys(gemms.CANDIDATES) for times in outcomes)
-    assert kernel_names(model) and not any(name.startswith("gemm") for name in kernel_names(model))
-    assert torch.equal(state, torch.cuda.get_rng_state())
+    for _ in range(2):
+        outcomes.clear()
+        model = nn.Sequential(nn.Linear(64, 512), nn.GELU()).cuda().bfloat16()
+        model = agspeed_oss.optimize(model, backend="triton", strict=True)
+        x, state = torch.empty(1 << 16, 64, dtype=torch.bfloat16, device="cuda"), torch.cuda.get_rng_state()
+        model(x).sum().backward()
+        assert outcomes and all(times == dict.fromkeys(gemms.CANDIDATES) for times in outcomes)
+        assert kernel_names(model) and not any(name.startswith("gemm") for name in kernel_names(model))
+        assert torch.equal(state, torch.cuda.get_rng_state())

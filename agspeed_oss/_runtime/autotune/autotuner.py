@@ -55,7 +55,8 @@ class Autotuner:
             del self._limit.is_reached
 
     def has_chosen(self, key: object, device: torch.device, candidates: Collection[str]) -> bool:
-        return self._recall(_full_key(key, device, candidates), candidates) is not None
+        key = _full_key(key, device, candidates)
+        return key in self._made or self._recall(key, candidates) is not None
 
     def choose(
         self,
@@ -88,7 +89,9 @@ class Autotuner:
                 self._measuring_seconds += time.perf_counter() - began
                 # If we were suspended meanwhile, another process may have chosen, and used its choice.
                 times = self._recall(key, candidates) or measured
-                self._cache.store(key, times)
+                # If nothing could be timed, as for want of memory, the default serves this process alone.
+                if any(seconds is not None for seconds in times.values()):
+                    self._cache.store(key, times)
         return times
 
     def _recall(self, key: str, candidates: Collection[str]) -> Times | None:

@@ -69,14 +69,19 @@ class GemmTuner:
         times: Times = dict.fromkeys(CANDIDATES)
         try:
             times |= self._time(contest)
-        except (CompileError, torch.OutOfMemoryError) as error:
-            log.debug("%s is not made: %s", contest.name, error)
+        except torch.OutOfMemoryError as error:
+            log.debug("%s is not timed: %s", contest.name, error)
         target_of(contest.device).release_spare_memory()  # the step may have no use for blocks of these sizes
         return times
 
     def _time(self, contest: _Contest) -> dict[str, float]:
         inputs, clock = contest.inputs(), self._autotuner.clock
-        runs = {name: self._warmed_up(program, inputs) for name, program in contest.programs.items()}
+        runs: dict[str, Callable[[], Any]] = {}
+        try:
+            for name, program in contest.programs.items():
+                runs[name] = self._warmed_up(program, inputs)
+        except CompileError as error:
+            log.debug("%s is not made: %s", contest.name, error)
         rounds = [{name: clock(run, contest.device) for name, run in runs.items()} for _ in range(ROUNDS)]
         return {name: min(each[name] for each in rounds) for name in runs}
 

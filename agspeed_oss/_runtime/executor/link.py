@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from agspeed_oss._compiler.fuse.gemms import GemmFusion
 from agspeed_oss._compiler.ir.kernel import Kernel
 from agspeed_oss._compiler.ir.listing import layout, listing
 from agspeed_oss._compiler.ir.plan import Plan
@@ -49,7 +50,7 @@ class Linker:
         self._gemms = GemmTuner(autotuner, cache, self.link, self.precompile)
 
     def link(self, compiled: Compiled, record: ProgramRecord) -> Executable:
-        if compiled.source and (chosen := self._gemms.choose(compiled.source)):
+        if compiled.source and (chosen := self.choose_gemms(compiled)):
             compiled = compile_fused(compiled.source.taking(chosen), self._cache)
         for inst in compiled.program.instructions:
             if isinstance(inst, Call):
@@ -61,6 +62,10 @@ class Linker:
         if log.isEnabledFor(logging.DEBUG):
             log.debug("%s program:\n%s", record.direction, _listing(compiled, sites))
         return Executable(compiled.program, compiled.memory, sites, record)
+
+    def choose_gemms(self, compiled: Compiled) -> list[GemmFusion]:
+        """Returns the fused GEMMs that `link` takes. It holds the contests that are still open."""
+        return self._gemms.choose(compiled.source) if compiled.source else []
 
     def precompile(self, compiled: Compiled) -> None:
         """Starts the compilers that `link` would wait for."""
