@@ -1,8 +1,8 @@
 """Counts what a steady forward and backward pass asks of a GPU with CUDA graphs on. These are not timings.
 
 Each arm runs in its own process, on real `cuda` tensors over the mock of the runtime. Inductor is
-`torch.compile(mode="reduce-overhead")`. Ours is `backend="auto"`, with launches for a clock, and with no
-fused GEMM.
+`torch.compile(mode="reduce-overhead")`. Ours is `backend="auto"`, with launches for a clock. The
+contest of each fused GEMM is held, and the fusion wins it.
 
 `graphs` are launches of CUDA graphs, and `others` are all other launches, the copies and the loss included.
 `MB copied` is read and written by the copies into and out of the graphs, and comes on top of `counts`.
@@ -11,6 +11,7 @@ time it. It fails unless ours takes two graph launches, at a peak no higher than
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import sys
@@ -27,7 +28,8 @@ from torch import nn
 import agspeed_oss
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._runtime.autotune import benchmark
-from agspeed_oss._runtime.autotune.gemms import GemmTuner
+from agspeed_oss._runtime.autotune.autotuner import Times
+from agspeed_oss._runtime.autotune.gemms import UNFUSED, GemmTuner
 from agspeed_oss._targets.gpu import budget
 from benchmarks.gpu import mock_gpu
 from benchmarks.harness import selection, workload_file
@@ -124,9 +126,13 @@ def _optimize(model: nn.Module) -> Callable[..., Any]:
         function()
         return float(sum(counter.value for counter in counters) - before)
 
+    def with_the_fusion_ahead(*args: Any, measure: Any = GemmTuner._measure) -> Times:
+        return measure(*args) | {UNFUSED: math.inf}  # on the mock it would be a tie, which the library wins
+
     TARGETS["cuda"].wall_time, benchmark.LEAST_SECONDS = launches_in, 0
-    budget.MOST_BINARIES = 0  # a tile's shape changes no count
-    GemmTuner.choose = lambda *_: []  # on the mock each contest is a tie, which the library wins
+    GemmTuner._measure = with_the_fusion_ahead
+    # A tile's shape changes no count.
+    budget.configurations = lambda tilings, warp_size: [each.candidates(warp_size)[:1] for each in tilings]
     return agspeed_oss.optimize(model, strict=True)
 
 
