@@ -100,6 +100,18 @@ def test_fused_gemms_use_tensor_cores_and_spill_nothing(fused_gemms, target):
     assert [fault for kernel in fused_gemms for fault in check(kernel, target)] == []
 
 
+def test_on_amd_each_warp_has_its_own_part_of_a_gemms_tile(fused_gemms):
+    configs = {config for kernel in fused_gemms for config in kernel.tiling.configs(warp_size=64)}
+    shares = {config.rows * config.columns // config.warps for config in configs}
+    assert min(shares) == 32 * 32
+
+
+@pytest.mark.parametrize(("divisor", "divides"), [(512, False), (0.25, False), (384, True), (2.0**127, True)])
+def test_a_division_by_a_power_of_two_is_a_product(divisor, divides):
+    plan = plan_of((1024,), lambda nest, x: nest.store(x / divisor, DType.F32), DType.F32)
+    assert ("div.rn" in default_binary(plan, "sm_80").asm["ptx"]) == divides
+
+
 @pytest.mark.parametrize("target", VENDORS)
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F64])
 def test_every_operation_and_cast_compiles(dtype, target):

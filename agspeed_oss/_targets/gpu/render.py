@@ -55,6 +55,7 @@ _TEMPLATES = {
 }
 # In fp32, the plain forms of these two are approximations.
 _ROUNDED_EXACTLY = {"div": ("tl.div_rn({}, {})", "{} / {}"), "sqrt": ("tl.sqrt_rn({})", "tl.sqrt({})")}
+_POWERS_OF_TWO = {2.0**exponent for exponent in range(-126, 127)}  # whose reciprocals fp32 holds in full
 _COMBINE_TILE = {
     "add": "tl.sum({}, {}, keep_dims=True)",
     "maximum": "combine_max({}, {})",
@@ -268,6 +269,9 @@ class Renderer(Emitter):
             ):
                 # A sigmoid. The hardware's approximations are off by a few units in the last place.
                 return f"{operands[0]} / (1 + tl.exp({self.name(power)}))"
+            case Apply(DType.F32, "div", (_, Constant() as divisor)) if divisor.number in _POWERS_OF_TWO:
+                # The bits are the same. An exact division calls a subroutine, which may spill registers.
+                return f"{operands[0]} * {1 / divisor.number!r}"
             case Apply(op=op) if op in _ROUNDED_EXACTLY:
                 return _ROUNDED_EXACTLY[op][value.dtype is DType.F64].format(*operands)
             case Apply(op=op):

@@ -26,6 +26,9 @@ _EFFORTS = ((4, 1), (4, 2), (8, 2), (2, 1))
 # For a GEMM: warps in a program, and the accumulators that they share. The default is first.
 _GEMM_EFFORTS = ((8, 8192), (8, 16384), (4, 8192))
 _WIDE_GEMM_EFFORTS = ((8, 32768),)  # where a tile must be wide, the others leave it few rows
+# For each thread. AMD gives a warp no less than 32x32, and with too many warps each repeats the others' work.
+LEAST_ACCUMULATORS = 16
+LEAST_GEMM_WARPS = 4  # Hopper's tensor cores take a group of four
 SHORTEST_DOT = 16  # `tl.dot` takes no shorter side
 STAGE_ELEMENTS = 16384  # of the operands in one step, so that three steps fit the shared memory of any GPU
 
@@ -160,7 +163,7 @@ class GemmTiling(Tiling):
 
     def configs(self, warp_size: int = 32) -> list[Config]:
         efforts = _GEMM_EFFORTS + (_WIDE_GEMM_EFFORTS if self.resident or self._has_prologue else ())
-        return list(dict.fromkeys(self._config(*effort) for effort in efforts))
+        return list(dict.fromkeys(self._config(*effort, warp_size) for effort in efforts))
 
     def candidates(self, warp_size: int) -> list[Config]:
         return self.configs(warp_size)
@@ -169,7 +172,7 @@ class GemmTiling(Tiling):
     def _has_prologue(self) -> bool:
         return not all(isinstance(dot.left, Load) for dot in self.plan.kernel.dots)
 
-    def _config(self, warps: int, accumulators: int) -> Config:
+    def _config(self, warps: int, accumulators: int, warp_size: int) -> Config:
         kernel, dots = self.plan.kernel, self.plan.kernel.dots
         most_rows, most_columns, most_depth = (
             max(_power_of_two(hint(size)), SHORTEST_DOT)
@@ -187,6 +190,7 @@ class GemmTiling(Tiling):
         rows = min(max(elements // columns, SHORTEST_DOT), most_rows, tallest)
         sharing = max(sum(dot.over == other.over for other in dots) for dot in dots)
         depth = _power_of_two(STAGE_ELEMENTS // (rows + sharing * columns) + 1) // 2
+        warps = min(warps, max(rows * columns // (LEAST_ACCUMULATORS * warp_size), LEAST_GEMM_WARPS))
         return Config(rows, columns, warps, min(max(depth, SHORTEST_DOT), most_depth, 64))
 
 
