@@ -100,33 +100,41 @@ class Keeper:
                 return Keep.CHECKSUM
             return Keep.BOTH if is_saved or not self._nodes else Keep.COPY
 
-        self._policies = {n: policy(n) for n in self._tensors}
+        self._set_policies({n: policy(n) for n in self._tensors})
         self._backward_passes = 0
 
         nodes = forward.graph.nodes
         uses_rng = _torch.has_opaque_ops(forward) or any(map(is_rng_op, nodes))
         devices = {getattr(value, "device", None) for node in nodes for value in leaves(node.meta.get("val"))}
-        self._devices = [device for device in devices if uses_rng and device and device.type in TARGETS]
+        self._generators = {d: target_of(d) for d in devices if uses_rng and d and d.type in TARGETS}
+
+    def _set_policies(self, policies: dict[int, Keep]) -> None:
+        """They seldom change, so no call has to look through them."""
+
+        def kept_as(*kinds: Keep) -> list[int]:
+            return [n for n, policy in policies.items() if policy in kinds]
+
+        self._policies = policies
+        self.copied, self._summed = kept_as(Keep.COPY, Keep.BOTH), kept_as(Keep.CHECKSUM)
+        self._watched = kept_as(Keep.WATCHED, Keep.CHECKSUM, Keep.BOTH)
+        self._may_change = bool(kept_as(Keep.WATCHED, Keep.CHECKSUM))
 
     @property
     def needs_only_inputs(self) -> bool:
         """It is true if the inputs, their versions and copies of `copied` are all that any call keeps."""
-        may_change = not {Keep.WATCHED, Keep.CHECKSUM}.isdisjoint(self._policies.values())
-        return not (may_change or self._exposed or self._devices)
-
-    @property
-    def copied(self) -> list[int]:
-        return self._kept_as(Keep.COPY, Keep.BOTH)
+        return not (self._may_change or self._exposed or self._generators)
 
     def before_forward(self, inputs: Sequence[Any]) -> Kept:
         values = list(inputs)
         for n in self._tensors:
             values[n] = values[n].detach()
-        versions = versions_of([values[n] for n in self._tensors])
-        kept = self._with_copies(values, versions, {n: values[n].clone() for n in self.copied})
-        large = (n for n in self._kept_as(Keep.CHECKSUM) if not _torch.is_fake(values[n]))
-        kept.checksums = {n: _checksums(values[n]) for n in large}
-        kept.generators_before = self.generator_states()
+        kept = self._kept(values, versions_of([values[n] for n in self._tensors]))
+        for n in self.copied:
+            self._add_copy(kept, n, values[n].clone())
+        for n in self._summed:
+            if not _torch.is_fake(values[n]):
+                kept.checksums[n] = _checksums(values[n])
+        self._note_generators(kept.generators_before)
         # A checkpoint, or offloading, must see every activation that is kept.
         if self._passing and _torch.saved_tensor_hooks_are_active():
             with torch.enable_grad():
@@ -137,26 +145,30 @@ class Keeper:
         return kept
 
     def from_native_node(self, inputs: list[Tensor], versions: list[int], copies: list[Tensor]) -> Kept:
-        return self._with_copies(list(inputs), versions, dict(zip(self.copied, copies, strict=True)))
-
-    def _with_copies(self, inputs: list[Any], versions: list[int], copies: dict[int, Tensor]) -> Kept:
-        kept = Kept(inputs, dict(zip(self._tensors, versions, strict=True)), {})
-        for n, copy in copies.items():
-            if self._policies[n] is Keep.BOTH:
-                kept.originals[n] = copy
-            else:
-                inputs[n], (kept.versions[n],) = copy, versions_of([copy])
+        kept = self._kept(list(inputs), versions)
+        for n, copy in zip(self.copied, copies, strict=True):
+            self._add_copy(kept, n, copy)
         return kept
 
+    def _kept(self, inputs: list[Any], versions: list[int]) -> Kept:
+        return Kept(inputs, dict(zip(self._tensors, versions, strict=True)), {})
+
+    def _add_copy(self, kept: Kept, n: int, copy: Tensor) -> None:
+        if self._policies[n] is Keep.BOTH:
+            kept.originals[n] = copy
+        else:
+            kept.inputs[n], (kept.versions[n],) = copy, versions_of([copy])
+
     def after_forward(self, kept: Kept, outputs: Sequence[Any]) -> None:
-        kept.generators_after = self.generator_states()
+        self._note_generators(kept.generators_after)
         if self._exposed and not _torch.saved_tensor_hooks_are_active():
             results = [outputs[n].detach() for n in self._exposed if isinstance(outputs[n], Tensor)]
             samples = (_sample(result) if _is_on_the_host(result) else None for result in results)
             kept.results = [*zip(results, versions_of(results), samples, strict=True)]
 
-    def generator_states(self) -> States:
-        return {device: target_of(device).generator_state(device) for device in self._devices}
+    def _note_generators(self, states: States) -> None:
+        for device, target in self._generators.items():
+            states[device] = target.generator_state(device)
 
     def note_backward(self, kept: Kept) -> bool:
         """Returns whether the caller has written to a result that the compiled backward reads.
@@ -166,11 +178,12 @@ class Keeper:
         self._backward_passes += 1
         if kept.holder is None:
             # Checksums read a whole batch, so the usual pass compares them ever more seldom.
-            if self._backward_passes.bit_count() == 1 or torch.is_grad_enabled():
-                self._policies |= dict.fromkeys(_refilled(kept), Keep.BOTH)
-            watched = self._kept_as(Keep.WATCHED, Keep.CHECKSUM, Keep.BOTH)
-            self._policies |= dict.fromkeys(_overwritten(kept, watched), Keep.COPY)
-        return any(
+            is_due = self._backward_passes.bit_count() == 1 or torch.is_grad_enabled()
+            if is_due and (refilled := _refilled(kept)):
+                self._set_policies(self._policies | dict.fromkeys(refilled, Keep.BOTH))
+            if self._watched and (overwritten := _overwritten(kept, self._watched)):
+                self._set_policies(self._policies | dict.fromkeys(overwritten, Keep.COPY))
+        return bool(kept.results) and any(
             versions_of([result]) != [version] or not (sample is None or sample.equal(_sample(result)))
             for result, version, sample in kept.results
         )
@@ -198,9 +211,6 @@ class Keeper:
             return self._tensors
         needed = _torch.needed_for((self._outputs[n] for n in outputs), self._nodes[0].graph)
         return [n for n in self._tensors if self._nodes[n] in needed]
-
-    def _kept_as(self, *policies: Keep) -> list[int]:
-        return [n for n, policy in self._policies.items() if policy in policies]
 
     def _held_by_hooks(self, kept: Kept) -> list[tuple[Any, int]]:
         return [*((kept.inputs, n) for n in self._passing), *((kept.originals, n) for n in kept.originals)]

@@ -22,6 +22,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -118,7 +119,8 @@ class Gpu(Target):
         return graphs.capturer(device)
 
     def generator_state(self, device: torch.device) -> Tensor | None:
-        return None if torch.cuda.is_current_stream_capturing() else torch.cuda.get_rng_state(device)
+        is_capturing = torch.cuda.is_current_stream_capturing()
+        return None if is_capturing else _generator_of(device).get_state()
 
     def set_generator_state(self, device: torch.device, state: Tensor) -> None:
         torch.cuda.set_rng_state(state, device)
@@ -132,6 +134,13 @@ class Gpu(Target):
         finally:
             for device, state in states.items():
                 torch.cuda.set_rng_state(state, device)
+
+
+@cache
+def _generator_of(device: torch.device) -> torch.Generator:
+    """A call with dropout asks twice, and `get_rng_state` spends most of its time on finding this."""
+    torch.cuda.init()
+    return torch.cuda.default_generators[device.index]
 
 
 register(Gpu())
