@@ -28,14 +28,13 @@ namespace {
 // Python handles signals, so a run yields to it this often, and Ctrl-C is prompt.
 constexpr auto kTimeSlice = std::chrono::milliseconds(50);
 
-using RunPointer = c10::intrusive_ptr<Run>;
 using BindingPointer = c10::intrusive_ptr<Binding>;
 
-// Python holds the run, and names it by its address. As an argument, the object itself would be asked for its
-// `__torch_function__`, and would answer with a C++ exception.
-std::tuple<RunPointer, int64_t> start(const BindingPointer& binding, const Tensors& inputs) {
+// Python holds the run in a capsule, and names it by its address. For an object of a class, torch would import a
+// module in each call, and as an argument it would answer `__torch_function__` with a C++ exception.
+std::tuple<c10::IValue, int64_t> start(const BindingPointer& binding, const Tensors& inputs) {
   const auto run = c10::make_intrusive<Run>(binding, inputs);
-  return {run, reinterpret_cast<int64_t>(run.get())};
+  return {c10::IValue::make_capsule(run), reinterpret_cast<int64_t>(run.get())};
 }
 
 std::tuple<int64_t, Tensors> advance(const BindingPointer&, int64_t run, bool is_observed) {

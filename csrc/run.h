@@ -144,7 +144,7 @@ class Run : public torch::CustomClassHolder {
       operands.push_back(memory_.tensor(instruction.operands.at(position), true));
     }
     torch::jit::Stack stack{std::move(results), std::move(operands), /*non_blocking=*/false};
-    thunk.op->callBoxed(stack);
+    thunk.call(stack);
   }
 
   void call(const Instruction& instruction, const Thunk& thunk) {
@@ -163,7 +163,7 @@ class Run : public torch::CustomClassHolder {
     const PoolServesAten pooled(std::ranges::any_of(instruction.results, [&](BufferId result) {
       return result != kNone && program_.buffers[result].is_pooled;
     }));
-    thunk.op->callBoxed(stack);
+    thunk.call(stack);
     if (!thunk.fills) {
       adopt_results(instruction, stack);
     }

@@ -94,6 +94,7 @@ struct Thunk : torch::CustomClassHolder {
   bool fills;  // It writes into results that it is given. If not, it returns its own.
   std::optional<c10::OperatorHandle> op;
   bool copies = false;  // Its op takes a list of the results and a list of the operands, and not the call's arguments.
+  bool skips_autograd = false;  // With grad mode off, autograd's kernels would only pass its op on.
   std::optional<std::vector<Pass>> passes;
   std::vector<Complaint> complaints;  // One for each check of the passes.
   std::optional<Launch> launch;
@@ -109,6 +110,8 @@ struct Thunk : torch::CustomClassHolder {
   static c10::intrusive_ptr<Thunk> calling(const std::string& name, const std::string& overload, bool fills) {
     auto thunk = in_python(fills);
     thunk->op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+    // They track views and count writes, which only our own results can do without. A user's op may do anything.
+    thunk->skips_autograd = name.starts_with("aten::") && (fills || !thunk->op->schema().hasAnyAliasInfo());
     return thunk;
   }
 
@@ -152,6 +155,12 @@ struct Thunk : torch::CustomClassHolder {
 
   bool needs_python() const {
     return !op && !passes && !launch;
+  }
+
+  void call(torch::jit::Stack& stack) const {
+    const c10::impl::ExcludeDispatchKeyGuard skipped(
+        skips_autograd ? c10::autograd_dispatch_keyset_with_ADInplaceOrView : c10::DispatchKeySet());
+    op->callBoxed(stack);
   }
 
   void run_passes(const Operands& all) const {
