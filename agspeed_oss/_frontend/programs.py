@@ -273,7 +273,7 @@ class Programs:
 
     def _link(self, compiled: Compiled, record: ProgramRecord) -> Executable:
         executable = self._session.linker.link(compiled, record)
-        if (check := FirstRunCheck(compiled.program, self._distrust)).unchecked:
+        if (check := FirstRunCheck(executable.program, self._distrust)).unchecked:
             self._checks[executable] = check
         return executable
 

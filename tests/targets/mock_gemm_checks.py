@@ -1,22 +1,23 @@
 """Run by test_mock_gpu.py. Fused GEMMs meet the real compiler and launcher. Launches stand for time."""
 
+from unittest import mock
+
 import pytest
 import torch
 from harness import kernel_names
-from mock_gpu_checks import counted, libraries  # noqa: F401 (a fixture)
+from mock_gpu_checks import counted, launches_for_a_clock, libraries  # noqa: F401 (fixtures)
 from torch import nn
 
 import agspeed_oss
 from agspeed_oss._compiler.target import TARGETS
-from agspeed_oss._runtime.autotune import gemms
+from agspeed_oss._runtime.autotune import first_run, gemms
 from agspeed_oss._targets.gpu import tiling
 
 
 @pytest.fixture(autouse=True)
-def one_tile_shape_and_a_new_cache(monkeypatch, tmp_path):
+def one_tile_shape(monkeypatch):
     monkeypatch.setattr(tiling, "_EFFORTS", tiling._EFFORTS[:1])
     monkeypatch.setattr(tiling, "_GEMM_EFFORTS", tiling._GEMM_EFFORTS[:1])
-    monkeypatch.setenv("AGSPEED_CACHE_DIR", str(tmp_path))
 
 
 @pytest.mark.parametrize(("cost_of_a_launch", "fused", "launches"), [(1.0, 2, 6), (0.0, 0, 8)])
@@ -38,6 +39,17 @@ def test_a_step_has_the_gemms_that_won(monkeypatch, cost_of_a_launch, fused, lau
     assert sum(name.startswith("gemm") for name in kernel_names(model)) == fused
     counts = counted(step)
     assert (counts["launches"], counts["waits"]) == (launches, 0)
+
+
+def test_a_step_with_fused_gemms_is_checked_once_and_then_replayed(monkeypatch):
+    monkeypatch.setattr(gemms.GemmTuner, "choose", lambda _, fused: [*fused.offers])
+    monkeypatch.setattr(first_run, "fault_in", checked := mock.Mock(wraps=first_run.fault_in))
+    model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64, bias=False))
+    model = agspeed_oss.optimize(model.cuda().bfloat16(), backend="triton", strict=True)
+    x = torch.empty(8192, 64, dtype=torch.bfloat16, device="cuda")
+    assert [counted(lambda: model(x).backward(x))["graph_launches"] for _ in range(3)][-1] == 2
+    names = [call.args[0].name for call in checked.call_args_list]
+    assert sorted(names) == sorted(kernel_names(model)) and any(name.startswith("gemm") for name in names)
 
 
 def test_no_contest_comes_on_top_of_saved_activations(monkeypatch):
