@@ -95,10 +95,14 @@ class FakeStep:
         graph = _Graph(self._collect)
         with _replacing_as_on_a_gpu():
             before_autograd(module)
+        # On a CPU we draw the mask alone and fuse the rest, which would save bytes that a GPU moves.
+        rules = {
+            op: rule for op, rule in decompositions().items() if op != torch.ops.aten.native_dropout.default
+        }
         traced = trace_with_autograd(
             module,
             inputs,
-            decompositions=decompositions(),
+            decompositions=rules,
             before_partition=graph.before_partition,
             after_partition=after_partition,
             forward=graph.forward,
