@@ -73,6 +73,7 @@ _WHILE_TRACING = (
     *_VITAL,
     tensor_hooks.REGISTERED_IN_PYTHON,
     missing_guards.ENVIRONMENT,
+    missing_guards.CLASS_CONSTANTS,
     implied_guards.LEFT_OUT,
     side_effects.ASSIGNMENTS,
     needless_breaks.LOGGING,

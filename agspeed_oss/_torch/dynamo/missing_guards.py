@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable
 from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
@@ -70,6 +71,20 @@ def _guarding_tensor_methods(stock: Callable[..., Any]) -> Callable[..., Any]:
     return wrap
 
 
+def _guarding_class_constants(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A script may keep its settings in a class, and assign `Config.scale` as it goes."""
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables import ConstantVariable, VariableTracker
+
+    def get_attribute(kind: Any, tx: Any, name: str) -> Any:
+        value = inspect.getattr_static(kind.value, name, object())
+        if kind.source and not name.startswith("__") and ConstantVariable.is_literal(value):
+            return VariableTracker.build(tx, value, AttrSource(kind.source, name))
+        return stock(kind, tx, name)
+
+    return get_attribute
+
+
 def _with_process_group(guarded: dict[Any, None]) -> dict[Any, None]:
     """These functions take no argument, and Dynamo's guard calls them again."""
     return guarded | ({torch.distributed.is_initialized: None} if torch.distributed.is_available() else {})
@@ -103,4 +118,15 @@ ENVIRONMENT = Patch(
         f"{_VARIABLES}.torch:constant_fold_functions_need_guards": _with_process_group,
     },
     needs=("torch._dynamo.exc:ObservedKeyError",),
+)
+CLASS_CONSTANTS = Patch(
+    "guards of class constants",
+    loss="a model misses a change to a number or a string that it reads from a class",
+    wraps={f"{_VARIABLES}:UserDefinedClassVariable.var_getattr(self, tx, name)": _guarding_class_constants},
+    needs=(
+        "torch._dynamo.source:AttrSource(base, member)",
+        f"{_VARIABLES}:ConstantVariable.is_literal",
+        f"{_VARIABLES}:VariableTracker.build(tx, value, source)",
+    ),
+    before=(2, 14),
 )
