@@ -201,6 +201,7 @@ DRIVER(cuModuleLoadData, long* module) { return *module = this_threads_context, 
 DRIVER(cuModuleLoad, long* module) { return mock_cuModuleLoadData(module); }
 DRIVER(cuModuleGetFunction, long* function, long module) { return *function = module, 0; }
 DRIVER(cuDevicePrimaryCtxGetState, int device, unsigned* flags, int* active) { return *flags = 0, *active = 1, 0; }
+DRIVER(cuStreamIsCapturing, cudaStream_t stream, void* status) { return cudaStreamIsCapturing(stream, status); }
 
 DRIVER(cuDeviceGetAttribute, int* value, int attribute) {
   return *value = attribute == CU_DEVICE_ATTRIBUTE_WARP_SIZE ? 32 : kSharedMemory, 0;
