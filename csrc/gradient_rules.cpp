@@ -6,6 +6,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu.h>
 #include <torch/library.h>
 
@@ -90,14 +91,6 @@ struct SwiGlu : Function<SwiGlu> {
   }
 };
 
-// gelu(x) = x cdf(x), so its slope is cdf(x) + x pdf(x), for the standard normal distribution.
-Tensor gelu_slope(const Tensor& x) {
-  constexpr double kInvSqrt2 = 1 / std::numbers::sqrt2;
-  const Tensor cdf = (x * kInvSqrt2).erf() * 0.5 + 0.5;
-  const Tensor pdf = (x * x * -0.5).exp() * (kInvSqrt2 * std::numbers::inv_sqrtpi);
-  return cdf + x * pdf;
-}
-
 // The tanh approximation equals x s, where s = sigmoid(a x + b x^3). In that form the slope is shorter,
 // and the negative tail does not come from the cancellation in 1 + tanh.
 Tensor gelu_tanh_slope(const Tensor& x) {
@@ -118,9 +111,9 @@ struct Gelu : Function<Gelu> {
 
   static variable_list backward(AutogradContext* ctx, variable_list grads) {
     const Tensor input = ctx->get_saved_variables()[0];
-    const Tensor x = widen(input);
-    const Tensor slope = ctx->saved_data["use_tanh"].toBool() ? gelu_tanh_slope(x) : gelu_slope(x);
-    return {round_like(widen(grads[0]) * slope, input), Tensor()};
+    // In one piece, the exact slope tells the compiler that its erf and exp need only absolute precision.
+    if (!ctx->saved_data["use_tanh"].toBool()) return {at::gelu_backward(grads[0], input), Tensor()};
+    return {round_like(widen(grads[0]) * gelu_tanh_slope(widen(input)), input), Tensor()};
   }
 };
 

@@ -36,6 +36,7 @@ TENSOR_CORE_DEPTH = 16  # after so many products it truncates its sum, so the er
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     **{"and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor, "not": torch.bitwise_not},
     "rint": torch.round,
+    **{f"fast_{name}": getattr(torch, name) for name in ("exp", "erf")},
 }
 _REDUCTIONS: dict[str, Any] = {"add": torch.sum, "maximum": torch.amax, "minimum": torch.amin}
 _SCANS: dict[str, Any] = {"add": torch.cumsum, "mul": torch.cumprod, "logaddexp": torch.logcumsumexp}

@@ -71,8 +71,8 @@ def minimum(a: Value, b: Value | float) -> Value:
     return apply("minimum", a, b)
 
 
-exp, expm1, log, log1p, tanh, erf, sqrt = (
-    partial(apply, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt")
+exp, expm1, log, log1p, tanh, sqrt = (
+    partial(apply, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt")
 )
 
 for _name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "floor", "ceil", "trunc"):
@@ -195,10 +195,14 @@ def silu_backward(grad: Value, x: Value) -> Value:
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
+def _fast(function: str, x: Value) -> Value:
+    return apply(f"fast_{function}" if x.dtype is DType.F32 else function, x)
+
+
 def _normal_cdf(x: Value, approximate: str) -> Value:
     if approximate == "tanh":
-        return 0.5 * (1 + tanh(_GELU_SLOPE * (x + _GELU_CUBIC * (x * x * x))))
-    return 0.5 * (1 + erf(x * math.sqrt(0.5)))
+        return sigmoid(x * (2 * _GELU_SLOPE + 2 * _GELU_SLOPE * _GELU_CUBIC * (x * x)))  # (1 + tanh(y)) / 2
+    return 0.5 * (1 + _fast("erf", x * math.sqrt(0.5)))
 
 
 @on_floats(aten.gelu)
@@ -212,7 +216,7 @@ def gelu_backward(grad: Value, x: Value, approximate: str) -> Value:
     if approximate == "tanh":
         density = 2 * cdf * (1 - cdf) * (_GELU_SLOPE * (1 + 3 * _GELU_CUBIC * (x * x)))
     else:
-        density = exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
+        density = _fast("exp", -0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
     return grad * (cdf + x * density)
 
 

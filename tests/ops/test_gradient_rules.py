@@ -148,9 +148,10 @@ def test_the_traced_backward_is_the_rules_arithmetic():
 
     forward, backward = traced.graphs
     assert {node.target.namespace for node in forward + backward} == {"aten"}
-    # Autograd's own derivatives would be silu_backward, gelu_backward and pow.
-    names = {node.target.overloadpacket.__name__ for node in backward}
-    assert names - {"detach"} == {"_to_copy", "add", "sub", "mul", "sigmoid", "erf", "exp", "mean", "sum"}
+    # Autograd's own derivatives would be silu_backward, a second gelu_backward, and pow.
+    names = [node.target.overloadpacket.__name__ for node in backward]
+    names.remove("gelu_backward")
+    assert {*names} - {"detach"} == {"_to_copy", "add", "sub", "mul", "sigmoid", "mean", "sum"}
     assert all("F.silu" in node.stack_trace for node in forward if node.target is torch.ops.aten.silu.default)
 
 

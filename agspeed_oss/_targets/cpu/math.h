@@ -55,16 +55,25 @@ AG_INLINE ExpReduction reduce_exp(f32x x, int bias) {
   return {x - n * LN2_HIGH - n * LN2_LOW, (u32x)shifted};
 }
 
-// e^r for a reduced r.
+// SCALE e^r, for a reduced r and a power of two.
+template <int SCALE = 1>
 AG_INLINE f32x exp_near_zero(f32x r) {
-  return polynomial(r, 1.0f, 1.0f, 0.49999994f, 0.16666521f, 0.041668262f, 0.008368672f,
-                    0.0013820967f);
+  return polynomial(r, SCALE, SCALE, SCALE * 0.49999994f, SCALE * 0.16666521f, SCALE * 0.041668262f,
+                    SCALE * 0.008368672f, SCALE * 0.0013820967f);
 }
 
 // e^x for |x| < 87, where the result is a normal number.
 AG_INLINE f32x exp_in_range(f32x x) {
   const ExpReduction e = reduce_exp(x, 127);
   return exp_near_zero(e.r) * power_of_two(e.biased);
+}
+
+// 2^(x * factor), where that is a normal number. Its error grows with the exponent, as does that of rounding x.
+AG_INLINE f32x exp2_in_range(f32x x, f32x factor) {
+  const f32 rounder = 0x1.8p23f + 127;
+  const f32x shifted = x * factor + rounder, r = x * factor - (shifted - rounder);
+  return polynomial(r, 1.0f, 0.693147f, 0.24022247f, 0.055507112f, 0.009671294f, 0.0013269407f) *
+         power_of_two((u32x)shifted);
 }
 
 // log(x * 2^exponent) + tail, for a positive normal x and a tail of rounding-error size.
@@ -140,6 +149,17 @@ AG_INLINE f32x exp(f32x x) {
   return vanishes ? f32x{} : scaled * detail::power_of_two(e.biased - half);
 }
 
+// The bits of 1 + exp(x), in two thirds of the instructions, since no small result of exp matters.
+AG_INLINE f32x one_plus_exp(f32x x) {
+  const detail::ExpReduction e = detail::reduce_exp(detail::at_most(detail::at_least(x, -20.0f), 89.0f), 127 - 1);
+  return 1.0f + detail::exp_near_zero<2>(e.r) * detail::power_of_two(e.biased);
+}
+
+// For x <= 0, within 1.4e-7 of exp. Below e^-64 it is 0, which keeps subnormals out of the GEMMs that follow.
+AG_INLINE f32x fast_exp(f32x x) {
+  return x < -64.0f ? f32x{} : detail::exp2_in_range(x, detail::splat(1.44269504f));
+}
+
 // Within 1.3 ulp.
 AG_INLINE f32x expm1(f32x x) {
   const f32x clamped = detail::at_most(detail::at_least(x, -18.0f), 89.0f);
@@ -188,6 +208,14 @@ AG_INLINE f32x erf(f32x x) {
   const f32x log_erfc = detail::polynomial(a - 1.0f, -1.8496056f, -2.63896f, -0.8432181f,
                                            -0.04104715f, 0.009046319f, -0.0011569681f);
   return detail::flip_sign(a < 1.0f ? a + a * p : 1.0f - detail::exp_in_range(log_erfc), (u32x)x);
+}
+
+// Within 1.5e-7 of erf, which is coarse near 0 unless 1 is then added. The polynomial is log2(erfc(a)) / a.
+AG_INLINE f32x fast_erf(f32x x) {
+  const f32x a = detail::at_most(detail::magnitude(x), 4.0f);
+  const f32x p = detail::polynomial(a, -1.6279086f, -0.91841644f, -0.1484815f, 0.028253648f, -0.0007748256f,
+                                    -0.0014891772f, 0.00044537932f, -4.5336896e-05f);
+  return detail::flip_sign(1.0f - detail::exp2_in_range(a, p), (u32x)x);
 }
 
 // Within 1.6 ulp.

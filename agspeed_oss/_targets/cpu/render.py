@@ -360,6 +360,10 @@ class _Renderer(Emitter):
                 count = "count" if self.plan.lane in value.axes else "1"
                 number = self.plan.kernel.complaints.index(value.complaint) + 1
                 return f"failure->unless({operands[1]}, {number}, {operands[0]}, {count})"
+            case Apply(DType.F32, "add", (Constant(_, "1.0"), Apply(_, "exp", (power,)) as exp)) if (
+                exp not in self.carried
+            ):
+                return f"one_plus_exp({self.name(power)})"
             case Apply(op="mul") if value.dtype.is_float:
                 return f"rounded_product({', '.join(operands)})"
             case Apply(op=op) if op in COMPARISONS and value.operands[0].dtype.bits == 64:

@@ -50,6 +50,7 @@ _TEMPLATES = {
     **{"eq": "{} == {}", "ne": "{} != {}", "lt": "{} < {}", "le": "{} <= {}"},
     "neg": "{} * -1",  # Triton's own negation is 0 - x, which loses the sign of zero
     "rint": "libdevice.nearbyint({})",  # AMD's libdevice has no rint in Triton 3.6
+    **{"fast_exp": "libdevice.exp({})", "fast_erf": "libdevice.erf({})"},
     **{"abs": "tl.abs({})", "where": "tl.where({}, {}, {})"},
     **{"maximum": "maximum({}, {})", "minimum": "minimum({}, {})", "logaddexp": "logaddexp({}, {})"},
 }
