@@ -227,6 +227,33 @@ def test_integers_wrap_and_promote_as_in_eager(backend):
     check(function, small, small.to(torch.int8), large, large > 0, torch.tensor(300), backend=backend)
 
 
+WITH_A_VECTOR = {
+    "matrices by vectors": ((5, 37, 19), (5, 19, 1)),
+    "vectors by matrices": ((5, 1, 67), (5, 67, 19)),
+    "one matrix by a vector": ((67, 37), (37, 1)),
+    "outer products": ((5, 37, 1), (5, 1, 19)),
+    "dot products": ((67, 1, 37), (67, 37, 1)),
+    "numbers": ((1, 1), (1, 1)),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("shapes", WITH_A_VECTOR.values(), ids=WITH_A_VECTOR)
+def test_a_gemm_with_a_vector_is_a_kernel(shapes, dtype):
+    def function(a, b, transposed_a, transposed_b):
+        return a @ b, transposed_a.mT @ transposed_b.mT, a[..., :1, :].expand_as(a) @ b
+
+    a, b = (torch.randn(shape, dtype=dtype) for shape in shapes)
+    report = check(function, a, b, a.mT.contiguous(), b.mT.contiguous(), cancels=True)
+    assert not report["library_calls"]
+
+
+def floats_of_every_size():
+    whole_range = torch.arange(-(2**31), 2**31, 16_411).to(torch.int32).view(torch.float32)
+    edges = torch.tensor([0.0, -0.0, math.inf, -math.inf, -1, 1, 88.72, 88.73, -87.4, -103.9, -104])
+    return torch.cat([whole_range, torch.linspace(-20, 20, 100_001), edges])
+
+
 ULPS = {"exp": 1.2, "expm1": 1.3, "log": 1, "log1p": 1.1, "tanh": 1.4, "erf": 1.3, "sin": 1.6, "cos": 1.6}
 
 
@@ -246,9 +273,7 @@ def test_one_cpp_source_serves_every_width_and_compiler(compiler, lanes, monkeyp
         rest = rows, table.double().sum(0), half.float() * 2 > 1, F.nll_loss(table, target)
         return [getattr(x, name)() for name in ULPS], rest
 
-    whole_range = torch.arange(-(2**31), 2**31, 16_411).to(torch.int32).view(torch.float32)
-    edges = torch.tensor([0.0, -0.0, math.inf, -math.inf, -1, 1, 88.72, 88.73, -87.4, -103.9, -104])
-    x = torch.cat([whole_range, torch.linspace(-20, 20, 100_001), edges])
+    x = floats_of_every_size()
     inputs = x, torch.randn(21).half(), torch.randn(37, 19), torch.randint(19, (37,))
     results, rest = agspeed_oss.optimize(as_module(function), backend="cpp", strict=True)(*inputs)
     torch.testing.assert_close(rest, function(*inputs)[1])
@@ -260,6 +285,30 @@ def test_one_cpp_source_serves_every_width_and_compiler(compiler, lanes, monkeyp
         ulp = torch.exp2(exact.abs().log2().floor().clamp(min=-126) - 23)
         assert ((found - exact).abs() / ulp)[finite].max() <= bound, name
         assert torch.equal(found.signbit()[finite], rounded.signbit()[finite]), name
+
+
+def test_one_plus_exp_has_the_same_bits_whether_or_not_it_is_fused():
+    """Backward may compute a value again in another kernel, and then compare it with a saved maximum."""
+    x = floats_of_every_size()
+    sigmoid, exp = (
+        agspeed_oss.optimize(as_module(f), backend="cpp", strict=True) for f in (torch.sigmoid, torch.exp)
+    )
+    torch.testing.assert_close(sigmoid(-x), 1 / (1 + exp(x)), rtol=0, atol=0, equal_nan=True)
+    assert "one_plus_exp" in agspeed_oss.report(sigmoid).to_dict()["kernels"][0]["source"]
+
+
+def test_gelu_and_its_slope_are_within_a_few_roundings_everywhere():
+    def with_slope(function, x):
+        result = function(x.requires_grad_())
+        return result.detach(), *torch.autograd.grad(result, x, torch.ones_like(x))
+
+    x = floats_of_every_size()
+    found = with_slope(agspeed_oss.optimize(as_module(F.gelu), backend="cpp", strict=True), x.clone())
+    exact = with_slope(F.gelu, x.double())
+    for ours, truth, size in zip(found, exact, (x.abs().clamp(min=2**-126), 1), strict=True):
+        torch.testing.assert_close(ours[~x.isfinite()], truth[~x.isfinite()].float(), equal_nan=True)
+        assert ((ours - truth).abs() / size)[x.isfinite()].max() <= 2 * torch.finfo().eps
+        assert not ours[x.isfinite() & (x < -15)].any()
 
 
 def test_numbers_are_assigned(backend):

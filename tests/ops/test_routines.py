@@ -121,7 +121,10 @@ def test_gemms(build, batch, rows, columns, depth, transposed, biased):
     check_gemm(build, batch, rows, columns, depth, transposed, biased)
 
 
-@pytest.mark.parametrize("sizes", [(1601, 70, 1700), (20, 1100, 1201), (13, 21, 40_001)], ids=str)
+# With whole vectors of columns, fp32 sums are kept in the result itself, but for the last rows.
+@pytest.mark.parametrize(
+    "sizes", [(1601, 70, 1700), (20, 1100, 1201), (13, 21, 40_001), (601, 560, 900)], ids=str
+)
 def test_gemms_that_are_cut_into_blocks(build, sizes):
     for transposed in itertools.product([False, True], repeat=2):
         check_gemm(build, (), *sizes, transposed, biased=True)

@@ -1,4 +1,9 @@
-"""Attention runs as one of ATen's fused ops, or on a CPU as an `op` of ours where ATen has none."""
+"""Attention runs as one of ATen's fused ops, or on a CPU as an `op` of ours where ATen has none.
+
+op.py         that op, and when it replaces ATen's
+cpu.py        the candidates for both on a CPU
+attention.h   our routine's tasks, and the steps that forward.cpp and backward.cpp share
+"""
 
 import torch
 

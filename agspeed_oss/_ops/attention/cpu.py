@@ -1,6 +1,6 @@
 """The routines for attention on a CPU. Tensors are [batch, head, position, feature].
 
-`attention.cpp` is a candidate both for our op and for ATen's flash attention, which has no dropout.
+Ours is a candidate both for our op and for ATen's flash attention, which has no dropout.
 """
 
 from __future__ import annotations
@@ -49,9 +49,9 @@ class Attention(Structure):
     )
 
 
-_FILE, _STRUCTURES = Path(__file__).with_name("attention.cpp"), (Heads, Attention)
-SOURCE = Source("attention", (*HEADERS, _FILE), _STRUCTURES)
-ON_AMX = Source("AMX attention", (*AMX_HEADERS, _FILE), _STRUCTURES, ("-DAG_AMX_TILE",))
+_FILES = tuple(map(Path(__file__).with_name, ("attention.h", "forward.cpp", "backward.cpp")))
+SOURCE = Source("attention", (*HEADERS, *_FILES), (Heads, Attention))
+ON_AMX = Source("AMX attention", (*AMX_HEADERS, *_FILES), (Heads, Attention), ("-DAG_AMX_TILE",))
 
 
 def _sources_for(dtype: DType) -> dict[str, Source]:
@@ -129,8 +129,7 @@ def _attention_candidates(call: Call, cache: Cache) -> Candidates:
         and all(_is_in_rows(tensor) for tensor in (grad, query, key, value, mask, *results) if tensor)
         and routines.is_worth_compiling(routines.elements(query) * hint(key.sizes[2]))
     ):
-        for name, source in _sources_for(query.dtype).items():
-            found[name] = routines.compiled(source, call, cache, describe)
+        found |= routines.compiled(_sources_for(query.dtype), call, cache, describe)
     return found
 
 

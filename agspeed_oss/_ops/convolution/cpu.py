@@ -100,11 +100,11 @@ def _convolution_candidates(call: Call, cache: Cache) -> Candidates:
         and (call.target is aten.convolution.default or call.results[2] is None)
         and is_worth_ours
     ):
-        for name, source in _direct_sources(weight.sizes, given.groups, weight.dtype, multiply_adds).items():
-            found[name] = routines.compiled(source, call, cache, describe)
+        sources = _direct_sources(weight.sizes, given.groups, weight.dtype, multiply_adds)
         shape, steps = [*map(hint, given.image.sizes)], [*given.stride, *given.dilation, given.groups]
         if routines.is_worth_compiling(multiply_adds) and winograd.suits(shape, weight.sizes, steps):
-            found["winograd"] = routines.compiled(WINOGRAD, call, cache, describe)
+            sources["winograd"] = WINOGRAD
+        found |= routines.compiled(sources, call, cache, describe)
     return found
 
 

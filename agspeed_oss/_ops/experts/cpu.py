@@ -26,7 +26,7 @@ class Grouped(Structure):
     _fields_ = (("task", Gemm), *integers("groups", "grouped_rows", "rows", "columns", "workers"))
 
 
-_FILES = *gemm.SOURCE.files, Path(__file__).with_name("grouped.cpp")
+_FILES = *gemm.FILES, Path(__file__).with_name("grouped.cpp")
 SOURCE = Source("grouped", _FILES, (*gemm.SOURCE.structures, Grouped), gemm.SOURCE.flags)
 
 
@@ -47,9 +47,7 @@ def _grouped_candidates(call: Call, cache: Cache) -> Candidates:
     left, right, ends = call.operands
     if left.strides[-1] != 1 or 1 not in right.strides[-2 if len(right.sizes) == 3 else -1 :]:
         return {}
-    found: Candidates = {}
-    if ends.strides == (1,):
-        found["ours"] = routines.compiled(SOURCE, call, cache, _describe)
+    found = routines.compiled({"ours": SOURCE}, call, cache, _describe) if ends.strides == (1,) else {}
     if routines.must_widen(left.dtype):
         return found | {"aten in fp32": routines.widened(call, call.target)}
     return found | {"aten": in_python(call, call.target)}

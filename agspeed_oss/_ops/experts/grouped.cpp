@@ -25,16 +25,6 @@ AG_COLD i64 prepare_groups(Grouped& g) {
   return g.workers * g.bytes_per_worker();
 }
 
-struct Range {
-  i64 begin, end;
-
-  i64 size() const { return end - begin; }
-  Range part(i64 number, i64 parts, i64 unit) const {
-    const i64 each = round_up(pieces(size(), parts), unit);
-    return {least(begin + number * each, end), least(begin + (number + 1) * each, end)};
-  }
-};
-
 // The rows behind the last group count as one more. As in a slice, an end may lie past the last row.
 static Range rows_of(const Grouped& g, const i32* ends, i64 group) {
   const auto end_of = [&](i64 n) { return n < 0 ? 0 : n < g.groups ? least(ends[n], g.grouped_rows) : g.grouped_rows; };

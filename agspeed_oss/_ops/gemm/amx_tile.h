@@ -1,4 +1,4 @@
-// The micro-kernel of tiles.h on AMX, for bf16. Follows amx.h.
+// The micro-kernel of multiply.h on AMX, for bf16. Follows amx.h.
 //
 // It takes the strips and panels that the one for vectors takes, so a routine that is written on those, as
 // attention is, needs no other change. A large GEMM has amx_kernel.h, which packs for the tiles.
@@ -40,24 +40,26 @@ AG_INLINE void multiply_tile(const u32* right, i64 pitch, int steps) {
 }
 
 template <int... N>
-AG_INLINE void multiply_tiles(const Strip& left, const u32* right, i64 right_pitch, i64 depth, f32* out, i64 out_pitch,
-                              bool accumulate) {
-  ((accumulate ? amx::load<N>(out + N * W, out_pitch) : amx::zero<N>()), ...);
+AG_INLINE void multiply_tiles(const Strip& left, const u32* right, i64 right_pitch, i64 depth, const Sums& sums) {
+  ((sums.addend ? amx::load<N>(sums.addend + N * W, sums.addend_pitch) : amx::zero<N>()), ...);
   for (i64 done = 0; done < depth; done += amx::SIDE) {
     const int steps = least(amx::SIDE, depth - done);
     load_left_tile(left, left.words + done * left.depth_step, steps);
     (multiply_tile<N>(right + done * right_pitch, right_pitch, steps), ...);
   }
-  (amx::store<N>(out + N * W, out_pitch), ...);
+  (amx::store<N>(sums.to + N * W, sums.pitch), ...);
 }
 
-template <int V, class Ahead>
-__attribute__((noinline)) static void micro_kernel(const Strip left, const u32* right, i64 right_pitch, i64 depth,
-                                                   f32* out, i64 out_pitch, bool accumulate, Ahead*) {
-  if constexpr (V == 1) multiply_tiles<0>(left, right, right_pitch, depth, out, out_pitch, accumulate);
-  if constexpr (V == 2) multiply_tiles<0, 1>(left, right, right_pitch, depth, out, out_pitch, accumulate);
-  if constexpr (V == 3) multiply_tiles<0, 1, 2>(left, right, right_pitch, depth, out, out_pitch, accumulate);
-  if constexpr (V == 4) multiply_tiles<0, 1, 2, 3>(left, right, right_pitch, depth, out, out_pitch, accumulate);
+template <int V>
+static void micro_kernel(const Strip& left, const PanelRun& panels, const Sums& sums, Lookaheads*) {
+  for (i64 panel = 0; panel < panels.count; ++panel) {
+    const u32* right = panels.words + panel * panels.stride;
+    const Sums here = sums.at(panel * PANEL);
+    if constexpr (V == 1) multiply_tiles<0>(left, right, panels.pitch, panels.depth, here);
+    if constexpr (V == 2) multiply_tiles<0, 1>(left, right, panels.pitch, panels.depth, here);
+    if constexpr (V == 3) multiply_tiles<0, 1, 2>(left, right, panels.pitch, panels.depth, here);
+    if constexpr (V == 4) multiply_tiles<0, 1, 2, 3>(left, right, panels.pitch, panels.depth, here);
+  }
 }
 
 }  // namespace ag

@@ -31,13 +31,17 @@ from .problem import Gemm, lies_in_lines, plain_gemm
 aten = torch.ops.aten
 
 
-def _source(name: str, micro_kernel: str, *headers: str) -> Source:
-    files = map(Path(__file__).with_name, ("gemm.h", "fma_kernel.h", *headers, "gemm.cpp", "sparse_gemm.cpp"))
-    return Source(name, (*HEADERS, *files), (Matrix, Gemm), (f"-DAG_MICRO_KERNEL={micro_kernel}",))
+def _beside(*names: str) -> tuple[Path, ...]:
+    return tuple(map(Path(__file__).with_name, names))
 
 
-SOURCE = _source("gemm", "Fma")
-ON_AMX = _source("AMX gemm", "Amx", "amx.h", "amx_packing.h", "amx_kernel.h")
+_FMA = *HEADERS, *_beside("gemm.h", "fma_kernel.h")
+_AMX = *_FMA, *_beside("amx.h", "amx_packing.h", "amx_kernel.h")
+_DENSE, _SPARSE = _beside("gemm.cpp", "sparse_gemm.cpp")
+FILES = *_FMA, _DENSE  # for routines that build on it
+
+SOURCE = Source("gemm", (*FILES, _SPARSE), (Matrix, Gemm), ("-DAG_MICRO_KERNEL=Fma",))
+ON_AMX = Source("AMX gemm", (*_AMX, _DENSE, _SPARSE), (Matrix, Gemm), ("-DAG_MICRO_KERNEL=Amx",))
 
 
 def sources_for(dtype: DType, multiply_adds: float = math.inf) -> dict[str, Source]:
@@ -77,8 +81,7 @@ def _gemm_candidates(call: Call, cache: Cache) -> Candidates:
         found = {name: routine.by_torch(call, op) for name, op in ops.items()}
     is_dense = has_strides(call.results.whole, dense_strides(call.results.sizes))
     if is_worth_ours and is_vector and is_dense and lies_in_lines(a.strides) and lies_in_lines(b.strides):
-        for name, source in sources_for(a.dtype, multiply_adds).items():
-            found[name] = routines.compiled(source, call, cache, _describe)
+        found |= routines.compiled(sources_for(a.dtype, multiply_adds), call, cache, _describe)
     return found
 
 

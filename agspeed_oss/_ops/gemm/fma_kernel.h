@@ -1,4 +1,4 @@
-// The micro-kernel for vector units: the loops around the one of tiles.h, and their prefetching. Follows gemm.h.
+// The micro-kernel for vector units: the loops around the one of multiply.h, and their prefetching. Follows gemm.h.
 
 namespace ag {
 
@@ -17,7 +17,7 @@ struct Fma {
   struct Workspace {
     Packed* packed;
     u32 *left, *right;
-    f32* sums;
+    f32 *sums, *bias;
     Stored* spare;
 
     Workspace(const Gemm& p, Scratch& scratch)
@@ -26,6 +26,7 @@ struct Fma {
                                                : strip_size(p.block_depth))),
           right(scratch.take<u32>(Panels::size(words(p.block_depth), p.task_columns))),
           sums(scratch.take<f32>(p.depth > p.block_depth ? p.sums_size() : ROWS * p.sums_pitch())),
+          bias(scratch.take<f32>(p.sums_pitch())),
           spare(scratch.take<Stored>(2 * (most(most(p.block_depth, p.task_columns), PACKED_ROWS) + 2 * W))) {}
 
     void reset() const { packed->batch = -1; }
@@ -52,22 +53,39 @@ static Lookahead part_of(const Matrix& matrix, bool across, const Stored* data, 
   return across ? Lookahead::of(data + first, depth, stride, count) : Lookahead::of(data + start, count, stride, depth);
 }
 
+// A strip's rows of the result.
+struct ResultRows {
+  Stored* rows[ROWS];
+  i64 count, stride;
+  bool are_a_tile = count == ROWS;  // they are all there, and evenly spaced
+
+  ResultRows(Cursor& cursor, Stored* out, i64 count) : count(count), stride(cursor.matrix.strides[3]) {
+    for (int r = 0; r < count; ++r, cursor.advance())
+      rows[r] = out + cursor.offset, are_a_tile &= rows[r] == rows[0] + r * stride;
+  }
+};
+
 inline void Fma::compute(const Gemm& p, const GemmTask& task, Workspace space) {
   const auto& [region, data, begin, end, partial] = task;
   const i64 pitch = p.sums_pitch(), rows_at_once = p.left_across ? PACKED_ROWS : ROWS;
-  const bool in_one_block = !partial && p.depth <= p.block_depth;
+  const bool in_one_block = !partial && p.depth <= p.block_depth, has_bias = data.bias && !partial;
+  const bool may_sum_in_place = same<Stored, f32> && !partial && region.columns % W == 0;
+  if (has_bias)
+    for_vectors(region.columns, [&](i64 at, int count) AG_ALWAYS {
+      store_floats(space.bias + at, load<Element>(data.bias + at, 1, count));
+    });
+
   for (i64 start = begin; start < end || start == begin; start += p.block_depth) {
     const i64 depth = least(p.block_depth, end - start), next_depth = least(p.block_depth, end - start - depth);
-    const bool finishes = !partial && start + depth == end;
     const Panels right = right_block(p, region, data.right, start, depth, space);
     const bool hides = right.depth >= HIDING_DEPTH && region.columns > PANEL;
     Reader lines(p.left, data.left, p.left_across ? 0 : region.row, start, p.left_across ? 0 : depth);
     lines.fetches = !(hides && p.left.is_plain());
     Cursor out(p.out, region.row);
     Strips strips;
-    Lookahead results{}, next_left;
-    Lookahead next_right =
-        part_of(p.right, p.right_across, data.right, region.column, region.columns, start + depth, next_depth);
+    Lookaheads ahead;
+    Lookahead &results = ahead.each[0], &next_left = ahead.each[1], &next_right = ahead.each[2];
+    next_right = part_of(p.right, p.right_across, data.right, region.column, region.columns, start + depth, next_depth);
 
     for (i64 row = 0; row < region.rows; row += ROWS) {
       const i64 rows = least(ROWS, region.rows - row);
@@ -85,18 +103,19 @@ inline void Fma::compute(const Gemm& p, const GemmTask& task, Workspace space) {
       }
       const Strip left = p.left_across ? strips.strip(row % PACKED_ROWS)
                                        : next_strip(lines, p.left, rows, space.left, space.spare);
-      f32* sums = (partial ? partial : space.sums) + (in_one_block ? 0 : row * pitch);
-      Stored* to[ROWS];
-      for (int r = 0; finishes && r < rows; ++r, out.advance()) to[r] = data.out + out.offset;
-      if (finishes && hides) results = Lookahead::of(to[0], rows, p.out.strides[3], region.columns);
-
-      for (i64 column = 0; column < region.columns; column += PANEL) {
-        for (int r = 0; finishes && !hides && r < rows; ++r)
-          fetch(to[r] + column, least(PANEL, region.columns - column));
-        Lookahead* soonest = !results.is_done() ? &results : !next_left.is_done() ? &next_left : &next_right;
-        multiply_panel(left, right, right.depth, column, region.columns, sums, pitch, start > begin, soonest);
+      const ResultRows result(out, data.out, rows);
+      const bool in_place = may_sum_in_place && result.are_a_tile;
+      const bool copies = !in_place && !partial && start + depth == end;
+      Sums sums = in_place ? Sums{reinterpret_cast<f32*>(result.rows[0]), result.stride}
+                           : Sums{(partial ? partial : space.sums) + (in_one_block ? 0 : row * pitch), pitch};
+      if (start > begin) sums = sums.accumulating();
+      else if (has_bias) sums.addend = space.bias;
+      if (copies || (in_place && !hides)) {  // a deep tile's own stores wait for their lines at no cost
+        const Stored* first = result.rows[0] + (copies ? 0 : ROWS * result.stride);
+        results = Lookahead::of(first, rows, result.stride, region.columns);
       }
-      for (int r = 0; finishes && r < rows; ++r) epilogue(sums + r * pitch, data.bias, region.columns, to[r]);
+      multiply(left, right, {0, right.depth}, {0, region.columns}, sums, &ahead);
+      for (int r = 0; copies && r < rows; ++r) epilogue(sums.to + r * pitch, nullptr, region.columns, result.rows[r]);
     }
   }
 }

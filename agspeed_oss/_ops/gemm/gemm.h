@@ -7,7 +7,7 @@
 //   TASK_COST                     likewise, to hand out a task
 //   deepest_block(p, width)       the depth for which the packed operands of so many columns stay in cache
 //   Workspace(p, scratch)         one worker's memory; `reset()` precedes each GEMM
-//   compute(p, task, workspace)   packs the operands, multiplies them, and ends with `epilogue`
+//   compute(p, task, workspace)   packs the operands, multiplies them, and writes the result with its bias
 
 namespace ag {
 

@@ -11,7 +11,8 @@ from agspeed_oss._targets.cpu.binaries import Structure, integers
 
 
 def _headers(*micro_kernel: str) -> tuple[Path, ...]:
-    return tuple(map(Path(__file__).with_name, ("matrix.h", "tiles.h", *micro_kernel, "cuts.h", "zeros.h")))
+    names = "matrix.h", "tiles.h", "multiply.h", *micro_kernel, "cuts.h", "zeros.h"
+    return tuple(map(Path(__file__).with_name, names))
 
 
 HEADERS, AMX_HEADERS = _headers("vector_tile.h"), _headers("amx.h", "amx_tile.h")

@@ -1,4 +1,4 @@
-// The core of every GEMM: packing of operands into 32-bit words, and the micro-kernel that multiplies them.
+// Packs a GEMM's operands into 32-bit words, as strips and panels that suit the micro-kernel's tile.
 //
 // A word is one fp32 number, or two bf16 numbers where the processor multiplies those in pairs. Either way,
 // sums are fp32.
@@ -106,13 +106,16 @@ struct DepthStep {
 // Packs `lines` lines as steps in depth. `spare` holds two lines.
 __attribute__((noinline)) static Panels pack_across(Reader&& reader, i64 lines, u32* to, Stored* spare) {
   const Panels panels{to, words(lines), reader.count};
+  const i64 whole = panels.columns / PANEL * PANEL, stride = PANEL * panels.depth;
   for (i64 depth = 0; depth < panels.depth; ++depth) {
     const DepthStep step(reader, lines - depth * PER_WORD, spare);
-    for (i64 column = 0; column < panels.columns; column += PANEL) {
-      u32* into = panels.at(column) + depth * panels.pitch(column);
-      for_vectors(least(PANEL, panels.columns - column),
-                  [&](i64 at, int count) AG_ALWAYS { store_words(into + at, step.words(column + at, count)); });
+    u32* into = to + depth * PANEL;
+    for (i64 column = 0; column < whole; column += PANEL, into += stride) {
+      _Pragma("GCC unroll 4") for (int at = 0; at < PANEL; at += W) store_words(into + at, step.words(column + at, W));
     }
+    into = panels.at(whole) + depth * panels.pitch(whole);
+    for_vectors(panels.columns - whole,
+                [&](i64 at, int count) AG_ALWAYS { store_words(into + at, step.words(whole + at, count)); });
   }
   return panels;
 }
@@ -137,28 +140,36 @@ __attribute__((noinline)) static Strips pack_strips(Reader&& reader, i64 lines, 
   return {to, pitch};
 }
 
-template <int HALF>
+// Takes runs of RUN words from `a` and `b` in turn, from one half of each GROUP of lanes.
+template <int HALF, int RUN, int GROUP>
 AG_INLINE u32x interleaved(u32x a, u32x b) {
-  u32x result;
+  const u32x lanes = lane_numbers<u32>(), within = lanes % GROUP;
+  const u32x from = lanes - within + HALF * GROUP / 2 + within / (2 * RUN) * RUN + within % RUN + within / RUN % 2 * W;
 #if defined(__clang__)
-  AG_EACH_LANE result[lane] = (lane % 2 ? b : a)[HALF * W / 2 + lane / 2];
-#else
-  const u32x lanes = lane_numbers<u32>();
-  result = __builtin_shuffle(a, b, HALF * W / 2 + lanes / 2 + lanes % 2 * W);
-#endif
+  u32x result;
+  AG_EACH_LANE result[lane] = (from[lane] < W ? a : b)[from[lane] % W];
   return result;
+#else
+  return __builtin_shuffle(a, b, from);
+#endif
 }
 
-AG_INLINE void transpose(u32x (&square)[W]) {
-  _Pragma("GCC unroll 4") for (int round = 1; round < W; round *= 2) {
+// Transposes squares of GROUP / RUN lines, which are RUN apart, and as many runs.
+template <int RUN, int GROUP>
+AG_INLINE void transpose_runs(u32x (&square)[W]) {
+  _Pragma("GCC unroll 4") for (int round = RUN; round < GROUP; round *= 2) {
     u32x next[W];
     AG_EACH_LANE {
-      const u32x a = square[lane / 2], b = square[lane / 2 + W / 2];
-      next[lane] = lane % 2 ? interleaved<1>(a, b) : interleaved<0>(a, b);
+      const int within = lane % GROUP, first = lane - within + within / (2 * RUN) * RUN + within % RUN;
+      const u32x a = square[first], b = square[first + GROUP / 2];
+      next[lane] = within / RUN % 2 ? interleaved<1, RUN, GROUP>(a, b) : interleaved<0, RUN, GROUP>(a, b);
     }
     AG_EACH_LANE square[lane] = next[lane];
   }
 }
+
+// First within 128 bits, where shuffles are cheapest, and then those as wholes.
+AG_INLINE void transpose(u32x (&square)[W]) { transpose_runs<1, 4>(square), transpose_runs<4, W>(square); }
 
 // Packs `lines` lines, which have no taps, as columns.
 __attribute__((noinline)) static Panels pack_transposed(Reader&& reader, i64 lines, u32* to) {
@@ -168,14 +179,12 @@ __attribute__((noinline)) static Panels pack_transposed(Reader&& reader, i64 lin
     for (int lane = 0; lane < W; ++lane) from[lane] = column + lane < lines ? reader.next(nullptr) : from[0];
     const i64 pitch = panels.pitch(column / PANEL * PANEL);
     u32* into = panels.at(column / PANEL * PANEL) + column % PANEL;
-    for (i64 step = 0; step < panels.depth; step += W) {
+    for_vectors<W * PER_WORD>(reader.count, [&](i64 done, int count) AG_ALWAYS {
       u32x square[W];
-      const i64 done = step * PER_WORD;
-      for (int lane = 0; lane < W; ++lane) square[lane] = words_along(from[lane] + done, reader.count - done);
+      AG_EACH_LANE square[lane] = words_along(from[lane] + done, count);
       transpose(square);
-      for (int lane = 0; lane < least(W, panels.depth - step); ++lane)
-        store_words(into + (step + lane) * pitch, square[lane]);
-    }
+      AG_EACH_LANE if (lane < words(count)) store_words(into + (done / PER_WORD + lane) * pitch, square[lane]);
+    });
   }
   return panels;
 }
@@ -204,54 +213,6 @@ __attribute__((noinline)) static Strip next_strip(Reader& reader, const Matrix& 
     }
   }
   return {to, pitch, 1};
-}
-
-// Lines of a matrix that will be needed soon. The micro-kernel fetches them little by little, behind its arithmetic.
-// All at once, they would take every slot for a cache miss, and it would wait for its own operands.
-struct Lookahead {
-  const char *next, *line_end, *end;
-  i64 stride, bytes;
-
-  static Lookahead of(const Stored* first, i64 lines, i64 stride, i64 count) {
-    const char* begin = reinterpret_cast<const char*>(first);
-    const i64 bytes = count * sizeof(Stored), pitch = most(stride, count) * sizeof(Stored);
-    return {begin, begin + bytes, begin + (lines - 1) * pitch + bytes, pitch, bytes};
-  }
-
-  bool is_done() const { return next >= end; }
-  AG_ALWAYS void advance() {
-    if (is_done()) return;
-    __builtin_prefetch(next, 0, 2);
-    next = reinterpret_cast<const char*>((u64(next) | 63) + 1);
-    if (next >= line_end) line_end += stride, next = line_end - bytes;
-  }
-};
-
-struct NoLookahead {
-  void advance() {}
-};
-
-// Multiplies a strip by a panel, for a tile of ROWS by V vectors of sums. vector_tile.h or amx_tile.h defines it,
-// and also `TilesInUse`, of which a thread that may run on AMX holds one meanwhile.
-template <int V, class Ahead>
-static void micro_kernel(Strip left, const u32* right, i64 right_pitch, i64 depth, f32* out, i64 out_pitch,
-                         bool accumulate, Ahead* lookahead);
-
-// One panel's share of a GEMM. `out` has room for ROWS rows of whole vectors.
-template <class Ahead = NoLookahead>
-AG_INLINE void multiply_panel(Strip left, const Panels& right, i64 depth, i64 column, i64 columns, f32* out,
-                              i64 pitch, bool accumulate, Ahead* lookahead = nullptr) {
-  static constexpr decltype(&micro_kernel<1, Ahead>) KERNELS[] = {
-      micro_kernel<1, Ahead>, micro_kernel<2, Ahead>, micro_kernel<least(3, VECTORS), Ahead>, micro_kernel<VECTORS, Ahead>};
-  KERNELS[pieces(least(PANEL, columns - column), W) - 1](left, right.at(column), right.pitch(column), depth,
-                                                         out + column, pitch, accumulate, lookahead);
-}
-
-// The GEMM with the first `columns` columns, over the first `depth` words.
-static void multiply(Strip left, const Panels& right, i64 depth, i64 columns, f32* out, i64 pitch,
-                     bool accumulate) {
-  for (i64 column = 0; column < columns; column += PANEL)
-    multiply_panel(left, right, depth, column, columns, out, pitch, accumulate);
 }
 
 }  // namespace ag

@@ -38,8 +38,7 @@ def _loss_head_candidates(call: Call, cache: Cache) -> Candidates:
         multiply = partial(routines.in_fp32, multiply, TORCH_DTYPES[hidden.dtype], [True])
     found: Candidates = {name: filling(call, partial(loss_head, multiply))}
     if routines.is_worth_compiling(routines.elements(hidden) * hint(weight.sizes[0])):
-        for name, source in gemm.sources_for(hidden.dtype).items():
-            found[name] = routines.compiled(source, call, cache, _with_our_gemm)
+        found |= routines.compiled(gemm.sources_for(hidden.dtype), call, cache, _with_our_gemm)
     return found
 
 

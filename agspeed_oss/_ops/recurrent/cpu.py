@@ -55,11 +55,11 @@ def _recurrence_candidates(call: Call, cache: Cache) -> Candidates:
     if not all(has_strides(operand, dense_strides(operand.sizes)) for operand in call.operands):
         return {}
     state, weight, of_whole = _main_operands(call)
-    found: Candidates = {"ours": routines.compiled(SOURCE, call, cache, describe)}
+    found = routines.compiled({"ours": SOURCE}, call, cache, describe)
     has_large_steps = hint(state.sizes[0]) * routines.elements(weight) >= WORTH_A_HAND_OFF
     if has_large_steps and not of_whole and torch.get_num_threads() > 1:
         sharing = partial(describe, shares_steps=True)
-        found["ours, sharing each step"] = routines.compiled(SOURCE, call, cache, sharing)
+        found |= routines.compiled({"ours, sharing each step": SOURCE}, call, cache, sharing)
     return found | {"aten": in_python(call, call.target)}
 
 

@@ -102,8 +102,8 @@ struct Block {
 
   void multiply(const Lines& left, const Panels& right, int gate, bool accumulate, i64 sequences) const {
     for (i64 row = first; row < least(last, sequences); row += ROWS)
-      multiply_panel(left.strip(row), right, right.depth, column, right.columns,
-                     sums + (row - first) * SUMS_PITCH + gate * PANEL - column, SUMS_PITCH, accumulate);
+      ag::multiply(left.strip(row), right, {0, right.depth}, {column, least(column + PANEL, right.columns)},
+                   Sums{place(row, 0, gate), SUMS_PITCH}.accumulating(accumulate));
   }
   AG_ALWAYS f32* place(i64 sequence, i64 at, int gate) const {
     return sums + (sequence - first) * SUMS_PITCH + gate * PANEL + at - column;
@@ -382,8 +382,8 @@ struct Backward : Pass {
       const Panels right = packed(rows, count, total.columns, false, total.panels, share.spare);
       for (int gate = 0; gate < p.gates(); ++gate)
         for (i64 unit = 0; unit < p.units; unit += ROWS)
-          multiply(lines[is_recurrent ? p.recurrent_sum(gate) : gate].across(crew.first, unit), right, count,
-                   total.columns, total.at(gate, unit), total.pitch, true);
+          multiply(lines[is_recurrent ? p.recurrent_sum(gate) : gate].across(crew.first, unit), right, {0, count},
+                   {0, total.columns}, Sums{total.at(gate, unit), total.pitch}.accumulating());
     };
     add(share.weight, previous, true);
     add(share.input_weight, inputs, false);

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -92,6 +92,12 @@ def start_early(source: Source, dtype: DType, cache: Cache) -> None:
 
 
 def compiled(
+    sources: Mapping[str, Source], call: Call, cache: Cache, describe: Callable[[Binary, Call], Routine]
+) -> Candidates:
+    return {name: _pending(source, call, cache, describe) for name, source in sources.items()}
+
+
+def _pending(
     source: Source, call: Call, cache: Cache, describe: Callable[[Binary, Call], Routine]
 ) -> Pending:
     """Compiles the source in the background. If that fails, only this routine is lost."""
