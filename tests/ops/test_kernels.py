@@ -230,7 +230,6 @@ def test_integers_wrap_and_promote_as_in_eager(backend):
 WITH_A_VECTOR = {
     "matrices by vectors": ((5, 37, 19), (5, 19, 1)),
     "vectors by matrices": ((5, 1, 67), (5, 67, 19)),
-    "one matrix by a vector": ((67, 37), (37, 1)),
     "outer products": ((5, 37, 1), (5, 1, 19)),
     "dot products": ((67, 1, 37), (67, 37, 1)),
     "numbers": ((1, 1), (1, 1)),
@@ -246,6 +245,17 @@ def test_a_gemm_with_a_vector_is_a_kernel(shapes, dtype):
     a, b = (torch.randn(shape, dtype=dtype) for shape in shapes)
     report = check(function, a, b, a.mT.contiguous(), b.mT.contiguous(), cancels=True)
     assert not report["library_calls"]
+
+
+def test_blas_keeps_one_matrix_by_a_vector_and_a_vector_with_gaps():
+    def function(matrices, vectors):
+        return matrices[0] @ vectors[0, :, :1].contiguous(), matrices @ vectors[..., :1]
+
+    matrices, vectors = torch.randn(5, 37, 19), torch.randn(5, 19, 3)
+    model = agspeed_oss.optimize(as_module(function), backend="cpp", strict=True)
+    torch.testing.assert_close(model(matrices, vectors), function(matrices, vectors))
+    calls = agspeed_oss.report(model).to_dict()["library_calls"]
+    assert {call["op"] for call in calls} == {"aten.mm", "aten.bmm"}
 
 
 def floats_of_every_size():

@@ -31,7 +31,8 @@ COSTS = {
     **dict.fromkeys(["tanh", "erf", "sin", "cos"], 30),
     "pow": 200,
     # For fp32, with an absolute error of about one rounding of 1. `fast_exp` takes no positive number.
-    **{"fast_exp": 12, "fast_erf": 22},
+    "fast_exp": 12,
+    "fast_erf": 22,
 }
 SCAN_COST = 64
 COMPARISONS = ("eq", "ne", "lt", "le")

@@ -25,6 +25,11 @@ AG_COLD i64 prepare_groups(Grouped& g) {
   return g.workers * g.bytes_per_worker();
 }
 
+static Range part_of(Range whole, i64 number, i64 parts) {
+  const i64 each = round_up(pieces(whole.size(), parts), ROWS);
+  return {least(whole.begin + number * each, whole.end), least(whole.begin + (number + 1) * each, whole.end)};
+}
+
 // The rows behind the last group count as one more. As in a slice, an end may lie past the last row.
 static Range rows_of(const Grouped& g, const i32* ends, i64 group) {
   const auto end_of = [&](i64 n) { return n < 0 ? 0 : n < g.groups ? least(ends[n], g.grouped_rows) : g.grouped_rows; };
@@ -58,7 +63,7 @@ extern "C" void grouped_gemm(const Grouped& g, char* memory, const Stored* rows,
     i64 group = 0, part = task / g.column_parts();
     while (part >= row_parts(group)) part -= row_parts(group++);
     multiply_part(g, memory + worker * g.bytes_per_worker(),
-                  rows_of(g, ends, group).part(part, row_parts(group), ROWS), task % g.column_parts(),
+                  part_of(rows_of(g, ends, group), part, row_parts(group)), task % g.column_parts(),
                   group < g.groups ? g.task.depth : 0, rows, matrices + group * g.task.right.batch_stride, out);
   });
 }
@@ -74,7 +79,7 @@ extern "C" void grouped_outer_gemm(const Grouped& g, char* memory, const Stored*
     const i64 group = task / tiles, tile = task % tiles;
     const Range depth = rows_of(g, ends, group);
     multiply_part(g, memory + worker * g.bytes_per_worker(),
-                  Range{0, g.rows}.part(tile / g.column_parts(), row_parts, ROWS), tile % g.column_parts(),
+                  part_of({0, g.rows}, tile / g.column_parts(), row_parts), tile % g.column_parts(),
                   depth.size(), left + depth.begin * g.task.left.strides[3],
                   right + depth.begin * g.task.right.strides[3], out + group * g.rows * g.columns);
   });

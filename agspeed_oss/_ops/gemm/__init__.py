@@ -1,6 +1,6 @@
 """Matrix multiplications (GEMMs). Each is lowered to a library call, whose implementation is autotuned.
 
-On a CPU, one with a single row, column or step in depth becomes a kernel instead.
+On a CPU, an outer product becomes a kernel instead, and so does a batch of matrices by vectors.
 
 Where a GEMM is autotuned: `_gemm_candidates` in `cpu.py` lists its candidates (BLAS, oneDNN and ours). On
 the first run, `AutotuneSite` in `_runtime/autotune/site.py` times them on live inputs, and the winner is
@@ -40,28 +40,33 @@ leave_to_the_library(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.
 
 @lowers(aten.mm.default, aten.bmm.default)
 def matmul(site: Site, left: View, right: View) -> Any:
-    if _has_a_vector(left, right):
-        return _as_a_kernel(site, left, right)
+    if order := _loops_as_a_kernel(left, right):
+        nest = site.nest_over((*site.traced.sizes, left.sizes[-1]), order)
+        *batch, row, column, depth = range(len(order))
+        products = nest.load(left, [*batch, row, depth]) * nest.load(right, [*batch, depth, column])
+        return site.store(nest, nest.sum(products, [depth]), dims=nest.others([depth]))
     return call(site, [_as_matrix(site, left), _as_matrix(site, right)], {})
 
 
-def _has_a_vector(left: View, right: View) -> bool:
-    """A GEMM then has nothing to reuse, while a kernel fuses with its neighbours."""
-    is_on_the_host = target_of(left.buffer.device).is_host
-    return is_on_the_host and left.dtype.is_float and 1 in (*left.sizes[-2:], right.sizes[-1])
+def _loops_as_a_kernel(left: View, right: View) -> list[int] | None:
+    """With a vector for an operand, a GEMM has nothing to reuse, while a kernel fuses with its neighbours.
 
-
-def _as_a_kernel(site: Site, left: View, right: View) -> View:
-    sizes = (*site.traced.sizes, left.sizes[-1])
-    *batch, row, column, depth = range(len(sizes))
-    of_left, of_right = [*batch, row, depth], [*batch, depth, column]
-    order = [*range(len(sizes))]
-    if sizes[depth] != 1:  # the loops then follow the matrix
-        matrix, along, unit = (left, of_left, column) if sizes[column] == 1 else (right, of_right, row)
-        order = [unit, *(along[dim] for dim in memory_order(matrix.sizes, matrix.strides))]
-    nest = site.nest_over(sizes, order)
-    products = nest.load(left, of_left) * nest.load(right, of_right)
-    return site.store(nest, nest.sum(products, [depth]), dims=nest.others([depth]))
+    BLAS is still the faster for one matrix by a vector.
+    """
+    if not (target_of(left.buffer.device).is_host and left.dtype.is_float):
+        return None
+    *batch, row, column, depth = dims = [*range(len(left.sizes) + 1)]
+    if left.sizes[-1] == 1:
+        return dims
+    if not batch or left.sizes[0] == 1 or 1 not in (left.sizes[1], right.sizes[2]):
+        return None
+    if right.sizes[2] == 1:
+        matrix, along, unit = left, [*batch, row, depth], column
+    else:
+        matrix, along, unit = right, [*batch, depth, column], row
+    order = [unit, *(along[dim] for dim in memory_order(matrix.sizes, matrix.strides))]
+    would_gather = order[-1] == depth and (left.strides[2], right.strides[1]) != (1, 1)
+    return None if would_gather else order
 
 
 def _as_matrix(site: Site, view: View) -> View:

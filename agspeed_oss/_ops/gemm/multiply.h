@@ -25,8 +25,7 @@ struct Lookahead {
 
 // Several of those, the most urgent first.
 struct Lookaheads {
-  static constexpr int MOST = 7;
-  Lookahead each[MOST]{};
+  Lookahead each[8]{};
 
   Lookahead& soonest() {
     for (Lookahead& one : each)
@@ -62,10 +61,6 @@ struct Range {
   i64 begin, end;
 
   i64 size() const { return end - begin; }
-  Range part(i64 number, i64 parts, i64 unit) const {
-    const i64 each = round_up(pieces(size(), parts), unit);
-    return {least(begin + number * each, end), least(begin + (number + 1) * each, end)};
-  }
 };
 
 // Multiplies a strip by those steps and columns. The columns begin with a panel, and the sums with column 0.

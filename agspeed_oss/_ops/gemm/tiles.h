@@ -72,10 +72,6 @@ struct Panels {
   static i64 size(i64 depth, i64 columns) { return depth * round_up(columns, W) + W; }
   u32* at(i64 first_column) const { return words + first_column * depth; }
   i64 pitch(i64 first_column) const { return least(PANEL, round_up(columns - first_column, W)); }
-  i64 offset(i64 step, i64 column) const {
-    const i64 first = column / PANEL * PANEL;
-    return first * depth + step * pitch(first) + column - first;
-  }
 };
 
 // Strips one after another. Within a strip, each step in depth has its words side by side.
