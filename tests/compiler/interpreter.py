@@ -10,6 +10,8 @@ from agspeed_oss._compiler.ir.sizes import hint
 from agspeed_oss._compiler.lower.layout import TORCH_DTYPES
 
 OPS = {
+    "fast_exp": torch.exp,
+    "fast_erf": torch.erf,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
