@@ -21,6 +21,7 @@ from agspeed_oss._torch.dynamo import switches
 def state():
     return {
         "grad": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        "engine": (torch.autograd.is_multithreading_enabled(), torch._C._is_view_replay_enabled()),
         "forward AD": (forward_ad._current_level, torch._C._is_fwd_grad_enabled()),
         "transforms": torch._C._functorch.get_dynamic_layer_stack_depth(),
         "requires_grad_": torch._C._functorch.get_inplace_requires_grad_allowed(),

@@ -142,6 +142,9 @@ _SETTINGS: list[Setting] = [
     (_autograd._saved_tensors_hooks_get_disabled_error_message, _refuse_saved_tensor_hooks),
     (torch._C._is_fwd_grad_enabled, torch._C._set_fwd_grad_enabled),
     (torch.is_grad_enabled, torch.set_grad_enabled),
+    # Leaving inference mode also puts these back as it found them, which may be as a tracer had set them.
+    (torch._C._is_multithreading_enabled, torch._C._set_multithreading_enabled),
+    (torch._C._is_view_replay_enabled, torch._C._set_view_replay_enabled),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     (torch.get_default_dtype, torch.set_default_dtype),
     (_current_device, lambda index: started_accelerator().set_device(index)),
