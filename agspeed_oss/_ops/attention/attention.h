@@ -95,9 +95,7 @@ struct Task {
 };
 
 // The keys that some queries may see lie in here. It begins with a panel.
-struct Span {
-  i64 begin, end;
-
+struct Span : Range {
   Span with(Span other) const { return {least(begin, other.begin), most(end, other.end)}; }
   // For one of those queries.
   Span of(const Attention& p, i64 query) const {
@@ -110,8 +108,9 @@ struct Dropout {
   const u8* row;
   i64 keys;
 
-  Dropout(const Attention& p, const u8* kept, i64 batch, i64 head, i64 query)
-      : row(kept ? kept + ((batch * p.heads + head) * p.queries + query) * p.keys : nullptr), keys(p.keys) {}
+  Dropout(const Attention& p, const u8* kept, const Queries& strip, i64 r)
+      : row(kept ? kept + ((strip.batch * p.heads + strip.head) * p.queries + strip.first + r) * p.keys : nullptr),
+        keys(p.keys) {}
 
   AG_ALWAYS Mask keeps(i64 key) const {
     return key + W <= keys ? load<Bool>(row + key, 1, W) : load<Bool>(row + key, 1, keys - key);
@@ -122,7 +121,7 @@ struct Dropout {
 static f32x score(const Attention& p, f32* row, const Stored* mask, Span span) {
   f32x largest = splat(-INFINITE);
   const f32x scale = splat<f32>(p.scale);
-  for_vectors(span.end - span.begin, [&](i64 at, int lanes) AG_ALWAYS {
+  for_vectors(span.size(), [&](i64 at, int lanes) AG_ALWAYS {
     f32x scores = rounded_product(load_floats(row + span.begin + at), scale);
     if (mask) scores += load<Element>(mask + span.begin + at, 1, lanes);
     scores = first_lanes(scores, lanes, splat(-INFINITE));
@@ -230,12 +229,18 @@ struct Pass {
 
   // Fills the span of each row with the dot products of a query, or its gradient, and the keys, or the values.
   void compare(Strip left, const Panels& right, Span span, f32* rows) const {
-    multiply(left, right, {0, right.depth}, {span.begin, span.end}, {rows, pitch}, &ahead);
+    multiply(left, right, {0, right.depth}, span, {rows, pitch}, &ahead);
+  }
+
+  // Turns a strip's dot products into scores, and finds each row's largest.
+  AG_ALWAYS void score_rows(const Inputs& in, const Queries& queries, Span span, f32x* largest) const {
+    for (i64 r = 0; r < queries.count; ++r)
+      largest[r] = score(p, scores + r * pitch, in.mask_row(p, queries, r), span.of(p, queries.first + r));
   }
 
   // results[row] = the sum over the span of factors[row][key] * right[key]
   void mix(const Stored* factors, i64 rows, const Panels& right, Span span) const {
-    const i64 depth = words(span.end - span.begin);
+    const i64 depth = words(span.size());
     const Strip left = as_strip(Matrix::plain(rows, pitch, depth * PER_WORD), factors + span.begin);
     const i64 first = span.begin / PER_WORD;
     multiply(left, right, {first, first + depth}, {0, right.columns}, {results, widest}, &ahead);

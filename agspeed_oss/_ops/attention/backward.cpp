@@ -103,16 +103,15 @@ struct Backward : Pass {
     const f32 scale = p.scale, kept_scale = p.kept_scale;
     f32x largest[ROWS];
     f32 shares[ROWS], means[ROWS];
-    for (i64 r = 0; r < queries.count; ++r)
-      largest[r] = score(p, scores + r * pitch, in.mask_row(p, queries, r), span.of(p, queries.first + r));
+    score_rows(in, queries, span, largest);
     for (i64 r = 0; r < queries.count; ++r) {
-      const Dropout dropout(p, in.kept, queries.batch, queries.head, queries.first + r);
+      const Dropout dropout(p, in.kept, queries, r);
       const Span seen = span.of(p, queries.first + r);
       const f32x shift = largest[r];
       f32 *row = scores + r * pitch + seen.begin, *gradients = weight_gradients + r * pitch + seen.begin;
       f32x sum{}, moment{};
       either_way(in.kept, [&](bool drops) AG_ALWAYS {
-        for_vectors(seen.end - seen.begin, [&](i64 at, int lanes) AG_ALWAYS {
+        for_vectors(seen.size(), [&](i64 at, int lanes) AG_ALWAYS {
           const f32x weight = fast_exp(load_floats(row + at) - shift);
           f32x gradient = first_lanes(load_floats(gradients + at), lanes, f32x{});
           const Mask kept = drops ? dropout.keeps(seen.begin + at) : splat(-1);
@@ -147,7 +146,7 @@ struct Backward : Pass {
   // sums[key] += the sum over the block's queries of factors[query][key] * rows[query]
   void add_transposed(const Stored* factors, Span span, const Matrix& rows, const Stored* data,
                       f32* sums) const {
-    const i64 count = span.end - span.begin;
+    const i64 count = span.size();
     factors += span.begin, sums += span.begin * widest;
     constexpr bool in_place = same<Stored, f32>;
     const Matrix matrix = Matrix::plain(rows.lines(), pitch, count);

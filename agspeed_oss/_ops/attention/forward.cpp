@@ -39,10 +39,9 @@ struct Forward : Pass {
   void softmax(const Inputs& in, const Queries& queries, Span span, f32* factors, f32* logarithms) const {
     f32x largest[ROWS];
     f32 totals[round_up(ROWS, W)]{}, shifts[round_up(ROWS, W)]{};
-    for (i64 r = 0; r < queries.count; ++r)
-      largest[r] = score(p, scores + r * pitch, in.mask_row(p, queries, r), span.of(p, queries.first + r));
+    score_rows(in, queries, span, largest);
     for (i64 r = 0; r < queries.count; ++r) {
-      const Dropout dropout(p, in.kept, queries.batch, queries.head, queries.first + r);
+      const Dropout dropout(p, in.kept, queries, r);
       const Span seen = span.of(p, queries.first + r);
       const f32x shift = largest[r];
       const f32* from = scores + r * pitch;

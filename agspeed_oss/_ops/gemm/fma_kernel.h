@@ -56,10 +56,10 @@ static Lookahead part_of(const Matrix& matrix, bool across, const Stored* data, 
 // A strip's rows of the result.
 struct ResultRows {
   Stored* rows[ROWS];
-  i64 count, stride;
-  bool are_a_tile = count == ROWS;  // they are all there, and evenly spaced
+  i64 stride;
+  bool are_a_tile;  // they are all there, and evenly spaced
 
-  ResultRows(Cursor& cursor, Stored* out, i64 count) : count(count), stride(cursor.matrix.strides[3]) {
+  ResultRows(Cursor& cursor, Stored* out, i64 count) : stride(cursor.matrix.strides[3]), are_a_tile(count == ROWS) {
     for (int r = 0; r < count; ++r, cursor.advance())
       rows[r] = out + cursor.offset, are_a_tile &= rows[r] == rows[0] + r * stride;
   }
