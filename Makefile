@@ -54,7 +54,7 @@ test-arm: install
 # The core tests, the mock GPU's and the Triton compiler's, on the oldest and the newest torch that we support, each
 # in an environment of its own. The oldest brings Triton 3.6, and runs on the Python that GPU machines often have.
 PYTHON_3_12 ?= python3.12
-VERSION_TESTS := $(foreach name,api amp autograd broken_steps entries executor gradient_rules kernels memory_budget passes \
+VERSION_TESTS := $(foreach name,api amp autograd broken_steps entries executor gpu_dropout gradient_rules kernels memory_budget passes \
 	patches report tuning verify whole_steps mock_gpu triton_compiler,$(wildcard tests/*/test_$(name).py))
 test-versions: test-torch-2.11 test-torch-2.16
 

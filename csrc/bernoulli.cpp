@@ -65,7 +65,7 @@ at::Tensor bernoulli_mask(
 
 }  // namespace
 
-// `_ops/dropout.py` defines the op.
+// `_ops/dropout` defines the op.
 TORCH_LIBRARY_IMPL(agspeed_graph, CompositeExplicitAutograd, m) {
   m.impl("bernoulli_mask", TORCH_FN(bernoulli_mask));
 }

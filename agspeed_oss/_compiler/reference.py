@@ -13,6 +13,7 @@ from .ir.index import Axis, Index, in_order
 from .ir.kernel import Kernel, Scatter, Store
 from .ir.values import (
     Apply,
+    Bernoulli,
     Cast,
     Checked,
     Constant,
@@ -27,6 +28,7 @@ from .ir.values import (
     topological,
 )
 from .lower.layout import TORCH_DTYPES
+from .philox import random_bits
 from .routine import Sizes
 
 SLICE_POINTS = 1 << 17  # no temporary exceeds 1 MB, above which a GPU's allocator reserves 20 MB
@@ -199,6 +201,9 @@ class Slice:
                 result = self._dot(value, noise)
             case Scan():
                 result = self._scan(value, operands[0], noise)
+            case Bernoulli():
+                seed, offset, position = operands
+                result = random_bits(seed, offset, position, value.threads, value.vector) < value.limit
             case Apply(op=op):
                 result = (_RENAMED.get(op) or getattr(torch, op))(*operands)
                 if value.dtype.is_float and op != "where":

@@ -45,11 +45,11 @@ _GCC_SHORTCUTS = (
 # the first needs autograd's, and both take about as long.
 _UNITS = (
     ("native_calls.cpp", "gradient_rules.cpp", "history.cpp", "hooks.cpp", "generator.cpp"),
-    ("executor.cpp", "pool.cpp", "bernoulli.cpp", "onednn.cpp"),
+    ("executor.cpp", "pool.cpp", "bernoulli.cpp", "philox.cpp", "onednn.cpp"),
 )
 _VECTORIZED = ("twister.cpp",)
 # No run path: torch has loaded these by the time that we are loaded, wherever it is installed.
-_LINK_FLAGS = ("-lc10", "-ltorch_cpu", "-pthread")
+_LINK_FLAGS = ("-lc10", "-ltorch_cpu", "-ldl", "-pthread")
 
 
 def library_name() -> str:

@@ -27,6 +27,7 @@ GRACE_SECONDS = 15  # between the interrupt, at which pytest prints its failures
 TESTS = (
     "ops/test_kernels",
     "ops/test_experts",
+    "ops/test_gpu_dropout",
     "targets/test_gpu_runtime",
     "runtime/test_first_run",
     "targets/test_triton_training",

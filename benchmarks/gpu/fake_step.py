@@ -24,6 +24,7 @@ from agspeed_oss._compiler.lower import SymbolTable
 from agspeed_oss._compiler.pipeline import Compiled, compile_fused, compile_graph
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops import registry
+from agspeed_oss._ops.dropout import gpu as gpu_dropout
 from agspeed_oss._parallel.analysis.meta_copy import named_tensors
 from agspeed_oss._passes.order import (
     after_partition,
@@ -40,6 +41,7 @@ from agspeed_oss._trace.partial_backward import without_gradients
 from benchmarks.harness.workload_file import Loss, Workload
 
 GPU = torch.device("cuda", 0)
+THREADS = 132 * 2048  # as many as an H100 holds
 
 
 @dataclass
@@ -95,7 +97,7 @@ class FakeStep:
         graph = _Graph(self._collect)
         with _replacing_as_on_a_gpu():
             before_autograd(module)
-        # On a CPU we draw the mask alone and fuse the rest, which would save bytes that a GPU moves.
+        # A CPU's dropout draws its mask in a library call, and a GPU's is lowered whole.
         rules = {
             op: rule for op, rule in decompositions().items() if op != torch.ops.aten.native_dropout.default
         }
@@ -156,7 +158,8 @@ class _Graph:
         if all(device.type == "cpu" for _, device in devices):
             for tensor, _ in devices:
                 tensor.fake_device = GPU
-        compiled = compile_graph(module, self._symbols, Cache.open(None), **how)
+        with mock.patch.object(gpu_dropout, "threads_of", lambda *_: THREADS):
+            compiled = compile_graph(module, self._symbols, Cache.open(None), **how)
         for tensor, device in devices:
             tensor.fake_device = device
         return compiled

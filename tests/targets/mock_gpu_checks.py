@@ -169,7 +169,8 @@ def test_a_steady_step_is_two_graph_launches():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
         plain = counted(step, model)
     capturing, steady = counted(step, model), counted(step, model)
-    assert (capturing["captures"], capturing["captured_launches"]) == (2, plain["launches"])
+    # A plain run also sends dropout's seed to the device.
+    assert (capturing["captures"], capturing["captured_launches"]) == (2, plain["launches"] - 1)
     # Each graph has one copy in and one copy out, and two fills set the generator.
     assert +steady == {"graph_launches": 2, "launches": 6}
     assert why_not_replayed(model) is None and "replayed as CUDA graphs" in str(agspeed_oss.report(model))

@@ -18,7 +18,9 @@ import agspeed_oss
 from agspeed_oss import _extension
 from agspeed_oss._compiler import target as targets
 from agspeed_oss._compiler.ir.dtypes import DType
-from agspeed_oss._compiler.ir.values import COSTS, Checked, Complaint, Position, apply, where
+from agspeed_oss._compiler.ir.index import affine
+from agspeed_oss._compiler.ir.program import Buffer
+from agspeed_oss._compiler.ir.values import COSTS, Bernoulli, Checked, Complaint, Position, apply, where
 from agspeed_oss._compiler.routine import Sizes
 from agspeed_oss._support.cache import Cache
 from agspeed_oss._support.errors import CompileError, FallbackWarning
@@ -110,6 +112,20 @@ def test_on_amd_each_warp_has_its_own_part_of_a_gemms_tile(fused_gemms):
 def test_a_division_by_a_power_of_two_is_a_product(divisor, divides):
     plan = plan_of((1024,), lambda nest, x: nest.store(x / divisor, DType.F32), DType.F32)
     assert ("div.rn" in default_binary(plan, "sm_80").asm["ptx"]) == divides
+
+
+@pytest.mark.parametrize(("strides", "draws"), [((1024, 1), 1 / 4), ((1, 1024), 1 / 4), ((1025, 1), 1)])
+def test_four_neighbours_share_one_call_of_philox(strides, draws):
+    def compute(nest, x):
+        seed, offset = (nest.load(Buffer(DType.I64, GPU, (), ()).whole) for _ in range(2))
+        position = Position(DType.I32, affine(zip(nest.coordinates, strides, strict=True)))
+        kept = Bernoulli(DType.BOOL, seed, offset, position, 132 * 2048, 8, 2**32 - 1000)
+        nest.store(where(kept, x, 0), DType.BF16)
+
+    kernel = kernel_of(plan_of((1024, 1024), compute, strides=(2048, 1)))
+    binary = kernel.compile(Config(32, 64, 4), kernel.assumptions(kernel.example_sizes), TARGETS["sm_90"])
+    products_of_an_element = len(re.findall(r"mul\.(?:hi|wide)\.u32", binary.asm["ptx"])) / 16
+    assert 16 * draws < products_of_an_element < 24 * draws  # ten rounds have twenty
 
 
 @pytest.mark.parametrize("target", VENDORS)

@@ -12,6 +12,7 @@ from .interning import Interned
 from .sizes import Size, Symbol, hint, symbols_of
 from .values import (
     Apply,
+    Bernoulli,
     Checked,
     Combine,
     Complaint,
@@ -225,6 +226,8 @@ def _describe(value: Value, names: dict[Value, str]) -> str:
             operands = _spelled(value.index, names)
         case Checked(complaint=complaint):
             operands += f", {complaint.error.__name__}({complaint.about('{}', complaint.size)!r})"
+        case Bernoulli():
+            operands += f", {value.threads} threads, vectors of {value.vector}, below {value.limit}"
         case Apply():
             return f"{value.op}({operands})"
         case Reduce():

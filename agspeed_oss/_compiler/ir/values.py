@@ -34,7 +34,6 @@ COSTS = {
     "fast_exp": 12,
     "fast_erf": 22,
 }
-SCAN_COST = 64
 COMPARISONS = ("eq", "ne", "lt", "le")
 
 
@@ -231,6 +230,26 @@ class Apply(Value):
         return self.arguments
 
 
+@dataclass(frozen=True, eq=False)
+class Bernoulli(Value):
+    """Whether the 32 bits that ATen's dropout on a GPU draws for this position in memory are below `limit`.
+
+    The threads of ATen's kernel take turns at vectors of elements. Each has a subsequence of Philox4x32-10
+    to itself, and takes one word after another from it, beginning at the generator's offset.
+    """
+
+    seed: Value
+    offset: Value
+    position: Value
+    threads: int
+    vector: int  # a multiple of the four words that one value of the counter gives
+    limit: int
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.seed, self.offset, self.position)
+
+
 @dataclass(frozen=True)
 class Complaint:
     """What eager raises for an index that is out of range."""
@@ -319,7 +338,8 @@ def topological(roots: Iterable[Value]) -> list[Value]:
 
 
 def cost(values: Iterable[Value]) -> int:
-    return sum(COSTS[v.op] if isinstance(v, Apply) else SCAN_COST * isinstance(v, Scan) for v in values)
+    others = {Scan: 64, Bernoulli: 24}
+    return sum(COSTS[v.op] if isinstance(v, Apply) else others.get(type(v), 0) for v in values)
 
 
 class Rewrite:
@@ -359,6 +379,8 @@ class Rewrite:
                 return Reduce(dtype, self(source), combine, self.axes(over))
             case Dot(dtype, left, right, over):
                 return Dot(dtype, self(left), self(right), self.axes(over))
+            case Bernoulli(dtype, seed, offset, position, threads, vector, limit):
+                return Bernoulli(dtype, self(seed), self(offset), self(position), threads, vector, limit)
             case Checked(dtype, label, valid, complaint):
                 return Checked(dtype, self(label), self(valid), complaint)
         return value

@@ -57,7 +57,7 @@ def channels_last(sizes: Sizes) -> Sizes:
     return dense_strides(sizes, [0, *range(2, len(sizes)), 1])
 
 
-def has_strides(view: View, strides: Sizes) -> bool:
+def has_strides(view: View | Traced, strides: Sizes) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(view.sizes, view.strides, strides, strict=True))
 
 

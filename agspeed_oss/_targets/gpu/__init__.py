@@ -81,7 +81,8 @@ class Gpu(Target):
         return f"{', '.join(gpus) or 'no GPU'}, Triton {version or 'absent (only GPUs need it)'}"
 
     def hardware(self, device: torch.device) -> str:
-        return torch.cuda.get_device_name(device)
+        gpu = torch.cuda.get_device_properties(device)  # a process may be given only part of it
+        return f"{gpu.name} with {gpu.multi_processor_count} multiprocessors"
 
     def current_device(self) -> torch.device | None:
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
@@ -123,7 +124,10 @@ class Gpu(Target):
         return None if is_capturing else _generator_of(device).get_state()
 
     def set_generator_state(self, device: torch.device, state: Tensor) -> None:
-        torch.cuda.set_rng_state(state, device)
+        if hasattr(torch.ops.agspeed, "restore_generator"):
+            torch.ops.agspeed.restore_generator(torch.Generator(device).set_state(state))
+        else:  # the extension could not be built
+            _generator_of(device).set_state(state)
 
     @contextlib.contextmanager
     def forked_rng(self, devices: Collection[torch.device]) -> Iterator[None]:
@@ -133,7 +137,7 @@ class Gpu(Target):
             yield
         finally:
             for device, state in states.items():
-                torch.cuda.set_rng_state(state, device)
+                self.set_generator_state(device, state)
 
 
 @cache

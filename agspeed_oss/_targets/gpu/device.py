@@ -9,6 +9,7 @@ else:
     from triton.language.extra import libdevice  # type: ignore[no-redef]
 
 __all__ = [
+    "bernoulli",
     "checked",
     "combine_max",
     "combine_min",
@@ -100,3 +101,41 @@ def with_nans_signed(x: tl.tensor, negative: tl.constexpr) -> tl.tensor:
     bits = x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
     nan = tl.full([1, 1], -1 if negative else 2 ** (x.dtype.primitive_bitwidth - 1) - 1, bits.dtype)
     return tl.where(x != x, nan, bits).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def _four_words(  # type: ignore[no-untyped-def]
+    seed: tl.tensor, offset: tl.tensor, position: tl.tensor, threads: tl.constexpr, vector: tl.constexpr
+):
+    """Returns the random bits of the aligned run of four that the position lies in."""
+    run = position.to(tl.uint32 if position.dtype == tl.int32 else tl.uint64) // 4
+    turn = run // (vector // 4)
+    counter = offset.to(tl.uint64) // 4 + (turn // threads * (vector // 4) + run % (vector // 4))
+    thread = (turn % threads).to(tl.uint32)
+    return tl.philox(seed, counter.to(tl.uint32), (counter >> 32).to(tl.uint32), thread, thread * 0)
+
+
+@triton.jit
+def bernoulli(
+    seed: tl.tensor,
+    offset: tl.tensor,
+    position: tl.tensor,
+    threads: tl.constexpr,
+    vector: tl.constexpr,
+    limit: tl.constexpr,
+    runs_along: tl.constexpr,
+) -> tl.tensor:
+    """Philox costs more than a kernel's memory does, unless each run of four positions shares one call."""
+    if runs_along == 0:
+        return tl.trans(bernoulli(seed, offset, tl.trans(position), threads, vector, limit, 1))
+    elif runs_along == 1 and position.shape[1] >= 4:
+        evens, _ = tl.split(tl.reshape(position, [position.shape[0], position.shape[1] // 4, 2, 2]))
+        firsts, _ = tl.split(evens)
+        a, b, c, d = _four_words(seed, offset, firsts, threads, vector)
+        return tl.reshape(
+            tl.join(tl.join(a < limit, c < limit), tl.join(b < limit, d < limit)), position.shape
+        )
+    else:
+        a, b, c, d = _four_words(seed, offset, position, threads, vector)
+        word = position % 4
+        return tl.where(word < 2, tl.where(word == 0, a, b), tl.where(word == 2, c, d)) < limit

@@ -10,9 +10,10 @@ from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.index import Axis, Index
 from agspeed_oss._compiler.ir.kernel import Scatter, Store
 from agspeed_oss._compiler.ir.plan import Sweep
-from agspeed_oss._compiler.ir.sizes import Size
+from agspeed_oss._compiler.ir.sizes import Size, exact_quotient
 from agspeed_oss._compiler.ir.values import (
     Apply,
+    Bernoulli,
     Cast,
     Checked,
     Combine,
@@ -246,6 +247,22 @@ class Renderer(Emitter):
         positions = ((self._position(window.position), window.extent) for window in index.windows)
         return [f"({position} >= 0) & ({position} < {extent})" for position, extent in positions]
 
+    def _runs_of_four(self, position: Value) -> int | None:
+        """Returns the tile's dimension along which the positions come in aligned runs of four, if any."""
+        if not isinstance(position, Position) or position.index.lookups:
+            return None
+        index = position.index.flat
+        rows = () if self.plan.chunks else self.tiling.row_axes  # a chunk may begin at any row
+        for dim, axes in enumerate((rows, self.tiling.column_axes)):
+            if axes and index.stride(axes[-1]) == 1:
+                steps = [
+                    index.offset,
+                    axes[-1].extent,
+                    *(n for axis, n in index.terms if axis is not axes[-1]),
+                ]
+                return dim if all(exact_quotient(step, 4) is not None for step in steps) else None
+        return None
+
     def expression(self, value: Value, operands: list[str]) -> str:
         dtype = _TYPES[value.dtype]
         match value:
@@ -262,6 +279,9 @@ class Renderer(Emitter):
                 return f"running(tl.broadcast_to({operands[0]}, [ROWS, COLUMNS]), {combine!r})"
             case Cast(source=source):
                 return _cast(operands[0], source.dtype, value.dtype)
+            case Bernoulli():
+                constants = value.threads, value.vector, value.limit, self._runs_of_four(value.position)
+                return f"bernoulli({', '.join([*operands, *map(str, constants)])})"
             case Checked():
                 excused = "".join(f" | ~{mask}" for mask in self._exists(value.axes))
                 return f"checked({operands[0]}, {operands[1]}{excused}, {_in_general(value.complaint)!r})"

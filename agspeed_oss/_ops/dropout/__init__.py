@@ -1,6 +1,6 @@
 """Dropout and other Bernoulli masks, which are eager's for the same state of the generator.
 
-On a CPU, `csrc/twister.cpp` draws the mask, and kernels apply it. On a GPU, ATen's dropout does both.
+On a CPU, `csrc/twister.cpp` draws the mask, and kernels apply it. On a GPU, kernels do both: see `gpu.py`.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 from agspeed_oss import _torch
 from agspeed_oss._compiler.lower.library_calls import leave_to_the_library
 
-from .registry import decompose_as_torch_does, decomposes, define
+from ..registry import decompose_as_torch_does, decomposes, define
 
 aten = torch.ops.aten
 

@@ -1,0 +1,95 @@
+"""Run by test_mock_gpu.py. The generator and the host's half of ATen's dropout are the real ones."""
+
+import copy
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Net, library_calls
+from mock_gpu_checks import counted, launches_for_a_clock, switched_on  # noqa: F401 (a fixture)
+from torch import nn
+
+import agspeed_oss
+from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._ops.dropout import gpu
+from agspeed_oss._targets.gpu import tiling
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def one_tile_shape(monkeypatch):
+    monkeypatch.setattr(tiling, "_EFFORTS", tiling._EFFORTS[:1])
+
+
+def generator():
+    torch.cuda.init()
+    return torch.cuda.default_generators[0]
+
+
+def network(dtype=torch.float32):
+    def forward(net, x):
+        return F.dropout(F.dropout(x * net.norm.weight, 0.1) + torch.rand_like(x), 0.5)
+
+    return Net(forward, norm=nn.LayerNorm(1024)).to("cuda", dtype)
+
+
+def drawn_by(model, x):
+    before = generator().get_offset()
+    model(x).backward(x)
+    return generator().get_offset() - before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_generator_moves_as_in_eager_in_plain_runs_and_in_replays(dtype):
+    eager = network(dtype)
+    model = agspeed_oss.optimize(copy.deepcopy(eager), backend="triton", strict=True)
+    # With 1,056 rows, each of the mock's threads draws exactly four numbers.
+    for rows in 1056, 1057, 2, 5000:
+        x = torch.empty(rows, 1024, dtype=dtype, device="cuda")
+        assert {drawn_by(model, x) for _ in range(5)} == {drawn_by(eager, x)}
+        assert counted(drawn_by, model, x)["graph_launches"] == 2
+    assert "native_dropout" not in library_calls(agspeed_oss.report(model).to_dict())
+
+
+@pytest.mark.parametrize("fault", ["another mask", "another offset"])
+def test_dropout_stays_with_an_aten_that_draws_otherwise(monkeypatch, fault):
+    threads_of = gpu.threads_of.__wrapped__
+    before = generator().get_state()
+    assert threads_of(GPU, DType.BF16) == 132 * 2048
+    if fault == "another mask":
+        with switched_on("flags_read_false"):
+            assert threads_of(GPU, DType.BF16) is None
+    else:
+        monkeypatch.setattr(gpu, "BLOCK_THREADS", 1025)
+        assert threads_of(GPU, DType.BF16) is None
+    assert generator().get_state().equal(before)
+
+
+@pytest.fixture
+def cudnn_would_seed_anew(tmp_path):
+    """Returns the function that cuDNN's recurrent layers ask before each dropout."""
+    source, library = tmp_path / "ask.cpp", tmp_path / "ask.so"
+    source.write_text(
+        "#include <ATen/cuda/CUDAGeneratorImpl.h>\n"
+        'extern "C" int ask(at::CUDAGeneratorImpl* generator) { return generator->reset_rnn_state(); }'
+    )
+    headers = Path(torch.__file__).with_name("include")
+    subprocess.run(
+        ["c++", "-std=c++20", "-shared", "-fPIC", "-O1", f"-I{headers}", source, "-o", library], check=True
+    )
+    return lambda: ctypes.CDLL(library, mode=os.RTLD_LAZY).ask(ctypes.c_void_p(generator()._cdata))
+
+
+def test_dry_runs_do_not_make_cudnn_seed_its_dropout_anew(cudnn_would_seed_anew):
+    torch.manual_seed(1)
+    assert [cudnn_would_seed_anew() for _ in range(2)] == [True, False]
+    model, x = agspeed_oss.optimize(network(), strict=True), torch.empty(512, 1024, device="cuda")
+    for _ in range(4):
+        drawn_by(model, x)
+    assert counted(drawn_by, model, x)["graph_launches"] == 2
+    assert not cudnn_would_seed_anew()
