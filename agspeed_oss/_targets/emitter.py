@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from agspeed_oss._compiler.ir.dtypes import DType
 from agspeed_oss._compiler.ir.index import Axis, points
 from agspeed_oss._compiler.ir.plan import Plan
 from agspeed_oss._compiler.ir.sizes import Size
-from agspeed_oss._compiler.ir.values import Value
+from agspeed_oss._compiler.ir.values import Apply, Constant, Value
 
 
 @dataclass
@@ -32,8 +33,8 @@ class Emitter(ABC):
         self._numbers = itertools.count()
 
     @abstractmethod
-    def expression(self, value: Value, operands: list[str]) -> str:
-        """Source that computes a value, other than a reduction, from its operands' names."""
+    def expression(self, value: Value) -> str:
+        """Source that computes a value, other than a reduction. Only the values that it names are written."""
 
     @abstractmethod
     def assignment(self, name: str, expression: str) -> str: ...
@@ -62,16 +63,18 @@ class Emitter(ABC):
         return name
 
     def name(self, value: Value) -> str:
-        return self._locate(value)[1]
+        for scope in self.scopes:
+            if value in scope.names:
+                return scope.names[value]
+        return self.define(value, self.expression(value), self._outermost_scope(value))
 
-    def _locate(self, value: Value) -> tuple[int, str]:
+    def _outermost_scope(self, value: Value) -> int:
+        """Returns the depth of the scope that has the value, or else of the first with all that it needs."""
         for depth, scope in enumerate(self.scopes):
             if value in scope.names:
-                return depth, scope.names[value]
-        operands = [self._locate(operand) for operand in value.operands]
+                return depth
         outermost = next(depth for depth, scope in enumerate(self.scopes) if value.axes <= scope.bound)
-        depth = max([outermost, *(depth for depth, _ in operands)])
-        return depth, self.define(value, self.expression(value, [name for _, name in operands]), depth)
+        return max([outermost, *map(self._outermost_scope, value.operands)])
 
     def unflatten(self, position: str, axes: Sequence[Axis]) -> None:
         """Define the axes from one number that counts through all of their points."""
@@ -80,3 +83,11 @@ class Emitter(ABC):
             digit = position if step == 1 else f"{position} {self.QUOTIENT} {self.spelled(step)}"
             digit = f"{digit} % {self.spelled(axis.extent)}" if place else digit
             self.line(self.assignment(str(axis), digit))
+
+
+def sigmoids_exp(denominator: Value) -> Value | None:
+    """Returns the `exp(x)` in fp32's `1 + exp(x)`, which each target has a cheaper way to compute."""
+    match denominator:
+        case Apply(DType.F32, "add", (Constant(_, "1.0"), Apply(_, "exp") as exp)):
+            return exp
+    return None

@@ -31,7 +31,7 @@ from agspeed_oss._compiler.ir.values import (
     identity,
 )
 
-from ..emitter import Emitter
+from ..emitter import Emitter, sigmoids_exp
 from .sharing import shareable
 
 _ELEMENT = {
@@ -335,8 +335,10 @@ class _Renderer(Emitter):
         fields = ((w.position.flat, w.position.stride(lane), w.extent) for w in index.windows)
         return [f"Window{{{', '.join(map(_spelled, each))}}}" for each in fields]
 
-    def expression(self, value: Value, operands: list[str]) -> str:
-        scalar = _scalar(value.dtype)
+    def expression(self, value: Value) -> str:
+        if (exp := sigmoids_exp(value)) and exp not in self.carried:
+            return f"one_plus_exp({self.name(*exp.operands)})"
+        scalar, operands = _scalar(value.dtype), [*map(self.name, value.operands)]
         if self.plan.lane not in value.axes and (once := _in_one_lane(value, operands)):
             return f"splat<{scalar}>({once})"
         match value:
@@ -360,10 +362,6 @@ class _Renderer(Emitter):
                 count = "count" if self.plan.lane in value.axes else "1"
                 number = self.plan.kernel.complaints.index(value.complaint) + 1
                 return f"failure->unless({operands[1]}, {number}, {operands[0]}, {count})"
-            case Apply(DType.F32, "add", (Constant(_, "1.0"), Apply(_, "exp", (power,)) as exp)) if (
-                exp not in self.carried
-            ):
-                return f"one_plus_exp({self.name(power)})"
             case Apply(op="mul") if value.dtype.is_float:
                 return f"rounded_product({', '.join(operands)})"
             case Apply(op=op) if op in COMPARISONS and value.operands[0].dtype.bits == 64:

@@ -29,7 +29,7 @@ from agspeed_oss._compiler.ir.values import (
 )
 from agspeed_oss._compiler.online import with_online_sums
 
-from ..emitter import Emitter
+from ..emitter import Emitter, sigmoids_exp
 from .tiling import Tiling
 
 HEADER = """\
@@ -180,7 +180,7 @@ class Renderer(Emitter):
             self.line(f"{carry} = tl.broadcast_to({start}, [ROWS, 1])")
         with self._columns("first_column", f"for first_column in range(0, {self.tiling.columns}, COLUMNS):"):
             for scan, carry in carries.items():
-                in_tile = self.expression(scan, [self.name(scan.source)])
+                in_tile = self.expression(scan)
                 so_far = self.define(scan, _TEMPLATES[scan.combine].format(carry, in_tile))
                 self.line(f"{carry} = last_column({so_far})")
             for reduction, total in totals.items():
@@ -263,8 +263,11 @@ class Renderer(Emitter):
                 return dim if all(exact_quotient(step, 4) is not None for step in steps) else None
         return None
 
-    def expression(self, value: Value, operands: list[str]) -> str:
-        dtype = _TYPES[value.dtype]
+    def expression(self, value: Value) -> str:
+        if isinstance(value, Apply) and value.op == "div" and (exp := sigmoids_exp(value.operands[1])):
+            # The hardware's approximations are off by a few units in the last place.
+            return f"{self.name(value.operands[0])} / (1 + tl.exp({self.name(*exp.operands)}))"
+        dtype, operands = _TYPES[value.dtype], [*map(self.name, value.operands)]
         match value:
             case Constant():
                 return _constant(value)
@@ -285,11 +288,6 @@ class Renderer(Emitter):
             case Checked():
                 excused = "".join(f" | ~{mask}" for mask in self._exists(value.axes))
                 return f"checked({operands[0]}, {operands[1]}{excused}, {_in_general(value.complaint)!r})"
-            case Apply(
-                DType.F32, "div", (_, Apply(_, "add", (Constant(_, "1.0"), Apply(_, "exp", (power,)))))
-            ):
-                # A sigmoid. The hardware's approximations are off by a few units in the last place.
-                return f"{operands[0]} / (1 + tl.exp({self.name(power)}))"
             case Apply(DType.F32, "div", (_, Constant() as divisor)) if divisor.number in _POWERS_OF_TWO:
                 # The bits are the same. An exact division calls a subroutine, which may spill registers.
                 return f"{operands[0]} * {1 / divisor.number!r}"
