@@ -12,6 +12,9 @@
 #include <torch/library.h>
 
 #include <mutex>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "arena.h"
 #include "pool.h"
@@ -56,6 +59,7 @@ class Pool final : public c10::Allocator {
     last_return_ = {};
     patience_ = kFirstPatience;
     most_blocks_ = kFewestBlocks;
+    used_at_malloc_trim_ = 0;
   }
 
   c10::Dict<std::string, int64_t> stats() {
@@ -79,6 +83,7 @@ class Pool final : public c10::Allocator {
   static constexpr size_t kFewestBlocks = 4;
   static constexpr size_t kSweepsPerWait = 4;
   static constexpr size_t kWaitsUntilForgotten = 16;
+  static constexpr int64_t kLeastGrowthBytes = 4 << 20;
 
   struct Return {
     Arena::Time time = 0;
@@ -108,6 +113,18 @@ class Pool final : public c10::Allocator {
     large_.trim_unused_since(now_ - wait);
     if (const size_t after = warm_bytes(); after < before) {
       last_return_ = {now_, before - after, after};
+      used_at_malloc_trim_ = 0;
+    }
+  }
+
+  // malloc keeps much of what eager steps have freed, and the pool cannot use that. So before the pool grows
+  // by a quarter, malloc gives it back. A steady step does not grow, and never gets here.
+  void trim_malloc_if_growing() {
+    if (used_bytes() > used_at_malloc_trim_ + used_at_malloc_trim_ / 4 + kLeastGrowthBytes) {
+      used_at_malloc_trim_ = used_bytes();
+#ifdef __GLIBC__
+      malloc_trim(0);
+#endif
     }
   }
 
@@ -119,6 +136,7 @@ class Pool final : public c10::Allocator {
     TORCH_CHECK_WITH(OutOfMemoryError, data, "out of memory: could not allocate ", bytes, " bytes on the CPU");
     peak_used_bytes_ = std::max(peak_used_bytes_, used_bytes());
     give_back_idle_memory();
+    trim_malloc_if_growing();
     unlock_and_report(lock, data, used_before);
     return {data, data, &release_to<arena>, at::kCPU};
   }
@@ -160,6 +178,7 @@ class Pool final : public c10::Allocator {
   // One large segment, because free blocks cannot merge across two. It is address space, not memory.
   Arena large_{size_t{4} << 30};
   int64_t peak_used_bytes_ = 0;
+  int64_t used_at_malloc_trim_ = 0;  // Zero once the pool has shrunk, since it may then grow again.
   Arena::Time now_ = 0;
   Arena::Time last_sweep_ = 0;
   Arena::Time patience_ = kFirstPatience;

@@ -4,7 +4,9 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import resource
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -45,6 +47,10 @@ def as_module(function):
 
 def block(width=74):
     return nn.Sequential(nn.LayerNorm(37), nn.Linear(37, width), nn.GELU(), nn.Linear(width, 37))
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def device_for(backend):

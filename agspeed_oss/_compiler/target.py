@@ -230,6 +230,13 @@ def target_of(device: torch.device) -> Target:
     return TARGETS[device.type]
 
 
+def make_room_for_eager() -> None:
+    """Eager cannot use the idle blocks of a host's pool, so its own memory would come on top of them."""
+    for target in TARGETS.values():
+        if target.is_host:
+            target.release_spare_memory()
+
+
 def autocast_state() -> Hashable:
     return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in TARGETS)
 

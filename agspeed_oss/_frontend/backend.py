@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from agspeed_oss import _torch
+from agspeed_oss._compiler.target import make_room_for_eager
 from agspeed_oss._step.capture import training_calls
 from agspeed_oss._support import collector
 from agspeed_oss._support.record import GraphRecord
@@ -90,6 +91,7 @@ def _traced_later(graph: Graph, postponed: Postponed) -> Function:
             if background.holds_back(session):
                 record.building_in_call = session.record.calls
                 session.note(record, Route.FX_GRAPH, Reason.BUILDING)
+                make_room_for_eager()
                 return graph.eager(*inputs)
             with COMPILING, old_objects_frozen(), interruptible(), session.starting_up():
                 run = run or trace(inputs)  # another thread may have got there first

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from agspeed_oss import _torch
+from agspeed_oss._compiler.target import make_room_for_eager
 from agspeed_oss._step.arguments import Arguments
 from agspeed_oss._support.routes import Reason, Route
 
@@ -60,6 +61,7 @@ def dispatch_call(history: CallHistory, call: Call) -> Dispatch:
                 history.under_dynamo(history.evaluation.session, call),
             )
     if session.options.may_prefer_eager and not session.observer and history.is_a_rare_short_batch(call):
+        make_room_for_eager()
         return Route.EAGER, Reason.SHORT_BATCH, eager
     if not history.first_calls.are_over and history.first_calls.hold_back(call):
         return Route.EAGER, Reason.BUILDING, eager
@@ -74,6 +76,7 @@ def dispatch_graph(graph: Graph, inputs: Sequence[Any]) -> Dispatch:
             return Route.COMPILED, Reason.OTHER_TRACER, graph.traced
         graph.get_ready(inputs, partial(_refusal_once_built, graph, inputs))
         if not graph.is_ready:
+            make_room_for_eager()
             return Route.FX_GRAPH, Reason.BUILDING, graph.eager
     graph.count_call()
     if record.eager_because:
@@ -133,6 +136,7 @@ def dispatch_step(step: WholeStep, inputs: Sequence[Any], tried_natively: bool =
         return Route.NATIVE, Reason.USUAL, native
     if compiled := step.compiled_for(arguments):
         return Route.COMPILED, watcher or Reason.USUAL, compiled
+    make_room_for_eager()
     if step.is_building:
         return Route.EAGER, Reason.BUILDING, _nothing
     return Route.EAGER, Reason.TAKEN_APART if step.is_taken_apart else Reason.FIRST_OF_ITS_KIND, _nothing

@@ -1,6 +1,7 @@
 """Whatever goes wrong, training goes on or stops with the user's own error, and the next run is sound."""
 
 import copy
+import ctypes
 import gc
 import os
 import signal
@@ -8,13 +9,21 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Net, assert_as_close_as_eager, assert_trains_like_eager, block, check, kernel_names, run
+from harness import (
+    Net,
+    assert_as_close_as_eager,
+    assert_trains_like_eager,
+    block,
+    check,
+    kernel_names,
+    resident_bytes,
+    run,
+)
 from torch import nn
 
 from agspeed_oss import _extension, optimize
@@ -223,10 +232,11 @@ def test_memory_does_not_grow_over_2000_steps():
             model(torch.randn(64, 37)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return resident_bytes()
 
     resident_after(1)
     gc.collect()
     memory.release_spare_memory()  # or a leak could hide in what earlier tests freed
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it
     before = resident_after(20)
     assert resident_after(2000) - before < 5 << 20

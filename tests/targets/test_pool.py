@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness import resident_bytes
 
 from agspeed_oss import _extension, optimize
 from agspeed_oss._support.cache import Cache
@@ -34,10 +35,6 @@ def pooled_bytes(count):
 
 def stat(name):
     return ops.pool_stats()[name]
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def churn(seed, rounds=400):

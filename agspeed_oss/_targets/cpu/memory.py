@@ -1,6 +1,5 @@
 """Allocates CPU tensors from our pool, and estimates what fresh pages cost."""
 
-import ctypes
 import math
 import mmap
 import time
@@ -57,7 +56,6 @@ def _seconds_per_fresh_byte(pages: int = 256) -> float:
 
 
 def release_spare_memory() -> None:
-    """Gives back what the pool and malloc hold but do not use. This changes no setting of malloc's."""
-    torch.ops.agspeed.pool_trim()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's
-        trim(0)
+    """Gives back the pool's idle blocks. The pool has malloc do the same whenever it grows."""
+    if trim := getattr(torch.ops.agspeed, "pool_trim", None):  # there is no pool before the first graph
+        trim()
