@@ -25,9 +25,10 @@ from agspeed_oss._torch.dynamo.dynamic_shapes import ShapeHints
 from agspeed_oss._torch.dynamo.frames import Backend, give_up
 from agspeed_oss._torch.dynamo.node_watch import NodeWatch
 from agspeed_oss._torch.dynamo.stored.captures import STORED, Conversion, Shelf
-from agspeed_oss._torch.dynamo.utils import recompile_limit, summary
+from agspeed_oss._torch.dynamo.utils import old_objects_frozen, recompile_limit, summary
 
 from .custom_functions import CustomFunctions
+from .session import COMPILING
 
 # The values in these packages change in every step, so Dynamo stays out of them and of all that they call.
 _METRICS = ("torchmetrics", "tqdm", "wandb", "tensorboard")
@@ -181,6 +182,11 @@ class _Frames:
 
     @on_a_large_stack
     def _convert(self, frame: Any, trace: Callable[[], Any]) -> Any:
+        # An exception holds all of the trace that it ends, so garbage is collected after the handler.
+        with COMPILING, old_objects_frozen():
+            return self._convert_or_give_up(frame, trace)
+
+    def _convert_or_give_up(self, frame: Any, trace: Callable[[], Any]) -> Any:
         code, listener = frame.f_code, self._listener
         self._current.code, self._current.has_callables = code, any(map(callable, frame.f_locals.values()))
         self._current.is_stopped, name = False, self._name_of(frame)

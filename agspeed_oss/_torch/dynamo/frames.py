@@ -43,7 +43,7 @@ from . import (
 )
 from .node_watch import COUNTDOWNS, WATCH, NodeWatch
 from .repeats.calls import CAPTURED_ONCE
-from .utils import exit_quietly, old_objects_frozen
+from .utils import exit_quietly
 
 _FRAME_HOOK = Patch(
     "frame hook",
@@ -138,7 +138,6 @@ def patched(
     """Applies our patches while Dynamo traces one frame."""
     with contextlib.ExitStack() as stack:
         for context in (
-            old_objects_frozen(),
             _SETTINGS.set(fail_on_recompile_limit_hit=True, record_runtime_overhead=False, **_ALL_GUARDS),
             *(patch.applied() for patch in _WHILE_TRACING),
             translator.CALLS.applied(*_CALL_HANDLERS),
