@@ -247,7 +247,7 @@ def test_a_later_trace_that_fails_leaves_the_graph_to_eager(new, one_stage_a_cal
         torch.set_grad_enabled(False)
         raise RuntimeError("no derivative")
 
-    monkeypatch.setattr("torch._dynamo.backends.common.aot_module_simplified", fail)
+    monkeypatch.setattr("torch._functorch.aot_autograd.aot_module_simplified", fail)
     with pytest.warns(FallbackWarning, match="no derivative"):
         train_until_done(model := optimize(new()), new())
     assert calls_while_building(model) == 2 and not compiled_calls(model)

@@ -179,6 +179,23 @@ def test_double_backward_through_batched_gradients():
     assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in slopes))
 
 
+def test_the_graphs_of_compiled_autograd_are_compiled_too():
+    """They take their tensors in one list."""
+
+    def backward_of(model):
+        return lambda x: model(x).sum().backward()
+
+    eager = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    ours, x = copy.deepcopy(eager), torch.randn(4, 8)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        function = optimize(backward_of(ours), backend="cpp")
+        for _ in range(3):
+            function(x), backward_of(eager)(x)
+    assert_close(*([p.grad for p in model.parameters()] for model in (ours, eager)))
+    found = report(function).to_dict()
+    assert len(found["graphs"]) > 1 and found["kernels"] and not found["fallbacks"]
+
+
 INTERRUPTED = """
 import signal, sys, torch, agspeed_oss
 

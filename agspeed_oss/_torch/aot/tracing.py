@@ -152,7 +152,8 @@ def trace_with_autograd(
     `before_partition` gets the joint graph, that number, and the inputs that forward writes to. It returns
     the share of the activations to save. `after_partition` gets the joint graph and its two halves.
     """
-    from torch._dynamo.backends.common import aot_autograd
+    # Dynamo's `aot_autograd` would import most of Inductor, only to set up its logs.
+    from torch._functorch.aot_autograd import aot_module_simplified
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     visible_outputs = None
@@ -175,14 +176,24 @@ def trace_with_autograd(
         metadata.bw_donated_idxs = []  # left as None, it would count as "some" when backward runs
         return _boxed(forward(graph, visible_outputs, TracedInputs(metadata)))
 
-    trace = aot_autograd(
-        fw_compiler=compile_forward,
-        bw_compiler=lambda graph, _inputs: _boxed(backward(graph)),
-        partition_fn=partition,
-        decompositions=decompositions,
-        keep_inference_input_mutations=True,  # in training too: forward ends in a `copy_` for each
-    )
+    def compile_backward(graph: GraphModule, _inputs: Any) -> Boxed:
+        return torch._dynamo.disable(_boxed(backward(graph)))
+
+    how: dict[str, Any] = {
+        "fw_compiler": compile_forward,
+        "bw_compiler": compile_backward,
+        "inference_compiler": compile_forward,
+        "partition_fn": partition,
+        "decompositions": decompositions,
+        "keep_inference_input_mutations": True,  # in training too: forward ends in a `copy_` for each
+    }
+
+    def trace(flat_module: Any, flat_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return torch._dynamo.disable(aot_module_simplified(flat_module, flat_inputs, **how))
+
     with settings_restored(), settings.applied_for(module):
+        if any(isinstance(value, list | tuple | dict) for value in inputs):  # as compiled autograd's are
+            return torch._dynamo.utils.flatten_graph_inputs(module, inputs, trace)
         return trace(module, inputs)
 
 
