@@ -140,3 +140,17 @@ def test_restoring_the_generator_repeats_the_masks():
     assert not torch.equal(model(x), expected)
     torch.set_rng_state(state)
     assert torch.equal(compiled(nn.Dropout(0.5))(x), expected)
+
+
+@pytest.mark.parametrize("has_branches", [False, True])
+def test_no_dynamic_size_is_read_from_a_gradients_strides(has_branches):
+    def pooled(x, w, v):
+        return F.avg_pool1d(x[None] * w, 3, 2)[0] + 1, v.tanh() if has_branches else (x * w * 2).sum()
+
+    ours = compiled(pooled)
+    for length in (20, 26, 31):
+        inputs = [torch.randn(shape, requires_grad=True) for shape in ((length + 1, length), (), (5,))]
+        gradient = torch.randn((length - 1) // 2, length + 1).t()
+        found = (torch.autograd.grad(each(*inputs)[0], inputs[:2], gradient) for each in (ours, pooled))
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert kernel_names(ours)
