@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from agspeed_oss import optimize
 from agspeed_oss._frontend.optimize import record_of
 from agspeed_oss._support.routes import Route
+from agspeed_oss._torch.compat import engine
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-9)
 
@@ -461,3 +462,16 @@ def test_a_parameter_with_a_static_address_serves_heads_in_turn_and_second_deriv
     x, first, second = torch.randn(4), *(torch.nn.Parameter(torch.randn(4)) for _ in range(2))
     torch._dynamo.mark_static_address(first, guard=True)
     torch.testing.assert_close(gradients(optimize(heads, backend="cpp", strict=True)), gradients(heads))
+
+
+def test_a_pass_has_let_go_of_the_inputs_before_the_engine_drops_its_callbacks():
+    """On a GPU that happens on another thread, and so perhaps after the next forward has allocated."""
+    layers = {name: nn.Sequential(nn.Linear(37, 5), nn.Tanh()) for name in "ab"}
+    heads = Net(lambda net, x: (net.a(x).sum(), net.b(x.detach()).sum()), **layers)
+    model, leaf, alive = optimize(heads, backend="cpp", strict=True), torch.randn(8, 37), []
+    hidden = leaf.requires_grad_() * 2
+    memory, loss = weakref.ref(hidden.untyped_storage()), sum(model(hidden))
+    del hidden
+    leaf.register_hook(lambda _: engine.after_this_pass(lambda: alive.append(memory() is not None)))
+    loss.backward()
+    assert alive == [False] and kernel_names(model)

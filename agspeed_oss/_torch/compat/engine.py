@@ -148,7 +148,9 @@ def will_run(node: Any) -> bool:
 
 
 def after_this_pass(callback: Callable[[], Any]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    """The engine drops its callbacks on a GPU's thread, some time after `backward` has returned."""
+    pending = [callback]
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: pending.pop()())
 
 
 def keeps_graph() -> bool:
