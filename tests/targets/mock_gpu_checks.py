@@ -6,6 +6,7 @@ import gc
 import os
 from collections import Counter
 from functools import partial
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import agspeed_oss
+from agspeed_oss import _torch
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._runtime import Executable
 from agspeed_oss._runtime.autotune import benchmark
@@ -502,6 +504,42 @@ def test_checks_and_autotuning_need_little_memory_beyond_a_steady_steps(monkeypa
         model(batch(1 << 20).requires_grad_()).backward(batch(1 << 20))
         peaks.append(torch.cuda.max_memory_allocated() >> 20)
     assert peaks[0] - 64 < peaks[1] > 512
+
+
+@pytest.mark.parametrize("held", ["input", "result", "casts"])
+def test_the_benchmark_peaks_no_higher_than_eager_whose_step_drops_what_we_hold(held, monkeypatch):
+    monkeypatch.setattr(graphs, "capturer", lambda _: None)
+    rows, widths = {
+        "input": (1 << 14, [1024] * 8 + [8]),
+        "result": (1 << 14, [8] + [1024] * 8),
+        "casts": (8, [2048] * 5),
+    }[held]
+    layers = (layer for pair in pairwise(widths) for layer in (nn.Linear(*pair, bias=False), nn.Tanh()))
+    model, peaks = nn.Sequential(*layers)[:-1].cuda(), []
+
+    def run():
+        with torch.autocast("cuda"):
+            loss = model(torch.empty(rows, widths[0], device="cuda")).mean()
+        with torch.autograd.set_multithreading_enabled(False):  # each thread has a workspace for cuBLAS
+            loss.backward()
+        model.zero_grad()
+
+    def measured(function):
+        torch.cuda.reset_peak_memory_stats()
+        result = function()
+        peaks.append(torch.cuda.max_memory_allocated())
+        return result
+
+    def in_turns(ours, run_ours, run_eager, release, stock=benchmark._benchmark_in_turns):
+        return stock(ours, run_ours, partial(measured, run_eager), release)
+
+    run()
+    measured(run)
+    monkeypatch.setattr(benchmark, "_benchmark_in_turns", in_turns)
+    agspeed_oss.optimize(model, strict=True)
+    run()
+    eager, *timed = (peak >> 20 for peak in peaks)
+    assert max(timed) <= eager and not _torch.saved_tensor_hooks_are_active()
 
 
 @pytest.mark.parametrize("kind", ["FLASH", "CUDNN", "EFFICIENT"])

@@ -6,8 +6,9 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -16,6 +17,8 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.target import Context, target_of
 from agspeed_oss._runtime.dry_run import dry_run
 from agspeed_oss._support.record import BENCHMARK_GIVES_UP_AT
+from agspeed_oss._torch.aot.interception import belongs_to_a_module
+from agspeed_oss._torch.compat.engine import running_pass
 
 from .autotuner import Times
 
@@ -42,13 +45,18 @@ def benchmark_against_eager(
     warm_ups: int = 1,
 ) -> Times:
     """Returns both times, and changes nothing of the user's. Eager's is a lower bound if it is far behind."""
-    target = target_of(device)
+    target, gradient_bytes = target_of(device), 0
 
     def run(function: Callable[..., Sequence[Any]], saving: Context | None = None) -> float:
         scratch = [_scratch(value, copy) for value, copy in zip(inputs, mutated, strict=True)]
         leaves = [leaf for leaf, _ in scratch if getattr(leaf, "requires_grad", False)]
+
+        def step() -> None:
+            nonlocal gradient_bytes
+            gradient_bytes = _step(function, [value for _, value in scratch], leaves)
+
         with dry_run(device), saving or contextlib.nullcontext():
-            return target.wall_time(lambda: _step(function, [value for _, value in scratch], leaves), device)
+            return target.wall_time(step, device)
 
     def run_ours() -> float:
         return run(compiled) + ENTRY_SECONDS
@@ -63,12 +71,17 @@ def benchmark_against_eager(
         except _OutOfTime:
             return limit
 
+    def making_room(*arguments: Any) -> Sequence[Any]:
+        """We hold the inputs, the results and their gradients throughout backward. A real step need not."""
+        with _forgetting_the_first(_bytes_held(inputs, mutated) + 2 * gradient_bytes):
+            return eager(*arguments)
+
     run_eager, release = functools.partial(run, eager), target.release_spare_memory
     for _ in range(warm_ups):
         run_ours()  # builds and autotunes its kernels
     ours = run_ours()
     if target.benchmarks_in_turns:
-        ours, theirs = _benchmark_in_turns(ours, run_ours, run_eager, release)
+        ours, theirs = _benchmark_in_turns(ours, run_ours, functools.partial(run, making_room), release)
     elif ours > target.long_step_seconds:
         if ours < OBSERVER_SHOWS_BELOW:  # that run has also timed each instruction, for the report
             ours = min(ours, run_ours())
@@ -138,13 +151,48 @@ def _scratch(value: Any, copy: bool) -> tuple[Any, Any]:
     return leaf, leaf.clone() if copy else leaf
 
 
-def _step(function: Callable[..., Sequence[Any]], inputs: list[Any], leaves: list[torch.Tensor]) -> None:
+def _bytes_held(inputs: Sequence[Any], mutated: Sequence[bool]) -> int:
+    """Counts the inputs that belong to no module, and the scratch copies."""
+    tensors = (pair for pair in zip(inputs, mutated, strict=True) if isinstance(pair[0], torch.Tensor))
+    return sum(
+        _bytes(tensor) * (is_copied + (not belongs_to_a_module(tensor))) for tensor, is_copied in tensors
+    )
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return tensor.nbytes if tensor.layout is torch.strided else 0
+
+
+def _step(function: Callable[..., Sequence[Any]], inputs: list[Any], leaves: list[torch.Tensor]) -> int:
+    """Returns the bytes of the gradients that backward began with."""
     roots = [output for output in function(*inputs) if getattr(output, "grad_fn", None) is not None]
     # A scalar output is presumably the loss, and the others are then only there to be looked at.
     roots = [root for root in roots if root.dim() == 0] or roots
+    torch.clear_autocast_cache()  # as the end of an autocast block does, so that backward frees the casts
     if roots:
         with _torch.autocast_disabled():
             torch.autograd.grad(roots, leaves, [torch.ones_like(root) for root in roots], allow_unused=True)
+    return sum(map(_bytes, roots))
+
+
+class _Forgotten(NamedTuple):
+    """It stands for a saved activation."""
+
+    sizes: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> _Forgotten | None:
+        is_dense_float = tensor.is_floating_point() and tensor.layout is torch.strided
+        if tensor.grad_fn is not None and is_dense_float and tensor.numel():
+            return _Forgotten(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        return None
+
+    @property
+    def span(self) -> int:
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
 
 
 def _forgetting(zeros: Callable[[int, torch.dtype], torch.Tensor], deadline: float) -> Context:
@@ -157,19 +205,41 @@ def _forgetting(zeros: Callable[[int, torch.dtype], torch.Tensor], deadline: flo
         if time.perf_counter() > deadline:
             raise _OutOfTime
 
-    def forget(tensor: torch.Tensor) -> Any:
+    def forget(tensor: torch.Tensor) -> _Forgotten | torch.Tensor:
         check_time()
-        is_dense_float = tensor.is_floating_point() and tensor.layout is torch.strided
-        if tensor.grad_fn is not None and is_dense_float and tensor.numel():
-            return tensor.shape, tensor.stride(), tensor.dtype
-        return tensor.detach()
+        return _Forgotten.of(tensor) or tensor.detach()
 
-    def invent(saved: Any) -> torch.Tensor:
+    def invent(saved: _Forgotten | torch.Tensor) -> torch.Tensor:
         check_time()
         if isinstance(saved, torch.Tensor):
             return saved
-        sizes, strides, dtype = saved
-        span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-        return zeros(span.bit_length(), dtype).as_strided(sizes, strides)
+        return zeros(saved.span.bit_length(), saved.dtype).as_strided(saved.sizes, saved.strides)
 
     return saved_tensors_hooks(forget, invent)
+
+
+@contextlib.contextmanager
+def _forgetting_the_first(wanted_bytes: int) -> Iterator[None]:
+    """Frees so many bytes of a forward's first activations. Backward reads them last, and gets zeros."""
+    seen, freed, forward_pass = weakref.WeakSet[torch.UntypedStorage](), list[int](), running_pass()
+
+    def forget(tensor: torch.Tensor) -> _Forgotten | torch.Tensor:
+        # Hooks would slow the rest down. A pass inside forward would put them back when it ends.
+        if sum(freed) >= wanted_bytes and running_pass() == forward_pass:
+            hooks.close()
+        elif _torch.base_of(tensor).grad_fn and (forgotten := _Forgotten.of(tensor)):  # no view of a weight
+            if (storage := tensor.untyped_storage()) not in seen:
+                seen.add(storage)
+                weakref.finalize(storage, freed.append, storage.nbytes())
+            return forgotten
+        return tensor.detach()
+
+    def invent(saved: _Forgotten | torch.Tensor) -> torch.Tensor:
+        if isinstance(saved, torch.Tensor):
+            return saved
+        zeros = torch.zeros(saved.span, dtype=saved.dtype, device=saved.device)
+        return zeros.as_strided(saved.sizes, saved.strides)
+
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(saved_tensors_hooks(forget, invent))
+        yield
