@@ -11,12 +11,14 @@
 // native_calls.cpp that node, as Python sees it
 // step.h           a whole training step, and its guards
 // checksums.h      what a call keeps of a batch that is too large to copy
+// snapshot.h       and of the weights
 
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
 #include "checksums.h"
 #include "run.h"
+#include "snapshot.h"
 #include "step.h"
 
 namespace agspeed {
@@ -69,6 +71,7 @@ TORCH_LIBRARY_FRAGMENT(agspeed_executor, m) {
       .def("advance", advance)
       .def("provide", provide);
   m.def("checksums(Tensor tensor) -> Tensor", torch::dispatch(c10::DispatchKey::CPU, &checksums));
+  m.class_<Snapshot>("Snapshot").def_static("take", &Snapshot::take).def_static("open", &Snapshot::open);
   m.class_<Guards>("Guards").def(torch::init<TensorList, c10::IValue>()).def("gather", &Guards::gather);
   m.class_<NativeStep>("NativeStep")
       .def(torch::init<c10::intrusive_ptr<Guards>, BindingPointer, c10::IValue>())

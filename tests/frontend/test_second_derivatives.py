@@ -334,3 +334,14 @@ def test_a_checkpoint_in_a_graph_that_is_left_to_eager_recomputes_the_same_mask(
         out = optimize(model, strict=True)(x)
     assert not report(model).to_dict()["graphs"][0]["compiled"]
     assert_close(torch.autograd.grad(out.sum(), x)[0], 2 * out)
+
+
+def test_a_second_derivative_reads_the_weights_that_forward_did():
+    found = []
+    for model in twins(nn.Sequential(linear(), nn.Tanh())):
+        x = torch.linspace(-1, 1, 8 * 37).view(8, 37).requires_grad_()
+        loss = model(x).sum()
+        for weight in model.parameters():
+            weight.data = weight.data.sign()
+        found.append(grad(loss, x))
+    assert_close(*found)

@@ -47,6 +47,7 @@ class Kept:
     inputs: list[Any]
     versions: dict[int, int]
     originals: dict[int, Tensor]  # the copies, where both are kept
+    weights: tuple[Any, int] | None = None  # a snapshot, with the inputs and versions that are missing above
     checksums: dict[int, Tensor] = field(default_factory=dict)
     generators_before: States = field(default_factory=dict)
     generators_after: States = field(default_factory=dict)
@@ -102,6 +103,10 @@ class Keeper:
 
         self._set_policies({n: policy(n) for n in self._tensors})
         self._backward_passes = 0
+        owned = {*self._tensors} - {*self._passing, *self.copied}
+        self._weights = [n for n in sorted(owned) if _torch.is_plain_tensor(inputs[n])]
+        self._others = sorted({*self._tensors} - {*self._weights})
+        self._take_snapshot = torch.classes.agspeed_executor.Snapshot.take
 
         nodes = forward.graph.nodes
         uses_rng = _torch.has_opaque_ops(forward) or any(map(is_rng_op, nodes))
@@ -126,9 +131,12 @@ class Keeper:
 
     def before_forward(self, inputs: Sequence[Any]) -> Kept:
         values = list(inputs)
-        for n in self._tensors:
+        for n in self._weights:
+            values[n] = None
+        for n in self._others:
             values[n] = values[n].detach()
-        kept = self._kept(values, versions_of([values[n] for n in self._tensors]))
+        kept = _kept(values, self._others, versions_of([values[n] for n in self._others]))
+        kept.weights = self._take_snapshot([inputs[n] for n in self._weights])
         for n in self.copied:
             self._add_copy(kept, n, values[n].clone())
         for n in self._summed:
@@ -145,13 +153,10 @@ class Keeper:
         return kept
 
     def from_native_node(self, inputs: list[Tensor], versions: list[int], copies: list[Tensor]) -> Kept:
-        kept = self._kept(list(inputs), versions)
+        kept = _kept(list(inputs), self._tensors, versions)
         for n, copy in zip(self.copied, copies, strict=True):
             self._add_copy(kept, n, copy)
         return kept
-
-    def _kept(self, inputs: list[Any], versions: list[int]) -> Kept:
-        return Kept(inputs, dict(zip(self._tensors, versions, strict=True)), {})
 
     def _add_copy(self, kept: Kept, n: int, copy: Tensor) -> None:
         if self._policies[n] is Keep.BOTH:
@@ -190,6 +195,11 @@ class Keeper:
 
     def inputs_of(self, kept: Kept, outputs: Collection[int]) -> list[Any]:
         """Returns the inputs as forward found them, for a run in which only these outputs matter."""
+        if kept.weights:
+            _alive, address = kept.weights
+            aliases, versions = torch.classes.agspeed_executor.Snapshot.open(address)
+            for n, alias, version in zip(self._weights, aliases, versions, strict=True):
+                kept.inputs[n], kept.versions[n] = alias, version
         if kept.holder is not None:  # a checkpoint gives each tensor out only once
             places = self._held_by_hooks(kept)
             for (held, n), tensor in zip(places, kept.holder.grad_fn.saved_tensors, strict=True):
@@ -214,6 +224,10 @@ class Keeper:
 
     def _held_by_hooks(self, kept: Kept) -> list[tuple[Any, int]]:
         return [*((kept.inputs, n) for n in self._passing), *((kept.originals, n) for n in kept.originals)]
+
+
+def _kept(inputs: list[Any], positions: Sequence[int], versions: list[int]) -> Kept:
+    return Kept(inputs, dict(zip(positions, versions, strict=True)), {})
 
 
 def _overwritten(kept: Kept, among: Sequence[int]) -> list[int]:
