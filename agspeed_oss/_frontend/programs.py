@@ -24,6 +24,7 @@ from agspeed_oss._runtime.cuda_graphs import manager
 from agspeed_oss._runtime.executor import anomaly
 from agspeed_oss._runtime.executor.autograd_node import Rerun, Wiring, autograd_node, qualify
 from agspeed_oss._support.record import GraphRecord, ProgramRecord
+from agspeed_oss._torch.aot.bare_node import BareNode
 from agspeed_oss._torch.aot.tracing import TracedInputs
 from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.dynamo.utils import old_objects_frozen, summary
@@ -183,6 +184,14 @@ class Programs:
     def are_settled(self) -> bool:
         backward = self._backwards.get(Part())
         return self._forward.is_settled and backward is not None and backward.is_settled
+
+    def as_bare_node(self) -> BareNode | None:
+        """Torch's node gives a custom op the streams and the context variables that it may rely on."""
+        assert self.backward_module is not None
+        is_opaque = any(map(_torch.has_opaque_ops, (self.forward_module, self.backward_module)))
+        if is_opaque or not BareNode.suits(self.inputs, len(self.gradient_positions)):
+            return None
+        return BareNode(self.inputs, self._run_forward, self.run_backward)
 
     def as_native_node(self, copied: Sequence[int], rerun: Rerun) -> Callable[..., Any] | None:
         """Joins the two autotuned programs as one node in C++, if the graph is small and simple."""

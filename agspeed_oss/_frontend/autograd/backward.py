@@ -16,6 +16,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -96,6 +97,8 @@ class Backward:
         self._gradients = {place: n for n, place in enumerate(traced.places_of_gradients(len(inputs)))}
         self._views = traced.views_of_outputs(len(inputs))
         self._branches = self._plan_branches()
+        takes_no_objects = all(isinstance(value, Tensor | int | torch.SymInt) for value in inputs)
+        self._bare = programs.as_bare_node() if takes_no_objects else None
 
         self._this_thread = threading.local()
         self._serve_result = torch.compiler.disable(self._backward_of_result)
@@ -149,7 +152,7 @@ class Backward:
     def _forward(self, node: Any, inputs: Sequence[Any], own: Callable[..., Any]) -> Any:
         began = engine.next_sequence_number() - 1
         kept = self._keeper.before_forward(inputs) if self._keeper else None
-        outputs = own(node, *inputs)
+        outputs = (self._bare.forward if self._bare else own)(node, *inputs)
         if self._keeper and kept:
             self._keeper.after_forward(kept, outputs)
         node.call = _Call(kept, began, _torch.saved_tensor_hooks_are_active())
@@ -202,6 +205,8 @@ class Backward:
             edges = {n: self._edges[n] for n, is_wanted in enumerate(node.needs_input_grad) if is_wanted}
             found = dict(zip(edges, self._rerun.whole(kept, edges, gradients), strict=True))
             return [*map(found.get, range(self._inputs))]
+        if self._bare and self._bare.takes(gradients):
+            own = partial(self._bare.backward, node)
         takes_zeros = not (self._programs.is_linear and self._programs.inputs.are_plain)
         if not (takes_zeros and self._results and self._keeper):
             return own(gradients)

@@ -56,15 +56,23 @@ class TracedInputs:
         return [info.mutates_data for info in self.metadata.input_info]
 
     @property
+    def returns_only_new_tensors(self) -> bool:
+        """Whether the graph's node returns just the caller's outputs, and none is an alias or a subclass."""
+        meta = self.metadata
+        return (
+            self.are_plain
+            and not (meta.mutated_inp_runtime_indices or meta.num_intermediate_bases or meta.tokens)
+            and not (meta.is_rng_op_functionalized or meta.num_graphsafe_rng_states)
+            and all(info.output_type.name in ("non_alias", "unsafe_view_alias") for info in meta.output_info)
+            and not torch._dynamo.config.compiled_autograd
+        )
+
+    @property
     def differentiable_outputs(self) -> list[bool] | None:
         """This is None if the runtime wrappers have more to do than to call the two graphs."""
         meta = self.metadata
         is_simple = (
-            self.are_plain
-            and not (any(self.mutated) or meta.num_intermediate_bases or meta.tokens)
-            and meta.grad_enabled_mutation is None
-            and all(info.output_type.name in ("non_alias", "unsafe_view_alias") for info in meta.output_info)
-            and not torch._dynamo.config.compiled_autograd
+            self.returns_only_new_tensors and not any(self.mutated) and meta.grad_enabled_mutation is None
         )
         return [info.requires_grad for info in meta.output_info] if is_simple else None
 
