@@ -1,4 +1,4 @@
-// Moves a GPU's generator in two ways that Python cannot: as ATen's kernels do, and back again.
+// Asks of a GPU's generator two things that Python cannot: what ATen's kernels ask, and what cuDNN's RNNs do.
 
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
@@ -10,20 +10,20 @@
 #include <torch/library.h>
 
 #include <mutex>
-#include <optional>
 
-#if __has_include(<ATen/cuda/detail/PhiloxCudaStateRaw.cuh>)
-#include <ATen/cuda/detail/PhiloxCudaStateRaw.cuh>
+#if __has_include(<ATen/cuda/CUDAGeneratorImpl.h>)
+#include <ATen/cuda/CUDAGeneratorImpl.h>
 
 namespace agspeed {
 namespace {
 
-// Finds a method of `CUDAGeneratorImpl`. We do not link to it, so that this library builds and loads without CUDA.
-template <typename Result>
-auto method(const char* symbol) -> Result (*)(c10::GeneratorImpl*, uint64_t) {
+using Reserve = at::PhiloxCudaState (*)(c10::GeneratorImpl*, uint64_t);
+
+// We do not link to `CUDAGeneratorImpl::philox_cuda_state`, so that this library builds and loads without CUDA.
+Reserve find_philox_cuda_state() {
   for (const char* name : {"libtorch_cuda.so", "libtorch_hip.so"}) {
     if (void* library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD)) {
-      return reinterpret_cast<Result (*)(c10::GeneratorImpl*, uint64_t)>(dlsym(library, symbol));
+      return reinterpret_cast<Reserve>(dlsym(library, "_ZN2at17CUDAGeneratorImpl17philox_cuda_stateEm"));
     }
   }
   return nullptr;
@@ -31,7 +31,7 @@ auto method(const char* symbol) -> Result (*)(c10::GeneratorImpl*, uint64_t) {
 
 // Returns the seed and the offset, on the device. Each of the threads gets its share of the numbers, four at a time.
 std::tuple<at::Tensor, at::Tensor> philox_state(int64_t numbers, int64_t threads, at::Device device) {
-  static const auto reserve = method<at::PhiloxCudaState>("_ZN2at17CUDAGeneratorImpl17philox_cuda_stateEm");
+  static const Reserve reserve = find_philox_cuda_state();
   TORCH_CHECK_NOT_IMPLEMENTED(reserve, "this torch does not share a GPU's generator");
   TORCH_CHECK(device.is_cuda(), "only a GPU's generator has a Philox state");
   const c10::DeviceGuard guard(device);
@@ -50,17 +50,10 @@ std::tuple<at::Tensor, at::Tensor> philox_state(int64_t numbers, int64_t threads
   return {scalar(state.seed_.ptr), at::add(scalar(state.offset_.ptr), static_cast<int64_t>(state.offset_intragraph_))};
 }
 
-// Gives the device's generator the state of `saved`. Torch's own setters would also make cuDNN's recurrent layers
-// seed their dropout anew, and all later numbers would then differ from eager's.
-void restore_generator(at::Generator saved) {
-  static const auto set_offset = method<void>("_ZN2at17CUDAGeneratorImpl28set_philox_offset_per_threadEm");
-  at::Generator generator = at::globalContext().defaultGenerator(saved.device());
-  const std::scoped_lock lock(generator.mutex());
-  if (set_offset && saved.device().is_cuda() && generator.current_seed() == saved.current_seed()) {
-    set_offset(generator.unsafeGetGeneratorImpl(), saved.get_offset());
-  } else {
-    generator.set_state(saved.get_state());
-  }
+// Whether the generator's state has been set since the last call. If so, cuDNN's RNNs seed their dropout anew.
+bool reset_rnn_state(at::Device device) {
+  TORCH_CHECK(device.is_cuda(), "only a GPU's generator seeds cuDNN");
+  return at::globalContext().defaultGenerator(device).get<at::CUDAGeneratorImpl>()->reset_rnn_state();
 }
 
 }  // namespace
@@ -71,9 +64,7 @@ TORCH_LIBRARY_IMPL(agspeed_graph, CompositeExplicitAutograd, m) {
 }
 
 TORCH_LIBRARY_FRAGMENT(agspeed, m) {
-  m.def("restore_generator(Generator? saved) -> ()", [](std::optional<at::Generator> saved) {
-    restore_generator(saved.value());
-  });
+  m.def("reset_rnn_state(Device device) -> bool", &reset_rnn_state);
 }
 
 }  // namespace agspeed

@@ -14,8 +14,11 @@ from mock_gpu_checks import counted, launches_for_a_clock, switched_on  # noqa: 
 from torch import nn
 
 import agspeed_oss
+from agspeed_oss import _extension
 from agspeed_oss._compiler.ir.dtypes import DType
+from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._ops.dropout import gpu
+from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.gpu import tiling
 
 GPU = torch.device("cuda", 0)
@@ -70,10 +73,12 @@ def test_dropout_stays_with_an_aten_that_draws_otherwise(monkeypatch, fault):
     assert generator().get_state().equal(before)
 
 
-@pytest.fixture
-def cudnn_would_seed_anew(tmp_path):
+@pytest.fixture(scope="module")
+def cudnn_would_seed_anew(tmp_path_factory):
     """Returns the function that cuDNN's recurrent layers ask before each dropout."""
-    source, library = tmp_path / "ask.cpp", tmp_path / "ask.so"
+    _extension.load(Cache.open(None))
+    folder = tmp_path_factory.mktemp("ask")
+    source, library = folder / "ask.cpp", folder / "ask.so"
     source.write_text(
         "#include <ATen/cuda/CUDAGeneratorImpl.h>\n"
         'extern "C" int ask(at::CUDAGeneratorImpl* generator) { return generator->reset_rnn_state(); }'
@@ -93,3 +98,35 @@ def test_dry_runs_do_not_make_cudnn_seed_its_dropout_anew(cudnn_would_seed_anew)
         drawn_by(model, x)
     assert counted(drawn_by, model, x)["graph_launches"] == 2
     assert not cudnn_would_seed_anew()
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_verify_makes_cudnn_seed_its_dropout_anew_in_each_run_but_not_later(
+    cudnn_would_seed_anew, has_trained
+):
+    """cuDNN keeps the state of its dropout to itself, so only a new seed makes two runs drop alike."""
+    answers = []
+
+    @torch.compiler.disable
+    def recurrent_layer(x):
+        answers.append(cudnn_would_seed_anew())
+        return x
+
+    eager = Net(lambda net, x: recurrent_layer(net.norm(x)), norm=nn.LayerNorm(64)).cuda()
+    torch.manual_seed(1)
+    if has_trained:
+        cudnn_would_seed_anew()
+    agspeed_oss.verify(agspeed_oss.optimize(eager, backend="triton"), torch.empty(8, 64, device="cuda"))
+    assert answers == [True] * 3
+    assert cudnn_would_seed_anew() != has_trained
+
+
+@pytest.mark.parametrize("is_due", [False, True])
+def test_a_rewind_neither_adds_nor_drops_cudnns_seeding(cudnn_would_seed_anew, is_due):
+    torch.manual_seed(1)
+    if not is_due:
+        cudnn_would_seed_anew()
+    target, before = TARGETS["cuda"], generator().get_state()
+    torch.rand(8, device="cuda")
+    target.set_generator_state(GPU, before)
+    assert generator().get_state().equal(before) and cudnn_would_seed_anew() == is_due

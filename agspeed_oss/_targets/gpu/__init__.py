@@ -124,20 +124,30 @@ class Gpu(Target):
         return None if is_capturing else _generator_of(device).get_state()
 
     def set_generator_state(self, device: torch.device, state: Tensor) -> None:
-        if hasattr(torch.ops.agspeed, "restore_generator"):
-            torch.ops.agspeed.restore_generator(torch.Generator(device).set_state(state))
-        else:  # the extension could not be built
-            _generator_of(device).set_state(state)
+        _set_state(device, state, seeds_rnns=_reset_rnn_state(device))
 
     @contextlib.contextmanager
     def forked_rng(self, devices: Collection[torch.device]) -> Iterator[None]:
         """A GPU's dropout takes no generator, so the process's is saved and restored."""
-        states = {device: torch.cuda.get_rng_state(device) for device in devices}
-        try:
+        with contextlib.ExitStack() as stack:
+            for device in devices:
+                state = torch.cuda.get_rng_state(device)
+                stack.callback(_set_state, device, state, seeds_rnns=_reset_rnn_state(device))
+                _set_state(device, state, seeds_rnns=True)  # so that an RNN drops alike in two forks
             yield
-        finally:
-            for device, state in states.items():
-                self.set_generator_state(device, state)
+
+
+def _set_state(device: torch.device, state: Tensor, *, seeds_rnns: bool) -> None:
+    """After torch's setter, cuDNN's next RNN draws a seed for its dropout, which shifts all later numbers."""
+    torch.cuda.set_rng_state(state, device)
+    if not seeds_rnns:
+        _reset_rnn_state(device)
+
+
+def _reset_rnn_state(device: torch.device) -> bool:
+    """Returns whether cuDNN's next RNN would have drawn a seed. Now it will not."""
+    ask = getattr(torch.ops.agspeed, "reset_rnn_state", None)  # the extension may have failed to build
+    return ask is None or bool(ask(device))
 
 
 @cache
