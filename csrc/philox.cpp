@@ -29,15 +29,16 @@ Reserve find_philox_cuda_state() {
   return nullptr;
 }
 
-// Returns the seed and the offset, on the device. Each of the threads gets its share of the numbers, four at a time.
-std::tuple<at::Tensor, at::Tensor> philox_state(int64_t numbers, int64_t threads, at::Device device) {
+// Returns the seed and the offset, on the device. Each thread gets its share of the numbers, `unroll` at a time.
+std::tuple<at::Tensor, at::Tensor> philox_state(int64_t numbers, int64_t threads, int64_t unroll, at::Device device) {
   static const Reserve reserve = find_philox_cuda_state();
   TORCH_CHECK_NOT_IMPLEMENTED(reserve, "this torch does not share a GPU's generator");
   TORCH_CHECK(device.is_cuda(), "only a GPU's generator has a Philox state");
   const c10::DeviceGuard guard(device);
   at::Generator generator = at::globalContext().defaultGenerator(device);
+  const int64_t turns = (numbers + threads * unroll - 1) / (threads * unroll);
   std::unique_lock lock(generator.mutex());
-  const auto state = reserve(generator.unsafeGetGeneratorImpl(), (numbers + 4 * threads - 1) / (4 * threads) * 4);
+  const auto state = reserve(generator.unsafeGetGeneratorImpl(), turns * unroll);
   lock.unlock();
 
   const auto options = at::TensorOptions(at::kLong).device(device);

@@ -41,7 +41,7 @@ from agspeed_oss._trace.partial_backward import without_gradients
 from benchmarks.harness.workload_file import Loss, Workload
 
 GPU = torch.device("cuda", 0)
-THREADS = 132 * 2048  # as many as an H100 holds
+GRID = gpu_dropout.Grid(threads=132 * 2048, unroll=4)  # as many as an H100 holds
 
 
 @dataclass
@@ -158,7 +158,7 @@ class _Graph:
         if all(device.type == "cpu" for _, device in devices):
             for tensor, _ in devices:
                 tensor.fake_device = GPU
-        with mock.patch.object(gpu_dropout, "threads_of", lambda *_: THREADS):
+        with mock.patch.object(gpu_dropout, "grid_of", lambda *_: GRID):
             compiled = compile_graph(module, self._symbols, Cache.open(None), **how)
         for tensor, device in devices:
             tensor.fake_device = device

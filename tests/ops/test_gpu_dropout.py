@@ -52,7 +52,9 @@ def reserve(*_, **__):
 
 
 RESERVE = define(
-    "cpu_philox_state(SymInt n, int threads, *, Device device) -> (Tensor, Tensor)", reserve, gpu._fake_state
+    "cpu_philox_state(SymInt n, int threads, int unroll, *, Device device) -> (Tensor, Tensor)",
+    reserve,
+    gpu._fake_state,
 )
 
 
@@ -67,7 +69,7 @@ def as_on_a_gpu(monkeypatch):
     """Its value is the dropout that eager would call."""
     if DEVICE == "cpu":
         monkeypatch.delitem(decompositions(), torch.ops.aten.native_dropout.default)
-        monkeypatch.setattr(gpu, "threads_of", lambda *_: THREADS)
+        monkeypatch.setattr(gpu, "grid_of", lambda *_: gpu.Grid(THREADS, 4))
         monkeypatch.setattr(gpu, "philox_state", RESERVE)
     with lowered_as_for_a_gpu():
         yield simulated_dropout if DEVICE == "cpu" else torch.native_dropout

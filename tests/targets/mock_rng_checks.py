@@ -52,7 +52,7 @@ def test_the_generator_moves_as_in_eager_in_plain_runs_and_in_replays(dtype):
     eager = network(dtype)
     model = agspeed_oss.optimize(copy.deepcopy(eager), backend="triton", strict=True)
     # With 1,056 rows, each of the mock's threads draws exactly four numbers.
-    for rows in 1056, 1057, 2, 5000:
+    for rows in 1056, 1057, 2, 2113, 5000:
         x = torch.empty(rows, 1024, dtype=dtype, device="cuda")
         assert {drawn_by(model, x) for _ in range(5)} == {drawn_by(eager, x)}
         assert counted(drawn_by, model, x)["graph_launches"] == 2
@@ -61,15 +61,15 @@ def test_the_generator_moves_as_in_eager_in_plain_runs_and_in_replays(dtype):
 
 @pytest.mark.parametrize("fault", ["another mask", "another offset"])
 def test_dropout_stays_with_an_aten_that_draws_otherwise(monkeypatch, fault):
-    threads_of = gpu.threads_of.__wrapped__
+    grid_of = gpu.grid_of.__wrapped__
     before = generator().get_state()
-    assert threads_of(GPU, DType.BF16) == 132 * 2048
+    assert grid_of(GPU, DType.BF16).threads == 132 * 2048
     if fault == "another mask":
         with switched_on("flags_read_false"):
-            assert threads_of(GPU, DType.BF16) is None
+            assert grid_of(GPU, DType.BF16) is None
     else:
         monkeypatch.setattr(gpu, "BLOCK_THREADS", 1025)
-        assert threads_of(GPU, DType.BF16) is None
+        assert grid_of(GPU, DType.BF16) is None
     assert generator().get_state().equal(before)
 
 
