@@ -175,7 +175,7 @@ class Session:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        with COMPILING, self.stage("capturing"), generators.never_rewound_by_tracing():
+        with self.stage("capturing"), generators.never_rewound_by_tracing():
             engine.keep_forkable()
             self.recompile_cause = None
             yield

@@ -82,7 +82,7 @@ TRACERS = {
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
     "symbolic_trace": lambda model, _: torch.fx.symbolic_trace(model),
-    "jit.trace": torch.jit.trace,
+    **({"jit.trace": torch.jit.trace} if hasattr(torch.jit, "trace") else {}),  # torch 2.16 has none
     "make_fx": lambda model, x: make_fx(model)(x),
     "make_fx before dispatch": lambda model, x: make_fx(model, pre_dispatch=True)(x),
 }

@@ -5,6 +5,7 @@ import ctypes
 import os
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,11 @@ from agspeed_oss._support.cache import Cache
 from agspeed_oss._targets.gpu import tiling
 
 GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def extension():
+    _extension.load(Cache.open(None))
 
 
 @pytest.fixture(autouse=True)
@@ -73,10 +79,16 @@ def test_dropout_stays_with_an_aten_that_draws_otherwise(monkeypatch, fault):
     assert generator().get_state().equal(before)
 
 
+def test_dropout_stays_with_aten_while_there_is_no_memory_to_compare_them(monkeypatch):
+    monkeypatch.setattr(gpu, "grid_of", mock.Mock(side_effect=torch.OutOfMemoryError))
+    model = agspeed_oss.optimize(network(), backend="triton", strict=True)
+    drawn_by(model, torch.empty(8, 1024, device="cuda"))
+    assert "native_dropout" in library_calls(agspeed_oss.report(model).to_dict())
+
+
 @pytest.fixture(scope="module")
 def cudnn_would_seed_anew(tmp_path_factory):
     """Returns the function that cuDNN's recurrent layers ask before each dropout."""
-    _extension.load(Cache.open(None))
     folder = tmp_path_factory.mktemp("ask")
     source, library = folder / "ask.cpp", folder / "ask.so"
     source.write_text(

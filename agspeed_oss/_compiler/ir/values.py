@@ -337,9 +337,11 @@ def topological(roots: Iterable[Value]) -> list[Value]:
     return list(seen)
 
 
+_OTHER_COSTS: dict[type[Value], int] = {Scan: 64, Bernoulli: 24}
+
+
 def cost(values: Iterable[Value]) -> int:
-    others = {Scan: 64, Bernoulli: 24}
-    return sum(COSTS[v.op] if isinstance(v, Apply) else others.get(type(v), 0) for v in values)
+    return sum(COSTS[v.op] if isinstance(v, Apply) else _OTHER_COSTS.get(type(v), 0) for v in values)
 
 
 class Rewrite:

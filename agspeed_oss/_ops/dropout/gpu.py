@@ -66,14 +66,16 @@ def dropout(site: Site, x: View, probability: float, train: bool | None) -> tupl
         raise Declined("it is no ordinary dropout")
     if not _is_in_whole_vectors(site.node.all_input_nodes[0], eager, vector):
         raise Declined("ATen may draw in another order for this operand")
-    if not (grid := grid_of(device, x.dtype)):
+    try:
+        grid = grid_of(device, x.dtype)
+    except torch.OutOfMemoryError:
+        raise Declined("there is no memory left to compare our mask with ATen's") from None
+    if not grid:
         raise Declined("ATen draws other numbers on this device")
 
     state = [Buffer(DType.I64, device, (), ()) for _ in ("seed", "offset")]
-    origin = replace(site.origin, op=str(philox_state.overloadpacket))
-    site.instructions.append(
-        Call(philox_state, (count, *grid), {"device": device}, state, origin, has_effects=True)
-    )
+    origin, how = replace(site.origin, op=str(philox_state.overloadpacket)), {"device": device}
+    site.instructions.append(Call(philox_state, (count, *grid), how, state, origin, has_effects=True))
 
     nest, keeping = site.nest(), _in_fp32(1 - probability)
     seed, offset = (nest.load(each.whole) for each in state)
@@ -122,7 +124,8 @@ def grid_of(device: torch.device, dtype: DType) -> Grid | None:
 def _agrees_with_aten(device: torch.device, dtype: DType, grid: Grid) -> bool:
     """Compares samples of a mask for which some threads take a second turn, and where the generator ends."""
     vector = VECTOR_BITS // dtype.bits
-    count, step = grid.threads * vector * 9 // 8, 251
+    count = (grid.threads + grid.threads // 8) * vector
+    step = 251  # a prime, so that the samples fall on every place in a vector
 
     def drawn_by(function: Callable[[], Any]) -> tuple[Any, Any]:
         with forked_rng([device]):

@@ -125,16 +125,19 @@ def bernoulli(
     limit: tl.constexpr,
     runs_along: tl.constexpr,
 ) -> tl.tensor:
-    """Philox costs more than a kernel's memory does, unless each run of four positions shares one call."""
+    """`runs_along` is the tile's dimension along which positions come in aligned runs of four, or None.
+
+    Each run then shares one call of Philox, which is most of the arithmetic of such a kernel.
+    """
     if runs_along == 0:
         return tl.trans(bernoulli(seed, offset, tl.trans(position), threads, vector, limit, 1))
     elif runs_along == 1 and position.shape[1] >= 4:
-        evens, _ = tl.split(tl.reshape(position, [position.shape[0], position.shape[1] // 4, 2, 2]))
-        firsts, _ = tl.split(evens)
+        # `split` and `join` take a last dimension of two, so a run is two pairs.
+        runs = tl.reshape(position, [position.shape[0], position.shape[1] // 4, 2, 2])
+        firsts = tl.split(tl.split(runs)[0])[0]
         a, b, c, d = _four_words(seed, offset, firsts, threads, vector)
-        return tl.reshape(
-            tl.join(tl.join(a < limit, c < limit), tl.join(b < limit, d < limit)), position.shape
-        )
+        evens, odds = tl.join(a < limit, c < limit), tl.join(b < limit, d < limit)
+        return tl.reshape(tl.join(evens, odds), position.shape)
     else:
         a, b, c, d = _four_words(seed, offset, position, threads, vector)
         word = position % 4
