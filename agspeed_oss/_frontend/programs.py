@@ -28,7 +28,7 @@ from agspeed_oss._torch.aot.bare_node import BareNode
 from agspeed_oss._torch.aot.tracing import TracedInputs
 from agspeed_oss._torch.compat.signals import interruptible
 from agspeed_oss._torch.dynamo.utils import old_objects_frozen, summary
-from agspeed_oss._trace.partial_backward import is_gradient, marks_in, segment_of, without_gradients
+from agspeed_oss._trace.partial_backward import marks_in, segment_of, without_gradients
 from agspeed_oss._trace.results import Results
 from agspeed_oss._trace.stored_programs import StoredPrograms
 
@@ -78,7 +78,7 @@ class Programs:
         self.backward_module, self._record.has_backward = module, True
         placeholders = module.graph.find_nodes(op="placeholder")
         self.gradient_positions = [
-            position for position, node in enumerate(placeholders) if is_gradient(node)
+            position for position, node in enumerate(placeholders) if _torch.is_gradient(node)
         ]
         examples = enumerate(node.meta.get("val") for node in placeholders)
         self._symbolic_inputs = [

@@ -30,7 +30,7 @@ from agspeed_oss._support.record import Record
 from agspeed_oss._torch.aot.interception import keep_absent_gradients_absent
 from agspeed_oss._torch.aot.tracing import Boxed, TracedInputs
 from agspeed_oss._torch.compat.distributed import without_modes
-from agspeed_oss._trace.partial_backward import is_gradient, without_gradients
+from agspeed_oss._trace.partial_backward import without_gradients
 from agspeed_oss._trace.results import Results
 from agspeed_oss._trace.tracing import trace
 
@@ -71,7 +71,7 @@ class _Programs:
     def set_backward(self, module: GraphModule) -> Boxed:
         self.backward_module = module
         placeholders = module.graph.find_nodes(op="placeholder")
-        gradients = [n for n, node in enumerate(placeholders) if is_gradient(node)]
+        gradients = [n for n, node in enumerate(placeholders) if _torch.is_gradient(node)]
 
         def run(inputs: list[Any]) -> Sequence[Any]:
             absent = tuple(n for n in gradients if inputs[n] is None or _torch.is_zero_tensor(inputs[n]))

@@ -19,6 +19,7 @@ from .compat.graphs import (
     hooked_examples,
     insert,
     is_effects_wrapper,
+    is_gradient,
     is_in_backward,
     is_rng_wrapper,
     memory_owner,

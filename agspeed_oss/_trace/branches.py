@@ -16,8 +16,6 @@ from torch.fx import GraphModule, Node
 from agspeed_oss import _torch
 from agspeed_oss._ops.rng import is_rng_op
 
-from .partial_backward import is_gradient
-
 Sources = frozenset[int]  # some of the gradients that backward is given, by their order
 
 
@@ -41,7 +39,7 @@ def branches_of(backward: GraphModule) -> Branches | None:
     """Returns None if one node does as well, as for a loss and its logits, or if an op must always run."""
     graph = backward.graph
     placeholders = graph.find_nodes(op="placeholder")
-    gradients = list(filter(is_gradient, placeholders))
+    gradients = list(filter(_torch.is_gradient, placeholders))
     if len(gradients) < 2 or _torch.has_opaque_ops(backward) or any(map(is_rng_op, graph.nodes)):
         return None
     sources = {node: frozenset([number]) for number, node in enumerate(gradients)}

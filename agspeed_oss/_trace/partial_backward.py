@@ -31,7 +31,7 @@ def without_gradients(
     inputs = graph.find_nodes(op="placeholder")
     absent = {inputs[position] for position in absent_inputs}
     if is_linear:
-        _drop_absent(graph, set(filter(is_gradient, inputs)) - absent, set(absent))
+        _drop_absent(graph, set(filter(_torch.is_gradient, inputs)) - absent, set(absent))
     else:
         for source in absent:
             for user in list(source.users):
@@ -57,7 +57,7 @@ def segment_of(backward: GraphModule, result: Result) -> GraphModule:
         mark.replace_all_uses_with(cut)
     end: Any = graph.output_node()
     end.args = ((*map(marks.get, result.parents), *(end.args[0][position] for position in result.inputs)),)
-    absent = set(filter(is_gradient, graph.find_nodes(op="placeholder"))) - {start}
+    absent = set(filter(_torch.is_gradient, graph.find_nodes(op="placeholder"))) - {start}
     _drop_absent(graph, {start}, set(absent))
     module = _finished(backward, graph, absent)
     for unused in absent:
@@ -68,11 +68,6 @@ def segment_of(backward: GraphModule, result: Result) -> GraphModule:
 def marks_in(backward: Graph) -> dict[Any, Node]:
     """Returns the marks by their results' numbers. A view that only the caller differentiates has none."""
     return {mark.args[1]: mark for mark in backward.find_nodes(op="call_function", target=gradient_of_result)}
-
-
-def is_gradient(placeholder: Node) -> bool:
-    """The gradient of a tensor subclass brings its other parts along, such as a DTensor's mesh."""
-    return placeholder.name.startswith("tangents") and isinstance(placeholder.meta["val"], torch.Tensor)
 
 
 def _drop_absent(graph: Graph, present: set[Node], absent: set[Node]) -> None:

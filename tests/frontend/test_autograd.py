@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Net, assert_trains_like_eager, block, check, kernel_names
+from harness import Net, assert_trains_like_eager, block, check, compiled_calls, kernel_names
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -154,3 +154,30 @@ def test_no_dynamic_size_is_read_from_a_gradients_strides(has_branches):
         found = (torch.autograd.grad(each(*inputs)[0], inputs[:2], gradient) for each in (ours, pooled))
         torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
     assert kernel_names(ours)
+
+
+@pytest.mark.parametrize("has_branches", [False, True])
+def test_a_library_call_gets_a_gradient_with_the_strides_that_it_was_traced_with(has_branches):
+    """This one reads its gradient as if it were contiguous, and the trace has no `contiguous` left."""
+
+    def normalized(v, g, other):
+        return torch._weight_norm(v, g, 0), other.tanh() if has_branches else None
+
+    ours = compiled(normalized)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((4, 6), (4, 1), (5,))]
+    for gradient in [torch.randn(6, 4).t(), torch.randn(4, 6)[:, :1].expand(4, 6)] * 4:  # then it is native
+        found = (torch.autograd.grad(each(*inputs)[0], inputs[:2], gradient) for each in (ours, normalized))
+        torch.testing.assert_close(*found)
+    assert compiled_calls(ours) == 8
+
+
+def test_so_does_a_view_of_a_type_that_no_kernel_reads():
+    def narrowed(x):
+        return x.tanh().flatten().to(torch.float8_e4m3fn).view(x.shape)
+
+    ours = compiled(narrowed)
+    for columns in (6, 7, 8):
+        x = torch.randn(4, columns, requires_grad=True)
+        gradient = torch.randn(columns, 4).to(torch.float8_e4m3fn).t()
+        torch.testing.assert_close(*(torch.autograd.grad(each(x), x, gradient) for each in (ours, narrowed)))
+    assert compiled_calls(ours) == 3

@@ -146,6 +146,7 @@ class Program:
     instructions: list[Instruction] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     overwrites: dict[Buffer, Buffer] = field(default_factory=dict)  # from a result to the input it replaces
+    incoming_gradients: set[Buffer] = field(default_factory=set)  # these inputs come with any strides
     returns_gradients: bool = False
 
     @property

@@ -164,10 +164,14 @@ class _Lowering:
             self.program.inputs.append(variable := Variable())
             if isinstance(traced, Polynomial):
                 self.given_sizes[traced] = Given(position, "value")
+            elif _torch.is_gradient(site.node) and traced.layout is torch.strided:
+                return library_calls.conform(site, variable, [*map(self.symbols.size, traced.stride())])
             return traced if isinstance(traced, int | Polynomial) else variable
         strides = self.saved.get(site.node.name, traced.strides)
         buffer = Buffer(traced.dtype, traced.device, traced.sizes, strides)
         self.program.inputs.append(buffer)
+        if _torch.is_gradient(site.node):
+            self.program.incoming_gradients.add(buffer)
         for dim, size in enumerate(buffer.sizes):
             self.given_sizes.setdefault(size, Given(position, "size", dim))
         for dim, stride in enumerate(buffer.strides):

@@ -12,6 +12,7 @@ import torch
 from agspeed_oss import _torch
 
 from ..ir.program import Buffer, Call, Instruction, Origin, Variable, View, leaves, mapped
+from ..ir.sizes import Size
 from ..target import target_of
 from .layout import Traced, channels_last, dense_strides, has_strides
 from .site import NO_KERNEL, Declined, Site
@@ -60,6 +61,20 @@ def copy_into(old: Any, new: Any, origin: Origin) -> Call:
 def restride(site: Site, view: View) -> View:
     """Gives eager's layout without a kernel, as the executor conforms a result to its declared strides."""
     return call_another(site, aten.alias.default, variable_for(site.traced), view)
+
+
+def conform(site: Site, tensor: Variable, strides: list[Size]) -> Variable:
+    """Gives these strides to a tensor that is no buffer, and that the executor therefore never looks at."""
+    site.instructions.append(Call(_with_strides, (tensor, strides), {}, result := Variable(), site.origin))
+    return result
+
+
+def _with_strides(tensor: torch.Tensor, strides: list[int]) -> torch.Tensor:
+    fits = [*tensor.stride()] == strides
+    return tensor if fits else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+vars(_with_strides).update(is_view=True)  # its result may share its operand's memory
 
 
 def clone(site: Site, view: View | Variable) -> Any:

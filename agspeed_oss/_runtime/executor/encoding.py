@@ -133,9 +133,14 @@ class Encoding:
         is_whole = view == view.buffer.whole
         return self._buffer(view.buffer), is_whole, *self._layout(view), self._number(view.offset)
 
+    def _operand(self, view: View) -> tuple[Any, ...]:
+        """Tracing drops a `contiguous` that an op may rely on. The executor conforms what is not whole."""
+        buffer, is_whole, *rest = self._view(view)
+        return buffer, is_whole and view.buffer not in self._program.incoming_gradients, *rest
+
     def _instruction(self, inst: Instruction, thunk: int | None) -> tuple[Any, ...]:
         """With a site, its results are what it writes. A plain call's are all that its op returns."""
-        operands, arguments = tuple(map(self._view, inst.operands)), self._arguments_if_any(inst)
+        operands, arguments = tuple(map(self._operand, inst.operands)), self._arguments_if_any(inst)
         if thunk is not None:
             results, trusts_layouts = tuple(map(self._buffer, inst.writes)), True
         else:

@@ -165,6 +165,11 @@ def writes_to_an_argument(node: Node) -> bool:
     )
 
 
+def is_gradient(placeholder: Node) -> bool:
+    """The gradient of a tensor subclass brings its other parts along, such as a DTensor's mesh."""
+    return placeholder.name.startswith("tangents") and isinstance(placeholder.meta["val"], torch.Tensor)
+
+
 def graphs_in(module: GraphModule) -> list[GraphModule]:
     """Returns the module, and the bodies of its checkpoints and other higher-order ops."""
     return [part for part in module.modules() if isinstance(part, GraphModule)]
