@@ -190,9 +190,8 @@ class Graph:
     def _benchmark(self, inputs: Sequence[Any], device: torch.device) -> Times:
         session = self.session
         mutated, eager_has_run = self._programs.inputs.mutated, self.record.count(Route.FX_GRAPH) > 0
-        run = partial(
-            benchmark_against_eager, self.compiled, self.eager, inputs, mutated, device, eager_has_run
-        )
+        sides = self.compiled, self.eager
+        run = partial(benchmark_against_eager, *sides, inputs, mutated, device, eager_has_run, self.module)
         with (
             session.stage(f"autotuning {self.record.name}, and timing it against eager"),
             session.observed_by(None),

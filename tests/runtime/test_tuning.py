@@ -14,6 +14,7 @@ from agspeed_oss import _extension, optimize, report
 from agspeed_oss._compiler.routine import BoundRoutine, Sizes
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._frontend import graph
+from agspeed_oss._frontend.optimize import record_of
 from agspeed_oss._frontend.programs import Programs
 from agspeed_oss._runtime import Autotuner
 from agspeed_oss._runtime.autotune import benchmark
@@ -237,3 +238,13 @@ def test_a_stored_trace_serves_only_the_same_graph(change):
     with mock.patch.object(tracing, "trace_with_autograd", wraps=trace_with_autograd) as traced:
         run(model, inputs)
     assert traced.called
+
+
+def test_a_long_graph_that_refuses_hooks_on_saved_tensors_is_benchmarked(monkeypatch):
+    def forward(net, x):
+        return torch.func.grad(lambda hidden: hidden.sin().sum())(net.layers(x))
+
+    monkeypatch.setattr(TARGETS["cpu"], "long_step_seconds", 0)
+    model = optimize(Net(forward, layers=block()), strict=True)
+    run(model, [torch.randn(512, 37)])
+    assert [bool(each.benchmark) for each in record_of(model).graphs] == [True]

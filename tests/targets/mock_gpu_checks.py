@@ -23,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 import agspeed_oss
 from agspeed_oss import _torch
 from agspeed_oss._compiler.target import TARGETS
+from agspeed_oss._frontend.optimize import record_of
 from agspeed_oss._runtime import Executable
 from agspeed_oss._runtime.autotune import benchmark
 from agspeed_oss._runtime.cuda_graphs import capturable, manager
@@ -540,6 +541,30 @@ def test_the_benchmark_peaks_no_higher_than_eager_whose_step_drops_what_we_hold(
     run()
     eager, *timed = (peak >> 20 for peak in peaks)
     assert max(timed) <= eager and not _torch.saved_tensor_hooks_are_active()
+
+
+def test_a_graph_that_refuses_hooks_on_saved_tensors_is_benchmarked():
+    def forward(net, x):
+        return torch.func.grad(lambda hidden: hidden.sin().sum())(net.layers(x))
+
+    step(model := agspeed_oss.optimize(Net(forward, layers=network()), strict=True))
+    assert [bool(graph.benchmark) for graph in record_of(model).graphs] == [True]
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_the_benchmark_recomputes_nothing_from_zeros(is_checkpointed):
+    """Zeros may become an index that is out of range, and a GPU does not recover from that assertion."""
+
+    def picked(hidden):
+        return hidden.sin() * hidden.gather(1, hidden.exp().log().reciprocal().long())
+
+    def forward(net, x):
+        hidden = net.layers(x)
+        return checkpoint(picked, hidden, use_reentrant=False) if is_checkpointed else picked(hidden)
+
+    with mock.patch.object(benchmark._Forgotten, "of", wraps=benchmark._Forgotten.of) as forgotten:
+        step(model := agspeed_oss.optimize(Net(forward, layers=network()), strict=True))
+    assert record_of(model).graphs[0].benchmark and forgotten.called != is_checkpointed
 
 
 @pytest.mark.parametrize("kind", ["FLASH", "CUDNN", "EFFICIENT"])

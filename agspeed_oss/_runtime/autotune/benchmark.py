@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
+from torch.fx import GraphModule
 
 from agspeed_oss import _torch
-from agspeed_oss._compiler.target import Context, target_of
+from agspeed_oss._compiler.target import Context, Target, target_of
 from agspeed_oss._runtime.dry_run import dry_run
 from agspeed_oss._support.record import BENCHMARK_GIVES_UP_AT
 from agspeed_oss._torch.aot.interception import belongs_to_a_module
-from agspeed_oss._torch.compat.engine import running_pass
+from agspeed_oss._torch.dynamo.switches import refuses_saved_tensor_hooks
 
 from .autotuner import Times
 
@@ -42,10 +43,12 @@ def benchmark_against_eager(
     mutated: Sequence[bool],
     device: torch.device,
     eager_has_run: bool,
+    module: GraphModule,
     warm_ups: int = 1,
 ) -> Times:
     """Returns both times, and changes nothing of the user's. Eager's is a lower bound if it is far behind."""
     target, gradient_bytes = target_of(device), 0
+    may_forget = _may_forget(module, target)
 
     def run(function: Callable[..., Sequence[Any]], saving: Context | None = None) -> float:
         scratch = [_scratch(value, copy) for value, copy in zip(inputs, mutated, strict=True)]
@@ -67,7 +70,7 @@ def benchmark_against_eager(
 
     def lower_bound(limit: float) -> float:
         try:
-            return run(eager, _forgetting(zeros, time.perf_counter() + limit))
+            return run(eager, _forgetting(zeros, time.perf_counter() + limit) if may_forget else None)
         except _OutOfTime:
             return limit
 
@@ -81,7 +84,8 @@ def benchmark_against_eager(
         run_ours()  # builds and autotunes its kernels
     ours = run_ours()
     if target.benchmarks_in_turns:
-        ours, theirs = _benchmark_in_turns(ours, run_ours, functools.partial(run, making_room), release)
+        run_eager = functools.partial(run, making_room) if may_forget else run_eager
+        ours, theirs = _benchmark_in_turns(ours, run_ours, run_eager, release)
     elif ours > target.long_step_seconds:
         if ours < OBSERVER_SHOWS_BELOW:  # that run has also timed each instruction, for the report
             ours = min(ours, run_ours())
@@ -175,6 +179,18 @@ def _step(function: Callable[..., Sequence[Any]], inputs: list[Any], leaves: lis
     return sum(map(_bytes, roots))
 
 
+def _may_forget(module: GraphModule, target: Target) -> bool:
+    """Whether eager's saved activations may be replaced by zeros, which takes hooks.
+
+    ATen's derivatives accept any value. A checkpoint, a custom backward, or whatever follows a derivative in
+    forward, may make an index or a probability of a zero. Only a host survives the assertion that follows.
+    """
+    if refuses_saved_tensor_hooks(module):
+        return False
+    differentiates = module.graph.find_nodes(op="call_function", target=torch.autograd.grad)
+    return target.is_host or not (differentiates or len(_torch.graphs_in(module)) > 1)
+
+
 class _Forgotten(NamedTuple):
     """It stands for a saved activation."""
 
@@ -221,12 +237,11 @@ def _forgetting(zeros: Callable[[int, torch.dtype], torch.Tensor], deadline: flo
 @contextlib.contextmanager
 def _forgetting_the_first(wanted_bytes: int) -> Iterator[None]:
     """Frees so many bytes of a forward's first activations. Backward reads them last, and gets zeros."""
-    seen, freed, forward_pass = weakref.WeakSet[torch.UntypedStorage](), list[int](), running_pass()
+    seen, freed = weakref.WeakSet[torch.UntypedStorage](), list[int]()
 
     def forget(tensor: torch.Tensor) -> _Forgotten | torch.Tensor:
-        # Hooks would slow the rest down. A pass inside forward would put them back when it ends.
-        if sum(freed) >= wanted_bytes and running_pass() == forward_pass:
-            hooks.close()
+        if sum(freed) >= wanted_bytes:
+            hooks.close()  # they would slow the rest down
         elif _torch.base_of(tensor).grad_fn and (forgotten := _Forgotten.of(tensor)):  # no view of a weight
             if (storage := tensor.untyped_storage()) not in seen:
                 seen.add(storage)

@@ -40,6 +40,12 @@ def can_be_undone(module: GraphModule) -> bool:
     return all(map(_UNDONE.search, switches_in(module)))
 
 
+def refuses_saved_tensor_hooks(module: GraphModule) -> bool:
+    """Whether the caller has disabled them, or the graph will, as `torch.func.grad` does."""
+    are_disabled = _autograd._saved_tensors_hooks_get_disabled_error_message() is not None
+    return are_disabled or "_saved_tensors_hooks_disable" in switches_in(module)
+
+
 def leaving_blocks(switches: set[str], graph: Run) -> Run:
     """Returns a function that runs a graph with these switches, and leaves its blocks as Python would."""
 
