@@ -65,7 +65,8 @@ struct Compiled : torch::autograd::Function<Compiled> {
   static variable_list backward(torch::autograd::AutogradContext* context, variable_list gradients) {
     const auto graph = context->saved_data["graph"].toCustomClass<Differentiable>();
     variable_list arguments = context->get_saved_variables();
-    bool is_usual = !at::GradMode::is_enabled() && !torch::autograd::AnomalyMode::is_enabled();
+    bool is_usual = !at::GradMode::is_enabled() && !torch::autograd::AnomalyMode::is_enabled() &&
+        !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
     for (const at::Tensor& gradient : gradients) {
       if (gradient.defined()) {
         is_usual &= is_plain(gradient);
@@ -106,7 +107,7 @@ struct Compiled : torch::autograd::Function<Compiled> {
     using Key = c10::DispatchKey;
     constexpr c10::DispatchKeySet wrappers(
         {Key::Batched, Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Python, Key::ZeroTensor});
-    return tensor.layout() == at::kStrided && !tensor.key_set().has_any(wrappers);
+    return tensor.layout() == at::kStrided && !tensor.key_set().has_any(wrappers) && !tensor._fw_grad(0).defined();
   }
 
   // Python runs forward again in eager, and differentiates that.
@@ -121,7 +122,9 @@ struct Compiled : torch::autograd::Function<Compiled> {
     auto& kept = context.saved_data;
     torch::jit::Stack stack{
         graph.token, c10::ivalue::Tuple::create(kept["inputs"], kept["versions"], kept["copies"], given)};
-    c10::Dispatcher::singleton().findSchemaOrThrow("agspeed_executor::rerun", "").callBoxed(stack);
+    // A transform of torch.func must see the ops of the rerun, and not this call.
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("agspeed_executor::rerun", "");
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
     return undefined_for_none(stack.front().toOptionalTensorList());
   }
 };

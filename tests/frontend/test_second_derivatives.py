@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from harness import Net, block, kernel_names
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -345,3 +346,33 @@ def test_a_second_derivative_reads_the_weights_that_forward_did():
             weight.data = weight.data.sign()
         found.append(grad(loss, x))
     assert_close(*found)
+
+
+def with_a_tangent(backward, gradient):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(backward(forward_ad.make_dual(gradient, gradient.cos()))))
+
+
+TRANSFORMS = {
+    "forward_ad": with_a_tangent,
+    "jvp": lambda backward, gradient: torch.func.jvp(backward, (gradient,), (gradient.cos(),)),
+    "functionalize": lambda backward, gradient: torch.func.functionalize(backward)(gradient),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.parametrize(
+    ("results", "calls_before"), [(1, 0), (1, 8), (2, 0)], ids=["bare", "native", "branches"]
+)
+def test_a_transform_of_backward_alone_sees_every_op(transform, results, calls_before):
+    def transformed(model):
+        for _ in range(calls_before):
+            model(x)[0].sum().backward()
+        output = model(x)[0]
+        return transform(lambda given: torch.autograd.grad(output, x, given)[0], gradient)
+
+    heads = nn.ModuleList(nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(results))
+    ours, eager = twins(Net(lambda net, x: [head(x) for head in net.heads], heads=heads))
+    x, gradient = torch.randn(4, 5, requires_grad=True), torch.randn(4, 5)
+    assert_close(transformed(ours), transformed(eager))
+    assert kernel_names(ours)

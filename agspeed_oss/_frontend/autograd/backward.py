@@ -7,6 +7,7 @@ computed from. That node passes its gradient on, to the graph's node or to its `
 the pass                                    and is served by
 has a hook on an earlier result, or asks    a compiled segment for each later result
 has `create_graph=True`                     a rerun of forward in eager
+is under forward-mode AD or torch.func      a rerun of forward in eager
 follows a write to a result that we saved   a rerun of forward in eager
 """
 
@@ -266,7 +267,7 @@ class Backward:
     def _needs_a_rerun(self, call: _Call) -> bool:
         if self._keeper and call.kept and call.looked_in != (running := engine.running_pass()):
             call.looked_in, call.is_stale = running, self._keeper.note_backward(call.kept)
-        return torch.is_grad_enabled() or call.is_stale
+        return torch.is_grad_enabled() or call.is_stale or engine.is_transformed()
 
     @staticmethod
     def _release_inputs(call: _Call, branches: BranchNodes) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Edge = tuple[Any, int]  # a node of autograd's graph, and one of its inputs
 
@@ -164,6 +165,12 @@ def outside_transforms() -> Iterator[None]:
 
     with temporarily_clear_interpreter_stack():
         yield
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode AD or torch.func must see each op of this pass. A `vmap` need not."""
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return forward_ad._current_level >= 0 or any(level.key().name != "Vmap" for level in levels)
 
 
 def is_batched(gradient: Tensor) -> bool:
