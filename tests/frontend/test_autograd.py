@@ -181,3 +181,21 @@ def test_so_does_a_view_of_a_type_that_no_kernel_reads():
         gradient = torch.randn(columns, 4).to(torch.float8_e4m3fn).t()
         torch.testing.assert_close(*(torch.autograd.grad(each(x), x, gradient) for each in (ours, narrowed)))
     assert compiled_calls(ours) == 3
+
+
+def test_no_dynamic_size_is_read_from_the_strides_that_a_hook_gives_a_saved_slice():
+    """In channels-last, one stride of the slice is the number of channels, which backward is not told."""
+
+    def corner(x, weight, scale):
+        return F.conv2d(x, weight)[0, :3, 0, :3] * scale
+
+    ours = compiled(corner)
+    for channels in (8, 16, 24):
+        x, weight = torch.randn(2, 8, 9, 9), torch.randn(channels, 8, 3, 3)
+        scale, gradient = torch.randn(3, 3, requires_grad=True), torch.randn(3, 3)
+        for pack in (torch.Tensor.contiguous, lambda saved: saved.mT.contiguous().mT, torch.Tensor.detach):
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+                outputs = [each(x, weight, scale) for each in (ours, corner)]
+            found = (torch.autograd.grad(output, scale, gradient) for output in outputs)
+            torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert compiled_calls(ours) == 9

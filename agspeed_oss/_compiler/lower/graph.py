@@ -16,12 +16,12 @@ from agspeed_oss._support.errors import CompileError
 from agspeed_oss._torch.compat.graphs import writes_to_an_argument
 
 from ..ir.program import Buffer, Call, Given, Origin, Program, Variable, View, leaves, mapped
-from ..ir.sizes import Polynomial, Size, hint
+from ..ir.sizes import Polynomial, Size, hint, symbols_of
 from ..target import TARGETS
 from . import library_calls
 from .constants import Constants
 from .ending import Ending
-from .layout import DTYPES, Sizes, Traced, has_strides
+from .layout import DTYPES, Sizes, Traced, dense_strides, has_strides
 from .repeats import RuleMemo
 from .site import NO_KERNEL, RULES, Declined, Site
 from .symbols import SymbolTable
@@ -53,7 +53,7 @@ def lower(
     outputs: list[Any] = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
     exposed = [*outputs[:visible_outputs], *(n.args[0] for n in module.graph.nodes if _reads_storage(n))]
     pinned = {alias for node in exposed if isinstance(node, Node) for alias in _aliased(node)}
-    lowering = _Lowering(module, symbols, saved or {}, pinned, use_kernels)
+    lowering = _Lowering(module, symbols, saved, pinned, use_kernels)
     for position, node in enumerate(module.graph.nodes):
         if node.op != "output":
             lowering.visit(node, position)
@@ -95,11 +95,16 @@ def _aliased(node: Node) -> list[Node]:
 
 class _Lowering:
     def __init__(
-        self, module: GraphModule, symbols: SymbolTable, saved: Layouts, pinned: set[Node], use_kernels: bool
+        self,
+        module: GraphModule,
+        symbols: SymbolTable,
+        saved: Layouts | None,
+        pinned: set[Node],
+        use_kernels: bool,
     ) -> None:
         self.module = module
         self.symbols = symbols
-        self.saved = saved
+        self.saved = saved  # None unless this is a backward graph
         self.pinned = pinned  # these must be laid out exactly as in eager
         self.use_kernels = use_kernels
         self.program = Program()
@@ -167,17 +172,29 @@ class _Lowering:
             elif _torch.is_gradient(site.node) and traced.layout is torch.strided:
                 return library_calls.conform(site, variable, [*map(self.symbols.size, traced.stride())])
             return traced if isinstance(traced, int | Polynomial) else variable
-        strides = self.saved.get(site.node.name, traced.strides)
+        for dim, size in enumerate(traced.sizes):
+            self.given_sizes.setdefault(size, Given(position, "size", dim))
+        if self.saved is None:
+            strides = traced.strides
+            for dim, stride in enumerate(strides):
+                if isinstance(stride, Polynomial):
+                    self.given_sizes.setdefault(stride, Given(position, "stride", dim))
+        else:
+            strides = self._strides_in_backward(traced, self.saved.get(site.node.name, traced.strides))
         buffer = Buffer(traced.dtype, traced.device, traced.sizes, strides)
         self.program.inputs.append(buffer)
         if _torch.is_gradient(site.node):
             self.program.incoming_gradients.add(buffer)
-        for dim, size in enumerate(buffer.sizes):
-            self.given_sizes.setdefault(size, Given(position, "size", dim))
-        for dim, stride in enumerate(buffer.strides):
-            if isinstance(stride, Polynomial) and stride not in buffer.sizes:
-                self.given_sizes.setdefault(stride, Given(position, "stride", dim))
         return buffer.whole
+
+    def _strides_in_backward(self, traced: Traced, expected: Sizes) -> Sizes:
+        """A gradient, or a tensor from a hook, may come with any strides, so no symbol is read from one.
+
+        Where only a stride would give a symbol, the executor copies the tensor to a dense one.
+        """
+        needed = symbols_of(expected)
+        is_known = not needed or needed <= self.symbols.definitions(self.given_sizes).keys()
+        return expected if is_known else dense_strides(traced.sizes)
 
     def _constant(self, site: Site, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):

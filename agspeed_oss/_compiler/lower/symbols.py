@@ -61,11 +61,9 @@ class SymbolTable:
         known: dict[Symbol, Given | Derived] = {}
         bases: dict[sympy.Expr, Symbol] = {}
         for expression, symbol in self._symbols.items():
-            follows = not expression.is_Symbol and expression.free_symbols <= bases.keys()
-            # A gradient, or a tensor from a hook, may come with other strides than it was traced with.
-            if (source := given.get(symbol.size)) and not (follows and source.what == "stride"):
-                known[symbol] = source
-            elif follows:
+            if symbol.size in given:
+                known[symbol] = given[symbol.size]
+            elif not expression.is_Symbol and expression.free_symbols <= bases.keys():
                 known[symbol] = _Derived(expression, {base: bases[base] for base in expression.free_symbols})
             if symbol in known and expression.is_Symbol:
                 bases[expression] = symbol
