@@ -189,7 +189,7 @@ class Programs:
         """Torch's node gives a custom op the streams and the context variables that it may rely on."""
         assert self.backward_module is not None
         is_opaque = any(map(_torch.has_opaque_ops, (self.forward_module, self.backward_module)))
-        if is_opaque or not BareNode.suits(self.inputs, len(self.gradient_positions)):
+        if is_opaque or not BareNode.can_replace(self.inputs, len(self.gradient_positions)):
             return None
         return BareNode(self.inputs, self._run_forward, self.run_backward)
 

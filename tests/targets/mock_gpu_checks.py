@@ -25,7 +25,7 @@ from agspeed_oss import _torch
 from agspeed_oss._compiler.target import TARGETS
 from agspeed_oss._frontend.optimize import record_of
 from agspeed_oss._runtime import Executable
-from agspeed_oss._runtime.autotune import benchmark
+from agspeed_oss._runtime.autotune import benchmark, forgetting
 from agspeed_oss._runtime.cuda_graphs import capturable, manager
 from agspeed_oss._targets.gpu import graphs
 from agspeed_oss._torch.aot.tracing import trace_with_autograd
@@ -562,7 +562,7 @@ def test_the_benchmark_recomputes_nothing_from_zeros(is_checkpointed):
         hidden = net.layers(x)
         return checkpoint(picked, hidden, use_reentrant=False) if is_checkpointed else picked(hidden)
 
-    with mock.patch.object(benchmark._Forgotten, "of", wraps=benchmark._Forgotten.of) as forgotten:
+    with mock.patch.object(forgetting._Forgotten, "of", wraps=forgetting._Forgotten.of) as forgotten:
         step(model := agspeed_oss.optimize(Net(forward, layers=network()), strict=True))
     assert record_of(model).graphs[0].benchmark and forgotten.called != is_checkpointed
 

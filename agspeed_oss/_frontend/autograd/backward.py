@@ -206,7 +206,7 @@ class Backward:
             edges = {n: self._edges[n] for n, is_wanted in enumerate(node.needs_input_grad) if is_wanted}
             found = dict(zip(edges, self._rerun.whole(kept, edges, gradients), strict=True))
             return [*map(found.get, range(self._inputs))]
-        if self._bare and self._bare.takes(gradients):
+        if self._bare and self._bare.can_differentiate(gradients):
             own = partial(self._bare.backward, node)
         takes_zeros = not (self._programs.is_linear and self._programs.inputs.are_plain)
         if not (takes_zeros and self._results and self._keeper):

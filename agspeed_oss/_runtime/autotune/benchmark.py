@@ -6,21 +6,19 @@ import contextlib
 import functools
 import math
 import time
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
 
 from agspeed_oss import _torch
-from agspeed_oss._compiler.target import Context, Target, target_of
+from agspeed_oss._compiler.target import Context, target_of
 from agspeed_oss._runtime.dry_run import dry_run
 from agspeed_oss._support.record import BENCHMARK_GIVES_UP_AT
 from agspeed_oss._torch.aot.interception import belongs_to_a_module
-from agspeed_oss._torch.dynamo.switches import refuses_saved_tensor_hooks
 
+from . import forgetting
 from .autotuner import Times
 
 ENTRY_SECONDS = 3e-5  # Dynamo's guards, which the benchmark does not see and eager would not pay
@@ -30,10 +28,6 @@ OBSERVER_SHOWS_BELOW = 1.0  # seconds
 DECISIVE_FACTORS = (1.25, 1.1, 1.0)  # by round
 
 Run = Callable[[], float]
-
-
-class _OutOfTime(Exception):
-    pass
 
 
 def benchmark_against_eager(
@@ -48,7 +42,7 @@ def benchmark_against_eager(
 ) -> Times:
     """Returns both times, and changes nothing of the user's. Eager's is a lower bound if it is far behind."""
     target, gradient_bytes = target_of(device), 0
-    may_forget = _may_forget(module, target)
+    may_forget = forgetting.is_safe(module, target)
 
     def run(function: Callable[..., Sequence[Any]], saving: Context | None = None) -> float:
         scratch = [_scratch(value, copy) for value, copy in zip(inputs, mutated, strict=True)]
@@ -70,13 +64,15 @@ def benchmark_against_eager(
 
     def lower_bound(limit: float) -> float:
         try:
-            return run(eager, _forgetting(zeros, time.perf_counter() + limit) if may_forget else None)
-        except _OutOfTime:
+            return run(
+                eager, forgetting.everything(zeros, time.perf_counter() + limit) if may_forget else None
+            )
+        except forgetting.OutOfTime:
             return limit
 
     def making_room(*arguments: Any) -> Sequence[Any]:
         """We hold the inputs, the results and their gradients throughout backward. A real step need not."""
-        with _forgetting_the_first(_bytes_held(inputs, mutated) + 2 * gradient_bytes):
+        with forgetting.the_first(_bytes_held(inputs, mutated) + 2 * gradient_bytes):
             return eager(*arguments)
 
     run_eager, release = functools.partial(run, eager), target.release_spare_memory
@@ -177,84 +173,3 @@ def _step(function: Callable[..., Sequence[Any]], inputs: list[Any], leaves: lis
         with _torch.autocast_disabled():
             torch.autograd.grad(roots, leaves, [torch.ones_like(root) for root in roots], allow_unused=True)
     return sum(map(_bytes, roots))
-
-
-def _may_forget(module: GraphModule, target: Target) -> bool:
-    """Whether eager's saved activations may be replaced by zeros, which takes hooks.
-
-    ATen's derivatives accept any value. A checkpoint, a custom backward, or whatever follows a derivative in
-    forward, may make an index or a probability of a zero. Only a host survives the assertion that follows.
-    """
-    if refuses_saved_tensor_hooks(module):
-        return False
-    differentiates = module.graph.find_nodes(op="call_function", target=torch.autograd.grad)
-    return target.is_host or not (differentiates or len(_torch.graphs_in(module)) > 1)
-
-
-class _Forgotten(NamedTuple):
-    """It stands for a saved activation."""
-
-    sizes: Sequence[int]
-    strides: Sequence[int]
-    dtype: torch.dtype
-    device: torch.device
-
-    @staticmethod
-    def of(tensor: torch.Tensor) -> _Forgotten | None:
-        is_dense_float = tensor.is_floating_point() and tensor.layout is torch.strided
-        if tensor.grad_fn is not None and is_dense_float and tensor.numel():
-            return _Forgotten(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-        return None
-
-    @property
-    def span(self) -> int:
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
-
-
-def _forgetting(zeros: Callable[[int, torch.dtype], torch.Tensor], deadline: float) -> Context:
-    """Gives backward zeros for the activations, so a run needs little memory and can only be quicker.
-
-    The run stops at the first tensor that it saves or reloads after the deadline.
-    """
-
-    def check_time() -> None:
-        if time.perf_counter() > deadline:
-            raise _OutOfTime
-
-    def forget(tensor: torch.Tensor) -> _Forgotten | torch.Tensor:
-        check_time()
-        return _Forgotten.of(tensor) or tensor.detach()
-
-    def invent(saved: _Forgotten | torch.Tensor) -> torch.Tensor:
-        check_time()
-        if isinstance(saved, torch.Tensor):
-            return saved
-        return zeros(saved.span.bit_length(), saved.dtype).as_strided(saved.sizes, saved.strides)
-
-    return saved_tensors_hooks(forget, invent)
-
-
-@contextlib.contextmanager
-def _forgetting_the_first(wanted_bytes: int) -> Iterator[None]:
-    """Frees so many bytes of a forward's first activations. Backward reads them last, and gets zeros."""
-    seen, freed = weakref.WeakSet[torch.UntypedStorage](), list[int]()
-
-    def forget(tensor: torch.Tensor) -> _Forgotten | torch.Tensor:
-        if sum(freed) >= wanted_bytes:
-            hooks.close()  # they would slow the rest down
-        elif _torch.base_of(tensor).grad_fn and (forgotten := _Forgotten.of(tensor)):  # no view of a weight
-            if (storage := tensor.untyped_storage()) not in seen:
-                seen.add(storage)
-                weakref.finalize(storage, freed.append, storage.nbytes())
-            return forgotten
-        return tensor.detach()
-
-    def invent(saved: _Forgotten | torch.Tensor) -> torch.Tensor:
-        if isinstance(saved, torch.Tensor):
-            return saved
-        zeros = torch.zeros(saved.span, dtype=saved.dtype, device=saved.device)
-        return zeros.as_strided(saved.sizes, saved.strides)
-
-    with contextlib.ExitStack() as hooks:
-        hooks.enter_context(saved_tensors_hooks(forget, invent))
-        yield

@@ -36,7 +36,7 @@ class BareNode:
 
     def __init__(self, traced: TracedInputs, forward: Boxed, backward: Boxed) -> None:
         meta, self._forward, self._backward = traced.metadata, forward, backward
-        self._outputs, self._views = len(meta.output_info), meta.unsafe_view_out_indices
+        self._outputs, self._unsafe_views = len(meta.output_info), meta.unsafe_view_out_indices
         self._tensors = meta.tensors_saved_for_backwards_slice
         self._sizes = meta.symints_saved_for_backwards_slice
         self._differentiable = [n for n, info in enumerate(meta.output_info) if info.requires_grad]
@@ -44,7 +44,7 @@ class BareNode:
         self._is_deterministic = meta.deterministic
 
     @staticmethod
-    def suits(traced: TracedInputs, gradients: int) -> bool:
+    def can_replace(traced: TracedInputs, gradients: int) -> bool:
         """`gradients` is how many of them the backward graph takes."""
         meta = traced.metadata
         return (
@@ -60,12 +60,12 @@ class BareNode:
         node.save_for_backward(*values[self._tensors])
         node.symints, node._tensors_no_vc_check, node.opaque_objects = values[self._sizes], (), ()
         outputs = list(values[: self._outputs])
-        for n in self._views:
+        for n in self._unsafe_views:
             outputs[n] = torch.ops.aten._unsafe_view.default(outputs[n], outputs[n].shape)
         node.mark_non_differentiable(*(outputs[n] for n in self._constant if isinstance(outputs[n], Tensor)))
         return tuple(outputs)
 
-    def takes(self, gradients: Sequence[Tensor | None]) -> bool:
+    def can_differentiate(self, gradients: Sequence[Tensor | None]) -> bool:
         """Torch unwraps other kinds of gradient, and refuses a pass that has since become deterministic."""
         is_plain = all(each is None or (is_plain_tensor(each) and not is_batched(each)) for each in gradients)
         return is_plain and (self._is_deterministic or not torch.are_deterministic_algorithms_enabled())
