@@ -1,6 +1,7 @@
 """The rewrites for CPUs, and whole models: that they compute what eager does, and with which libraries."""
 
 import copy
+import json
 from functools import partial
 from unittest import mock
 
@@ -76,7 +77,7 @@ def test_torch_has_every_decomposition_that_we_ask_for(caplog):
     assert stock_decompositions(["convolution"]) == {} and "no rule for convolution" in caplog.text
 
 
-def test_interpolation_stays_in_channels_last_behind_a_cat():
+def test_interpolation_stays_in_channels_last_behind_a_cat(tmp_path):
     """ATen would transpose a slice of the channels, and has nothing to do where the size stays."""
 
     def forward(net, x):
@@ -88,9 +89,11 @@ def test_interpolation_stays_in_channels_last_behind_a_cat():
     optimize(model, backend="cpp", strict=True)(x).sum().backward()
     with torch.profiler.profile(record_shapes=True) as profile:
         model(x).sum().backward()
-    calls = [event for event in profile.events() if event.name == "agspeed_graph::resample_backward"]
-    assert {tuple(call.structured_input_strides[0]) for call in calls} == {(2048, 1, 256, 32)}
-    assert {tuple(call.concrete_inputs[1]) for call in calls} == {(4, 4)}
+    profile.export_chrome_trace(str(trace := tmp_path / "trace.json"))  # torch 2.11 has strides only here
+    events = json.loads(trace.read_text())["traceEvents"]
+    calls = [event["args"] for event in events if event["name"] == "agspeed_graph::resample_backward"]
+    assert {tuple(call["Input Strides"][0]) for call in calls} == {(2048, 1, 256, 32)}
+    assert {call["Concrete Inputs"][1] for call in calls} == {"[4, 4]"}
 
 
 @PRECISIONS
