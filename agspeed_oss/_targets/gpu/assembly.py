@@ -11,6 +11,7 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from agspeed_oss._compiler.ir.index import Index
 from agspeed_oss._compiler.ir.sizes import Size, exact_quotient
@@ -132,5 +133,11 @@ def spilled_bytes(binary: Any) -> int:
         # `sin` has an array on the stack too. Only the assembler can tell that from a spill.
         Path(folder, "kernel.ptx").write_text(binary.asm["ptx"])
         (architecture,) = re.findall(r"^\.target (\w+)", binary.asm["ptx"], re.MULTILINE)
-        log = run(triton.knobs.nvidia.ptxas, "-v", "--fmad=false", f"-arch={architecture}", "kernel.ptx")
+        log = run(
+            get_ptxas(binary.metadata.target.arch),
+            "-v",
+            "--fmad=false",
+            f"-arch={architecture}",
+            "kernel.ptx",
+        )
     return max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
