@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from agspeed_oss import _extension, optimize, verify
 from agspeed_oss._compiler.target import forked_rng
-from agspeed_oss._frontend import graph
+from agspeed_oss._frontend import frames, graph
 from agspeed_oss._runtime.autotune.benchmark import benchmark_against_eager
 from agspeed_oss._support.cache import Cache
 
@@ -65,6 +65,22 @@ def test_the_first_step_rewinds_no_generator(draw, tmp_path, monkeypatch):
     with a_thread_draws(draw):
         run(model, [x])
     assert kernel_names(model)
+
+
+def test_a_draw_just_after_a_trace_is_not_rewound(monkeypatch):
+    drawn, frozen = [], frames.old_objects_frozen
+
+    @contextlib.contextmanager
+    def and_then_a_draw():
+        with frozen():
+            yield
+        drawn.append(thread.submit(random.random).result())
+
+    monkeypatch.setattr(frames, "old_objects_frozen", and_then_a_draw)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(int).result()
+        run(compiled(with_dropout()), [torch.randn(8, 37)])
+    assert drawn and random.random() not in drawn
 
 
 def test_verify_rewinds_no_generator_and_takes_no_other_draw_for_dropout():

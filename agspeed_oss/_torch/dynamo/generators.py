@@ -68,8 +68,8 @@ def _without_setstate(module: Any) -> Any:
 
 
 def _keep_pythons_state(before: object) -> None:
-    """Dynamo's C++ calls `random.setstate` after its callback. If anybody has drawn, we skip that call."""
-    if random.getstate() == before:
+    """Dynamo's C++ calls `random.setstate` after its callback. We skip that call, unless it is harmless."""
+    if threading.active_count() == 1 and random.getstate() == before:  # another thread may yet draw
         return
     tracer, stock = threading.get_ident(), random.setstate
 
